@@ -61,6 +61,19 @@ class Part:
     def blocks(self) -> Iterator[Tensor]:
         return iter([self.rows]) if self.stream is None else self.stream.blocks()
 
+    def evenly_spaced(self, least: int) -> Tensor:
+        """Between that many rows and twice as many, or all. A stream is read again, unless they are its sample."""
+        step = max(1, self.size // least)
+        if self.stream is None:
+            return self.rows[::step]
+        if len(self) == len(range(0, self.size, step)):
+            return self.rows
+        picked, seen = [], 0
+        for block in self.blocks():
+            picked.append(block[-seen % step :: step].clone())
+            seen += len(block)
+        return torch.cat(picked)
+
     def take(self, index: np.ndarray) -> "Part":
         if len(index) == len(self):
             return self

@@ -25,12 +25,18 @@ Covariance = Literal["full", "diagonal"]
 
 _LEAST_ROWS = 0.5  # a component with fewer is no cluster
 _CHUNK = 65_536
+_SAMPLE_CELLS = 2**22
 
 
 @dataclass
 class _Census(Statistics):
     rows: int
     log_jacobian: Tensor
+
+
+def _pool(rows: Tensor) -> threads.Pool:
+    """Complete rows spend their time in large products, and rows with gaps in torch's batched ones."""
+    return "none" if rows.numel() <= 50_000 or not rows.is_cpu else "torch" if rows.sum().isnan() else "scipy"
 
 
 class MixtureModule(EMModule):
@@ -73,6 +79,11 @@ class MixtureModule(EMModule):
             require_matrices(12 * count, self.schema.width, rows.device, what, "use covariance=diagonal")
         self.standardizer.measure(rows)
 
+    def _sample_size(self, width: int) -> int:
+        """Only many rows for each cell of a covariance can tell which splits deserve a pass."""
+        wanted = 0 if self._at_start.diagonal else min(40 * width**2, _SAMPLE_CELLS // width)
+        return max(super()._sample_size(width), wanted)
+
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return max(256, 2**20 // width)
 
@@ -84,7 +95,7 @@ class MixtureModule(EMModule):
     def e_step(self, batch: Tensor) -> Sums | _Census:
         if "search" not in self._state:
             return _Census(len(batch), self.standardizer.log_jacobian(batch).sum())
-        with threads.only("scipy"):
+        with threads.only(_pool(batch)):
             sums = self.mixture.e_step(self.standardizer(batch), self._search.current)
         if self.hparams["memoized"] and not self._search.on_trial:
             self._swap_in(sums)
@@ -99,7 +110,7 @@ class MixtureModule(EMModule):
     def m_step(self, statistics: Sums | _Census) -> None:
         sample = self.standardizer(self._sample)
         setting = Setting(self._at_start, self._learned, self.hparams["n_components"], sample, self.tol)
-        with threads.only("scipy" if sample.numel() > 50_000 else "none"):
+        with threads.only(_pool(sample)):
             if isinstance(statistics, _Census):
                 self._state = {"rows": statistics.rows, "log_jacobian": statistics.log_jacobian.item()}
                 self._search_the_sample(setting)
@@ -110,19 +121,27 @@ class MixtureModule(EMModule):
         self._state["search"] = self._search.state()
 
     def _search_the_sample(self, setting: Setting) -> None:
-        seed = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ())))
-        first, share = moves.start(self.mixture, setting.sample, setting.most, seed), len(setting.sample)
-        search = self._search = Search(first, first, self._at_start.prior)
+        """First a few of its rows, if it is large: the search begins with many clusters and takes many steps."""
+        seed, total = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ()))), self._state["rows"]
+        few = setting.sample[:: max(1, len(setting.sample) // super()._sample_size(self.schema.width))]
+        first = moves.start(self.mixture, few, setting.most, seed)
+        self._search = Search(first, first, self._at_start.prior)
+        if len(few) < len(setting.sample):
+            self._search_among(replace(setting, sample=few))
+            self._search = self._search.carried_to(len(setting.sample))
+        self._search_among(setting)
+        if len(setting.sample) < total:
+            self._search = self._search.carried_to(total)
+            self._adopt_best()
+
+    def _search_among(self, setting: Setting) -> None:
+        search = self._search
         for _ in range(self.max_iter):
             kept = search.observe(search.model(setting).e_step(setting.sample, search.current), setting)
-            if share == self._state["rows"]:
+            if len(setting.sample) == self._state["rows"]:
                 self._record_step(kept)
             if search.done:
                 break
-        if share != self._state["rows"]:
-            found = search.best.times(self._state["rows"] / share)
-            self._search = Search(found, found, search.prior, frugal=True, learning=search.learning)
-            self._adopt_best()
 
     def _adopt_best(self) -> None:
         best, prior = self._search.best, self._search.prior

@@ -64,6 +64,10 @@ class LatentModule(lightning.LightningModule):
     def _initialize(self, rows: Tensor) -> None:
         """Choose starting values from a sample of the training rows."""
 
+    def _sample_size(self, width: int) -> int:
+        """The least number of rows in that sample."""
+        return SAMPLE_ROWS
+
     def _review(self, train: Part) -> None:
         """After a fit, add to `notes` whatever the training rows show to be amiss."""
 
@@ -159,7 +163,7 @@ class LatentModule(lightning.LightningModule):
     def _look_at(self, loader: Any) -> tuple[Schema, Tensor]:
         """The training data's schema, and a sample of its rows."""
         if isinstance(loader, Batches):
-            return loader.schema, loader.part.rows[:: max(1, len(loader.part) // SAMPLE_ROWS)]
+            return loader.schema, loader.part.evenly_spaced(self._sample_size(loader.schema.width))
         sample: list[Tensor] = []
         step, seen, kept = 1, 0, 0
         for batch in loader:
@@ -168,7 +172,7 @@ class LatentModule(lightning.LightningModule):
             seen, kept = seen + len(rows), kept + len(sample[-1])
             if self._shuffles and seen >= SAMPLE_ROWS:  # the others' rows may be sorted, so all are looked at
                 break
-            if kept >= 2 * SAMPLE_ROWS:
+            if kept >= 2 * self._sample_size(rows.shape[1:].numel()):
                 sample, step, kept = [torch.cat(sample)[::2]], 2 * step, kept // 2
         if not sample:
             raise InputError("The training DataLoader gives no batches.")

@@ -61,6 +61,8 @@ def test_a_stream_has_the_rows_and_the_schema_of_the_table_read_whole(files, nam
     assert set(streamed.notes) == {*whole.notes, streams.STREAMED}
     for part, expected in zip(streamed.parts.values(), whole.parts.values(), strict=True):
         np.testing.assert_array_equal(torch.cat(list(part.blocks())), expected.rows)
+        for least in (30, 70, N):
+            np.testing.assert_array_equal(part.evenly_spaced(least), expected.evenly_spaced(least))
         assert part.size == len(expected) and list(part.stream.missing) == expected.rows.isnan().sum(0).tolist()
 
 

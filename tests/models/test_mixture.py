@@ -15,6 +15,7 @@ from lvm_lightning.functional.mixture import inference
 from lvm_lightning.functional.mixture.components import Components, Prior
 from lvm_lightning.functional.mixture.inference import Mixture
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
+from lvm_lightning.models import DPMixtureModule
 from lvm_lightning.training import base
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -93,14 +94,22 @@ def test_one_clusters_evidence_is_the_product_of_its_predictives(diagonal):
 
 
 @given(st.integers(0, 1000))
-def test_both_routes_of_the_e_step_agree(seed):
+def test_the_three_routes_of_the_e_step_agree(seed):
     x, y = map(torch.tensor, blobs(seed=seed))
     model = Mixture(Prior(0.3, 0.5), Sticks(1.0), diagonal=False)
-    start = model.sums_of(x, torch.where(torch.arange(len(y)) % 3 == 0, 0, y))
-    by_features = model.e_step(x, start)
+    start, labels = (
+        model.sums_of(x, torch.where(torch.arange(len(y)) % 3 == seed % 4, 0, y)),
+        torch.empty(2, 210).long(),
+    )
+    by_features = model.e_step(x, start, labels[0])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inference, "_WIDEST_QUADRATIC", 0)
-        torch.testing.assert_close(vars(model.e_step(x, start)), vars(by_features), atol=1e-9, rtol=1e-10)
+        patch.setattr(inference, "_MEMBER_ROWS", 100)
+        for route in (inference._by_members, inference._by_rows):
+            patch.setattr(inference, "_by_members", route)
+            by_route = model.e_step(x, start, labels[1].fill_(-1))
+            torch.testing.assert_close(vars(by_route), vars(by_features), atol=1e-9, rtol=1e-10)
+            assert labels[0].equal(labels[1])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -136,6 +145,19 @@ def test_more_rows_than_the_sample_give_the_same_fit(covariance, monkeypatch):
         model = DPMixture(8, **options, **settings).fit(x)
         assert model.converged_ and (np.diff(model.module_.history["train/elbo"]) > -1e-12).all()
         np.testing.assert_allclose(model.means_, whole.means_, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_cluster_that_only_all_rows_pay_for_is_found_and_no_pass_tries_a_fourth(seed, monkeypatch):
+    generator, passes, e_step = np.random.default_rng(seed), [], DPMixtureModule.e_step
+    y = generator.integers(3, size=30_000)
+    x = (np.array([0, 3.2, 20])[y, None] * np.eye(12)[0] + generator.normal(size=(len(y), 12))) @ np.tri(12)
+    monkeypatch.setattr(base, "SAMPLE_ROWS", 300)
+    assert DPMixture(5, random_state=0).fit(x[::100]).n_clusters_ < 3
+    monkeypatch.setattr(DPMixtureModule, "e_step", lambda *given: passes.append(e_step(*given)) or passes[-1])
+    model = DPMixture(5, tol=1e-4, random_state=0).fit(x)
+    assert model.n_clusters_ == max(len(sums.count) for sums in passes[1:]) == 3
+    assert adjusted_rand_score(y, model.predict(x)) > 0.85
 
 
 DENSITIES = [

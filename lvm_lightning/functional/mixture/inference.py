@@ -16,7 +16,9 @@ from lvm_lightning.functional.mixture.gaps import conditioned
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks, Weights
 from lvm_lightning.functional.statistics import Statistics
 
-_WIDEST_QUADRATIC = 40  # columns; above, a row's d^2 / 2 products cost more than they save
+_WIDEST_QUADRATIC = 30  # columns; above, a row's d^2 / 2 products cost more than they save
+_MEMBER_ROWS = 4096
+_NO_SHARE = 1e-17  # of a row: lost in rounding
 
 
 @dataclass
@@ -62,9 +64,11 @@ class Mixture:
         components = Components.given(current.moments, self.prior)
         offset, precision = components.expected_log_density()
         log_weight = x.new_tensor(self.weights(current.count).expected_log)
-        if self.diagonal or (x.shape[1] <= _WIDEST_QUADRATIC and not x.sum().isnan()):
+        has_gaps = not self.diagonal and bool(x.sum().isnan())
+        if self.diagonal or (x.shape[1] <= _WIDEST_QUADRATIC and not has_gaps):
             return _by_features(x, log_weight, components.mean, offset, precision, labels)
-        return reduce(add, _by_rows(x, log_weight + offset[:, 0], components.mean[:, 0], precision[:, 0], labels))
+        route = _by_members if x.is_cpu and not has_gaps else _by_rows
+        return reduce(add, route(x, log_weight + offset[:, 0], components.mean[:, 0], precision[:, 0], labels))
 
 
 def _assign(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,6 +114,25 @@ def _products(x: Tensor) -> Tensor:
         torch.mul(x[:, i:], x[:, i : i + 1], out=features[:, at : at + size - i])
         at += size - i
     return features.view(-1, n)
+
+
+def _by_members(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, labels: Tensor | None) -> Iterator[Sums]:
+    """Among many columns a row belongs to few clusters, and only those sum its products."""
+    root = torch.linalg.cholesky_ex(precision).L
+    whitening = torch.cat([-mean[:, None] @ root, root], 1).transpose(0, 1).flatten(1)
+    for start in range(0, len(x), _MEMBER_ROWS):
+        u = F.pad(x[start : start + _MEMBER_ROWS], (1, 0), value=1)
+        white = (linalg.product(part, whitening) for part in u.split(max(256, 2**18 // mean.numel())))
+        length = torch.cat([torch.linalg.vector_norm(part.view(-1, *mean.shape), dim=2) for part in white])
+        shares, entropy = _assign(offset[:, None] - 0.5 * length.T.contiguous().square_())
+        moments = u.new_empty(len(mean), 1, u.shape[1], u.shape[1])
+        for k, own in enumerate(shares):
+            members = (own > _NO_SHARE).nonzero()[:, 0]
+            weighted = u.index_select(0, members).mul_(own[members, None].sqrt_())
+            moments[k] = linalg.product(weighted.T, weighted)
+        if labels is not None:
+            labels[start : start + len(u)] = shares.max(0).indices
+        yield Sums(shares.sum(1), moments, entropy)
 
 
 def _by_rows(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, labels: Tensor | None) -> Iterator[Sums]:

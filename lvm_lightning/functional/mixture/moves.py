@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from sklearn.cluster import kmeans_plusplus
 from torch import Tensor
 
@@ -12,11 +13,13 @@ from lvm_lightning.functional.mixture.components import Components
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
 
 _SPLIT_ROWS = 2000
+_HALVED_ROWS = 200  # fewer are all needed to find a cut
 _SPLIT_STEPS = 25
+_HOPELESS = -20  # nats; a split may make up a smaller loss once the other clusters give way
 
 
-class Split(NamedTuple):
-    gain: float  # on the sampled rows of the cluster alone
+class _Split(NamedTuple):
+    gain: float
     halves: Sums
 
 
@@ -53,18 +56,33 @@ def joined(a: Sums, b: Sums) -> Sums:
     return Sums(torch.cat([a.count, b.count]), torch.cat([a.moments, b.moments]), a.entropy)
 
 
-def split(model: Mixture, cluster: Sums, rows: Tensor) -> Split | None:
-    """The best of a few cuts through a cluster's rows, each refined on those rows alone."""
+def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums | None:
+    """The halves from the best of a few cuts through a cluster's rows, unless they have no prospect.
+
+    A cut is refined on some of the rows. A cluster has a price that only many rows can pay, so what the others add
+    to the cut's gain is extrapolated to all of the cluster's rows.
+    """
     if len(rows) < 4:
         return None
-    rows = rows[:: math.ceil(len(rows) / _SPLIT_ROWS)]
-    filled = rows.where(~rows.isnan(), Components.given(cluster.moments, model.prior).mean.flatten())
-    whole = model.elbo(model.e_step(rows, cluster))
-    found = [_refine(model, rows, model.sums_of(filled, side), whole) for side in _cuts(filled)]
-    if not found:
-        return None
-    gain, halves = max(found, key=lambda one: round(one.gain, 6))
-    return Split(gain, halves.times(cluster.count[0] / len(rows))) if halves.count.min() > 0.5 else None
+    most = max(_SPLIT_ROWS, 3 * cluster.moments.numel())
+    step = max(math.ceil(len(rows) / most), 2 if is_sample and len(rows) >= _HALVED_ROWS else 1)
+    some, others = rows[::step], rows[torch.arange(len(rows), device=rows.device) % step > 0]
+    filled = some.where(~some.isnan(), Components.given(cluster.moments, model.prior).mean.flatten())
+    whole = model.e_step(some, cluster)
+    found = [_refine(model, some, model.sums_of(filled, side), model.elbo(whole)) for side in _cuts(filled)]
+    found = [cut for cut in found if cut.halves.count.min() > 0.5]
+    if found and len(others):
+        whole_bound = model.elbo(whole + model.e_step(others, cluster))
+        for place, (gain, halves) in enumerate(found):
+            halves += model.e_step(others, halves)
+            slope = max(0.0, _elbo_by_size(model, halves) - whole_bound - gain) / len(others)
+            found[place] = _Split(gain + slope * (float(cluster.count[0]) - len(some)), halves)
+    best = max(found, key=lambda cut: round(cut.gain, 6), default=None)
+    return best.halves.times(cluster.count[0] / len(rows)) if best and best.gain > _HOPELESS else None
+
+
+def _elbo_by_size(model: Mixture, sums: Sums) -> float:
+    return model.elbo(sums.take(sums.count.argsort(descending=True)))
 
 
 def _cuts(rows: Tensor) -> list[Tensor]:
@@ -74,19 +92,28 @@ def _cuts(rows: Tensor) -> list[Tensor]:
     if not white.shape[1]:
         return []
     axes = torch.linalg.eigh((white * white.square().sum(1, keepdim=True)).T @ white).eigenvectors
+    lines = [white[:, 0], _flattest(white, axes), white @ axes[:, -1]] if len(axes) > 1 else [white[:, 0]]
     cuts = []
-    for line in [white[:, 0], white @ axes[:, 0], white @ axes[:, -1]][: 3 if len(axes) > 1 else 1]:
+    for line in lines:
         ordered, below = line.sort().values, torch.arange(1, len(line), device=line.device)
         between = ordered.cumsum(0)[:-1].square() / (below * (len(line) - below))  # two-means, in one dimension
         cuts.append(line > ordered[between.argmax() :][:2].mean())
     return cuts
 
 
-def _refine(model: Mixture, rows: Tensor, halves: Sums, whole: float) -> Split:
+def _flattest(white: Tensor, axes: Tensor) -> Tensor:
+    """The rows along the direction of least kurtosis, by FastICA's fixed point from each of the axes."""
+    for _ in range(10):
+        axes = F.normalize(3 * axes - len(white) * white.T @ (white @ axes) ** 3, dim=0)
+    lines = white @ axes
+    return lines[:, lines.pow(4).sum(0).round(decimals=12).argmin()]
+
+
+def _refine(model: Mixture, rows: Tensor, halves: Sums, whole: float) -> _Split:
     gain = -math.inf
     for step in range(_SPLIT_STEPS):
         halves, before = model.e_step(rows, halves), gain
-        gain = model.elbo(halves.take(halves.count.argsort(descending=True))) - whole
-        if gain - before < 0.02 or gain + (_SPLIT_STEPS - step) * (gain - before) < -20:
+        gain = _elbo_by_size(model, halves) - whole
+        if gain - before < 0.02 or gain + (_SPLIT_STEPS - step) * (gain - before) < _HOPELESS:
             break
-    return Split(gain, halves)
+    return _Split(gain, halves)

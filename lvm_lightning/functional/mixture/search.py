@@ -56,6 +56,11 @@ class Search:
         fields: dict[str, Any] = {**state, **sums, "prior": Prior(**state["prior"])}
         return cls(**fields)
 
+    def carried_to(self, rows: int) -> "Search":
+        """One that goes on from here among more rows."""
+        found = self.best.times(rows / float(self.best.count.sum()))
+        return Search(found, found, self.prior, frugal=True, learning=self.learning)
+
     def observe(self, sums: Sums, setting: Setting) -> str:
         """Returns the kind of move that this step has kept, if any."""
         sums, bound = _tidied(self.model(setting), sums)
@@ -133,20 +138,15 @@ class Search:
         for k in range(len(best.count)):
             if (name := self._name("split", k)) in self.failed:
                 continue
-            found = moves.split(model, best.take([k]), setting.sample[labels == k])
+            halves = moves.split(model, best.take([k]), setting.sample[labels == k], self.frugal)
             rest = moves.without(best, k)
             if len(best.count) >= setting.most:  # the likeliest pair of the others makes room
                 others = [(i - (i > k), j - (j > k)) for _, i, j in pairs if k not in (i, j)]
-                found, rest = (found, moves.merged(rest, *others[0])) if others else (None, rest)
-            if found is not None and self._could_gain(found, int((labels == k).sum())):
-                return name, moves.joined(rest, found.halves)
+                halves, rest = (halves, moves.merged(rest, *others[0])) if others else (None, rest)
+            if halves is not None:
+                return name, moves.joined(rest, halves)
             self.failed.append(name)
         return None
-
-    def _could_gain(self, found: moves.Split, rows: int) -> bool:
-        """A sample's rows must pay the cluster's whole price, of which all rows pay little more."""
-        price = 0.25 * found.halves.moments[0].numel() * math.log(rows)
-        return found.gain > -(0.5 * price if self.frugal else 0) - 20
 
 
 def _tidied(model: Mixture, sums: Sums) -> tuple[Sums, float]:
