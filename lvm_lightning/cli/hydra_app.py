@@ -22,6 +22,16 @@ atexit.register(gc.freeze)  # sifting torch's objects for cycles on the way out 
 
 
 @contextmanager
+def quick_imports() -> Iterator[None]:
+    """Without the collector, whose sifting of new modules takes a tenth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@contextmanager
 def short_errors() -> Iterator[None]:
     """Hydra prints this kind of error without a traceback, and a sweep goes on after it."""
     try:

@@ -3,13 +3,14 @@
 import hydra
 from omegaconf import DictConfig
 
-from lvm_lightning.cli.hydra_app import CONFIGS, plain, short_errors
+from lvm_lightning.cli.hydra_app import CONFIGS, plain, quick_imports, short_errors
 
 
 @hydra.main(config_path=CONFIGS, config_name="predict", version_base="1.3")
 def main(cfg: DictConfig) -> None:
     with short_errors():
         settings = plain(cfg)
-        from lvm_lightning.cli.prediction import predict
+        with quick_imports():
+            from lvm_lightning.cli.prediction import predict
 
         predict(**settings)

@@ -9,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lvm_lightning.cli.folders import job_folder
-from lvm_lightning.cli.hydra_app import CONFIGS, plain, short_errors
+from lvm_lightning.cli.hydra_app import CONFIGS, plain, quick_imports, short_errors
 
 OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
@@ -18,7 +18,8 @@ OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 def main(cfg: DictConfig) -> dict[str, Any]:
     with short_errors():
         settings, job = plain(cfg), HydraConfig.get()
-        from lvm_lightning.cli.run import train
+        with quick_imports():
+            from lvm_lightning.cli.run import train
 
         overridden = [override.partition("=")[0].lstrip("+~") for override in job.overrides.task]
         return train(settings, Path(job.runtime.output_dir), overridden, in_sweep=job.mode == RunMode.MULTIRUN)

@@ -73,7 +73,7 @@ def short(name: object, most: int = 28) -> str:
 
 
 def as_pixels(picture: Figure | Image.Image) -> np.ndarray:
-    return np.array(Image.open(io.BytesIO(rendered(picture, "png"))).convert("RGB"))
+    return np.array(Image.open(io.BytesIO(rendered(picture, "tiff"))).convert("RGB"))  # which is not compressed
 
 
 def as_data_url(picture: Figure | Image.Image) -> str:
@@ -84,9 +84,13 @@ def as_data_url(picture: Figure | Image.Image) -> str:
 def rendered(picture: Figure | Image.Image, form: str) -> bytes:
     contents = io.BytesIO()
     if isinstance(picture, Figure):
-        # Saving would give the default layout to a figure that has none.
+        # Otherwise a figure without a layout would get the default one.
         with style(), matplotlib.rc_context({"figure.constrained_layout.use": False}):
-            picture.savefig(contents, format=form, dpi=130, bbox_inches="tight")  # a long name is never cut off
+            if (layout := picture.get_layout_engine()) is not None:  # it costs more than drawing, so it is done once
+                layout.execute(picture)
+                picture.set_layout_engine(None)
+            whole = picture.get_tightbbox().padded(0.1)  # a long name is never cut off
+            picture.savefig(contents, format=form, dpi=130, bbox_inches=whole)
     else:
         picture.save(contents, form)
     return contents.getvalue()
