@@ -34,11 +34,6 @@ class _Census(Statistics):
     log_jacobian: Tensor
 
 
-def _pool(rows: Tensor) -> threads.Pool:
-    """Complete rows spend their time in large products, and rows with gaps in torch's batched ones."""
-    return "none" if rows.numel() <= 50_000 or not rows.is_cpu else "torch" if rows.sum().isnan() else "scipy"
-
-
 class MixtureModule(EMModule):
     """The first pass counts the rows, and the clusters are sought on a sample of them.
 
@@ -95,11 +90,17 @@ class MixtureModule(EMModule):
     def e_step(self, batch: Tensor) -> Sums | _Census:
         if "search" not in self._state:
             return _Census(len(batch), self.standardizer.log_jacobian(batch).sum())
-        with threads.only(_pool(batch)):
+        with threads.only(self._pool(batch)):
             sums = self.mixture.e_step(self.standardizer(batch), self._search.current)
         if self.hparams["memoized"] and not self._search.on_trial:
             self._swap_in(sums)
         return sums
+
+    def _pool(self, rows: Tensor) -> threads.Pool:
+        """An E-step's time goes into large products, or for full covariances with gaps into torch's batched ones."""
+        if rows.numel() <= 50_000 or not rows.is_cpu:
+            return "none"
+        return "torch" if not self._at_start.diagonal and rows.sum().isnan() else "scipy"
 
     def _swap_in(self, sums: Sums) -> None:
         """The batch's new sums replace its old ones at once, so the next batch meets better clusters."""
@@ -110,7 +111,7 @@ class MixtureModule(EMModule):
     def m_step(self, statistics: Sums | _Census) -> None:
         sample = self.standardizer(self._sample)
         setting = Setting(self._at_start, self._learned, self.hparams["n_components"], sample, self.tol)
-        with threads.only(_pool(sample)):
+        with threads.only(self._pool(sample)):
             if isinstance(statistics, _Census):
                 self._state = {"rows": statistics.rows, "log_jacobian": statistics.log_jacobian.item()}
                 self._search_the_sample(setting)
