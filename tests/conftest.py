@@ -1,32 +1,34 @@
+"""torch is imported where it is needed: the process that hands out the tests would keep all others waiting for it."""
+
+import gc
 import json
 import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from hydra import compose, initialize_config_dir
 from hypothesis import settings
 
 from lvm_lightning.cli.hydra_app import CONFIGS, plain
-from lvm_lightning.cli.run import train
-from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.tally import means_of
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 AS_SCRIPT = """
 import os, runpy, sys
 os.chdir(folder)
+os.environ.update(environment)
 for number, file in enumerate(streams, 1):
     os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), number)
 sys.argv[:], sys.path[0] = line, os.path.dirname(line[0])
 runpy.run_path(line[0], run_name="__main__")
 """
+AS_BY_TORCHRUN = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -36,13 +38,29 @@ def pytest_configure():
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers, which start after this, take a core each
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection sifts all that was imported
+
+
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_search_for_plugins():
+    """Each Trainer would read the entry points of every installed package again."""
+    from lightning.pytorch.trainer.connectors import callback_connector
+
+    callback_connector._load_external_callbacks = cache(callback_connector._load_external_callbacks)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
+    import torch
+
     torch.manual_seed(0)
 
 
@@ -58,6 +76,7 @@ def configure():
 @pytest.fixture(scope="session")
 def run(configure, tmp_path_factory):
     """What `train.py <overrides>` does, in this process. Returns the run's folder and its metrics."""
+    from lvm_lightning.cli.run import train
 
     def run(*overrides, folder=None):
         folder = folder or Path(tmp_path_factory.mktemp("run"))
@@ -89,6 +108,8 @@ def birds():
 
 @pytest.fixture(scope="session")
 def scores_of():
+    from lvm_lightning.training.tally import means_of
+
     return lambda module, rows: module._summary(means_of(module._row_scores(rows)))
 
 
@@ -96,39 +117,59 @@ def scores_of():
 def forks():
     """Processes that fork from one that has imported the libraries, which takes seconds."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lvm_lightning.cli.run", "torch._dynamo"])
+    context.set_forkserver_preload([f"lvm_lightning.cli.{name}" for name in ("run", "prediction", "sweeper")])
     return context
 
 
 @pytest.fixture(scope="session")
-def command(forks, tmp_path_factory):
+def in_background(forks, tmp_path_factory):
+    """Starts a script in a fork. Gives the process, and the files of its output and its errors."""
+
+    def in_background(line, folder, **environment):
+        streams = [tmp_path_factory.mktemp("command") / name for name in ("stdout", "stderr")]
+        given = {"line": list(map(str, line)), "folder": folder, "streams": streams, "environment": environment}
+        process = forks.Process(target=exec, args=(AS_SCRIPT, given))
+        process.start()
+        return process, streams
+
+    return in_background
+
+
+def finished(process, streams):
+    process.join(300)
+    process.kill()
+    return subprocess.CompletedProcess(process.name, process.exitcode, *(file.read_text() for file in streams))
+
+
+@pytest.fixture(scope="session")
+def command(in_background):
     """Runs one of the scripts in a folder, as a user would: in a fork, or if `fresh` in a new interpreter."""
 
     def command(script, folder, *arguments, fresh=False):
-        line = [str(part) for part in (SCRIPTS / f"{script}.py", *arguments)]
+        line = SCRIPTS / f"{script}.py", *arguments
         if fresh:
             return subprocess.run([sys.executable, *line], cwd=folder, capture_output=True, text=True, timeout=300)
-        streams = [tmp_path_factory.mktemp("command") / name for name in ("stdout", "stderr")]
-        process = forks.Process(target=exec, args=(AS_SCRIPT, {"folder": folder, "streams": streams, "line": line}))
-        process.start()
-        process.join(300)
-        process.kill()
-        return subprocess.CompletedProcess(line, process.exitcode, *(file.read_text() for file in streams))
+        return finished(*in_background(line, folder))
 
     return command
 
 
 @pytest.fixture(scope="session")
-def in_two_processes(tmp_path_factory):
+def in_two_processes(in_background, tmp_path_factory):
     """Fits {name: (module, data, settings)} in two gloo processes on loopback; gives each one's module, or refusal."""
+    from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+    from lvm_lightning.training.base import LatentModule
 
     def in_two_processes(jobs):
         folder = tmp_path_factory.mktemp("processes")
         (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
-        launch = "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"
-        line = [sys.executable, *launch, Path(__file__).with_name("in_two_processes.py"), folder]
-        loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-        subprocess.run(line, env=os.environ | loopback, check=True, timeout=300)
+        line = Path(__file__).with_name("in_two_processes.py"), folder
+        shared = AS_BY_TORCHRUN | {"MASTER_PORT": str(find_free_network_port())}
+        shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        started = [in_background(line, folder, RANK=rank, LOCAL_RANK=rank, **shared) for rank in "01"]
+        for result in [finished(*process) for process in started]:
+            assert result.returncode == 0, result.stderr
         read = {".txt": Path.read_text, ".ckpt": LatentModule.load_from_checkpoint}
         return {name: [read[path.suffix](path) for path in sorted(folder.glob(f"{name}-*"))] for name in jobs}
 

@@ -1,4 +1,4 @@
-"""Run by torchrun: each process fits the pickled jobs, and saves what it ends with."""
+"""Run as by torchrun: each process fits the pickled jobs, and saves what it ends with."""
 
 import os
 import pickle

@@ -102,7 +102,9 @@ def test_every_config_has_a_row():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_scikit_learns_checks(name):
-    results = check_estimator(clone(MODELS[name]), on_fail=None, on_skip=None)
+    model = clone(MODELS[name])
+    model.set_params(**{"max_iter": 12} if "max_iter" in model.get_params() else {})  # they fit it a hundred times
+    results = check_estimator(model, on_fail=None, on_skip=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     expected = (
         INVARIANCES if name in SERIES else [check for check in INVARIANCES if name in FLOAT32 and check in failed]

@@ -1,5 +1,6 @@
 """The manual's examples run as they stand, except blocks without a language, which need the user's own files."""
 
+import json
 import os
 import re
 import shlex
@@ -34,15 +35,30 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     exec("\n".join(blocks(page, "python")), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash")])
-def test_the_commands_run(page, command, tmp_path):
+def printed_by_commands(page, command, folder):
     text = "\n".join(blocks(page, "bash")).replace("\\\n", "")
-    steps = re.findall(r"(.*?)^python scripts/(\w+)\.py ([^\n]*)\n", text, re.MULTILINE | re.DOTALL)
+    steps, printed = re.findall(r"(.*?)^python scripts/(\w+)\.py ([^\n]*)\n", text, re.MULTILINE | re.DOTALL), []
     assert text.endswith(steps[-1][-1] + "\n")
     for preparation, script, arguments in steps:
-        succeeds(tmp_path, "bash", "-ec", preparation)
-        result = command(script, tmp_path, *shlex.split(arguments))
+        succeeds(folder, "bash", "-ec", preparation)
+        result = command(script, folder, *shlex.split(arguments))
         assert result.returncode == 0, result.stderr
+        printed.append(result.stdout + result.stderr)
+    return printed
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash") and page != "scaling.md"])
+def test_the_commands_run(page, command, tmp_path):
+    assert all(printed_by_commands(page, command, tmp_path))
+
+
+def test_the_commands_on_scaling_run_and_spawned_processes_leave_one_folder(command, run, tmp_path):
+    printed = printed_by_commands("scaling.md", command, tmp_path)
+    folders = sorted(tmp_path.glob("outputs/*/*"))
+    assert len(folders) == len(printed) and printed[0].count("Scoring") == 1 and "lightning/" not in printed[0]
+    assert "ddp_cpu" in (folders[0] / ".hydra/overrides.yaml").read_text()
+    spread, alone = json.loads((folders[0] / "metrics.json").read_text()), run("model=fa", "report=false")[1]
+    assert spread | {"fit_seconds": 0} == pytest.approx(alone | {"fit_seconds": 0}, abs=1e-8)
 
 
 @pytest.mark.parametrize("page", PAGES)

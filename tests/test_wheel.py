@@ -54,7 +54,7 @@ def test_every_model_runs_without_a_warning(installed, site, tmp_path):
 
 def test_the_gp_sweeper_comes_with_it(installed):
     sweep = "-m", "hydra/sweeper=gp", "hydra.sweeper.n_trials=2", "model=ppca", "model.latent_dim=range(1,6)"
-    assert "of 2 trials" in installed("lvm-train", *sweep, "trainer.enable_progress_bar=false")
+    assert "of 2 trials" in installed("lvm-train", *sweep, "trainer.enable_progress_bar=false", "report=false")
 
 
 @pytest.mark.parametrize("name", ["lvm-predict", "lvm-optimize"])

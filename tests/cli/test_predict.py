@@ -1,6 +1,4 @@
 import csv
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -119,8 +117,6 @@ def test_a_model_of_pictures(run, use):
         assert grid.width == grid.height
 
 
-def test_the_command_leaves_only_its_output(checkpoint, tmp_path):
-    script = Path(__file__).parents[2] / "scripts" / "predict.py"
-    arguments = [f"checkpoint={checkpoint}", "task=sample", "output=new.csv"]
-    result = subprocess.run([sys.executable, script, *arguments], cwd=tmp_path, capture_output=True, text=True)
+def test_the_command_leaves_only_its_output(checkpoint, command, tmp_path):
+    result = command("predict", tmp_path, f"checkpoint={checkpoint}", "task=sample", "output=new.csv", fresh=True)
     assert (result.returncode, result.stderr) == (0, "") and [path.name for path in tmp_path.iterdir()] == ["new.csv"]

@@ -18,16 +18,17 @@ SWEEP = "-m", "data=wine", "report=false", "trainer=cpu", "hydra.sweep.dir=sweep
 TUNE = *SWEEP, "hydra/sweeper=gp", "model=fa", "model.tol=1e-5"
 
 
-def test_killed_halfway_and_started_again_a_sweep_ends_in_the_same_table(command, tmp_path):
+def test_killed_halfway_and_started_again_a_sweep_ends_in_the_same_table(command, in_background, tmp_path):
     arguments = *SWEEP, "model=ppca,vae", "model.latent_dim=0,2", "seed=0,1", "trainer.max_epochs=12"
     tables = []
     for name in ("whole", "killed"):
         (folder := tmp_path / name).mkdir()
         if name == "killed":
-            with subprocess.Popen([sys.executable, SCRIPTS / "train.py", *arguments], cwd=folder) as process:
-                while process.poll() is None and not (folder / "sweep/6/last.ckpt").exists():
-                    time.sleep(0.005)
-                process.kill()
+            process, _ = in_background([SCRIPTS / "train.py", *arguments], folder)
+            while process.is_alive() and not (folder / "sweep/6/last.ckpt").exists():
+                time.sleep(0.005)
+            process.kill()
+            process.join()
             assert Record.read(folder / "sweep/6").status == "unfinished"
         result = command("train", folder, *arguments)
         assert result.returncode == 1 and result.stdout.count("so skipped") == 2 * (name == "killed")

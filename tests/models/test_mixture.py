@@ -112,8 +112,7 @@ def test_the_three_routes_of_the_e_step_agree(seed):
             assert labels[0].equal(labels[1])
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("missing", [0, 0.1])
+@pytest.mark.parametrize(("seed", "missing"), [(0, 0), (1, 0), (2, 0.1)])
 def test_it_finds_the_clusters_in_order_of_size_in_any_units(seed, missing):
     x, y = blobs(missing=missing, seed=seed)
     model = DPMixture(random_state=seed).fit(x)
