@@ -146,7 +146,12 @@ class LatentModule(lightning.LightningModule):
     def _record(self, values: dict[str, float]) -> None:
         for key, value in values.items():
             self.history.setdefault(key, []).append(value)
-        self.log_dict(values)
+        if not isinstance(self.trainer.train_dataloader, Batches):
+            self.log_dict(values)
+            return
+        # Our own fit has no callback that monitors them, and `log_dict` takes a fifth of a small table's epoch.
+        for logger in self.loggers:
+            logger.log_metrics(values | {"epoch": self.current_epoch}, self.global_step)
 
     # Data from a user's own DataLoader
 
