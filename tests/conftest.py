@@ -36,10 +36,12 @@ settings.load_profile("quick")
 
 def pytest_configure():
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers, which start after this, take a core each
+    gc.disable()  # until all is imported
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection sifts all that was imported
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -66,11 +68,12 @@ def _seed():
 
 @pytest.fixture(scope="session")
 def configure():
-    def configure(name, *overrides):
+    @cache
+    def composed(name, overrides):
         with initialize_config_dir(CONFIGS, version_base="1.3"):
-            return plain(compose(name, list(overrides)))
+            return compose(name, list(overrides))
 
-    return configure
+    return lambda name, *overrides: plain(composed(name, overrides))
 
 
 @pytest.fixture(scope="session")

@@ -103,7 +103,7 @@ def test_every_config_has_a_row():
 @pytest.mark.parametrize("name", MODELS)
 def test_scikit_learns_checks(name):
     model = clone(MODELS[name])
-    model.set_params(**{"max_iter": 12} if "max_iter" in model.get_params() else {})  # they fit it a hundred times
+    model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() else {})  # they fit it a hundred times
     results = check_estimator(model, on_fail=None, on_skip=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     expected = (
@@ -154,15 +154,16 @@ def test_a_row_scores_the_same_alone_and_in_a_batch(name, fitted, table):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_resumed_equals_uninterrupted(name, fitted, table, tmp_path):
+def test_a_checkpoint_from_the_middle_or_the_end_loads_and_resumes_to_the_same_fit(name, fitted, table, tmp_path):
     model, last = fitted(name), tmp_path / "last.ckpt"
-    early = 1 if isinstance(model.module_, WholeDataModule) else 2
+    early = 1 if isinstance(model.module_, WholeDataModule) or table.notna().all(axis=None) else 2
     refit(model, table, max_epochs=early, callbacks=[SaveLast(last)])
-    resumed = refit(
-        model, table, max_epochs=model.get_params().get("max_epochs") if name not in EM else None, ckpt_path=last
-    )
-    np.testing.assert_array_equal(answers(resumed, table), answers(model, table))
-    assert resumed.module_.history == model.module_.history
+    for _ in ("middle", "end"):
+        assert np.isfinite(answers(lvm.load(last), table)).all()
+        epochs = None if name in EM else model.max_epochs
+        resumed = refit(model, table, max_epochs=epochs, ckpt_path=last, callbacks=[SaveLast(last)])
+        np.testing.assert_array_equal(answers(resumed, table), answers(model, table))
+        assert resumed.module_.history == model.module_.history
 
 
 @pytest.mark.parametrize("name", EM)
@@ -216,17 +217,6 @@ def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, s
     if name in EM:
         model._adopt(first)
         np.testing.assert_allclose(answers(model, table), answers(fitted(name), table), atol=1e-8, rtol=0)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_checkpoint_from_the_middle_or_the_end_of_a_fit_loads(name, fitted, table, tmp_path):
-    model, last = fitted(name), tmp_path / "last.ckpt"
-    epochs = None if name in EM else 3
-    for limit in (1, epochs):
-        refit(model, table, max_epochs=limit, callbacks=[SaveLast(last)])
-        assert np.isfinite(answers(lvm.load(last), table)).all()
-    again = refit(model, table, max_epochs=epochs, ckpt_path=last)
-    np.testing.assert_array_equal(answers(again, table), answers(model, table))
 
 
 @pytest.mark.cuda

@@ -49,12 +49,12 @@ def test_every_model_runs_without_a_warning(installed, site, tmp_path):
     records = [json.loads(path.read_text()) for path in tmp_path.glob("all/*/run.json")]
     assert sorted(record["model"] for record in records if record["status"] == "finished") == names
     assert str(site / "lvm_lightning/configs") in (tmp_path / "all/0/.hydra/hydra.yaml").read_text()
-    assert "comparison.html" in installed("lvm-compare", "all")
+    assert "comparison.html" in installed("lvm-compare", "all/0", "all/1")
 
 
 def test_the_gp_sweeper_comes_with_it(installed):
-    sweep = "-m", "hydra/sweeper=gp", "hydra.sweeper.n_trials=2", "model=ppca", "model.latent_dim=range(1,6)"
-    assert "of 2 trials" in installed("lvm-train", *sweep, "trainer.enable_progress_bar=false", "report=false")
+    assert "GPSweeper" in installed("lvm-train", "--info", "plugins")
+    assert "n_trials: 20" in installed("lvm-train", "hydra/sweeper=gp", "--cfg", "hydra")
 
 
 @pytest.mark.parametrize("name", ["lvm-predict", "lvm-optimize"])

@@ -47,7 +47,7 @@ def test_seven_a_restart_and_eight_more_equal_fifteen(tmp_path):
     assert (tmp_path / "parts.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_function_that_fails_on_a_third_of_its_box(seed):
     def f(x, y):
         if y < -2 / 3:

@@ -39,6 +39,11 @@ def optimize(configure, tmp_path, monkeypatch):
     return optimize
 
 
+@pytest.fixture
+def _without_report(monkeypatch):
+    monkeypatch.setattr("lvm_lightning.cli.laboratory.write_optimization", lambda *contents: None)
+
+
 def test_a_laboratory_starts_from_nothing_and_climbs(optimize):
     contents = None
     for _ in range(6):
@@ -68,6 +73,7 @@ def test_rows_are_only_added_and_text_stays_text(optimize, capsys):
         ({"encoding": "cp1252"}, {"encoding": "cp1252"}, ["data.encoding=cp1252"]),
     ],
 )
+@pytest.mark.usefixtures("_without_report")
 def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_rows(optimize, saved, reading, overrides):
     expected = pd.read_csv(io.BytesIO(optimize(ROWS.encode())))
     frame, file = pd.read_csv(io.StringIO(ROWS)), io.BytesIO()

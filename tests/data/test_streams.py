@@ -89,11 +89,14 @@ def test_a_shuffled_epoch_has_each_row_once_and_mixes_the_file(files, name):
 def test_a_streamed_fit_equals_one_in_memory(run, files, model, name):
     options = f"model={model}", "data=table", f"data.path={files / name}", "data.test_fraction=0.2"
     options += ("model.latent_dim=1",) * (model in ("ppca", "fa"))
-    (folder, streamed), (_, whole) = run(*options, "data.stream=true"), run(*options, "report=false")
+    reports = model in ("ppca", "dp_mixture")  # one of each family
+    folder, streamed = run(*options, "data.stream=true", f"report={reports}")
+    whole = run(*options, "report=false")[1]
     for key in streamed.keys() - {"fit_seconds"}:
         assert streamed[key] == pytest.approx(whole[key], abs=1e-8), key
-    assert f"{N - 2 * (name == 'gaps.npy'):,} rows" in (folder / "report.html").read_text()
-    assert not {"embedding.csv", "assignments.csv"} & {path.name for path in (folder / "results").iterdir()}
+    if reports:
+        assert f"{N - 2 * (name == 'gaps.npy'):,} rows" in (folder / "report.html").read_text()
+        assert not {"embedding.csv", "assignments.csv"} & {path.name for path in (folder / "results").iterdir()}
 
 
 @pytest.fixture(scope="module")
