@@ -18,7 +18,12 @@ def started_by_launcher() -> Literal["torchrun", "slurm"] | None:
     return "slurm" if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
 
 
-def is_writer(trainer_options: Mapping[str, Any]) -> bool:
-    """One of the commands that share a fit writes its folder."""
+def command_rank(trainer_options: Mapping[str, Any]) -> str | None:
+    """Among the commands that share one fit; None for a command that has its fit to itself."""
     name = {"torchrun": "RANK", "slurm": "SLURM_PROCID", None: "NODE_RANK"}[started_by_launcher()]
-    return not is_spread(trainer_options) or os.environ.get(name, "0") == "0"
+    return os.environ.get(name) if is_spread(trainer_options) else None
+
+
+def is_writer(trainer_options: Mapping[str, Any]) -> bool:
+    """One of those commands writes the folder."""
+    return command_rank(trainer_options) in (None, "0")

@@ -28,7 +28,11 @@ for number, file in enumerate(streams, 1):
 sys.argv[:], sys.path[0] = line, os.path.dirname(line[0])
 runpy.run_path(line[0], run_name="__main__")
 """
-AS_BY_TORCHRUN = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+SLURM_TASKS = dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"), "2")
+LAUNCHERS = {  # the variables that hold a process's rank, and the others
+    "torchrun": (("RANK", "LOCAL_RANK"), {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "GROUP_RANK": "0"}),
+    "slurm": (("SLURM_PROCID", "SLURM_LOCALID"), SLURM_TASKS | {"SLURM_NODEID": "0"}),
+}
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -158,20 +162,29 @@ def command(in_background):
 
 
 @pytest.fixture(scope="session")
-def in_two_processes(in_background, tmp_path_factory):
-    """Fits {name: (module, data, settings)} in two gloo processes on loopback; gives each one's module, or refusal."""
+def launched(in_background):
+    """Runs a script in two forks that meet on loopback, with the environment that a launcher would give them."""
     from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
+    def launched(line, folder, launcher="torchrun"):
+        ranks, shared = LAUNCHERS[launcher]
+        shared = shared | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
+        shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        started = [in_background(line, folder, **dict.fromkeys(ranks, rank), **shared) for rank in "01"]
+        return [finished(*process) for process in started]
+
+    return launched
+
+
+@pytest.fixture(scope="session")
+def in_two_processes(launched, tmp_path_factory):
+    """Fits {name: (module, data, settings)} in two gloo processes; gives each one's module, or refusal."""
     from lvm_lightning.training.base import LatentModule
 
     def in_two_processes(jobs):
         folder = tmp_path_factory.mktemp("processes")
         (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
-        line = Path(__file__).with_name("in_two_processes.py"), folder
-        shared = AS_BY_TORCHRUN | {"MASTER_PORT": str(find_free_network_port())}
-        shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-        started = [in_background(line, folder, RANK=rank, LOCAL_RANK=rank, **shared) for rank in "01"]
-        for result in [finished(*process) for process in started]:
+        for result in launched([Path(__file__).with_name("in_two_processes.py"), folder], folder):
             assert result.returncode == 0, result.stderr
         read = {".txt": Path.read_text, ".ckpt": LatentModule.load_from_checkpoint}
         return {name: [read[path.suffix](path) for path in sorted(folder.glob(f"{name}-*"))] for name in jobs}

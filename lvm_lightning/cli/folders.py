@@ -8,7 +8,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from lvm_lightning._launch import is_writer
+from lvm_lightning._launch import command_rank, is_writer
 from lvm_lightning.cli.hydra_app import plain, short_errors
 from lvm_lightning.errors import InputError
 
@@ -31,9 +31,14 @@ class PrepareFolder(Callback):
             return
         with read_write(config.hydra):  # a process on another node, whose clock would name another folder
             config.hydra.run.dir, config.hydra.output_subdir = ".", None
-            config.hydra.job_logging = {"version": 1, "disable_existing_loggers": False}
+            config.hydra.job_logging = {"root": None}
 
     def on_multirun_start(self, config: DictConfig, **others: Any) -> None:
+        if command_rank(config.trainer) is not None:
+            sys.exit(
+                "Error: Each of the commands that share a fit would keep a sweep of its own. Start the sweep once, "
+                "with plain python; on a cluster, add hydra/launcher=submitit_slurm."
+            )
         _require_writable("hydra.sweep.dir", Path(str(config.hydra.sweep.dir)))
 
 

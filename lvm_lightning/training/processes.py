@@ -68,6 +68,8 @@ class Spread(DDPStrategy):
 
     def __init__(self, seed: int | None, one_node: bool) -> None:
         launched = started_by_launcher()
+        if launched == "slurm" and "SLURM_NTASKS_PER_NODE" not in os.environ:
+            raise errors.InputError("Give Slurm --ntasks-per-node, equal to trainer.devices, in place of --ntasks.")
         environment = SLURMEnvironment(auto_requeue=False) if launched == "slurm" else LightningEnvironment()
         super().__init__(
             cluster_environment=None if launched == "torchrun" else environment,

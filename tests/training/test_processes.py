@@ -1,4 +1,6 @@
+import json
 from multiprocessing.context import SpawnProcess
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,9 +10,11 @@ from torch.utils.data import DataLoader
 
 from lvm_lightning.data.splits import Needs
 from lvm_lightning.data.tables import table
+from lvm_lightning.errors import InputError
 from lvm_lightning.models import AmortizedPPCAModule, FactorAnalysisModule, PPCAModule, StateSpaceModule
 from lvm_lightning.training.fit import fit
 
+TRAIN = Path(__file__).parents[2] / "scripts" / "train.py"
 GENERATOR = np.random.default_rng(0)
 ROWS = torch.tensor(GENERATOR.normal(size=(101, 1)) * [1, 2, 3, -1] + GENERATOR.normal(size=(101, 4)))
 
@@ -67,6 +71,29 @@ def test_the_row_that_a_distributed_sampler_repeats_counts_once(spread):
 def test_gradients_across_processes_reach_the_exact_solution(spread):
     exact, amortized = (spread[name][0].log_likelihood(ROWS).mean().item() for name in ("loader", "amortized"))
     assert amortized == pytest.approx(exact, abs=0.02)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_under_a_launcher_one_command_speaks_and_writes(launched, run, tmp_path, launcher):
+    options = "model=fa", "model.latent_dim=2", "report=false", "trainer.enable_progress_bar=false"
+    first, second = launched([TRAIN, *options, "trainer=ddp_cpu"], tmp_path, launcher)
+    assert (first.returncode, first.stderr, second.returncode, second.stderr, second.stdout) == (0, "", 0, "", "")
+    (folder,) = tmp_path.glob("*/*/*")
+    assert [path.name for path in tmp_path.iterdir()] == ["outputs"] and folder.name in first.stdout
+    spread, alone = json.loads((folder / "metrics.json").read_text()), run(*options)[1]
+    assert spread | {"fit_seconds": 0} == pytest.approx(alone | {"fit_seconds": 0}, abs=1e-8)
+
+
+def test_a_sweep_under_a_launcher_is_refused(launched, tmp_path):
+    for result in launched([TRAIN, "-m", "model=ppca,fa", "trainer=ddp_cpu"], tmp_path):
+        assert result.returncode == 1 and "Start the sweep once" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_slurm_tasks_that_are_not_counted_by_node_are_refused(jobs, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    with pytest.raises(InputError, match="--ntasks-per-node, equal to trainer.devices"):
+        fit(*jobs()["stream"][:2], devices=2)
 
 
 def test_a_stop_between_the_starts_of_two_processes_leaves_none_behind(jobs, monkeypatch):
