@@ -14,6 +14,7 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.sequences import Sequences
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import one_in
 
 SAMPLE_ROWS = 10_000  # at least, of the rows that a model starts from
 _RUN = 2**20  # rows
@@ -61,16 +62,13 @@ class Part:
     def blocks(self) -> Iterator[Tensor]:
         return iter([self.rows]) if self.stream is None else self.stream.blocks()
 
-    def evenly_spaced(self, least: int) -> Tensor:
-        """Between that many rows and twice as many, or all. A stream is read again, unless they are its sample."""
-        step = max(1, self.size // least)
-        if self.stream is None:
-            return self.rows[::step]
-        if len(self) == len(range(0, self.size, step)):
+    def sample(self, least: int) -> Tensor:
+        """Between that many rows and twice as many, or all. They are the same from a stream, which is read for them."""
+        step, picked, seen = max(1, self.size // least), [], 0
+        if step == 1 and len(self) == self.size:
             return self.rows
-        picked, seen = [], 0
         for block in self.blocks():
-            picked.append(block[-seen % step :: step].clone())
+            picked.append(block[one_in(step, len(block), seen)])
             seen += len(block)
         return torch.cat(picked)
 

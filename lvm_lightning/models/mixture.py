@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
+from lvm_lightning.data.splits import Part
 from lvm_lightning.functional import threads
 from lvm_lightning.functional.memory import require_matrices
 from lvm_lightning.functional.mixture import moves, predictive
@@ -79,6 +80,10 @@ class MixtureModule(EMModule):
         wanted = 0 if self._at_start.diagonal else min(40 * width**2, _SAMPLE_CELLS // width)
         return max(super()._sample_size(width), wanted)
 
+    def _starting_rows(self, train: Part) -> Tensor:
+        """Any cluster that is not among them stays unseen."""
+        return train.sample(self._sample_size(train.rows.shape[1:].numel()))
+
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return max(256, 2**20 // width)
 
@@ -124,7 +129,7 @@ class MixtureModule(EMModule):
     def _search_the_sample(self, setting: Setting) -> None:
         """First a few of its rows, if it is large: the search begins with many clusters and takes many steps."""
         seed, total = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ()))), self._state["rows"]
-        few = setting.sample[:: max(1, len(setting.sample) // super()._sample_size(self.schema.width))]
+        few = Part(setting.sample).sample(super()._sample_size(self.schema.width))
         first = moves.start(self.mixture, few, setting.most, seed)
         self._search = Search(first, first, self._at_start.prior)
         if len(few) < len(setting.sample):

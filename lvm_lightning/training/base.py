@@ -12,6 +12,7 @@ from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import SAMPLE_ROWS, Needs, Part
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training import checkpoints, processes
 from lvm_lightning.training.tally import Tally, prefixed
 
@@ -67,6 +68,10 @@ class LatentModule(lightning.LightningModule):
     def _sample_size(self, width: int) -> int:
         """The least number of rows in that sample."""
         return SAMPLE_ROWS
+
+    def _starting_rows(self, train: Part) -> Tensor:
+        """That sample. Even steps through the rows need no copy of them."""
+        return train.rows[:: max(1, len(train) // SAMPLE_ROWS)]
 
     def _review(self, train: Part) -> None:
         """After a fit, add to `notes` whatever the training rows show to be amiss."""
@@ -168,17 +173,17 @@ class LatentModule(lightning.LightningModule):
     def _look_at(self, loader: Any) -> tuple[Schema, Tensor]:
         """The training data's schema, and a sample of its rows."""
         if isinstance(loader, Batches):
-            return loader.schema, loader.part.evenly_spaced(self._sample_size(loader.schema.width))
+            return loader.schema, self._starting_rows(loader.part)
         sample: list[Tensor] = []
         step, seen, kept = 1, 0, 0
         for batch in loader:
             rows = self._rows_of(batch)
-            sample.append(rows[-seen % step :: step].clone())
+            sample.append(rows[one_in(step, len(rows), seen)])
             seen, kept = seen + len(rows), kept + len(sample[-1])
             if self._shuffles and seen >= SAMPLE_ROWS:  # the others' rows may be sorted, so all are looked at
                 break
             if kept >= 2 * self._sample_size(rows.shape[1:].numel()):
-                sample, step, kept = [torch.cat(sample)[::2]], 2 * step, kept // 2
+                sample, step, kept = [torch.cat(sample)[one_in(2, kept)]], 2 * step, len(one_in(2, kept))
         if not sample:
             raise InputError("The training DataLoader gives no batches.")
         rows = torch.cat(sample)

@@ -62,7 +62,7 @@ def test_a_stream_has_the_rows_and_the_schema_of_the_table_read_whole(files, nam
     for part, expected in zip(streamed.parts.values(), whole.parts.values(), strict=True):
         np.testing.assert_array_equal(torch.cat(list(part.blocks())), expected.rows)
         for least in (30, 70, N):
-            np.testing.assert_array_equal(part.evenly_spaced(least), expected.evenly_spaced(least))
+            np.testing.assert_array_equal(part.sample(least), expected.sample(least))
         assert part.size == len(expected) and list(part.stream.missing) == expected.rows.isnan().sum(0).tolist()
 
 

@@ -1,3 +1,4 @@
+import lightning
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
+from torch.utils.data import DataLoader
 
 from lvm_lightning import DPMixture, FiniteMixture, KernelDensity
 from lvm_lightning.cli.prediction import predict
@@ -157,6 +159,16 @@ def test_a_cluster_that_only_all_rows_pay_for_is_found_and_no_pass_tries_a_fourt
     model = DPMixture(5, tol=1e-4, random_state=0).fit(x)
     assert model.n_clusters_ == max(len(sums.count) for sums in passes[1:]) == 3
     assert adjusted_rand_score(y, model.predict(x)) > 0.85
+
+
+def test_groups_that_take_turns_are_all_in_the_sample(monkeypatch):
+    x = torch.randn(4000, 10, dtype=torch.float64) + 20 * torch.eye(10)[torch.arange(4000) % 4]
+    monkeypatch.setattr(base, "SAMPLE_ROWS", 1000)
+    module, quiet = DPMixtureModule(n_components=6), {"logger": False, "enable_checkpointing": False}
+    lightning.Trainer(max_epochs=50, accelerator="cpu", **quiet).fit(module, DataLoader(x, 300))
+    for fitted in (module, DPMixture(6, random_state=0).fit(x).module_):
+        assert fitted.n_clusters == 4
+        np.testing.assert_allclose(fitted.standardizer.center, x.mean(0), atol=0.5)  # it is the sample's
 
 
 DENSITIES = [

@@ -11,6 +11,7 @@ from torch import Tensor
 from lvm_lightning.functional.linalg import squared_distances
 from lvm_lightning.functional.mixture.components import Components
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
+from lvm_lightning.functional.sampling import one_in
 
 _SPLIT_ROWS = 2000
 _HALVED_ROWS = 200  # fewer are all needed to find a cut
@@ -66,7 +67,8 @@ def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums 
         return None
     most = max(_SPLIT_ROWS, 3 * cluster.moments.numel())
     step = max(math.ceil(len(rows) / most), 2 if is_sample and len(rows) >= _HALVED_ROWS else 1)
-    some, others = rows[::step], rows[torch.arange(len(rows), device=rows.device) % step > 0]
+    chosen = torch.zeros(len(rows), dtype=torch.bool).index_fill_(0, one_in(step, len(rows)), True)
+    some, others = rows[chosen], rows[~chosen]
     filled = some.where(~some.isnan(), Components.given(cluster.moments, model.prior).mean.flatten())
     whole = model.e_step(some, cluster)
     found = [_refine(model, some, model.sums_of(filled, side), model.elbo(whole)) for side in _cuts(filled)]

@@ -1,0 +1,16 @@
+"""A sample of rows that is the same however they are batched."""
+
+import torch
+from torch import Tensor
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def one_in(step: int, count: int, start: int = 0) -> Tensor:
+    """Positions among `count` rows that follow `start` others: one from each run of `step` rows.
+
+    Its place in the run varies, because every second row would show only one of two groups that take turns.
+    """
+    runs = torch.arange(start // step, (start + count) // step + 1)
+    positions = runs * step + ((runs.double() * _GOLDEN).frac() * step).long() - start
+    return positions[(positions >= 0) & (positions < count)]
