@@ -63,9 +63,9 @@ class Part:
         return iter([self.rows]) if self.stream is None else self.stream.blocks()
 
     def sample(self, least: int) -> Tensor:
-        """Between that many rows and twice as many, or all. They are the same from a stream, which is read for them."""
+        """Between that many rows and twice as many, or all. A stream is read again, unless they are its sample."""
         step, picked, seen = max(1, self.size // least), [], 0
-        if step == 1 and len(self) == self.size:
+        if len(self) == len(one_in(step, self.size)):
             return self.rows
         for block in self.blocks():
             picked.append(block[one_in(step, len(block), seen)])

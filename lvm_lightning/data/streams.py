@@ -19,6 +19,7 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import SAMPLE_ROWS, Division, Needs, Part
 from lvm_lightning.data.table import ReadOptions, Table
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import one_in
 
 Streaming = bool | Literal["auto"]
 
@@ -135,7 +136,7 @@ def streamed_parts(
         gaps = rows.isnan() if rows.sum().isnan() else None
         for name, stream in streams.items():
             (own, empty), step = stream.select(block, rows), max(1, division.sizes[name] // SAMPLE_ROWS)
-            drawn = np.flatnonzero(own)[-stream.size % step :: step]
+            drawn = np.flatnonzero(own)[one_in(step, int(own.sum()), stream.size).numpy()]
             samples[name].append(part_of(replace(values, frame=values.frame.take(drawn)), rows[drawn], schema, label))
             stream.size += int(own.sum())
             stream.missing = stream.missing + (

@@ -80,10 +80,6 @@ class MixtureModule(EMModule):
         wanted = 0 if self._at_start.diagonal else min(40 * width**2, _SAMPLE_CELLS // width)
         return max(super()._sample_size(width), wanted)
 
-    def _starting_rows(self, train: Part) -> Tensor:
-        """Any cluster that is not among them stays unseen."""
-        return train.sample(self._sample_size(train.rows.shape[1:].numel()))
-
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return max(256, 2**20 // width)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lvm_lightning.data.schema import Column
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.splits import Part, Splits
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
@@ -50,18 +51,17 @@ def learning_curve(module: Any) -> Exhibit | None:
 
 
 def embedding(module: Any, splits: Splits) -> Exhibit:
-    parts = splits.parts.values()
+    parts = list(splits.parts.values())
     total = sum(map(len, parts))
     listed = can_list(splits) and total * module.latent_dim <= 32 * LISTED_ROWS
-    step = 1 if listed else math.ceil(total / _PLOTTED_ROWS)
-    z = np.concatenate([tasks.embed(module, part.rows[::step])[0] for part in parts])
-    labels = labels_of(splits, step)
+    parts = [p if listed else p.take(thin(np.arange(len(p)), math.ceil(_PLOTTED_ROWS * len(p) / total))) for p in parts]
+    z, labels = np.concatenate([tasks.embed(module, part.rows)[0] for part in parts]), labels_of(parts)
 
-    figure, every = Figure((7.5, 4.5)), math.ceil(len(z) / _PLOTTED_ROWS)
+    figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), _PLOTTED_ROWS)
     axes, names = figure.subplots(), tasks.latent_names(z.shape[1])
     shown = sorted(np.argsort(-z.var(0))[:2])
-    points = z[::every, shown] if len(shown) == 2 else np.column_stack([np.arange(len(z)), z])[::every]
-    scatter(axes, points, None if labels is None else labels[::every])
+    points = z[drawn][:, shown] if len(shown) == 2 else np.column_stack([drawn, z[drawn]])
+    scatter(axes, points, None if labels is None else labels[drawn])
     axes.set(xlabel=names[shown[0]] if len(shown) == 2 else "row", ylabel=names[shown[-1]])
     caption = "Each point is a row, placed by the model" + (
         ", on its two most used dimensions." if len(names) > 2 else "."
@@ -72,9 +72,9 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     return Exhibit("embedding", "Latent space", caption, figure, table, table_on_page=False)
 
 
-def labels_of(splits: Splits, step: int = 1) -> np.ndarray | None:
-    labels = [part.labels[::step] for part in splits.parts.values() if part.labels is not None]
-    return np.concatenate(labels) if len(labels) == len(splits.parts) else None
+def labels_of(parts: Collection[Part]) -> np.ndarray | None:
+    labels = [part.labels for part in parts if part.labels is not None]
+    return np.concatenate(labels) if len(labels) == len(parts) else None
 
 
 def can_list(splits: Splits) -> bool:
@@ -88,7 +88,7 @@ def listing(splits: Splits, results: pd.DataFrame) -> pd.DataFrame:
     own = pd.DataFrame({"part": np.repeat(list(splits.parts), list(map(len, keys)))})
     if splits.train.keys is not None:
         own.insert(0, "row", ids.index)
-    if (labels := labels_of(splits)) is not None:
+    if (labels := labels_of(splits.parts.values())) is not None:
         own["label"] = labels
     own = tasks.beside(own, results)
     order = np.argsort(ids.index, kind="stable") if "row" in own else slice(None)

@@ -14,6 +14,7 @@ from lvm_lightning.reports.exhibit import Exhibit, as_pixels
 from lvm_lightning.runs.record import shown_settings
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
+from lvm_lightning.training.fit import thin
 
 _PROJECTED_ROWS = 2000
 _THUMBNAIL = 32
@@ -58,10 +59,9 @@ class RunLogger(TensorBoardLogger):
                 self.experiment.add_scalar(key, float(value), self.step)
 
     def _log_embedding(self, module: Any, part: Part) -> None:
-        step = -(-len(part) // _PROJECTED_ROWS)
-        rows, labels, thumbnails = part.rows[::step], None, None
+        rows, labels, thumbnails = thin(part.rows, _PROJECTED_ROWS), None, None
         if part.labels is not None:  # a tab, a newline or an empty label would shift the projector's rows
-            labels = [" ".join(str(label).split()) or "(none)" for label in part.labels[::step]]
+            labels = [" ".join(str(label).split()) or "(none)" for label in thin(part.labels, _PROJECTED_ROWS)]
         if module.schema.is_image:
             thumbnails = module.schema.flatten(rows, torch.float32).view(-1, *module.schema.shape).cpu()
             thumbnails = F.interpolate(thumbnails, size=(_THUMBNAIL, _THUMBNAIL), mode="area")

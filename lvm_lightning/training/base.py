@@ -69,10 +69,6 @@ class LatentModule(lightning.LightningModule):
         """The least number of rows in that sample."""
         return SAMPLE_ROWS
 
-    def _starting_rows(self, train: Part) -> Tensor:
-        """That sample. Even steps through the rows need no copy of them."""
-        return train.rows[:: max(1, len(train) // SAMPLE_ROWS)]
-
     def _review(self, train: Part) -> None:
         """After a fit, add to `notes` whatever the training rows show to be amiss."""
 
@@ -173,7 +169,7 @@ class LatentModule(lightning.LightningModule):
     def _look_at(self, loader: Any) -> tuple[Schema, Tensor]:
         """The training data's schema, and a sample of its rows."""
         if isinstance(loader, Batches):
-            return loader.schema, self._starting_rows(loader.part)
+            return loader.schema, loader.part.sample(self._sample_size(loader.schema.width))
         sample: list[Tensor] = []
         step, seen, kept = 1, 0, 0
         for batch in loader:

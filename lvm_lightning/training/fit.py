@@ -19,6 +19,7 @@ from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import Part, Splits
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training import checkpoints, processes
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.global_state import quiet_lightning, seeded
@@ -62,8 +63,10 @@ def fit(
 
 
 def thin(rows: Rows, limit: int | None) -> Rows:
-    """At most `limit` rows, evenly spaced."""
-    return rows if limit is None else rows[:: math.ceil(len(rows) / limit)]
+    """At most `limit` rows, from all over."""
+    if limit is None or len(rows) <= limit:
+        return rows
+    return rows[one_in(math.ceil(len(rows) / limit), len(rows)).numpy()]
 
 
 def available(accelerator: str) -> str:

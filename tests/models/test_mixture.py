@@ -161,12 +161,11 @@ def test_a_cluster_that_only_all_rows_pay_for_is_found_and_no_pass_tries_a_fourt
     assert adjusted_rand_score(y, model.predict(x)) > 0.85
 
 
-def test_groups_that_take_turns_are_all_in_the_sample(monkeypatch):
-    x = torch.randn(4000, 10, dtype=torch.float64) + 20 * torch.eye(10)[torch.arange(4000) % 4]
-    monkeypatch.setattr(base, "SAMPLE_ROWS", 1000)
-    module, quiet = DPMixtureModule(n_components=6), {"logger": False, "enable_checkpointing": False}
-    lightning.Trainer(max_epochs=50, accelerator="cpu", **quiet).fit(module, DataLoader(x, 300))
-    for fitted in (module, DPMixture(6, random_state=0).fit(x).module_):
+def test_groups_that_take_turns_are_all_in_the_sample():
+    x = torch.randn(40_000, 3, dtype=torch.float64) + 20 * torch.eye(4, 3)[torch.arange(40_000) % 4]
+    module, quiet = DPMixtureModule(n_components=5), {"logger": False, "enable_checkpointing": False}
+    lightning.Trainer(max_epochs=50, accelerator="cpu", **quiet).fit(module, DataLoader(x.split(5000), None))
+    for fitted in (module, DPMixture(5, random_state=0).fit(x).module_):
         assert fitted.n_clusters == 4
         np.testing.assert_allclose(fitted.standardizer.center, x.mean(0), atol=0.5)  # it is the sample's
 

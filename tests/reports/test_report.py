@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from lvm_lightning import PCA
+from lvm_lightning.reports import common
 from lvm_lightning.reports.exhibit import as_pixels, style
 from lvm_lightning.reports.linear import hinton
 
@@ -49,3 +51,11 @@ def test_a_wide_name_is_not_cut_off():
     with style():
         pixels = as_pixels(hinton(np.ones((13, 3)), ["W" * 28] * 13))
     assert pixels[:, :3].min() == 255 > pixels.min()
+
+
+def test_a_figure_of_some_rows_shows_groups_that_take_turns():
+    x = np.random.default_rng(0).normal(size=(4000, 2)) + 9 * (np.arange(4000) % 2)[:, None]
+    model = PCA(2).fit(x)
+    figure = common.embedding(model.module_, model._splits(x, model.module_.needs)[0]).picture
+    across = figure.axes[0].collections[0].get_offsets()[:, 0]
+    assert len(across) == 2000 and (across > 0).mean() == pytest.approx(0.5, abs=0.01)
