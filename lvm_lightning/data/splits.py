@@ -63,14 +63,16 @@ class Part:
         return iter([self.rows]) if self.stream is None else self.stream.blocks()
 
     def sample(self, least: int) -> Tensor:
-        """Between that many rows and twice as many, or all. A stream is read again, unless they are its sample."""
+        """Between that many rows and twice as many, or all. A stream is read again, unless its sample serves."""
         step, picked, seen = max(1, self.size // least), [], 0
         if len(self) == len(one_in(step, self.size)):
             return self.rows
+        if self.stream is not None and len(self) >= 2 * least:
+            return Part(self.rows).sample(least)
         for block in self.blocks():
             picked.append(block[one_in(step, len(block), seen)])
             seen += len(block)
-        return torch.cat(picked)
+        return torch.cat(picked) if len(picked) > 1 else picked[0]
 
     def take(self, index: np.ndarray) -> "Part":
         if len(index) == len(self):

@@ -97,6 +97,11 @@ class LinearEM(LinearModel, EMModule):
     def _build(self) -> None:
         self.gaussian = LinearGaussian(self.schema)
 
+    def _sample_size(self, width: int) -> int:
+        """With the size given, it need only show whether there are more rows than columns."""
+        usual = super()._sample_size(width)
+        return usual if self.hparams["latent_dim"] is None else min(usual, max(200, 2 * width))
+
     def _initialize(self, rows: Tensor) -> None:
         self._wide = is_wide(rows.flatten(1))
         self.gaussian.center = center_and_scale(self.schema.flatten(thin(rows, 200), torch.float64))[0]
