@@ -1,7 +1,13 @@
 """A sample of rows that is the same however they are batched."""
 
+import math
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
+
+Rows = TypeVar("Rows", Tensor, np.ndarray)
 
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -14,3 +20,10 @@ def one_in(step: int, count: int, start: int = 0) -> Tensor:
     runs = torch.arange(start // step, (start + count) // step + 1)
     positions = runs * step + ((runs.double() * _GOLDEN).frac() * step).long() - start
     return positions[(positions >= 0) & (positions < count)]
+
+
+def thin(rows: Rows, limit: int | None) -> Rows:
+    """At most `limit` rows, from all over."""
+    if limit is None or len(rows) <= limit:
+        return rows
+    return rows[one_in(math.ceil(len(rows) / limit), len(rows)).numpy()]

@@ -16,9 +16,9 @@ from lvm_lightning.functional.kalman import inference, starts
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior, System
 from lvm_lightning.functional.kalman.learning import Freedom
 from lvm_lightning.functional.memory import require_matrices
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models.kalman_fit import StateSpaceEM
 from lvm_lightning.nn.state_space import Matrix, given_parameters, implied_states
-from lvm_lightning.training.fit import thin
 
 Series = Tensor | Sequences
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from lvm_lightning._options import checked
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import LOG_2PI
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.nn.standardizer import Standardizer
-from lvm_lightning.training.fit import thin
 from lvm_lightning.training.whole import WholeDataModule
 
 _JUDGED_ROWS = 1000

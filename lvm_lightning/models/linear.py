@@ -10,10 +10,10 @@ from lvm_lightning.functional.anderson import Anderson
 from lvm_lightning.functional.factor_fit import parallel_analysis
 from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance, Moments, is_wide
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.em import EMModule
-from lvm_lightning.training.fit import thin
 
 
 class LinearModel(LatentModule):

@@ -13,10 +13,10 @@ from matplotlib.ticker import MaxNLocator
 
 from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits import Part, Splits
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
-from lvm_lightning.training.fit import thin
 from lvm_lightning.training.global_state import seeded
 
 _PLOTTED_ROWS = 2000

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 from torchvision.utils import make_grid
 
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import Exhibit
-from lvm_lightning.training.fit import thin
 from lvm_lightning.training.global_state import seeded
 
 _COLUMNS = 12

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lvm_lightning.data.splits import Splits
 from lvm_lightning.functional.factor_fit import parallel_analysis
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianPCAModule, PCAModule
 from lvm_lightning.models.factor_analysis import FactorModel
 from lvm_lightning.reports.common import scatter
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.reports.images import picture_grid
-from lvm_lightning.training.fit import thin
 from lvm_lightning.training.tasks import latent_names
 
 _NAMED_ROWS = 60  # more columns than this are drawn without their names

@@ -11,11 +11,11 @@ from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
 from lvm_lightning.data.splits import Splits
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models.mixture import DPMixtureModule, MixtureModule
 from lvm_lightning.reports.common import can_list, listing
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.training import tasks
-from lvm_lightning.training.fit import thin
 
 _PROFILED_COLUMNS = 40
 

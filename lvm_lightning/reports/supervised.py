@@ -11,6 +11,7 @@ from scipy.stats import norm
 from torch import Tensor
 
 from lvm_lightning.data.splits import Splits
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianLinearModule, KNNModule
 from lvm_lightning.models.gp import KernelModel
 from lvm_lightning.models.supervised import Classifier, Regressor
@@ -18,7 +19,6 @@ from lvm_lightning.reports.common import LISTED_ROWS, can_list, listing
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
-from lvm_lightning.training.fit import thin
 
 _PLOTTED_ROWS = 2000
 _BARS = 25

@@ -10,11 +10,11 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard.summary import hparams
 
 from lvm_lightning.data.splits import Part, Splits
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import Exhibit, as_pixels
 from lvm_lightning.runs.record import shown_settings
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.fit import thin
 
 _PROJECTED_ROWS = 2000
 _THUMBNAIL = 32

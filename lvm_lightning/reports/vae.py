@@ -6,9 +6,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lvm_lightning.data.splits import Splits
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import VAEModule
 from lvm_lightning.reports.exhibit import Exhibit
-from lvm_lightning.training.fit import thin
 from lvm_lightning.training.tasks import latent_names
 
 

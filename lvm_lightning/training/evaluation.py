@@ -12,8 +12,8 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import Part, Splits
 from lvm_lightning.errors import DivergedError
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.fit import thin
 from lvm_lightning.training.tally import Tally, prefixed
 
 _KEPT_SCORES = 1_000_000  # of a part; enough for a standard error

@@ -1,17 +1,14 @@
 """The one way to fit a module on prepared data."""
 
-import math
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import lightning
-import numpy as np
 import torch
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pydantic import PositiveInt
-from torch import Tensor
 
 from lvm_lightning._launch import is_spread
 from lvm_lightning._options import Seed, checked
@@ -19,12 +16,9 @@ from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import Part, Splits
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training import checkpoints, processes
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.global_state import quiet_lightning, seeded
-
-Rows = TypeVar("Rows", Tensor, np.ndarray)
 
 _VALIDATION_BATCH = 512
 
@@ -60,13 +54,6 @@ def fit(
             trainer.fit(module, train, val, ckpt_path=ckpt_path, weights_only=True)
     module.to(device).eval()._review(splits.train)
     module.trainer = None  # type: ignore[assignment]  # it would keep the data alive, and end up in a pickle
-
-
-def thin(rows: Rows, limit: int | None) -> Rows:
-    """At most `limit` rows, from all over."""
-    if limit is None or len(rows) <= limit:
-        return rows
-    return rows[one_in(math.ceil(len(rows) / limit), len(rows)).numpy()]
 
 
 def available(accelerator: str) -> str:
