@@ -34,6 +34,10 @@ LAUNCHERS = {  # the variables that hold a process's rank, and the others
     "slurm": (("SLURM_PROCID", "SLURM_LOCALID"), SLURM_TASKS | {"SLURM_NODEID": "0"}),
 }
 
+# Calls that make the host wait for a CUDA device.
+HOST_READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"}
+HOST_READS |= {"nonzero", "unique", "cholesky_inverse", "linalg_cholesky"}
+
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -118,6 +122,32 @@ def scores_of():
     from lvm_lightning.training.tally import means_of
 
     return lambda module, rows: module._summary(means_of(module._row_scores(rows)))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """From this call on, CPU tensors take a GPU's routes. Gives the set of HOST_READS that a method then makes."""
+    import torch
+
+    reads = set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            reads.update({function.__name__} & HOST_READS)
+            return function(*args, **kwargs or {})
+
+    def as_on_a_gpu(owner, name):
+        method = getattr(owner, name)
+
+        def watched(*arguments):
+            with Watch():
+                return method(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+        return reads
+
+    return as_on_a_gpu
 
 
 @pytest.fixture(scope="session")

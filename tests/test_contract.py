@@ -219,6 +219,15 @@ def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, s
         np.testing.assert_allclose(answers(model, table), answers(fitted(name), table), atol=1e-8, rtol=0)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gpus_routes_give_the_cpus_fit_and_read_no_batch_back(name, fitted, table, as_on_a_gpu):
+    model = fitted(name)
+    expected, reads = answers(model, table), as_on_a_gpu(type(model.module_), "e_step" if name in EM else "_objective")
+    again = refit(model, table, max_epochs=None if name in EM else model.max_epochs)
+    np.testing.assert_allclose(answers(again, table), expected, atol=1e-8 if name in EM else 1e-4, rtol=0)
+    assert reads == ({"__bool__"} if name == "bayesian_linear" else set())  # its one pass checks the inputs
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", EM)
 def test_cuda_agrees_with_the_cpu(name, fitted, table):

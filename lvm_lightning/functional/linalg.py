@@ -115,7 +115,14 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
 def inverse_and_log_det(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Of small positive definite matrices (..., k, k). A failure gives NaN, and so no wait for the host."""
     root = torch.linalg.cholesky_ex(matrices).L
-    return torch.cholesky_inverse(root), log_det_of_root(root)
+    return inverse_of_root(root), log_det_of_root(root)
+
+
+def inverse_of_root(root: Tensor) -> Tensor:
+    """(L L')^-1. On a GPU torch's own waits for the host, to check for errors."""
+    if root.is_cpu:
+        return torch.cholesky_inverse(root)
+    return torch.cholesky_solve(torch.eye(root.shape[-1], dtype=root.dtype, device=root.device).expand_as(root), root)
 
 
 def small_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:

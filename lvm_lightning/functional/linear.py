@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.functional.densities import LOG_2PI
-from lvm_lightning.functional.linalg import each_times, inverse_and_log_det, log_det_of_root, outer
+from lvm_lightning.functional.linalg import each_times, inverse_and_log_det, inverse_of_root, log_det_of_root, outer
 from lvm_lightning.functional.moments import Covariance
 from lvm_lightning.functional.statistics import Statistics
 
@@ -34,8 +34,12 @@ def groups(x: Tensor, latent: int) -> Iterator[tuple[Tensor, bool]]:
     """Row numbers in chunks that bound the memory, and whether those rows have gaps."""
     gappy = x.sum(1).isnan()
     for has_gaps in (False, True):
-        size = max(1, _CELLS_AT_ONCE // max(x.shape[1], latent**2 if has_gaps else 1))
+        size = _rows_at_once(x.shape[1], latent if has_gaps else 1)
         yield from ((index, has_gaps) for index in (gappy == has_gaps).nonzero()[:, 0].split(size) if len(index))
+
+
+def _rows_at_once(width: int, latent: int) -> int:
+    return max(1, _CELLS_AT_ONCE // max(width, latent**2))
 
 
 def precision(model: Parameters, seen: Tensor | None = None) -> Tensor:
@@ -59,7 +63,7 @@ def posterior(x: Tensor, model: Parameters, has_gaps: bool) -> Posterior:
     root = torch.linalg.cholesky_ex(precision(model, (~x.isnan()).to(x.dtype) if has_gaps else None)).L
     pull = (x - model.mean).nan_to_num_() @ (model.weight / model.noise[:, None])
     mean = torch.cholesky_solve(pull[..., None], root)[..., 0] if has_gaps else torch.cholesky_solve(pull.T, root[0]).T
-    return Posterior(mean, torch.cholesky_inverse(root), -log_det_of_root(root))
+    return Posterior(mean, inverse_of_root(root), -log_det_of_root(root))
 
 
 def log_likelihood(x: Tensor, model: Parameters, z: Posterior) -> Tensor:
@@ -90,7 +94,10 @@ class Expected(Statistics):
 
     @classmethod
     def of_rows(cls, x: Tensor, model: Parameters) -> Self:
-        parts = (cls._of_group(x[index], model, has_gaps) for index, has_gaps in groups(x, model.weight.shape[1]))
+        if x.is_cpu:
+            parts = (cls._of_group(x[index], model, has_gaps) for index, has_gaps in groups(x, model.weight.shape[1]))
+        else:  # picking out the complete rows would wait for the host
+            parts = (cls._of_group(rows, model, True) for rows in x.split(_rows_at_once(*model.weight.shape)))
         return sum(parts, next(parts))
 
     @classmethod
@@ -112,7 +119,7 @@ class Expected(Statistics):
         scaled, offset, log_det = model.weight / model.noise[:, None], data.mean - model.mean, -log_det_of_root(root)
         gain = torch.cholesky_solve(scaled.T, root).T
         z, cross = offset @ gain, data.times(gain)
-        zz = n * (torch.cholesky_inverse(root) + gain.T @ cross + outer(z, z))
+        zz = n * (inverse_of_root(root) + gain.T @ cross + outer(z, z))
         distance = ((data.variance + offset.square()) / model.noise).sum() - (scaled * cross.addr(offset, z)).sum()
         likelihood = -0.5 * (distance + (model.noise.log() + LOG_2PI).sum() - log_det)
         with_x = n * data.mean, n * (data.variance + data.mean.square()), n * cross.addr(data.mean, z)

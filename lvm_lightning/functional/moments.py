@@ -31,8 +31,9 @@ class Moments(Statistics):
             centred = x - center
             sums = centred.nansum(0), centred.square().nansum(0)
             return cls(len(x), seen - centred.isnan().sum(0), *sums, center.new_zeros(0), [x])
-        total, products = linalg.scatter(x, center)
-        if total.isnan().any():  # cheaper than looking for gaps first
+        if x.is_cpu:  # cheaper than looking for gaps first; a GPU would wait for the host
+            total, products = linalg.scatter(x, center)
+        if not x.is_cpu or total.isnan().any():
             seen -= x.isnan().sum(0)
             total, products = linalg.scatter(center.where(x.isnan(), x), center)
         return cls(len(x), seen, total, products.diagonal().clone(), products, [])

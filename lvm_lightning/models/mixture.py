@@ -32,7 +32,13 @@ _SAMPLE_CELLS = 2**22
 @dataclass
 class _Census(Statistics):
     rows: int
+    has_gaps: Tensor
     log_jacobian: Tensor
+
+
+def _pool(rows: Tensor, must_fill: bool) -> threads.Pool:
+    """An E-step's time goes into large products, or where it fills gaps into torch's batched ones."""
+    return "none" if rows.numel() <= 50_000 or not rows.is_cpu else "torch" if must_fill else "scipy"
 
 
 class MixtureModule(EMModule):
@@ -87,34 +93,32 @@ class MixtureModule(EMModule):
         self._batch = 0
         if "search" in self._state:
             self._search = Search.of_state(self._state["search"])
+            self._assigner = self.mixture.assigner(self._search.current)
 
     def e_step(self, batch: Tensor) -> Sums | _Census:
         if "search" not in self._state:
-            return _Census(len(batch), self.standardizer.log_jacobian(batch).sum())
-        with threads.only(self._pool(batch)):
-            sums = self.mixture.e_step(self.standardizer(batch), self._search.current)
+            return _Census(len(batch), batch.sum().isnan(), self.standardizer.log_jacobian(batch).sum())
+        must_fill = not self._state.get("is_complete") and self.mixture.must_fill(batch)
+        with threads.only(_pool(batch, must_fill)):
+            sums = self._assigner.sums(self.standardizer(batch), must_fill)
         if self.hparams["memoized"] and not self._search.on_trial:
             self._swap_in(sums)
         return sums
-
-    def _pool(self, rows: Tensor) -> threads.Pool:
-        """An E-step's time goes into large products, or for full covariances with gaps into torch's batched ones."""
-        if rows.numel() <= 50_000 or not rows.is_cpu:
-            return "none"
-        return "torch" if not self._at_start.diagonal and rows.sum().isnan() else "scipy"
 
     def _swap_in(self, sums: Sums) -> None:
         """The batch's new sums replace its old ones at once, so the next batch meets better clusters."""
         if self._batch < len(self._memory):
             self._search.current += sums + self._memory[self._batch].times(-1)
+            self._assigner = self.mixture.assigner(self._search.current)
         self._memory[self._batch : self._batch + 1], self._batch = [sums], self._batch + 1
 
     def m_step(self, statistics: Sums | _Census) -> None:
         sample = self.standardizer(self._sample)
         setting = Setting(self._at_start, self._learned, self.hparams["n_components"], sample, self.tol)
-        with threads.only(self._pool(sample)):
+        with threads.only(_pool(sample, self.mixture.must_fill(sample))):
             if isinstance(statistics, _Census):
                 self._state = {"rows": statistics.rows, "log_jacobian": statistics.log_jacobian.item()}
+                self._state["is_complete"] = not statistics.has_gaps
                 self._search_the_sample(setting)
             else:
                 self._record_step(self._search.observe(statistics, setting))

@@ -47,10 +47,7 @@ class LinearGaussian(nn.Module):
             self.weight_cov = orthogonal.T @ self.weight_cov @ orthogonal
 
     def standardize(self, x: Tensor) -> Tensor:
-        x = self.schema.flatten(x.to(self.center.device), torch.float64)
-        if not x.nansum().isfinite():
-            raise InputError("A cell is infinite; correct it, or make it NaN to treat it as missing.")
-        return (x - self.center).div_(self.unit)
+        return (self.schema.flatten(x.to(self.center.device), torch.float64) - self.center).div_(self.unit)
 
     def in_own_units(self, standardized: Tensor) -> Tensor:
         return torch.addcmul(self.center, self.unit, standardized).view(-1, *self.schema.shape)
@@ -61,6 +58,8 @@ class LinearGaussian(nn.Module):
         size = max(1, 2**20 // self.schema.width)
         for start in range(0, len(x), size):
             rows = self.standardize(x[start : start + size])
+            if not rows.nansum().isfinite():
+                raise InputError("A cell is infinite; correct it, or make it NaN to treat it as missing.")
             for index, has_gaps in linear.groups(rows, self.weight.shape[1]):
                 parts = answer(rows if len(index) == len(rows) else rows[index], has_gaps)
                 results = results or [part.new_empty(len(x), *part.shape[1:]) for part in parts]

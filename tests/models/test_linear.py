@@ -180,3 +180,10 @@ def test_rounding_does_not_decide_which_steps_em_keeps(seed):
     x[:, 1:][generator.random((121, 5)) < 0.15] = np.nan
     scores = [PPCA(1).fit(generator.permutation(x)).score_samples(x) for _ in range(3)]
     assert np.ptp(scores, axis=0).max() < 1e-11
+
+
+def test_a_module_refuses_an_infinite_cell():
+    x = torch.randn(30, 3, dtype=torch.float64)
+    module, x[4, 1] = PPCA(1).fit(x).module_, -torch.inf
+    with pytest.raises(InputError, match="A cell is infinite"):
+        module.log_likelihood(x)

@@ -107,8 +107,10 @@ def test_the_three_routes_of_the_e_step_agree(seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inference, "_WIDEST_QUADRATIC", 0)
         patch.setattr(inference, "_MEMBER_ROWS", 100)
-        for route in (inference._by_members, inference._by_rows):
+        by_members = inference._by_members
+        for route, is_cpu in ((by_members, True), (by_members, False), (inference._by_rows, True)):
             patch.setattr(inference, "_by_members", route)
+            patch.setattr(torch.Tensor, "is_cpu", is_cpu)
             by_route = model.e_step(x, start, labels[1].fill_(-1))
             torch.testing.assert_close(vars(by_route), vars(by_features), atol=1e-9, rtol=1e-10)
             assert labels[0].equal(labels[1])
@@ -159,6 +161,17 @@ def test_a_cluster_that_only_all_rows_pay_for_is_found_and_no_pass_tries_a_fourt
     model = DPMixture(5, tol=1e-4, random_state=0).fit(x)
     assert model.n_clusters_ == max(len(sums.count) for sums in passes[1:]) == 3
     assert adjusted_rand_score(y, model.predict(x)) > 0.85
+
+
+@pytest.mark.parametrize(("covariance", "missing", "widest"), [("full", 0, 30), ("full", 0, 1), ("diagonal", 0.1, 30)])
+def test_a_pass_on_a_gpu_reads_no_batch_back(covariance, missing, widest, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(inference, "_WIDEST_QUADRATIC", widest)
+    x, model = blobs(missing=missing)[0], DPMixture(5, covariance=covariance, random_state=0)
+    monkeypatch.setattr(base, "SAMPLE_ROWS", 60)
+    monkeypatch.setattr(DPMixtureModule, "_sample_size", lambda *_: 60)
+    expected, reads = model.fit(x).score_samples(x), as_on_a_gpu(DPMixtureModule, "e_step")
+    np.testing.assert_allclose(model.fit(x).score_samples(x), expected, atol=1e-8, rtol=0)
+    assert len(model.module_.history["train/elbo"]) > 1 and not reads
 
 
 def test_groups_that_take_turns_are_all_in_the_sample():

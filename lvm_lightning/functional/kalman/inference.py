@@ -107,7 +107,7 @@ class Posterior:
         precision = squares[:, 1:, 1:].clone()
         precision.diagonal(dim1=1, dim2=2).mul_(1 + 1e-14).add_(1 / _FLAT)
         root = torch.linalg.cholesky_ex(precision).L
-        covariance, mean = torch.cholesky_inverse(root), -torch.cholesky_solve(squares[:, 1:, :1], root)
+        covariance, mean = linalg.inverse_of_root(root), -torch.cholesky_solve(squares[:, 1:, :1], root)
         # The flat prior has density (2 pi)^(-1/2) for each state that the data have decided, in the state's unit.
         open_states = (covariance.diagonal(dim1=1, dim2=2).sum(1) / _FLAT).round().clamp(max=self.extra)
         units = (1 - open_states / self.extra) * self.system.initial_covariance.diagonal().log().sum()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -61,14 +62,31 @@ class Mixture:
 
     def e_step(self, x: Tensor, current: Sums, labels: Tensor | None = None) -> Sums:
         """The sums of x's best assignments under the posterior of `current`. It fills `labels` with the likeliest."""
+        return self.assigner(current).sums(x, self.must_fill(x), labels)
+
+    def must_fill(self, x: Tensor) -> bool:
+        """Whether x has gaps that its other cells tell about."""
+        return not self.diagonal and bool(x.sum().isnan())
+
+    def assigner(self, current: Sums) -> "Assigner":
         components = Components.given(current.moments, self.prior)
-        offset, precision = components.expected_log_density()
-        log_weight = x.new_tensor(self.weights(current.count).expected_log)
-        has_gaps = not self.diagonal and bool(x.sum().isnan())
-        if self.diagonal or (x.shape[1] <= _WIDEST_QUADRATIC and not has_gaps):
-            return _by_features(x, log_weight, components.mean, offset, precision, labels)
-        route = _by_members if x.is_cpu and not has_gaps else _by_rows
-        return reduce(add, route(x, log_weight + offset[:, 0], components.mean[:, 0], precision[:, 0], labels))
+        log_weight = current.count.new_tensor(self.weights(current.count).expected_log)
+        return Assigner(log_weight, components.mean, *components.expected_log_density())
+
+
+class Assigner(NamedTuple):
+    """What an E-step needs of the posterior. One serves all batches of a pass."""
+
+    log_weight: Tensor
+    mean: Tensor
+    offset: Tensor
+    precision: Tensor
+
+    def sums(self, x: Tensor, must_fill: bool, labels: Tensor | None = None) -> Sums:
+        if self.mean.shape[-1] <= _WIDEST_QUADRATIC and not must_fill:
+            return _by_features(x, *self, labels)
+        terms = self.log_weight + self.offset[:, 0], self.mean[:, 0], self.precision[:, 0]
+        return reduce(add, (_by_rows if must_fill else _by_members)(x, *terms, labels))
 
 
 def _assign(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -126,10 +144,13 @@ def _by_members(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, labe
         length = torch.cat([torch.linalg.vector_norm(part.view(-1, *mean.shape), dim=2) for part in white])
         shares, entropy = _assign(offset[:, None] - 0.5 * length.T.contiguous().square_())
         moments = u.new_empty(len(mean), 1, u.shape[1], u.shape[1])
-        for k, own in enumerate(shares):
-            members = (own > _NO_SHARE).nonzero()[:, 0]
-            weighted = u.index_select(0, members).mul_(own[members, None].sqrt_())
-            moments[k] = linalg.product(weighted.T, weighted)
+        if x.is_cpu:
+            for k, own in enumerate(shares):
+                members = (own > _NO_SHARE).nonzero()[:, 0]
+                weighted = u.index_select(0, members).mul_(own[members, None].sqrt_())
+                moments[k] = linalg.product(weighted.T, weighted)
+        else:  # picking them out would wait for the host
+            moments[:, 0] = (u.T * shares[:, None]) @ u
         if labels is not None:
             labels[start : start + len(u)] = shares.max(0).indices
         yield Sums(shares.sum(1), moments, entropy)
