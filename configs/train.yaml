@@ -17,6 +17,9 @@ hydra:
       _target_: lvm_lightning.cli.folders.PrepareFolder
   job:
     name: train
+  job_logging:
+    loggers:
+      matplotlib: {level: WARNING} # its first run would announce its cache of fonts
   help:
     template: |
       Fit a latent-variable model, for example:  lvm-train model=vae model.latent_dim=8 data=fashion_mnist
