@@ -179,7 +179,8 @@ class LatentModule(lightning.LightningModule):
             if self._shuffles and seen >= SAMPLE_ROWS:  # the others' rows may be sorted, so all are looked at
                 break
             if kept >= 2 * self._sample_size(rows.shape[1:].numel()):
-                sample, step, kept = [torch.cat(sample)[one_in(2, kept)]], 2 * step, len(one_in(2, kept))
+                half = torch.cat(sample)[one_in(2, kept)]
+                sample, step, kept = [half], 2 * step, len(half)
         if not sample:
             raise InputError("The training DataLoader gives no batches.")
         rows = torch.cat(sample)
