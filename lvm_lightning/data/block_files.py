@@ -13,6 +13,7 @@ from pyarrow import parquet
 
 from lvm_lightning.data.files import natural_order
 from lvm_lightning.data.header import column_names
+from lvm_lightning.data.splits import BLOCK_CELLS
 from lvm_lightning.data.table import Table, listed, require_size
 from lvm_lightning.errors import InputError
 
@@ -48,7 +49,7 @@ class BlockFile:
     def rows_in(self, cells: int) -> int:
         return max(1, cells // len(self.names))
 
-    def blocks(self, cells: int = 2**21) -> Iterator[Table]:
+    def blocks(self, cells: int = BLOCK_CELLS) -> Iterator[Table]:
         rows = self.rows_in(cells)
         return (block for piece in self.pieces(rows) for block in self.read(piece, rows))
 

@@ -17,6 +17,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 
 SAMPLE_ROWS = 10_000  # at least, of the rows that a model starts from
+BLOCK_CELLS = 2**21  # of a stream, at a time
 _RUN = 2**20  # rows
 
 

@@ -14,7 +14,7 @@ from lvm_lightning._launch import is_spread
 from lvm_lightning._options import Seed, checked
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import Part, Splits
+from lvm_lightning.data.splits import BLOCK_CELLS, Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints, processes
 from lvm_lightning.training.base import LatentModule
@@ -39,7 +39,7 @@ def fit(
     max_epochs = max_epochs or module._default_max_epochs
     if ckpt_path is not None:
         _require_resumable(module, splits.schema, ckpt_path, max_epochs)
-    size = batch_size or module._default_batch_size(splits.train.size, splits.schema.width)
+    size = batch_size or _batch_size(module, splits.train, splits.schema.width)
     with quiet_lightning():
         trainer = _trainer(seed, max_epochs=max_epochs, **trainer_options)
         device, count = trainer.strategy.root_device, trainer.world_size
@@ -54,6 +54,12 @@ def fit(
             trainer.fit(module, train, val, ckpt_path=ckpt_path, weights_only=True)
     module.to(device).eval()._review(splits.train)
     module.trainer = None  # type: ignore[assignment]  # it would keep the data alive, and end up in a pickle
+
+
+def _batch_size(module: LatentModule, train: Part, width: int) -> int:
+    """A stream's batch is a copy, of which several are alive at once, so it is kept to one block."""
+    size = module._default_batch_size(train.size, width)
+    return size if train.stream is None else min(size, max(256, BLOCK_CELLS // width))
 
 
 def available(accelerator: str) -> str:
