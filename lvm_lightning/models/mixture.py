@@ -136,7 +136,7 @@ class MixtureModule(EMModule):
             self._search_among(replace(setting, sample=few))
             self._search = self._search.carried_to(len(setting.sample))
         self._search_among(setting)
-        if len(setting.sample) < total:
+        if len(setting.sample) != total:
             self._search = self._search.carried_to(total)
             self._adopt_best()
 

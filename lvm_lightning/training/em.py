@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from lvm_lightning.errors import DivergedError
+from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.training import checkpoints
 from lvm_lightning.training.base import LatentModule
@@ -37,6 +37,8 @@ class EMModule(LatentModule):
         self._state: dict[str, Any] = {}
         self._resuming = False
         self._sum: list[Statistics] | None = None  # during a pass; empty until a row has come
+        self._in_first_pass = False  # there are no parameters until it ends
+        self._stop_asked = False
 
     def e_step(self, batch: Tensor) -> Statistics:
         raise NotImplementedError
@@ -81,6 +83,7 @@ class EMModule(LatentModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        self._in_first_pass = stage == "fit"
         if stage == "fit" and isinstance(self.trainer.strategy, DDPStrategy):
             self._anchor = _Anchor()
             # Every process takes the same M-step, and buffers change their size, which DDP cannot follow.
@@ -94,36 +97,36 @@ class EMModule(LatentModule):
         if not self._resuming:
             self._state, self.history, self.notes, self.converged = {}, {}, [], False
         self._state, self._sum = move_data_to_device(self._state, self.device), None
-        self.trainer.should_stop = self._is_over()
+        self.trainer.should_stop, self._stop_asked = self._is_over(), False
+
+    def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
+        """Only a pass from the first batch to the last counts: a checkpoint or a limit may fall in between."""
+        if batch_idx == 0:
+            self._sum = None if self._is_over() else []
 
     @torch.no_grad()
     def training_step(self, batch: Tensor) -> None:
-        if not self._is_over():
-            self._sum = self._sum or []
-            if len(batch):
-                self._sum = [reduce(add, [*self._sum, self.e_step(batch)])]
+        if self._sum is not None and len(batch):
+            self._sum = [reduce(add, [*self._sum, self.e_step(batch)])]
         self.optimizers().step()  # type: ignore[union-attr]
 
-    def on_train_batch_end(self, *args: Any) -> None:  # type: ignore[override]
-        if self.trainer.is_last_batch:  # before validation, so that it scores the new parameters
-            self._end_pass()
-
-    def on_train_epoch_end(self) -> None:
-        self._end_pass()
-
     @torch.no_grad()
-    def _end_pass(self) -> None:
-        own, self._sum = self._sum, None
-        if own is not None:
+    def on_train_batch_end(self, outputs: Any, batch: Tensor, batch_idx: int) -> None:
+        """The M-step comes before validation, which then scores the new parameters. A stop waits for the first."""
+        trainer = self.trainer
+        if self._sum is not None and (trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches):
+            own, self._sum = self._sum, None
             self.m_step(self._total(own))
-            self.trainer.should_stop |= self._is_over()
+            self._in_first_pass = False
+        self._stop_asked |= trainer.should_stop
+        trainer.should_stop = not self._in_first_pass and (self._stop_asked or self._is_over())
 
     def _total(self, own: list[Statistics]) -> Statistics:
         """Added in order of rank, so that all processes agree to the last bit."""
         return reduce(add, (statistics for share in self._gathered(own) for statistics in share))
 
     def validation_step(self, batch: Tensor) -> None:
-        if not self.trainer.sanity_checking:  # there are no parameters before the first pass
+        if not (self._in_first_pass or self.trainer.sanity_checking):
             self.test_step(batch)
 
     def on_validation_epoch_end(self) -> None:
@@ -131,8 +134,13 @@ class EMModule(LatentModule):
 
     @torch.no_grad()
     def on_fit_end(self) -> None:
+        if self._in_first_pass:
+            raise InputError(
+                "The trainer's limits ended the fit before one whole pass over the rows; leave out max_steps and "
+                "limit_train_batches, or raise them."
+            )
         self._finish()
-        self._state, self._resuming = {}, False
+        self._state, self._sum, self._resuming = {}, None, False
 
     def _end_early(self, resume: dict[str, Any] | None) -> None:
         if resume:
@@ -142,11 +150,13 @@ class EMModule(LatentModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.KEY]["resume"] = self._state
+        checkpoint[checkpoints.UNSTARTED] = self._in_first_pass
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._state, self._resuming = checkpoint[checkpoints.KEY].get("resume", {}), True
+            self._in_first_pass = checkpoint.get(checkpoints.UNSTARTED, False)
 
 
 class _NoOptimizer(torch.optim.Optimizer):
