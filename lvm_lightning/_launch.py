@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
+DDP = ("ddp", "ddp_spawn")
+
 
 def is_spread(trainer_options: Mapping[str, Any]) -> bool:
     """Whether the options ask for DDP."""
     strategy, devices = trainer_options.get("strategy", "auto"), trainer_options.get("devices", 1)
     several = (len(devices) if isinstance(devices, list) else devices) != 1 or trainer_options.get("num_nodes", 1) != 1
-    return strategy in ("ddp", "ddp_spawn") or (strategy == "auto" and several)
+    return strategy in DDP or (strategy == "auto" and several)
 
 
 def started_by_launcher() -> Literal["torchrun", "slurm"] | None:

@@ -26,6 +26,7 @@ from lvm_lightning.training.progress import Progress
 from lvm_lightning.training.save_last import Interrupted, SaveLast, interruptible
 
 _KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report"}
+_SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size"}
 
 
 def train(
@@ -61,6 +62,11 @@ class _Run:
         settings, last = self.settings, self.folder / "last.ckpt"
         if unknown := sorted(settings.keys() - _KEYS):
             raise InputError(f"{unknown[0]} is not an option; did you mean model.{unknown[0]} or trainer.{unknown[0]}?")
+        if taken := sorted(settings["trainer"].keys() & _SET_BY_THE_RUN):
+            raise InputError(
+                f"trainer.{taken[0]} cannot be set. A run brings its own logger, callbacks and plugins, and takes "
+                "seed, ckpt_path and data.batch_size under these names."
+            )
         if not isinstance(settings["report"], bool):
             raise InputError(f"report cannot be {settings['report']!r}: it should be true or false.")
         module: LatentModule = build("model", settings["model"])

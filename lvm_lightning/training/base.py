@@ -101,6 +101,10 @@ class LatentModule(lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         self._tally = Tally()
+        if (precision := self.trainer.precision).endswith("16-true"):
+            raise InputError(
+                f"precision={precision} would round the rows and parameters to a few digits; use bf16-mixed or 32-true."
+            )
         if stage != "fit":
             return
         # Lightning has no public way to the training data before the optimizer is made.

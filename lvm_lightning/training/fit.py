@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pydantic import PositiveInt
 
-from lvm_lightning._launch import is_spread
+from lvm_lightning._launch import DDP, is_spread
 from lvm_lightning._options import Seed, checked
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema
@@ -44,6 +44,11 @@ def fit(
         trainer = _trainer(seed, max_epochs=max_epochs, **trainer_options)
         device, count = trainer.strategy.root_device, trainer.world_size
         module._require_processes(count)
+        if not module.automatic_optimization and (trainer.gradient_clip_val or trainer.accumulate_grad_batches != 1):
+            raise InputError(
+                f"{module.name} takes no steps of gradient descent; leave out gradient_clip_val and "
+                "accumulate_grad_batches."
+            )
 
         def batches(part: Part, size: int, shuffle: bool) -> Batches:
             return Batches(part, splits.schema, size, shuffle=shuffle, device=device, processes=count)
@@ -72,6 +77,8 @@ def available(accelerator: str) -> str:
 
 def _trainer(seed: int | None, accelerator: str = "cpu", **options: Any) -> lightning.Trainer:
     accelerator, plugins = available(accelerator), [checkpoints.AtomicCheckpointIO()]
+    if (strategy := options.get("strategy", "auto")) not in ("auto", *DDP):
+        raise InputError(f"strategy={strategy} is not supported; use ddp, or leave it out.")
     if is_spread(options):
         options["strategy"] = processes.Spread(seed, options.get("num_nodes", 1) == 1)
     else:  # one process, also inside a cluster's job, where Lightning would look for others

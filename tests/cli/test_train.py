@@ -63,6 +63,10 @@ def test_a_resumed_run_gives_the_uninterrupted_runs_metrics(run, finished):
         ("data.batch_size=0", "batch_size cannot be 0"),
         ("+trainer.epochs=3", "unexpected keyword argument 'epochs'"),
         ("trainer.precision=17", "Precision 17 is invalid"),
+        ("trainer.precision=bf16-true", "precision=bf16-true would round"),
+        ("+trainer.logger=false", "trainer.logger cannot be set"),
+        ("+trainer.seed=1", "trainer.seed cannot be set"),
+        ("+trainer.strategy=fsdp", "strategy=fsdp is not supported"),
         ("ckpt_path=nowhere.ckpt", "no checkpoint file at nowhere.ckpt"),
         ("seed=${nothing}", "seed: Interpolation key 'nothing' not found"),
     ],
@@ -70,6 +74,12 @@ def test_a_resumed_run_gives_the_uninterrupted_runs_metrics(run, finished):
 def test_mistakes_are_named(run, override, message):
     with pytest.raises(InputError, match=message):
         run(*QUICK, override)
+
+
+@pytest.mark.parametrize("option", ["gradient_clip_val", "accumulate_grad_batches"])
+def test_an_exact_model_refuses_the_options_of_gradient_descent(run, option):
+    with pytest.raises(InputError, match=f"fa takes no steps of gradient descent.*{option}"):
+        run("model=fa", f"+trainer.{option}=2")
 
 
 def test_divergence_names_its_likely_cause(run):
