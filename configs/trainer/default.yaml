@@ -1,4 +1,4 @@
-# Arguments of lightning.Trainer. Add any other with a plus: +trainer.gradient_clip_val=10
+# Arguments of lightning.Trainer. Add others with a plus: +trainer.gradient_clip_val=10
 accelerator: auto # CUDA if there is one, else the CPU
 devices: 1
 precision: 32-true # bf16-mixed is faster on hardware with bfloat16
