@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils.estimator_checks import check_estimator
 from torch.utils.data import DataLoader, TensorDataset
@@ -94,6 +95,16 @@ def refit(model, table, **settings):
     model = copy.copy(model)
     model._adopt(module)
     return model
+
+
+def loader_for(model, table):
+    rows = TensorDataset(*(torch.tensor(part.to_numpy()) for part in data_for(model, table)))
+    return DataLoader(rows, 50, generator=torch.Generator())  # or it draws from torch's, before a resume restores that
+
+
+def own_trainer(max_epochs, **options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return lightning.Trainer(max_epochs=max_epochs, accelerator="cpu", enable_model_summary=False, **quiet | options)
 
 
 def test_every_config_has_a_row():
@@ -181,11 +192,10 @@ def test_one_batch_and_many_agree(name, fitted, table):
 @pytest.mark.parametrize("name", MODELS)
 def test_it_trains_in_a_users_own_trainer(name, fitted, table, scores_of):
     model = fitted(name)
-    loader = DataLoader(TensorDataset(*(torch.tensor(part.to_numpy()) for part in data_for(model, table))), 50)
+    loader = loader_for(model, table)
     module = type(model.module_)(**model.module_.hparams)
     rows = torch.cat([part.rows for part in splits_for(model, table).parts.values()])
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(max_epochs=200 if name in EM else 2, accelerator="cpu", **quiet)
+    trainer = own_trainer(200 if name in EM else 2)
     trainer.fit(module, loader, loader)
     scores = scores_of(module, rows)
     whole = DataLoader(loader.dataset, len(table))  # a batch of a series would be scored without its past
@@ -194,6 +204,41 @@ def test_it_trains_in_a_users_own_trainer(name, fitted, table, scores_of):
         assert tested[f"test/{key}"] == pytest.approx(value, rel=1e-2 if key == "explained_variance" else 1e-4)
     if name in EM:
         assert scores == pytest.approx(scores_of(model.module_, rows), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_users_trainer_saves_tests_resumes_and_fits_again(name, fitted, table, tmp_path):
+    model, after = fitted(name), tmp_path / "after.ckpt"
+    kind, loader = type(model.module_), loader_for(model, table)
+
+    def assert_same(module, other):
+        torch.testing.assert_close(module.state_dict(), other.state_dict(), atol=1e-7, rtol=0, equal_nan=True)
+        assert module.notes == other.notes and module.fit_statistics == pytest.approx(other.fit_statistics)
+
+    def fit_new(rows, epochs=2, module=None, **more):
+        torch.manual_seed(0)
+        own_trainer(epochs).fit(module := module or kind(**model.module_.hparams), rows, **more)
+        return module
+
+    module, saver = kind(**model.module_.hparams), ModelCheckpoint(tmp_path, every_n_train_steps=len(loader))
+    torch.manual_seed(0)
+    (trainer := own_trainer(1, callbacks=[saver], enable_checkpointing=True)).fit(module, loader)
+    trainer.save_checkpoint(after)
+    finished = copy.deepcopy(module)
+    for path in (saver.best_model_path, after):
+        assert_same(kind.load_from_checkpoint(path), finished)
+        trainer.test(module, loader, path, verbose=False)
+        assert_same(module, finished)
+    resumed, unbroken = fit_new(loader, ckpt_path=after), fit_new(loader)
+    assert resumed.history.keys() == unbroken.history.keys()
+    for key, values in unbroken.history.items():
+        assert resumed.history[key] == pytest.approx(values), key
+
+    if name in EM:  # it starts anew, here in other units and with a column less
+        other = loader_for(model, 1000 * table.drop(columns="b").sub(10) + 10)
+        assert_same(fit_new(other, 1, kind.load_from_checkpoint(after)), fit_new(other, 1))
+    else:
+        assert len(fit_new(loader, 1, kind.load_from_checkpoint(after)).history["train/objective"]) == 2
 
 
 @pytest.fixture(scope="module")

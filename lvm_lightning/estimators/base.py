@@ -169,7 +169,7 @@ class Estimator(BaseEstimator):
     def save(self, path: str | Path) -> None:
         """Write the fitted model to one file, for `lvm_lightning.load` and for predict.py."""
         check_is_fitted(self)
-        self.module_.save(Path(path).expanduser())
+        self.module_.save(path)
 
 
 def as_data(X: Any) -> Table | Tensor:

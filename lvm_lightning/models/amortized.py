@@ -44,7 +44,6 @@ class _Amortized(LinearVerbs, GradientModule):
         self.gaussian.unit = self._unit(scale.square())
         self.decoder.weight.mul_(0.1)
         self.decoder.bias.zero_()
-        self._watched = self._sample_of(rows)
         self._publish()
 
     def _publish(self) -> None:
@@ -103,11 +102,14 @@ class _Amortized(LinearVerbs, GradientModule):
         self._publish()
         return {f"train/{key}": value.item() for key, value in self._exact_terms(self._watched).items()}
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._watched = self._sample_of(self._sample)
+
     @torch.no_grad()
-    def on_fit_end(self) -> None:
-        super().on_fit_end()
+    def _finish(self) -> None:
         self._publish()
-        self._finish()
+        super()._finish()
         self._watched = torch.empty(0)
 
     def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:

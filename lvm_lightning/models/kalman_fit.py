@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema, Timing
@@ -26,6 +27,7 @@ from lvm_lightning.training.em import EMModule
 _ROUND = 100  # iterations in an epoch
 _CRAWL = 0.8  # an EM step that gains this share of the last one's gain
 _SHARE_STEPS = 20_000
+_SHUFFLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 @dataclass
@@ -57,7 +59,10 @@ class StateSpaceEM(EMModule):
     def _look_at(self, loader: Any) -> tuple[Schema, Tensor]:
         if isinstance(loader, Batches):
             return super()._look_at(loader)
-        rows = torch.cat([self._rows_of(batch).steps for batch in loader])
+        batches = [self._rows_of(batch) for batch in loader]
+        if isinstance(getattr(loader, "sampler", None), _SHUFFLERS) and not all(b.starts.any() for b in batches):
+            raise InputError("The DataLoader shuffles the steps of a series; give it shuffle=False.")
+        rows = torch.cat([batch.steps for batch in batches])
         return replace(Schema.of_tensor(rows), timing=Timing()), rows
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:

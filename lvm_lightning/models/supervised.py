@@ -18,8 +18,11 @@ from lvm_lightning.training.tally import means_of, prefixed
 class Supervised(LatentModule):
     def _rows_of(self, batch: Any) -> Tensor:
         """A plain DataLoader gives (inputs, targets)."""
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
+        if not isinstance(batch, list | tuple) or len(batch) == 1:
             return super()._rows_of(batch)
+        if len(batch) > 2 or batch[1].numel() != len(batch[0]):
+            shapes = ", ".join(str(tuple(getattr(part, "shape", ()))) for part in batch)
+            raise InputError(f"A batch has the shapes {shapes}; give (inputs, targets), with one target for each row.")
         rows = torch.column_stack([part.double().reshape(len(part), math.prod(part.shape[1:])) for part in batch])
         return rows[~rows[:, -1].isnan()]
 
@@ -97,6 +100,8 @@ class Classifier(Supervised):
         return self._row_scores(rows)["log_likelihood"]
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
+        if (x[:, -1] >= (classes := len(self.schema.columns[-1].categories))).any():
+            raise InputError(f"A row has class {x[:, -1].max():g}, and the training rows had only 0 to {classes - 1}.")
         return class_scores(self.predict_log_proba(self._inputs_of(x)), x[:, -1])
 
 

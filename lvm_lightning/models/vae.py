@@ -31,6 +31,7 @@ class VAEModule(AutoencoderModule):
     log_likelihood_kind = "importance estimate"
     _scored_training_rows = 2000
     _free_on_resume = (*AutoencoderModule._free_on_resume, "eval_samples")
+    _free_on_load = ("lr", "beta", "warmup_epochs", "free_bits", "importance_samples")
 
     @checked
     def __init__(

@@ -1,10 +1,7 @@
-"""What all models share: sizing from the data, the record of a fit, and saving and loading."""
+"""What all models share: sizing from the data, and scoring."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-import lightning
 import torch
 from torch import Tensor
 
@@ -13,20 +10,18 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import SAMPLE_ROWS, Needs, Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
-from lvm_lightning.training import checkpoints, processes
+from lvm_lightning.training import processes
+from lvm_lightning.training.stored import StoredModule
 from lvm_lightning.training.tally import Tally, prefixed
 
-MODULES: dict[str, type["LatentModule"]] = {}
 
-
-class LatentModule(lightning.LightningModule):
+class LatentModule(StoredModule):
     """A model of rows. Its methods take and return tensors in the data's own units, with NaN for missing.
 
     A model has those of these methods that it can give a meaning, and its tasks and report follow from them:
     `log_likelihood(x)`, `embed(x)`, `decode(z)`, `reconstruct(x)`, `impute(x)` and `sample(n)`.
     """
 
-    name: ClassVar[str]  # its `model=` name, by which a checkpoint finds its class
     title: ClassVar[str]
     needs = Needs()
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "exact"
@@ -34,33 +29,16 @@ class LatentModule(lightning.LightningModule):
     _history_unit: ClassVar[str] = "epoch"
     _shuffles: ClassVar[bool] = False
     _scored_training_rows: ClassVar[int | None] = None  # a limit, where scoring is dear
-    _free_on_resume: ClassVar[tuple[str, ...]] = ()  # options that a resumed run may change
+    _trains_on: ClassVar[bool] = False  # a second fit starts from the first one's parameters, and not anew
 
-    schema: Schema
     dtype: torch.dtype
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "name" in vars(cls):
-            MODULES[cls.name] = cls
 
     def __init__(self) -> None:
         super().__init__()
-        self.converged = False
-        self.notes: list[str] = []  # what the user should know about the fit
-        self.history: dict[str, list[float]] = {}
-        self.fit_statistics: dict[str, float] = {}  # figures that only the training rows can give
         self._tally = Tally()
         self._sample = torch.empty(0)  # of the training rows, during a fit
-        self._fitted_with: dict[str, Any] = {}  # the seed and the like, for an estimator's parameters
-        self._own_parts: list[str] = []  # the user's networks, which a checkpoint cannot hold
-        self._hands_back = False
 
-    # What a model states
-
-    def _build(self) -> None:
-        """Create parameters and buffers from `self.schema` and the options alone."""
-        raise NotImplementedError
+    # What a model states, beside `_build`
 
     def _initialize(self, rows: Tensor) -> None:
         """Choose starting values from a sample of the training rows."""
@@ -68,6 +46,9 @@ class LatentModule(lightning.LightningModule):
     def _sample_size(self, width: int) -> int:
         """The least number of rows in that sample."""
         return SAMPLE_ROWS
+
+    def _finish(self) -> None:
+        """Put the parameters into the form in which they are reported. They may have it already."""
 
     def _review(self, train: Part) -> None:
         """After a fit, add to `notes` whatever the training rows show to be amiss."""
@@ -113,8 +94,9 @@ class LatentModule(lightning.LightningModule):
         if self.trainer.world_size > 1 and not isinstance(loader, Batches):  # all must start from the same rows
             schema, rows = self.trainer.strategy.broadcast((schema, rows.cpu()))
         self._sample = rows.cpu()
-        if hasattr(self, "schema"):
+        if self._trains_on and hasattr(self, "schema"):
             return
+        self.converged, self.notes, self.history, self.fit_statistics = False, [], {}, {}
         try:
             self.schema = schema
             self._build()
@@ -128,11 +110,21 @@ class LatentModule(lightning.LightningModule):
         self._sample = torch.empty(0)
         self._hands_back = stage == "fit" and processes.is_spawned(self.trainer)
 
+    def _detach(self) -> None:
+        """From its Trainer, which would keep the data alive, and end up in a pickle."""
+        self.trainer = None  # type: ignore[assignment]
+
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Tensor:
         return self._rows_of(processes.without_padding(batch, self.trainer, dataloader_idx))
 
     def transfer_batch_to_device(self, batch: Tensor, device: torch.device, dataloader_idx: int) -> Tensor:
         return batch.to(device, non_blocking=device.type == "cuda")
+
+    def on_train_epoch_end(self) -> None:
+        if not self.trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+            raise InputError(
+                "The training DataLoader gave its batches only once; make its data set start again in __iter__."
+            )
 
     def test_step(self, batch: Tensor) -> None:
         if len(batch):
@@ -189,94 +181,3 @@ class LatentModule(lightning.LightningModule):
             raise InputError("The training DataLoader gives no batches.")
         rows = torch.cat(sample)
         return self._schema_of(rows), rows
-
-    # Checkpoints
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[checkpoints.KEY] = self._description()
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._restore(checkpoint[checkpoints.KEY], checkpoint["state_dict"])
-
-    def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
-        """Become the model that `_description` described, ready to take its weights."""
-        self.schema, built = Schema.from_dict(stored["schema"]), hasattr(self, "schema")
-        if not built:
-            with torch.random.fork_rng(devices=[]):
-                self._build()
-        self.converged, self.notes, self.history = stored["converged"], stored["notes"], stored["history"]
-        self._fitted_with, self.fit_statistics = stored["fitted_with"], stored["fit_statistics"]
-        for name, buffer in list(self.named_buffers(remove_duplicate=False)):  # a fit decides the size of some
-            stored_value, (owner, _, leaf) = weights.get(name), name.rpartition(".")
-            if stored_value is not None and stored_value.shape != buffer.shape:
-                setattr(self.get_submodule(owner), leaf, buffer.new_empty(stored_value.shape))
-
-    def _end_early(self, resume: dict[str, Any] | None) -> None:
-        """Make usable what a checkpoint from the middle of a fit has given."""
-
-    def _description(self) -> dict[str, Any]:
-        return {
-            "format_version": checkpoints.FORMAT_VERSION,
-            "model": self.name,
-            "options": dict(self.hparams),
-            "fitted_with": self._fitted_with,
-            "own_parts": self._own_parts,
-            "schema": self.schema.to_dict(),
-            "converged": self.converged,
-            "notes": self.notes,
-            "history": self.history,
-            "fit_statistics": self.fit_statistics,
-        }
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """From a spawned process Lightning carries back nothing else, so then it holds the description too."""
-        state = super().state_dict(*args, **kwargs)
-        if self._hands_back:
-            state[checkpoints.KEY] = self._description()
-        return state
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if checkpoints.KEY in state_dict:
-            state_dict = dict(state_dict)
-            self._restore(state_dict.pop(checkpoints.KEY), state_dict)
-            self.eval()
-        return super().load_state_dict(state_dict, *args, **kwargs)
-
-    def save(self, path: str | Path) -> None:
-        """Write the fitted model, without the optimizer's state, to one file."""
-        weights = {key: value.cpu() for key, value in self.state_dict().items()}
-        checkpoint = {checkpoints.KEY: self._description(), "state_dict": weights}
-        checkpoints.write(checkpoint | {"pytorch-lightning_version": lightning.__version__}, Path(path))
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | Path, map_location: Any = None, **options: Any
-    ) -> Self:
-        """The fitted model, in evaluation mode and on the CPU unless `map_location` names a device.
-
-        `options` replace stored ones, and carry a user's own networks. Lightning's method of this name would
-        import a function that the file names.
-        """
-        path = Path(checkpoint_path).expanduser()
-        checkpoint = checkpoints.read(path)
-        stored = checkpoint[checkpoints.KEY]
-        known = MODULES.get(stored["model"])
-        if known is None:
-            raise InputError(f"{path} holds a model named {stored['model']!r}, which this release does not have.")
-        if not (issubclass(known, cls) or issubclass(cls, known)):
-            raise InputError(f"{path} holds a {known.__name__}, not a {cls.__name__}.")
-        if absent := [part for part in stored["own_parts"] if options.get(part) is None]:
-            raise InputError(
-                f"{path} was trained with your own {' and '.join(absent)}, and a checkpoint holds no code; "
-                f"load it from Python with {', '.join(f'{part}=...' for part in absent)}."
-            )
-        if checkpoint.get(checkpoints.UNSTARTED):
-            raise InputError(f"{path} comes from a fit that was stopped at its start; resume it with ckpt_path.")
-        module = (known if issubclass(known, cls) else cls)(**stored["options"] | options)
-        try:
-            module.on_load_checkpoint(checkpoint)
-            module.load_state_dict(checkpoint["state_dict"])
-            module._end_early(stored.get("resume"))
-        except (RuntimeError, KeyError, TypeError) as error:
-            raise InputError(f"The weights in {path} do not fit this model. {error}") from error
-        return module.to(map_location or "cpu").eval()  # type: ignore[return-value]

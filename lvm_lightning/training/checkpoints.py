@@ -3,6 +3,8 @@
 import io
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +29,42 @@ def write(checkpoint: dict[str, Any], path: Path) -> None:
 def read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"There is no checkpoint file at {path}; a run's folder holds model.ckpt and last.ckpt.")
+    with _reading(path):
+        _verify_checksums(path)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    _require_described(checkpoint, path)
+    return checkpoint
+
+
+def require_ours(checkpoint: dict[str, Any], path: str) -> None:
+    """The checks of `read`, for what another reader has loaded, perhaps from a URL."""
+    if Path(path).is_file():
+        with _reading(path):
+            _verify_checksums(path)
+    _require_described(checkpoint, path)
+
+
+@contextmanager
+def _reading(path: str | Path) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:  # torch does not look at the checksums
-                raise zipfile.BadZipFile
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version = int(checkpoint[KEY]["format_version"])
+        with warnings.catch_warnings(action="ignore"):
+            yield
     except PermissionError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # a damaged file can fail anywhere in the unpickler
         raise InputError(f"{path} is damaged or is not a checkpoint of lvm_lightning.") from error
+
+
+def _verify_checksums(path: str | Path) -> None:
+    """torch does not look at them."""
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile
+
+
+def _require_described(checkpoint: dict[str, Any], path: str | Path) -> None:
+    with _reading(path):
+        version = int(checkpoint[KEY]["format_version"])
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
@@ -44,7 +72,6 @@ def read(path: Path) -> dict[str, Any]:
         )
     if not {"model", "options", "own_parts", "schema"} <= checkpoint[KEY].keys():
         raise InputError(f"{path} is damaged: the description of its model is incomplete.")
-    return checkpoint
 
 
 class AtomicCheckpointIO(CheckpointIO):

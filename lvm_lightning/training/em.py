@@ -1,6 +1,7 @@
 """The base of models fitted by EM or coordinate ascent. A model gives `e_step` and `m_step`."""
 
 import math
+from collections.abc import Mapping
 from functools import reduce
 from operator import add
 from typing import Any, ClassVar
@@ -35,7 +36,6 @@ class EMModule(LatentModule):
         self.max_iter, self.tol = max_iter, tol
         self.automatic_optimization = False
         self._state: dict[str, Any] = {}
-        self._resuming = False
         self._sum: list[Statistics] | None = None  # during a pass; empty until a row has come
         self._in_first_pass = False  # there are no parameters until it ends
         self._stop_asked = False
@@ -45,9 +45,6 @@ class EMModule(LatentModule):
 
     def m_step(self, statistics: Any) -> None:
         raise NotImplementedError
-
-    def _finish(self) -> None:
-        """Put the parameters into the form in which they are reported."""
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return max(256, 2**23 // width)
@@ -83,7 +80,8 @@ class EMModule(LatentModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._in_first_pass = stage == "fit"
+        if stage == "fit":
+            self._state, self._in_first_pass = {}, True
         if stage == "fit" and isinstance(self.trainer.strategy, DDPStrategy):
             self._anchor = _Anchor()
             # Every process takes the same M-step, and buffers change their size, which DDP cannot follow.
@@ -94,32 +92,30 @@ class EMModule(LatentModule):
         return _NoOptimizer([nn.Parameter(torch.zeros(0))], {})
 
     def on_train_start(self) -> None:
-        if not self._resuming:
-            self._state, self.history, self.notes, self.converged = {}, {}, [], False
         self._state, self._sum = move_data_to_device(self._state, self.device), None
         self.trainer.should_stop, self._stop_asked = self._is_over(), False
+        self.notes = self.notes if self._is_over() else []
 
-    def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
-        """Only a pass from the first batch to the last counts: a checkpoint or a limit may fall in between."""
+    @torch.no_grad()
+    def training_step(self, batch: Tensor, batch_idx: int) -> None:
+        """Only a pass from the first batch to the last counts: a checkpoint or a limit may fall in between.
+
+        The M-step comes here, so that validation and checkpoints have the new parameters.
+        """
         if batch_idx == 0:
             self._sum = None if self._is_over() else []
-
-    @torch.no_grad()
-    def training_step(self, batch: Tensor) -> None:
         if self._sum is not None and len(batch):
             self._sum = [reduce(add, [*self._sum, self.e_step(batch)])]
-        self.optimizers().step()  # type: ignore[union-attr]
-
-    @torch.no_grad()
-    def on_train_batch_end(self, outputs: Any, batch: Tensor, batch_idx: int) -> None:
-        """The M-step comes before validation, which then scores the new parameters. A stop waits for the first."""
-        trainer = self.trainer
-        if self._sum is not None and (trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches):
+        if self._sum is not None and (self.trainer.is_last_batch or batch_idx + 1 == self.trainer.num_training_batches):
             own, self._sum = self._sum, None
             self.m_step(self._total(own))
             self._in_first_pass = False
-        self._stop_asked |= trainer.should_stop
-        trainer.should_stop = not self._in_first_pass and (self._stop_asked or self._is_over())
+        self.optimizers().step()  # type: ignore[union-attr]
+
+    def on_train_batch_end(self, *args: Any) -> None:  # type: ignore[override]
+        """A stop waits for the end of the first pass."""
+        self._stop_asked |= self.trainer.should_stop
+        self.trainer.should_stop = not self._in_first_pass and (self._stop_asked or self._is_over())
 
     def _total(self, own: list[Statistics]) -> Statistics:
         """Added in order of rank, so that all processes agree to the last bit."""
@@ -136,16 +132,18 @@ class EMModule(LatentModule):
     def on_fit_end(self) -> None:
         if self._in_first_pass:
             raise InputError(
-                "The trainer's limits ended the fit before one whole pass over the rows; leave out max_steps and "
-                "limit_train_batches, or raise them."
+                "The trainer's limits ended the fit before one whole pass over the rows; raise max_steps, max_time "
+                "or limit_train_batches."
             )
         self._finish()
-        self._state, self._sum, self._resuming = {}, None, False
+        self._sum, self.notes = None, list(dict.fromkeys(self.notes))  # a checkpoint may be from after the end
 
-    def _end_early(self, resume: dict[str, Any] | None) -> None:
-        if resume:
-            self._state = resume
-            self.on_fit_end()
+    def _end_early(self, resume: dict[str, Any]) -> None:
+        self.on_fit_end()
+
+    def _detach(self) -> None:
+        super()._detach()
+        self._state = {}  # until now the Trainer could save it
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -154,9 +152,11 @@ class EMModule(LatentModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            self._state, self._resuming = checkpoint[checkpoints.KEY].get("resume", {}), True
-            self._in_first_pass = checkpoint.get(checkpoints.UNSTARTED, False)
+        self._in_first_pass = checkpoint.get(checkpoints.UNSTARTED, False)
+
+    def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
+        super()._restore(stored, weights)
+        self._state = stored.get("resume", {})
 
 
 class _NoOptimizer(torch.optim.Optimizer):

@@ -58,7 +58,7 @@ def fit(
         with seeded(seed, device), processes.supervised(trainer):
             trainer.fit(module, train, val, ckpt_path=ckpt_path, weights_only=True)
     module.to(device).eval()._review(splits.train)
-    module.trainer = None  # type: ignore[assignment]  # it would keep the data alive, and end up in a pickle
+    module._detach()
 
 
 def _batch_size(module: LatentModule, train: Part, width: int) -> int:
@@ -100,19 +100,8 @@ def _trainer(seed: int | None, accelerator: str = "cpu", **options: Any) -> ligh
 
 def _require_resumable(module: LatentModule, schema: Schema, path: Path, max_epochs: int) -> None:
     checkpoint = checkpoints.read(path)
-    stored = checkpoint[checkpoints.KEY]
-    if "optimizer_states" not in checkpoint:
-        raise InputError(f"{path} holds a finished model without its optimizer; resume from the run's last.ckpt.")
-    if stored["model"] != module.name:
-        raise InputError(f"{path} comes from another model; resume it with model={stored['model']}.")
-    changed = [
-        f"model.{key}={'null' if value is None else value}".replace(" ", "")
-        for key, value in stored["options"].items()
-        if module.hparams[key] != value and key not in module._free_on_resume
-    ]
-    if changed:
-        raise InputError(f"{path} was trained with other options; resume it with {' '.join(changed)}.")
-    if Schema.from_dict(stored["schema"]) != schema:
+    module._require_its_own(checkpoint, path, resuming=True)
+    if Schema.from_dict(checkpoint[checkpoints.KEY]["schema"]) != schema:
         raise InputError(f"{path} was trained on other data; resume it with that run's data options.")
     if (epochs := checkpoint["epoch"] + 1) > max_epochs:
         raise InputError(f"{path} has run {epochs} epochs already; raise trainer.max_epochs.")

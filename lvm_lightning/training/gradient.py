@@ -30,6 +30,8 @@ class GradientModule(LatentModule):
 
     _shuffles = True
     _free_on_resume: ClassVar[tuple[str, ...]] = ("patience", "cuda_graph")
+    _free_on_load: ClassVar[tuple[str, ...]] = ("lr",)
+    _trains_on = True
 
     def __init__(self, lr: float, patience: Patience, cuda_graph: bool) -> None:
         super().__init__()
@@ -134,6 +136,7 @@ class GradientModule(LatentModule):
             self.log_dict(means)
 
     def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
         means = prefixed("train", self._train_means.pop(self._gathered)) | self._epoch_scores()
         self._require_finite(means)
         self._record(means | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]})
@@ -163,7 +166,7 @@ class GradientModule(LatentModule):
     # A fit
 
     def on_train_start(self) -> None:
-        self._train_means, self._plateau, self.converged = Tally(), Plateau(), False
+        self._train_means, self._plateau, self.converged, self.notes = Tally(), Plateau(), False, []
         self.train()
         if self._resumed is not None:
             self._resume(self._resumed)
@@ -189,7 +192,15 @@ class GradientModule(LatentModule):
         if self._plateau.best_weights:
             self.load_state_dict(self._plateau.best_weights)
         self._graphed_step = self._resumed = None
+        self._finish()
         self.eval()
+
+    def _end_early(self, resume: dict[str, Any]) -> None:
+        """Short of convergence, the weights stay those of the epoch that was chosen."""
+        if self.converged:
+            self.load_state_dict(resume["plateau"]["best_weights"])
+        self.notes = []
+        self._finish()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -201,7 +212,7 @@ class GradientModule(LatentModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self._trainer is not None and self.trainer.state.fn == "fit":
+        if self._is_fitting():
             self._resumed = checkpoint[checkpoints.KEY].get("resume")
 
     def _resume(self, state: dict[str, Any]) -> None:
