@@ -226,7 +226,7 @@ def test_a_users_trainer_saves_tests_resumes_and_fits_again(name, fitted, table,
     trainer.save_checkpoint(after)
     finished = copy.deepcopy(module)
     for path in (saver.best_model_path, after):
-        assert_same(kind.load_from_checkpoint(path), finished)
+        assert_same(lvm.load(path).module_, finished)
         trainer.test(module, loader, path, verbose=False)
         assert_same(module, finished)
     resumed, unbroken = fit_new(loader, ckpt_path=after), fit_new(loader)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from pydantic import PositiveInt
 
@@ -186,7 +187,8 @@ def _imputed(module: Any, blocks: _Reader, uncertainty: bool, as_text: bool) -> 
 
 
 def _takes_fractions(dtype: Any, guesses: pd.Series) -> bool:
-    return dtype.kind in "biu" and guesses.dtype.kind == "f"
+    is_decimal = isinstance(dtype, pd.ArrowDtype) and pa.types.is_decimal(dtype.pyarrow_dtype)
+    return (is_decimal or dtype.kind in "biu") and guesses.dtype.kind == "f"
 
 
 def _numbers_if_lossless(text: pd.Series) -> pd.Series:

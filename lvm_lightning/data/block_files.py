@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -17,8 +17,6 @@ from lvm_lightning.data.splits import BLOCK_CELLS
 from lvm_lightning.data.table import Table, listed, require_size
 from lvm_lightning.errors import InputError
 
-# Without these, whole numbers with gaps would turn into floats, and long ids lose digits.
-_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -142,7 +140,7 @@ class _Parquet(BlockFile):
         return self._with_keys(cells, name).select(self._schema.names).cast(self._schema)
 
     def _table(self, cells: pa.Table, start: int) -> Table:
-        frame = cells.to_pandas(ignore_metadata=True, date_as_object=False, types_mapper=_NULLABLE.get)
+        frame = cells.to_pandas(ignore_metadata=True, date_as_object=False, types_mapper=_lossless)
         frame.index, frame.columns = pd.RangeIndex(start + 1, start + 1 + len(frame)), self.names
         return Table(frame, str(self.path), from_file=True, notes=list(self._notes), first_rows=self._first_rows)
 
@@ -163,6 +161,15 @@ class _Parquet(BlockFile):
                 parts.append(self._in_common_form(file.read(), name))
         with _reading(self.path):
             return self._table(pa.concat_tables(parts), 0)
+
+
+def _lossless(kind: pa.DataType) -> Any:
+    """Whole numbers with gaps would turn into floats, and long ids lose digits; the others would lose their type."""
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return pd.array(np.empty(0, kind.to_pandas_dtype())).dtype
+    is_bytes = "binary" in str(kind) and not pa.types.is_dictionary(kind)
+    only_in_arrow = is_bytes or pa.types.is_decimal(kind) or pa.types.is_time(kind) or pa.types.is_nested(kind)
+    return pd.ArrowDtype(kind) if only_in_arrow or isinstance(kind, pa.BaseExtensionType) else None
 
 
 def _parquet_files(folder: Path) -> tuple[list[Path], list[str]]:

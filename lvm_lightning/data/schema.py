@@ -92,6 +92,14 @@ class Schema:
         flat = rows.reshape(len(rows), self.width).to(dtype)
         return flat.div_(255) if rows.dtype == torch.uint8 and self.is_image else flat
 
+    def measured_on(self, sample: Tensor) -> tuple[Tensor, Tensor]:
+        """The sample's `center_and_scale`. A column of which it has under two values keeps its own, from all rows."""
+        rows = self.flatten(sample, torch.float64)
+        center, scale = center_and_scale(rows)
+        for j in ((~rows.isnan()).sum(0) < min(2, len(rows))).nonzero()[:, 0].tolist() if self.columns else ():
+            center[j], scale[j] = self.columns[j].center, self.columns[j].scale
+        return center, scale
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -17,7 +17,7 @@ from lvm_lightning.data.roles import Roles
 from lvm_lightning.data.rows import empty_rows, part_of, rows_for, set_aside_note
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import SAMPLE_ROWS, Division, Needs, Part
-from lvm_lightning.data.table import ReadOptions, Table
+from lvm_lightning.data.table import ReadOptions, Table, as_objects
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 
@@ -42,7 +42,7 @@ def file_to_stream(path: Path, stream: Streaming, needs: Needs, options: ReadOpt
     return file if file and not obstacle and (stream is True or file.size * len(file.names) > _MANY_CELLS) else None
 
 
-def telling_rows(file: BlockFile, asked: Roles) -> Table:
+def telling_rows(file: BlockFile, asked: Roles, options: ReadOptions) -> Table:
     """Rows that give the schema of all: an even sample, and those in which a column shows a new one of few values."""
     step, kept = max(1, file.size // SAMPLE_ROWS), []
     watched: dict[str, set[Any]] = {name: set() for name in file.names}
@@ -51,9 +51,10 @@ def telling_rows(file: BlockFile, asked: Roles) -> Table:
         frame, limits = block.frame, limits or _limits(block, asked)
         telling = (frame.index % step == 0) | (frame.index <= 1000)
         for name, seen in list(watched.items()):
-            cells = frame[name].astype("str") if frame[name].dtype == object else frame[name]  # lists have no hash
+            cells = as_objects(frame[name])
+            cells = cells.astype("str") if cells.dtype == object else cells  # lists have no hash
             for row, value in cells.dropna().drop_duplicates().items():
-                if len(seen) > limits[name]:
+                if len(seen) > limits[name] + len(options.missing or ()):
                     del watched[name]
                     break
                 telling[row - frame.index[0]] |= value not in seen

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pandas as pd
+import pyarrow as pa
 
 from lvm_lightning.errors import InputError
 
@@ -93,3 +94,11 @@ def require_size(source: str, rows: int, columns: int) -> None:
 
 def listed(names: list[str], most: int = 12) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def as_objects(cells: pd.Series) -> pd.Series:
+    """Python's values for a column that has one of Arrow's own types, with bytes in hexadecimal."""
+    if not isinstance(cells.dtype, pd.ArrowDtype):
+        return cells
+    values = pa.array(cells).to_pylist()
+    return pd.Series([cell.hex() if isinstance(cell, bytes) else cell for cell in values], cells.index, object)

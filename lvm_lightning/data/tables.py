@@ -85,7 +85,7 @@ def table(
         as_text = [*asked.single.values(), *asked.drop, *(categorical or ())]
         cells = read_cells(Path(path).expanduser(), options, keep_as_text=as_text)
     else:
-        cells = telling_rows(file, asked)
+        cells = telling_rows(file, asked, options)
     roles = asked.found_in(cells)
     cells, schema, rows = understand(cells, asked, needs, options)
     notes, label = cells.notes + id_notes(schema, rows), roles.get("label")
@@ -159,7 +159,7 @@ def split_rows(
     if needs.time:
         line = line or lay_out(Table(pd.DataFrame(index=range(len(whole)))), Timing())
         timing, parts = split_series(line, whole, val_fraction, test_fraction, notes)
-        return Splits(source, replace(with_scaling(schema, parts["train"].rows), timing=timing), parts, notes)
+        return Splits(source, replace(with_scaling(schema, parts["train"]), timing=timing), parts, notes)
     # Rows without a value go after the division, which so does not depend on the columns that a model takes.
     index, held_out = divide(len(whole), needs, val_fraction, test_fraction, seed)
     parts = {name: observed(whole.take(rows), schema, name, notes) for name, rows in index.items()}
@@ -170,4 +170,4 @@ def _splits(source: str, schema: Schema, parts: dict[str, Part], notes: list[str
     if not len(parts["train"]):
         raise InputError(f"{source}: no training row has a value; lower val_fraction or test_fraction.")
     parts = {name: part for name, part in parts.items() if len(part)}
-    return Splits(source, with_scaling(schema, parts["train"].rows), parts, notes)
+    return Splits(source, with_scaling(schema, parts["train"]), parts, notes)

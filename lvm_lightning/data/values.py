@@ -9,7 +9,7 @@ import pandas as pd
 
 from lvm_lightning.data.dates import date_readings
 from lvm_lightning.data.numbers import Readings
-from lvm_lightning.data.table import MISSING, ColumnType, ReadOptions, Table, tidy
+from lvm_lightning.data.table import MISSING, ColumnType, ReadOptions, Table, as_objects, tidy
 from lvm_lightning.errors import InputError
 
 _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", "na", "n/a", "n.a.", "nan", "null", "none", "missing")
@@ -37,7 +37,7 @@ def typed(cells: Table, types: Mapping[str, ColumnType | None], options: ReadOpt
 
 def clean_text(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
     """Text without its invisible differences, and NaN where it is missing."""
-    text = cells.astype("str").str.strip()
+    text = as_objects(cells).astype("str").str.strip()
     if not text.str.isascii()[text.notna()].all() or text.str.contains("\0", regex=False).any():
         text = text.map({cell: tidy(cell) for cell in text.dropna().unique()}).astype("str")
     return text.mask(text.isin(["", *(MISSING if missing is None else missing)]))
@@ -53,7 +53,7 @@ class _Parser:
         return self.options.decimal or (next(iter(self.marks)) if len(self.marks) == 1 else None)
 
     def parse(self, name: str, kind: ColumnType | None) -> pd.Series:
-        cells = self.table.frame[name]
+        cells = as_objects(self.table.frame[name])
         stored = _stored_numbers(cells)
         text = clean_text(cells, self.options.missing)
         if kind == "categorical":

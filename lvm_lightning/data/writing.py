@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import xlsxwriter
+from pandas.api.types import infer_dtype
 from pyarrow import parquet
 
 from lvm_lightning.data.files import atomic_write
 from lvm_lightning.data.reading import TEXT_SUFFIXES
+from lvm_lightning.data.table import as_objects
 from lvm_lightning.errors import InputError
 
 SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", ".npy")
@@ -55,8 +57,11 @@ def write_table(
 
 def _write_parquet(blocks: Iterator[pd.DataFrame], path: Path, file: BinaryIO) -> None:
     def as_arrow(frame: pd.DataFrame) -> pa.Table:
-        mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]).startswith("mixed")]
-        return pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "str")), preserve_index=False)
+        mixed = [name for name in frame if frame[name].dtype == object and "mixed" in infer_dtype(frame[name])]
+        cells = pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "str")), preserve_index=False)
+        # pandas cannot read a file whose notes name one of Arrow's own types.
+        plain = frame.head(0)[[name for name in frame if not isinstance(frame[name].dtype, pd.ArrowDtype)]]
+        return cells.replace_schema_metadata(pa.Schema.from_pandas(plain, preserve_index=False).metadata)
 
     first = as_arrow(next(blocks))
     with parquet.ParquetWriter(file, first.schema) as writer:
@@ -90,7 +95,7 @@ def write_text(frame: pd.DataFrame, file: Any, delimiter: str, decimal: str | No
 
 def _as_csv(cells: pd.Series, decimal: str | None) -> pd.Series:
     """Text that a spreadsheet would run gets a leading apostrophe."""
-    if cells.dtype.kind != "O":
+    if (cells := as_objects(cells)).dtype.kind != "O":
         return cells
     if cells.dtype == object:
         cells = cells.map(lambda cell: _cell_text(cell, decimal), na_action="ignore")
@@ -110,7 +115,7 @@ def _write_xlsx(frame: pd.DataFrame, path: Path, file: BinaryIO) -> None:
         day, instant = (book.add_format({"num_format": form}) for form in ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss"))
         for j, name in enumerate(frame):
             sheet.set_column(j, j, min(40, max(12, len(name) + 2)))
-            for i, cell in enumerate([name, *frame[name].astype(object).where(frame[name].notna(), "")]):
+            for i, cell in enumerate([name, *as_objects(frame[name]).astype(object).where(frame[name].notna(), "")]):
                 if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
                     sheet.write_datetime(i, j, cell, day if len(_cell_text(cell, None)) == 10 else instant)
                 elif isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):

@@ -14,7 +14,7 @@ class _Mixture(Generates):
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.weights_, self.means_, self.covariances_ = (part.cpu().numpy() for part in self.module_.clusters())
-        self.n_clusters_, self.n_iter_ = len(self.weights_), len(module.history["train/elbo"])
+        self.n_clusters_, self.n_iter_ = len(self.weights_), len(module.history.get("train/elbo", ()))
         self.elbo_, self.alpha_ = module.fit_statistics.get("elbo", np.nan), module.fit_statistics["alpha"]
 
     def predict_proba(self, X: Any) -> np.ndarray:

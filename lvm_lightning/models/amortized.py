@@ -8,7 +8,6 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.schema import center_and_scale
 from lvm_lightning.data.splits import Needs
 from lvm_lightning.functional.densities import kl_to_standard_normal, normal_log_prob
 from lvm_lightning.functional.linear import Parameters
@@ -40,7 +39,7 @@ class _Amortized(LinearVerbs, GradientModule):
     def _initialize(self, rows: Tensor) -> None:
         self.latent_dim = self._choose_size(rows, len(rows))
         self._build()
-        self.gaussian.center, scale = center_and_scale(self.schema.flatten(rows, torch.float64))
+        self.gaussian.center, scale = self.schema.measured_on(rows)
         self.gaussian.unit = self._unit(scale.square())
         self.decoder.weight.mul_(0.1)
         self.decoder.bias.zero_()

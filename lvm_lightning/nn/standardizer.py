@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lvm_lightning.data.schema import Schema, center_and_scale
+from lvm_lightning.data.schema import Schema
 
 
 class Standardizer(nn.Module):
@@ -18,7 +18,7 @@ class Standardizer(nn.Module):
 
     def measure(self, rows: Tensor) -> None:
         """A column that is flat in these rows keeps the schema's scale, which has seen them all."""
-        self.center, spread = center_and_scale(self.schema.flatten(rows, torch.float64))
+        self.center, spread = self.schema.measured_on(rows)
         known = spread.new_tensor([column.scale for column in self.schema.columns] or [1.0])
         self.unit = spread.where(spread > 0, known)
 

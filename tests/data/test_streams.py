@@ -1,8 +1,14 @@
+import datetime
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import parquet
 
+from lvm_lightning import load
 from lvm_lightning.cli.prediction import predict
 from lvm_lightning.data import streams
 from lvm_lightning.data.batches import Batches
@@ -154,3 +160,60 @@ def test_a_large_file_streams_by_itself_unless_the_model_needs_all_rows(files, m
     assert not table(Needs(all_rows=True), path=path).is_streamed
     with pytest.raises(InputError, match="needs all rows in memory"):
         table(Needs(all_rows=True), path=path, stream=True)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_column_that_the_sample_misses_has_the_centre_and_scale_of_its_values(run, tmp_path, monkeypatch, stream):
+    x, values = np.random.default_rng(0).normal(size=(N, 3)), [98_000, 101_000, 99_500, 103_000]
+    x[:, 2] = np.nan
+    x[[1102, 1104, 1106, 1390], 2] = values
+    np.save(tmp_path / "rare.npy", x)
+    for owner in ("data.streams", "training.base"):
+        monkeypatch.setattr(f"lvm_lightning.{owner}.SAMPLE_ROWS", 30)
+    data = "data=table", f"data.path={tmp_path}/rare.npy", f"data.stream={stream}", "data.val_fraction=0"
+    for model in ("vae", "amortized_fa", "finite_mixture"):
+        folder = run(f"model={model}", *data, "trainer.max_epochs=1", "report=false")[0]
+        fitted = load(folder / "model.ckpt")
+        column = fitted.module_.schema.columns[2]
+        assert (column.center, column.scale) == pytest.approx((np.mean(values), np.std(values)))
+        np.testing.assert_allclose(fitted.impute(x[:5])[:, 2], np.mean(values), rtol=0.05)
+
+
+def test_codes_for_missing_do_not_make_a_column_look_constant(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "SAMPLE_ROWS", 30)
+    frame = pd.DataFrame({"a": np.arange(N) % 9, "k": 5})
+    frame.loc[[3, 4, 1301], "k"] = -999, -998, 6
+    frame.to_parquet(tmp_path / "k.parquet")
+    splits = table(Needs(), path=str(tmp_path / "k.parquet"), missing=["-999", "-998"], stream=True)
+    assert splits.schema.value_names == ["a", "k"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_parquets_own_types_pass_through(run, configure, tmp_path, stream):
+    def column(kind, value):
+        return pa.array([None] * 20 + [value(i) for i in range(40)], kind)  # its first row group shows no type
+
+    x = np.random.default_rng(0).normal(size=(60, 3)).cumsum(1)
+    kept = {
+        "id": column(pa.uint64(), lambda i: 2**63 + i),
+        "cost": column(pa.decimal128(8, 2), lambda i: Decimal(i) / 4),
+        "hour": column(pa.time64("us"), lambda i: datetime.time(1, i)),
+        "shape": column(pa.binary(), lambda i: bytes([255, i])),
+        "uuid": column(pa.uuid(), lambda i: bytes([255, i]) * 8),
+        "tags": column(pa.list_(pa.int64()), lambda i: [i, 2]),
+        "place": column(pa.struct({"k": pa.int64()}), lambda i: {"k": i}),
+    }
+    given = pa.table(dict(zip("abc", x.T, strict=True)) | kept | {"price": kept["cost"]})
+    parquet.write_table(given, path := tmp_path / "in.parquet", row_group_size=20)
+    data = "data=table", f"data.path={path}", "data.id=id", "data.drop=cost", "data.label=shape"
+    folder = run("model=ppca", "model.latent_dim=1", *data, f"data.stream={stream}", "report=false")[0]
+    for suffix in ("parquet", "csv", "xlsx"):
+        paths = f"checkpoint={folder}/model.ckpt", f"input={path}", f"output={tmp_path}/out.{suffix}"
+        predict(**configure("predict", *paths, "task=impute", f"data.stream={stream}"))
+    filled = parquet.read_table(tmp_path / "out.parquet")
+    assert filled.select(list(kept)).equals(parquet.read_table(path, columns=list(kept)))
+    price = pd.read_parquet(tmp_path / "out.parquet")["price"]
+    assert price.dtype == float and price.notna().all() and price[20:].tolist() == [i / 4 for i in range(40)]
+    sheet = pd.read_excel(tmp_path / "out.xlsx", dtype=str, engine="openpyxl")
+    for text in (pd.read_csv(tmp_path / "out.csv", dtype=str), sheet):
+        assert text.loc[21, ["id", "shape", "tags", "cost"]].tolist() == [str(2**63 + 1), "ff01", "[1, 2]", "0.25"]
