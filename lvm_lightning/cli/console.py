@@ -30,13 +30,13 @@ def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path,
     return "\n  ".join([*lines, *module.notes, *places])
 
 
-def say_stopped(last: Path, in_sweep: bool) -> None:
-    if in_sweep:
-        advice = f"To go on, run the same command with hydra.sweep.dir={relative(last.parents[1])}"
-    elif last.exists():
+def say_stopped(last: Path | None, sweep: Path | None) -> None:
+    if sweep is not None:
+        advice = f"To go on, run the same command with hydra.sweep.dir={relative(sweep)}"
+    elif last is not None:
         advice = f"To go on, run the same command with ckpt_path={relative(last)}"
     else:
-        advice = "The fit had not begun."
+        advice = "No epoch had ended, so nothing was saved."
     print(f"\nStopped. {advice}", file=sys.stderr, flush=True)
 
 

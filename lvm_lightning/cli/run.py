@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lvm_lightning._launch import is_writer
+from lvm_lightning._signals import Interrupted, interruptible
 from lvm_lightning.cli import console
 from lvm_lightning.cli.hydra_app import build
 from lvm_lightning.data.files import remove_drafts
@@ -23,7 +24,7 @@ from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.evaluation import evaluate
 from lvm_lightning.training.fit import fit
 from lvm_lightning.training.progress import Progress
-from lvm_lightning.training.save_last import Interrupted, SaveLast, interruptible
+from lvm_lightning.training.save_last import SaveLast
 
 _KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report"}
 _SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size"}
@@ -39,7 +40,7 @@ def train(
         with interruptible():
             return run.carry_out(earlier if earlier is not None and earlier.is_of(settings) else None)
     except Interrupted:
-        console.say_stopped(folder / "last.ckpt", in_sweep)
+        console.say_stopped(run.saver.latest() if run.saver else None, folder.parent if in_sweep else None)
         raise
     except Exception as error:
         # A finished run stays finished, and one with a checkpoint keeps the fingerprint of its data.
@@ -57,6 +58,7 @@ class _Run:
     def __init__(self, record: Record, folder: Path) -> None:
         self.record, self.settings, self.folder = record, record.settings, folder
         self.writes = is_writer(self.settings["trainer"])
+        self.saver: SaveLast | None = None
 
     def carry_out(self, earlier: Record | None) -> dict[str, Any]:
         settings, last = self.settings, self.folder / "last.ckpt"
@@ -85,15 +87,14 @@ class _Run:
             self.record.write(self.folder)
         start = last if resumes else settings["ckpt_path"] and Path(str(settings["ckpt_path"])).expanduser()
         with RunLogger(self.folder) as logger:
-            seconds = self._fit(module, splits, logger, SaveLast(last), start)
+            seconds = self._fit(module, splits, logger, last, start)
             return self._conclude(module, splits, logger, seconds) if self.writes else {}
 
-    def _fit(
-        self, module: LatentModule, splits: Splits, logger: RunLogger, saver: SaveLast, start: Path | None
-    ) -> float:
+    def _fit(self, module: LatentModule, splits: Splits, logger: RunLogger, last: Path, start: Path | None) -> float:
         options = self.settings["trainer"]
+        self.saver = saver = SaveLast(last)
         if start is not None:
-            saver.count_from(start)
+            saver.resume_from(start)
         try:
             fit(
                 module,
@@ -106,10 +107,8 @@ class _Run:
                 **options,
             )
         except DivergedError as error:
-            last = saver.path
-            kept = (
-                f"The last good epoch is in {last}." if last.exists() else "No epoch ended well, so nothing was saved."
-            )
+            good = saver.latest()
+            kept = f"The last good epoch is in {good}." if good else "No epoch ended well, so nothing was saved."
             raise DivergedError(f"{error} {kept}") from None
         return time.time() - saver.started
 

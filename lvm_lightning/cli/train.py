@@ -8,6 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from lvm_lightning._signals import interruptible
 from lvm_lightning.cli.folders import job_folder
 from lvm_lightning.cli.hydra_app import CONFIGS, plain, quick_imports, short_errors
 
@@ -16,7 +17,7 @@ OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
 @hydra.main(config_path=CONFIGS, config_name="train", version_base="1.3")
 def main(cfg: DictConfig) -> dict[str, Any]:
-    with short_errors():
+    with interruptible(), short_errors():
         settings, job = plain(cfg), HydraConfig.get()
         with quick_imports():
             from lvm_lightning.cli.run import train

@@ -1,47 +1,15 @@
 """The checkpoint to resume from, and stopping on a signal without losing it."""
 
 import copy
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import lightning
 from lightning.pytorch.callbacks import Checkpoint
 
+from lvm_lightning._signals import stop_on_signals
 from lvm_lightning.training import checkpoints
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-class Interrupted(SystemExit):
-    """Ctrl-C or SIGTERM. Its code is the exit status that shells expect, and it ends a whole sweep."""
-
-
-def _stop_on_signals(first: Callable[[], None] = lambda: None) -> dict[signal.Signals, Any]:
-    """Returns the handlers that were there. Lightning's own ends on SIGTERM with status 0."""
-
-    def stop(number: int, frame: Any) -> None:
-        for other in _STOP_SIGNALS:  # a second signal must not break into the cleanup
-            signal.signal(other, lambda *_: None)
-        first()
-        raise Interrupted(128 + number)
-
-    on_main = threading.current_thread() is threading.main_thread()
-    return {number: signal.signal(number, stop) for number in _STOP_SIGNALS if on_main}
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    before = _stop_on_signals()
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class SaveLast(Checkpoint):
@@ -50,9 +18,18 @@ class SaveLast(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path, self.started = path, time.time()
         self._unstarted: dict[str, Any] | None = None
+        self._resumed: Path | None = None
+        self._found = self._stamp()
+
+    def _stamp(self) -> int | None:
+        return self.path.stat().st_mtime_ns if self.path.exists() else None
+
+    def latest(self) -> Path | None:
+        """Where this fit goes on from. The file at `path` may be another's, in a folder that is used again."""
+        return self._resumed if self._stamp() == self._found else self.path
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
-        _stop_on_signals(self._keep_the_start)  # Lightning puts the handlers back after the fit
+        stop_on_signals(self._keep_the_start)  # Lightning puts the handlers back after the fit
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         if trainer.current_epoch == 0 and trainer.is_global_zero:
@@ -70,6 +47,7 @@ class SaveLast(Checkpoint):
     def on_save_checkpoint(self, trainer: lightning.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["fit_seconds"] = time.time() - self.started
 
-    def count_from(self, earlier: Path) -> None:
+    def resume_from(self, earlier: Path) -> None:
         """Count the time that a resumed fit has had already."""
+        self._resumed = earlier
         self.started -= checkpoints.read(earlier).get("fit_seconds", 0.0)

@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,12 +69,33 @@ def test_a_signal_leaves_a_checkpoint_that_resumes(start, run, tmp_path, number)
     assert_goes_on_like_an_unbroken_run(run, tmp_path / "last.ckpt")
 
 
-def test_a_signal_in_the_first_epoch_leaves_one_too(run, tmp_path, monkeypatch, capsys):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(lvm.models.VAEModule, "on_train_batch_end", lambda *args: signal.raise_signal(signal.SIGTERM))
-        run(*VAE, folder=tmp_path)
-    assert f"ckpt_path={tmp_path}/last.ckpt" in capsys.readouterr().err
-    assert_goes_on_like_an_unbroken_run(run, tmp_path / "last.ckpt")
+def test_a_signal_in_the_first_epoch_leaves_one_too_and_names_no_other_runs(run, tmp_path, monkeypatch, capsys):
+    def advice(folder, *overrides):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+            patch.setattr(lvm.models.VAEModule, "on_train_batch_end", lambda *args: signal.raise_signal(signal.SIGTERM))
+            run(*VAE, *overrides, folder=folder)
+        return capsys.readouterr().err
+
+    last = tmp_path / "last.ckpt"
+    assert f"ckpt_path={last}" in advice(tmp_path)
+    assert "nothing was saved" in advice(tmp_path, "seed=1")
+    assert_goes_on_like_an_unbroken_run(run, last)
+    begun = run(*VAE, "trainer.max_epochs=1")[0] / "last.ckpt"
+    assert f"ckpt_path={begun}" in advice(tmp_path, f"ckpt_path={begun}")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_part_of_a_prediction(run, in_background, tmp_path, number):
+    model = run("model=ppca", "data=wine", "report=false")[0] / "model.ckpt"
+    script = Path(__file__).parents[2] / "scripts" / "predict.py"
+    line = script, f"checkpoint={model}", "task=sample", "n=1000000", "output=new.csv"
+    process, (_, errors) = in_background(line, tmp_path)
+    while not any(path.stat().st_size for path in tmp_path.glob(".*.tmp")):
+        assert process.is_alive()
+        time.sleep(0.002)
+    os.kill(process.pid, number)
+    process.join(60)
+    assert (process.exitcode, errors.read_text(), list(tmp_path.iterdir())) == (128 + number, "", [])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
