@@ -28,6 +28,8 @@ def quick_imports() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # once, or a sweep would keep each job's garbage
+            gc.freeze()
         gc.enable()
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import lvm_lightning as lvm
+from lvm_lightning._signals import interruptible
 from lvm_lightning.cli.run import train
 from lvm_lightning.runs.record import Record
 from lvm_lightning.training import checkpoints
@@ -113,3 +114,21 @@ def test_a_folder_that_cannot_be_written_is_named_before_the_fit(command, tmp_pa
     result = command("train", tmp_path, *VAE)
     assert result.returncode == 1 and "Choose another with hydra.run.dir" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_signal_inside_a_finalizer_is_not_lost_and_a_second_spares_the_cleanup():
+    class Signals:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    cleaned = False
+    with pytest.raises(SystemExit, match="143"), interruptible():
+        try:
+            Signals()
+            for _ in range(3000):
+                time.sleep(0.01)
+        finally:
+            signal.raise_signal(signal.SIGINT)
+            cleaned = True
+    assert cleaned
