@@ -24,7 +24,8 @@ def stop_on_signals(first: Callable[[], None] = lambda: None) -> dict[signal.Sig
     """Returns the handlers that were there. Lightning's own ends on SIGTERM with status 0."""
 
     def stop(number: int, frame: Any) -> None:
-        if _is_from_a_signal(sys.exc_info()[1]):  # a second signal must not break into the cleanup
+        # A second signal must not break into the cleanup, nor into the end of a spawned process.
+        if _is_from_a_signal(sys.exc_info()[1]) or not threading.main_thread().is_alive():
             return
         try:
             raise Interrupted(128 + number)
