@@ -44,7 +44,7 @@ def read_cells(path: Path, options: ReadOptions, keep_as_text: Collection[str] |
         _drop_empty(table, columns_too=not options.may_be_empty)
     _drop_footer(table, options.footer_rows or 0)
     if table.frame.empty and not options.may_be_empty:
-        raise InputError(f"{path} has no rows.")
+        raise InputError(f"{table.source} has no rows.")
     return table
 
 
@@ -62,12 +62,14 @@ def _read_xlsx(path: Path, options: ReadOptions) -> Table:
         if sheet not in sheets:
             raise InputError(f"{path} has no sheet {sheet!r}; set data.sheet to one of {sheets}.")
         rows = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
-    header_row, notes = find_header(str(path), rows[: 100 + (options.header_row or 0)], options.header_row)
+    # The data may be on another sheet, so every error about this one says which it is.
+    source = f"{path} (sheet {sheet!r}; data.sheet chooses another)" if len(sheets) > 1 else str(path)
+    header_row, notes = find_header(source, rows[: 100 + (options.header_row or 0)], options.header_row)
     if len(sheets) > 1 and not options.sheet:
         notes.append(f"Only the first of the sheets {sheets} is read; data.sheet chooses another.")
-    names = column_names(str(path), rows[header_row - 1] if header_row else None, len(rows[0]))
+    names = column_names(source, rows[header_row - 1] if header_row else None, len(rows[0]))
     frame = pd.DataFrame(rows[header_row:], range(header_row + 1, len(rows) + 1), names, dtype=object)
-    return Table(frame, str(path), from_file=True, named=bool(header_row), notes=notes)
+    return Table(frame, source, from_file=True, named=bool(header_row), notes=notes)
 
 
 def _is_blank(cells: pd.Series) -> np.ndarray:

@@ -217,3 +217,18 @@ def test_a_series_says_how_many_of_its_rows_are_empty(tmp_path):
     assert {"Rows without any value count as missing steps: 2.", "Absent times count as missing steps: 1."} <= set(
         notes
     )
+
+
+@pytest.mark.parametrize("cover", [[], ["Survey"], ["Survey", "by the station"], [2024]])
+def test_data_behind_a_cover_sheet_is_pointed_to_and_read(read, birds, cover):
+    def workbook(path):
+        with pd.ExcelWriter(path) as book:
+            pd.DataFrame(cover).to_excel(book, sheet_name="Cover", index=False, header=False)
+            birds.to_excel(book, sheet_name="Birds", index=False)
+
+    options = {"id": "ring", "date": "seen"}
+    with pytest.raises(InputError, match=r"t\.xlsx \(sheet 'Cover'; data\.sheet chooses another\)"):
+        read(workbook, "t.xlsx", **options)
+    with pytest.raises(InputError, match=r"one of \['Cover', 'Birds'\]"):
+        read(workbook, "t.xlsx", sheet="Fish", **options)
+    assert_birds(read(workbook, "t.xlsx", sheet="Birds", **options), birds)
