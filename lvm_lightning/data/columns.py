@@ -1,7 +1,7 @@
 """Which of a table's columns a model gets, and as what."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.encoding import decode, encode
-from lvm_lightning.data.schema import Column, Schema, Value, center_and_scale
+from lvm_lightning.data.schema import Column, Schema, Value, center_and_scale, pooled_center_and_scale
 from lvm_lightning.data.splits import Needs, Part
 from lvm_lightning.data.table import ColumnType, Table, fold, tidy
 from lvm_lightning.errors import InputError
@@ -124,18 +124,8 @@ def with_scaling(schema: Schema, train: Part) -> Schema:
     """Centres and scales only condition the arithmetic, so they come from a sample, unless a column is flat in it."""
     center, scale = center_and_scale(_sample(train.rows))
     if (flat := scale == 0).any():
-        center[flat], scale[flat] = _pooled(block[:, flat] for block in train.blocks())
+        center[flat], scale[flat] = pooled_center_and_scale(block[:, flat] for block in train.blocks())
     if schema.target is not None:  # a constant target has no spread to take its unit from
         scale[-1] = scale[-1] or center[-1].abs()
     moments = zip(schema.columns, center.tolist(), scale.tolist(), strict=True)
     return replace(schema, columns=tuple(replace(column, center=c, scale=s or 1.0) for column, c, s in moments))
-
-
-def _pooled(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    """`center_and_scale` of all their rows."""
-    by_block = (((~block.isnan()).sum(0).double(), *center_and_scale(block)) for block in blocks)
-    counts, centers, scales = map(torch.stack, zip(*by_block, strict=True))
-    shares = counts / counts.sum(0).clamp(min=1)
-    center = (shares * centers).sum(0)
-    scale = (shares * (scales.square() + (centers - center).square())).sum(0).sqrt()
-    return center, scale.where(scale > 1e-14 * center.abs(), 0)

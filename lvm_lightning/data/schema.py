@@ -1,5 +1,6 @@
 """What a model knows about its data. It travels in the checkpoint."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from math import prod
 from typing import Any, Literal, Self
@@ -96,8 +97,10 @@ class Schema:
         """The sample's `center_and_scale`. A column of which it has under two values keeps its own, from all rows."""
         rows = self.flatten(sample, torch.float64)
         center, scale = center_and_scale(rows)
-        for j in ((~rows.isnan()).sum(0) < min(2, len(rows))).nonzero()[:, 0].tolist() if self.columns else ():
-            center[j], scale[j] = self.columns[j].center, self.columns[j].scale
+        too_few = ((~rows.isnan()).sum(0) < min(2, len(rows))).tolist()
+        for j, column in enumerate(self.columns):
+            if too_few[j]:
+                center[j], scale[j] = column.center, column.scale
         return center, scale
 
     def to_dict(self) -> dict[str, Any]:
@@ -116,4 +119,18 @@ def center_and_scale(rows: Tensor) -> tuple[Tensor, Tensor]:
     rows = rows.double()
     center = rows.nanmean(0).nan_to_num()
     scale = (rows - center).square_().nanmean(0).sqrt().nan_to_num()
-    return center, scale.where(scale > 1e-14 * center.abs(), 0)  # less is the mean's rounding error
+    return center, _beyond_rounding(scale, center)
+
+
+def pooled_center_and_scale(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """`center_and_scale` of all their rows."""
+    by_block = (((~block.isnan()).sum(0).double(), *center_and_scale(block)) for block in blocks)
+    counts, centers, scales = map(torch.stack, zip(*by_block, strict=True))
+    shares = counts / counts.sum(0).clamp(min=1)
+    center = (shares * centers).sum(0)
+    scale = (shares * (scales.square() + (centers - center).square())).sum(0).sqrt()
+    return center, _beyond_rounding(scale, center)
+
+
+def _beyond_rounding(scale: Tensor, center: Tensor) -> Tensor:
+    return scale.where(scale > 1e-14 * center.abs(), 0)  # less is the mean's rounding error
