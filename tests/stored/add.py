@@ -1,4 +1,4 @@
-"""Stores a checkpoint, with its answers, of each model that has none in the current format."""
+"""Stores a checkpoint, with its answers, of each model and each of cases.py that has none in the current format."""
 
 import json
 import runpy
@@ -22,3 +22,8 @@ if __name__ == "__main__":
             contract["refit"](model, rows, max_epochs=1, callbacks=[SaveLast(folder / f"{name}-last.ckpt")])
             answers = runpy.run_path(HERE / "test_checkpoints.py")["answers"](model, rows)
             (folder / f"{name}.json").write_text(json.dumps(answers) + "\n")
+    cases, folder = runpy.run_path(HERE / "cases.py"), folder / "cases"
+    for name in cases["CASES"]:
+        if not (folder / f"{name}.ckpt").exists():
+            (model := cases["fitted"](name)).save(folder / f"{name}.ckpt")
+            (folder / f"{name}.json").write_text(json.dumps(cases["answers"](model, name)) + "\n")

@@ -1,6 +1,7 @@
 """What earlier releases stored still opens. The files beside this one never change."""
 
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from lvm_lightning.training.fit import fit
 
 HERE = Path(__file__).parent
 STORED = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob("*/*.json"))
+STORED_CASES = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob("*/cases/*.json"))
 ROWS = pd.read_csv(HERE / "rows.csv")
 VERBS = "score_samples", "transform", "impute", "predict", "predict_proba"
 
@@ -52,3 +54,23 @@ def test_a_stored_fit_goes_on_to_those_answers(name):
     found = answers(model, ROWS)
     for verb, expected in json.loads((HERE / f"{name}.json").read_text()).items():
         np.testing.assert_allclose(found[verb], expected, atol=1e-2, err_msg=verb)  # another CPU stops elsewhere
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return runpy.run_path(HERE / "cases.py")
+
+
+def test_the_first_format_has_its_thirty_cases():
+    assert len([name for name in STORED_CASES if name.startswith("1")]) == 30
+
+
+@pytest.mark.parametrize("name", STORED_CASES)
+def test_a_stored_case_gives_its_answers(name, cases):
+    found = cases["answers"](lvm.load(HERE / f"{name}.ckpt"), Path(name).name)
+    for key, expected in json.loads((HERE / f"{name}.json").read_text()).items():
+        if np.asarray(expected).dtype.kind == "U":
+            assert found[key] == expected, key
+        else:
+            tolerance = 1e-4 if "vae" in name else 1e-7
+            np.testing.assert_allclose(found[key], expected, atol=tolerance, rtol=tolerance, err_msg=key)

@@ -1,0 +1,89 @@
+"""Stored models beyond the plain one of each kind: every type of column, prior, network, rotation and clock."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import lvm_lightning as lvm
+
+HERE = Path(__file__).parent
+MIXED = pd.read_csv(HERE / "mixed.csv", parse_dates=["day", "month"])
+ROWS = pd.read_csv(HERE / "rows.csv")
+PIXELS = np.load(HERE / "pixels.npy")  # (40, 3, 16, 16), 8 bits
+
+SMALL = {"hidden": [4], "max_epochs": 2, "eval_samples": 8, "prior_components": 3}
+TYPES = {"visits": "count", "day": "date"}
+TABLE = MIXED[["length", "mass", "site", "ringed", "visits", "day", "planet"]]
+INPUTS, GREY = MIXED[["length", "site", "day"]].fillna({"length": 40, "site": "north"}), PIXELS[:, :1, :8, :8]
+WILD = ROWS.assign(a=ROWS["a"].mask(ROWS.index == 20, 9999))
+WEEKDAYS = pd.DataFrame({"mass": MIXED["mass"].to_numpy()}, pd.bdate_range("2024-01-01", periods=len(MIXED)))
+
+# The estimator, X, and y for one that predicts.
+CASES = {
+    "vae-columns": (lvm.VAE(2, column_types=TYPES, **SMALL), TABLE),
+    "vae-mixture-prior": (lvm.VAE(2, prior="mixture", variance="decoder", column_types=TYPES, **SMALL), TABLE),
+    "vae-vamp-prior": (lvm.VAE(2, prior="vamp", activation="tanh", column_types=TYPES, **SMALL), TABLE),
+    "vae-wild-cell": (lvm.VAE(2, **SMALL), WILD),
+    "vae-gaussian-images": (lvm.VAE(2, **SMALL), GREY),
+    "vae-float-images": (lvm.VAE(2, **SMALL), GREY.astype(np.float32)),
+    "vae-bernoulli-images": (lvm.VAE(2, prior="vamp", **SMALL), PIXELS[:, :1]),
+    "vae-conv-discretized": (lvm.VAE(2, network="conv", **SMALL), PIXELS),
+    "ppca-images": (lvm.PPCA(2), GREY),
+    "pca-standardized": (lvm.PCA(2, standardize=True), ROWS.assign(constant=1.0)),
+    "fa-promax": (lvm.FactorAnalysis(2, rotation="promax"), ROWS),
+    "fa-oblimin": (lvm.FactorAnalysis(2, rotation="oblimin"), ROWS.dropna()),
+    "fa-varimax": (lvm.FactorAnalysis(2, rotation="varimax"), ROWS),
+    "bayesian_pca-column-noise": (lvm.BayesianPCA(noise="column"), ROWS),
+    "gp-composed": (
+        lvm.GPRegressor("rbf(columns=[length, site]) + periodic(period=21, columns=[day]) * rq + linear", restarts=0),
+        INPUTS,
+        MIXED["mass"],
+    ),
+    "gp-zero-mean": (lvm.GPRegressor("matern32 + white", mean="zero", restarts=0), INPUTS, MIXED["mass"]),
+    "gp-linear-mean": (lvm.GPRegressor("matern12", mean="linear", restarts=0), INPUTS, MIXED["mass"]),
+    "gp-repeated-rows": (lvm.GPRegressor(restarts=0), pd.concat([INPUTS] * 2), pd.concat([MIXED["mass"]] * 2)),
+    "gp_classifier-three-classes": (lvm.GPClassifier(restarts=0), MIXED[["visits", "day"]], MIXED["site"]),
+    "knn-three-classes": (lvm.KNNClassifier(), MIXED[["visits", "day"]], MIXED["site"]),
+    "knn-wild-cell": (lvm.KNNClassifier(3), WILD.fillna(10), MIXED["site"]),
+    "bayesian_linear-categories": (lvm.BayesianLinearRegression(), INPUTS, MIXED["mass"]),
+    "bayesian_linear-polynomial": (lvm.BayesianLinearRegression("polynomial"), INPUTS, MIXED["mass"]),
+    "bayesian_linear-radial": (lvm.BayesianLinearRegression("radial", centers=5), INPUTS, MIXED["mass"]),
+    "dp_mixture-diagonal": (lvm.DPMixture(covariance="diagonal", alpha=2), ROWS),
+    "finite_mixture-full": (lvm.FiniteMixture(2), ROWS),
+    "kde-wild-cell": (lvm.KernelDensity("scott"), WILD),
+    "kalman-season": (lvm.StateSpaceModel(structure="local_trend", season=12, time="month"), MIXED[["month", "sales"]]),
+    "kalman-groups": (
+        lvm.StateSpaceModel(structure="local_level", noise="full", group="ringed"),
+        MIXED[["ringed", "length", "mass"]],
+    ),
+    "kalman-weekdays": (lvm.StateSpaceModel(structure="local_level"), WEEKDAYS),
+}
+
+
+def fitted(name):
+    model, *data = CASES[name]
+    return model.set_params(random_state=0).fit(*data)
+
+
+def answers(model, name):
+    """Arrays of numbers, and of text for what is no number."""
+    x, found = CASES[name][1][:6], {}
+    for verb in ("score_samples", "transform", "predict", "predict_proba"):
+        if hasattr(model, verb):
+            found[verb] = getattr(model, verb)(x)
+    if hasattr(model, "impute") and isinstance(x, pd.DataFrame):
+        filled, spread = model.impute(x, return_std=True)
+        found |= {"impute": filled.select_dtypes("number"), "impute_spread": spread.fillna(0)}
+        found["impute_text"] = filled.select_dtypes(exclude="number").astype(str)
+    if hasattr(model, "inverse_transform") and not isinstance(x, pd.DataFrame):
+        found["inverse_transform"] = model.inverse_transform(np.ones((1, 2))).ravel()[:20]
+    if hasattr(model, "log_marginal_likelihood_") and not hasattr(model, "classes_"):
+        found["predict_std"] = model.predict(x, return_std=True)[1]
+    if hasattr(model, "forecast"):
+        found["forecast"], found["forecast_std"] = mean, _ = model.forecast(6, return_std=True)
+        found["forecast_times"] = [str(time) for time in mean.index]
+    for attribute in ("loadings_", "factor_correlation_", "coef_", "coef_covariance_", "weights_", "bandwidth_"):
+        if np.size(getattr(model, attribute, ())):
+            found[attribute] = getattr(model, attribute)
+    return {key: np.asarray(values).tolist() for key, values in found.items()}
