@@ -42,9 +42,12 @@ class Surrogate:
         if may_improve:
             self.lowest = min(self.lowest, float(guesses.min()))
 
-    def predict(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The standardized function's mean and standard deviation."""
-        mean, variance = self.process.marginals(points)
+    def predict(self, points: Tensor, held_mean: bool = True) -> tuple[Tensor, Tensor]:
+        """The standardized function's mean and standard deviation.
+
+        The search holds the prior mean, whose uncertainty would only draw it further to the corners.
+        """
+        mean, variance = self.process.marginals(points, held_mean=held_mean)
         return mean, variance.clamp(min=1e-14).sqrt()
 
     def in_own_units(self, values: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ class Surrogate:
         """The chance that a regression on +1 for success and -1 for failure is positive."""
         if self._outcomes is None:
             return points.new_zeros(len(points))
-        mean, variance = self._outcomes.marginals(points)
+        mean, variance = self._outcomes.marginals(points, held_mean=True)
         return torch.special.log_ndtr(mean / (variance + self._outcomes.noise_variance()).sqrt())
 
     def sample_path(self, generator: torch.Generator) -> Callable[[Tensor], Tensor]:

@@ -88,7 +88,7 @@ def predict(
         else:
             results = (_answer(module, task, block, steps, uncertainty) for block in blocks())
     count = (
-        _write_images(next(iter(results)), target)
+        _write_images(next(iter(results)), target, module.schema.pixel_range)
         if pictures
         else writing.write_table(results, target, delimiter, decimal)
     )
@@ -196,10 +196,11 @@ def _numbers_if_lossless(text: pd.Series) -> pd.Series:
     return pd.to_numeric(text.mask(text == "")) if plain else text
 
 
-def _write_images(images: np.ndarray, target: Path) -> int:
+def _write_images(images: np.ndarray, target: Path, pixel_range: tuple[float, float]) -> int:
     with atomic_write(target) as file:
         if target.suffix.lower() == ".npy":
             np.save(file, images)
         else:
-            picture_grid(torch.from_numpy(images), int(np.ceil(np.sqrt(len(images))))).save(file, "png")
+            grey = (images - pixel_range[0]) / (pixel_range[1] - pixel_range[0])
+            picture_grid(torch.from_numpy(grey), int(np.ceil(np.sqrt(len(images))))).save(file, "png")
     return len(images)

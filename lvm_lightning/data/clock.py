@@ -22,6 +22,7 @@ class Clock:
     into_month: float = 0.0  # seconds
     zone: str | None = None
     wall: bool = True  # it follows the zone's summer time, as daily data does
+    slots: tuple[float, ...] = ()  # of a calendar: the seconds after Monday 00:00 at which a week has its steps
 
     @classmethod
     def of(cls, times: pd.Series) -> Self:

@@ -29,7 +29,7 @@ def split_images(
         raise InputError(f"{source} holds images, and this model takes a table; use data=table.")
     index, notes = divide(len(images), needs, val_fraction, test_fraction, seed)
     parts = {name: images.take(rows) for name, rows in index.items()}
-    return Splits(source, Schema(tuple(images.rows.shape[1:])), parts, notes)
+    return Splits(source, Schema.of_images(images.rows), parts, notes)
 
 
 @checked

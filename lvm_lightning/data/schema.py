@@ -2,17 +2,30 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
-from math import prod
+from math import inf, prod
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lvm_lightning.data.clock import Clock
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import thin
+from lvm_lightning.functional.wild_cells import fences
 
 Kind = Literal["real", "date", "count", "binary", "categorical"]
 Value = str | float | bool
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """A column without its wild cells, which lie beyond `low` and `high`."""
+
+    low: float
+    high: float
+    center: float
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,19 @@ class Column:
     center: float = 0.0
     scale: float = 1.0
     categories: tuple[Value, ...] = ()
+    bulk: Bulk | None = None  # only where there are wild cells
+
+    @property
+    def robust(self) -> Bulk:
+        """Its centre and scale where wild cells do not count."""
+        return self.bulk or Bulk(-inf, inf, self.center, self.scale)
+
+    def spell(self, cell: float) -> str:
+        return str(np.datetime64(int(cell // 1), "D")) if self.kind == "date" else f"{cell:.7g}"
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        return cls(**stored | {"bulk": stored["bulk"] and Bulk(**stored["bulk"])})
 
 
 @dataclass(frozen=True)
@@ -35,6 +61,7 @@ class Timing:
     clock: Clock = field(default_factory=Clock)
     groups: tuple[str, ...] = ()
     ends: tuple[float, ...] = ()  # readings of the clock
+    inputs: tuple[Column, ...] = ()  # regressors, which are known at every step
 
 
 @dataclass(frozen=True)
@@ -52,6 +79,7 @@ class Schema:
     target: str | None = None  # the last of `columns`
     noise_std: str | None = None  # the one before it
     timing: Timing | None = None  # for a model of time
+    pixel_range: tuple[float, float] = (0.0, 1.0)  # black and white
 
     @property
     def inputs(self) -> Self:
@@ -77,21 +105,49 @@ class Schema:
     def of_tensor(cls, rows: Tensor) -> Self:
         """The schema of rows that came without one."""
         if rows.ndim in (3, 4):
-            return cls(tuple(rows.shape[1:]) if rows.ndim == 4 else (1, *rows.shape[1:]))
+            return cls.of_images(rows if rows.ndim == 4 else rows[:, None])
         if rows.ndim != 2:
             raise InputError(
                 f"A batch has shape {tuple(rows.shape)}; give (rows, columns) or (rows, channels, height, width)."
             )
         center, scale = (values.tolist() for values in center_and_scale(rows))
         columns = tuple(Column(f"x{j}", "real", center[j], scale[j] or 1.0) for j in range(rows.shape[1]))
+        columns = with_bulk(columns, [rows.detach().double().cpu().numpy()], rows.cpu())
         return cls((len(columns),), columns, tuple(column.name for column in columns))
 
+    @classmethod
+    def of_images(cls, images: Tensor) -> Self:
+        """Pixels run from 0 to 1, as 8-bit ones do after `flatten`, unless their spread or level says otherwise."""
+        sample = thin(images, 1000).double()
+        sample = sample[sample.isfinite()]
+        if images.dtype == torch.uint8 or len(sample) < 2 or not (spread := sample.std()) > 0:
+            return cls(tuple(images.shape[1:]))
+        is_usual = spread < 2 and sample.mean().abs() < 2 and sample.max() - sample.min() > 0.1
+        limits = (0.0, 1.0) if is_usual else (sample.min().item(), sample.max().item())
+        return cls(tuple(images.shape[1:]), pixel_range=limits)
+
     def flatten(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """(n, ...) -> (n, width) in the data's own units. A pixel's unit runs from 0 to 1."""
+        """(n, ...) -> (n, width) in the data's own units. 8-bit pixels are put between 0 and 1, if the model's are."""
         if prod(rows.shape[1:]) != self.width:
             raise InputError(f"The model takes rows of shape {self.shape}, not {tuple(rows.shape[1:])}.")
         flat = rows.reshape(len(rows), self.width).to(dtype)
-        return flat.div_(255) if rows.dtype == torch.uint8 and self.is_image else flat
+        return flat.div_(255) if rows.dtype == torch.uint8 and self.is_image and self.pixel_range == (0, 1) else flat
+
+    def is_wild(self, rows: Tensor) -> Tensor:
+        """For each cell of (n, width) rows."""
+        limits = [(column.robust.low, column.robust.high) for column in self.columns] or [(-inf, inf)]
+        low, high = rows.new_tensor(limits).T
+        return (rows < low) | (rows > high)
+
+    def is_of_same_data(self, other: Self) -> bool:
+        """Whether both came from the same rows. What older releases did not record does not count."""
+
+        def recorded(schema: Self) -> Self:
+            columns = tuple(replace(column, bulk=None) for column in schema.columns)
+            timing = schema.timing and replace(schema.timing, clock=Clock(slots=schema.timing.clock.slots), ends=())
+            return replace(schema, columns=columns, timing=timing, pixel_range=(0.0, 1.0))
+
+        return recorded(self) == recorded(other)
 
     def measured_on(self, sample: Tensor) -> tuple[Tensor, Tensor]:
         """The sample's `center_and_scale`. A column of which it has under two values keeps its own, from all rows."""
@@ -108,10 +164,20 @@ class Schema:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        timing = stored["timing"] and Timing(**stored["timing"] | {"clock": Clock(**stored["timing"]["clock"])})
-        columns = tuple(Column(**column) for column in stored["columns"])
-        fields: dict[str, Any] = {**stored, "columns": columns, "timing": timing}
-        return cls(**fields)
+        if (timing := stored["timing"]) is not None:
+            inputs = tuple(map(Column.from_dict, timing["inputs"]))
+            timing = Timing(**timing | {"clock": Clock(**timing["clock"]), "inputs": inputs})
+        return cls(**stored | {"columns": tuple(map(Column.from_dict, stored["columns"])), "timing": timing})
+
+
+def with_bulk(columns: tuple[Column, ...], blocks: list[np.ndarray], train: Tensor) -> tuple[Column, ...]:
+    """The columns, of which those with wild cells in any of the blocks get the bulk of their training cells."""
+    marked = list(columns)
+    for j, (low, high) in fences(blocks).items():
+        if not (column := columns[j]).categories:
+            center, scale = center_and_scale(train[:, j][(train[:, j] >= low) & (train[:, j] <= high)])
+            marked[j] = replace(column, bulk=Bulk(low, high, center.item(), scale.item() or column.scale))
+    return tuple(marked)
 
 
 def center_and_scale(rows: Tensor) -> tuple[Tensor, Tensor]:

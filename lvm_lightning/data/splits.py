@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -34,12 +34,20 @@ class Needs:
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
 
 
+class Extremes(NamedTuple):
+    """The least and the greatest cell of each column in a block, and their rows: both (2, columns)."""
+
+    cells: np.ndarray
+    rows: np.ndarray
+
+
 @runtime_checkable
 class Stream(Protocol):
     """Rows that stay on disk."""
 
     size: int
     missing: np.ndarray  # cells of each column
+    extremes: list[Extremes]
 
     def blocks(self, generator: torch.Generator | None = None) -> Iterator[Tensor]:
         """All rows: in order, or shuffled by `generator`."""
@@ -87,7 +95,8 @@ class Splits:
     source: str
     schema: Schema
     parts: dict[str, Part]  # "train", and "val" and "test" where there are any
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # how the data was understood
+    warnings: list[str] = field(default_factory=list)  # what may make the fit mislead
 
     @property
     def train(self) -> Part:

@@ -16,7 +16,7 @@ from lvm_lightning.data.columns import MAX_CATEGORIES
 from lvm_lightning.data.roles import Roles
 from lvm_lightning.data.rows import empty_rows, part_of, rows_for, set_aside_note
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import SAMPLE_ROWS, Division, Needs, Part
+from lvm_lightning.data.splits import SAMPLE_ROWS, Division, Extremes, Needs, Part
 from lvm_lightning.data.table import ReadOptions, Table, as_objects
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
@@ -87,6 +87,7 @@ class _Stream:
     part: str
     size: int = 0
     missing: np.ndarray = field(default_factory=lambda: np.zeros((), int))
+    extremes: list[Extremes] = field(default_factory=list)
 
     def blocks(self, generator: torch.Generator | None = None) -> Iterator[Tensor]:
         blocks = map(self._rows, self.file.blocks()) if generator is None else self._shuffled(generator)
@@ -140,6 +141,8 @@ def streamed_parts(
             drawn = np.flatnonzero(own)[one_in(step, int(own.sum()), stream.size).numpy()]
             samples[name].append(part_of(replace(values, frame=values.frame.take(drawn)), rows[drawn], schema, label))
             stream.size += int(own.sum())
+            if own.any():
+                stream.extremes.append(_extremes(rows if own.all() else rows[own], block.frame.index[own]))
             stream.missing = stream.missing + (
                 np.zeros(schema.width, int) if gaps is None else gaps[own].sum(0).numpy()
             )
@@ -148,6 +151,12 @@ def streamed_parts(
                 set_aside[name] = count + len(empty), first
     notes += [set_aside_note(schema, count, title or name, first) for name, (count, first) in set_aside.items()]
     return {name: _joined(samples[name], stream) for name, stream in streams.items()}
+
+
+def _extremes(rows: Tensor, index: pd.Index) -> Extremes:
+    cells = rows.numpy()
+    at = np.stack([(cells == end.reduce(cells)).argmax(0) for end in (np.fmin, np.fmax)])
+    return Extremes(np.take_along_axis(cells, at, 0), index.to_numpy()[at])
 
 
 def _joined(samples: list[Part], stream: _Stream) -> Part:

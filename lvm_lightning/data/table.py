@@ -92,8 +92,8 @@ def require_size(source: str, rows: int, columns: int) -> None:
         )
 
 
-def listed(names: list[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def listed(names: list[str], most: int = 12, separator: str = ", ") -> str:
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def as_objects(cells: pd.Series) -> pd.Series:

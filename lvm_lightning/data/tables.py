@@ -15,7 +15,8 @@ from lvm_lightning.data.columns import choose_columns, with_scaling
 from lvm_lightning.data.reading import read_cells
 from lvm_lightning.data.roles import Roles, id_notes, understand
 from lvm_lightning.data.rows import observed, part_of, rows_for
-from lvm_lightning.data.schema import Schema, Timing
+from lvm_lightning.data.schema import Schema, Timing, with_bulk
+from lvm_lightning.data.screening import cells_of, matrix_warnings, wild_cell_warnings
 from lvm_lightning.data.splits import Division, Needs, Part, Splits, divide
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
 from lvm_lightning.data.table import ColumnType, ReadOptions, Table
@@ -102,6 +103,8 @@ def table(
     if test_path:
         file = file_to_stream(Path(test_path).expanduser(), "auto" if stream else False, needs, options)
         splits.parts["test"] = _test_part(test_path, file, splits, options, label)
+        columns = with_bulk(splits.schema.columns, cells_of(splits.parts.values()), splits.train.rows)
+        splits.warnings.extend(wild_cell_warnings(test_path, columns, [splits.parts["test"]]))
     return splits
 
 
@@ -159,15 +162,19 @@ def split_rows(
     if needs.time:
         line = line or lay_out(Table(pd.DataFrame(index=range(len(whole)))), Timing())
         timing, parts = split_series(line, whole, val_fraction, test_fraction, notes)
-        return Splits(source, replace(with_scaling(schema, parts["train"]), timing=timing), parts, notes)
+        return _splits(source, replace(schema, timing=timing), parts, notes)
     # Rows without a value go after the division, which so does not depend on the columns that a model takes.
     index, held_out = divide(len(whole), needs, val_fraction, test_fraction, seed)
     parts = {name: observed(whole.take(rows), schema, name, notes) for name, rows in index.items()}
-    return _splits(source, schema, parts, notes + held_out)
+    splits = _splits(source, schema, parts, notes + held_out)
+    splits.warnings.extend(matrix_warnings(source, whole.rows))
+    return splits
 
 
 def _splits(source: str, schema: Schema, parts: dict[str, Part], notes: list[str]) -> Splits:
     if not len(parts["train"]):
         raise InputError(f"{source}: no training row has a value; lower val_fraction or test_fraction.")
     parts = {name: part for name, part in parts.items() if len(part)}
-    return Splits(source, with_scaling(schema, parts["train"]), parts, notes)
+    columns = with_bulk(with_scaling(schema, parts["train"]).columns, cells_of(parts.values()), parts["train"].rows)
+    warnings = wild_cell_warnings(source, columns, parts.values())
+    return Splits(source, replace(schema, columns=columns), parts, notes, warnings)

@@ -61,6 +61,10 @@ class Estimator(BaseEstimator):
         """The parameters that make `_module_class` choose this module's."""
         return {}
 
+    def _unused_parameter_notes(self) -> list[str]:
+        """For parameters that were set, and that only another of its modules takes."""
+        return []
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -94,6 +98,7 @@ class Estimator(BaseEstimator):
                 raise error.__context__ from None
             raise
         module._fitted_with |= choices
+        module.notes += self._unused_parameter_notes()
         self._adopt(module)
         for name, reason in module.schema.skipped.items():
             warnings.warn(f"The column {name!r} is not modelled: it is {reason}.", stacklevel=3)
@@ -119,6 +124,13 @@ class Estimator(BaseEstimator):
             splits = table_in_memory(data, needs, column_types or {}, val_fraction, targets)
         else:
             splits = split_images("X", Part(data), needs, val_fraction, None, 0)
+            if X.ndim == 3 and data.dtype != torch.uint8 and (data.shape[2] != data.shape[3] or data.min() < 0):
+                splits.warnings.append(
+                    f"X has shape {tuple(X.shape)}, and is taken for {len(X):,} grey pictures. If they are, give "
+                    "X[:, None] to say so. If they are sequences, give StateSpaceModel one long table with a group."
+                )
+            if column_types:
+                splits.warnings.append("column_types is not used: it applies only to a table, and X holds images.")
         return splits, {"val_fraction": val_fraction, "column_types": column_types}
 
     @classmethod

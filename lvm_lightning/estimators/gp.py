@@ -134,6 +134,7 @@ class BayesianLinearRegression(Regresses):
         intercept, self.coef_, self.coef_covariance_ = (part.cpu().numpy() for part in self.module_.coefficients())
         self.intercept_, self.coef_names_ = float(intercept), self.module_.features.names()
         self.weight_variance_ = module.fit_statistics["weight_variance"]
+        self.contrasts_ = self.module_.contrasts()
 
 
 class KNNClassifier(Classifies):

@@ -1,5 +1,6 @@
 """The linear family as estimators. docs/linear.md describes the options and the attributes."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from lvm_lightning import models
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.verbs import Embeds, Generates, Imputes
-from lvm_lightning.functional.factor_fit import parallel_analysis
+from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.training.base import LatentModule
 
 
@@ -43,6 +44,16 @@ class _ExactOrAmortized(_Linear, Generates):
 
     def _parameters_for(self, module: LatentModule) -> dict[str, Any]:
         return {"inference": "amortized" if isinstance(module, self._modules[1]) else "exact"}
+
+    def _unused_parameter_notes(self) -> list[str]:
+        exact = self.inference == "exact"
+        idle = ("encoder", "lr", "patience") if exact else ("max_iter", "tol")
+        defaults, other = inspect.signature(type(self)).parameters, "amortized" if exact else "exact"
+        return [
+            f"{name}={getattr(self, name)} is not used: it applies only to inference={other!r}."
+            for name in idle
+            if getattr(self, name) != defaults[name].default
+        ]
 
 
 class PCA(_Linear, Imputes):

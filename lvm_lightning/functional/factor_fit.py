@@ -1,32 +1,16 @@
-"""How many factors the data supports, and how well a factor model fits it."""
+"""How well a factor model fits the data."""
 
 import math
+from collections.abc import Iterator
 
 import scipy.stats
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.linalg import inverse_and_log_det
 
 _SINGULAR = 1e-11  # an eigenvalue of a correlation matrix that is rounding error
-
-
-def parallel_analysis(x: Tensor) -> tuple[int, Tensor, Tensor]:
-    """Horn's count, the correlation matrix's eigenvalues, and their 95% points for noise with the same gaps."""
-    gaps = x.isnan() | (x.nan_to_num(math.inf).amin(0) >= x.nan_to_num(-math.inf).amax(0))
-
-    def eigenvalues(cells: Tensor) -> Tensor:
-        cells = cells.masked_fill(gaps, math.nan)
-        cells = F.normalize((cells - cells.nanmean(0)).nan_to_num(), dim=0, eps=1e-300)
-        return torch.linalg.eigvalsh(cells.T @ cells if len(x) > x.shape[1] else cells @ cells.T).flip(0)
-
-    generator = torch.Generator().manual_seed(0)
-    draws = min(100, max(3, int(2e7 / x.numel())))  # the eigenvalues of a large table hardly vary
-    noise = [eigenvalues(torch.randn(x.shape, generator=generator).to(x)) for _ in range(draws)]
-    observed, chance = eigenvalues(x), torch.stack(noise).quantile(0.95, dim=0)
-    return int((observed > chance + 1e-9).cumprod(0).sum()), observed, chance
 
 
 def collinear_columns(covariance: Tensor) -> list[int]:
@@ -42,8 +26,17 @@ def collinear_columns(covariance: Tensor) -> list[int]:
 
 def saturated_log_likelihood(x: Tensor, mean: Tensor, covariance: Tensor) -> float | None:
     """The maximum over all Gaussians, a row, for rows with gaps: EM from the given start. None if it finds none."""
-    n, width = x.shape
-    gaps, last = x.isnan(), -math.inf
+    last = -math.inf
+    for value, _, _ in saturated_steps(x, mean, covariance):
+        if not value - last > 1e-9:
+            return value if abs(value - last) < 1e-7 else None
+        last = value
+    return None
+
+
+def saturated_steps(x: Tensor, mean: Tensor, covariance: Tensor) -> Iterator[tuple[float, Tensor, Tensor]]:
+    """The log-likelihood a row, mean and covariance at each of as many EM steps as are affordable."""
+    (n, width), gaps = x.shape, x.isnan()
     is_gap, place = gaps.to(x.dtype).topk(int(gaps.sum(1).max()), dim=1)  # each row's gaps, padded with other cells
     pair, both = place[:, :, None] * width + place[:, None], is_gap[:, :, None] * is_gap[:, None]
     for _ in range(min(500, int(1e9 / (n * (place.shape[1] ** 3 / 10 + width**2 / 20 + 1))))):
@@ -52,28 +45,28 @@ def saturated_log_likelihood(x: Tensor, mean: Tensor, covariance: Tensor) -> flo
         gap_cov, residual = gap_cov * both, (x - mean).nan_to_num()
         residual.scatter_add_(1, place, -(gap_cov @ (residual @ inverse).gather(1, place)[..., None])[..., 0])
         terms = ((residual @ inverse) * residual).sum() + n * log_det + gap_log_det.sum() + (~gaps).sum() * LOG_2PI
-        value = -0.5 * float(terms) / n
-        if not value - last > 1e-9:
-            return value if abs(value - last) < 1e-7 else None
+        if not terms.isfinite():
+            return
+        yield -0.5 * float(terms) / n, mean, covariance
         spread = x.new_zeros(width**2).index_add_(0, pair.flatten(), gap_cov.flatten()).view(width, width)
-        last, mean, covariance = value, mean + residual.mean(0), residual.T.cov(correction=0) + spread / n
-    return None
+        mean, covariance = mean + residual.mean(0), residual.T.cov(correction=0) + spread / n
 
 
-def degrees_of_freedom(width: int, factors: int) -> int:
-    return ((width - factors) ** 2 - width - factors) // 2
+def degrees_of_freedom(width: int, factors: int, unseen_pairs: int = 0) -> int:
+    """A pair of columns that are never observed together has no covariance to be fitted."""
+    return ((width - factors) ** 2 - width - factors) // 2 - unseen_pairs
 
 
 def fit_indices(
-    n: int, width: int, factors: int, fitted: float, saturated: float, unrelated: float
+    n: int, width: int, factors: int, unseen_pairs: int, fitted: float, saturated: float, unrelated: float
 ) -> dict[str, float]:
     """From the log-likelihoods a row of the model, of any Gaussian, and of independent columns."""
 
     def chi_square(log_likelihood: float, k: int) -> float:  # with Bartlett's correction
         return max(0.0, 2 * (saturated - log_likelihood)) * (n - 1 - (2 * width + 5) / 6 - 2 * k / 3)
 
-    dof, statistic = degrees_of_freedom(width, factors), chi_square(fitted, factors)
-    baseline = chi_square(unrelated, 0) / degrees_of_freedom(width, 0)
+    dof, statistic = degrees_of_freedom(width, factors, unseen_pairs), chi_square(fitted, factors)
+    baseline = chi_square(unrelated, 0) / degrees_of_freedom(width, 0, unseen_pairs)
     return {
         "chi_square": statistic,
         "p_value": float(scipy.stats.chi2.sf(statistic, dof)),

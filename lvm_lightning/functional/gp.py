@@ -85,6 +85,8 @@ class Solved:
     beta: Tensor  # the mean's coefficients, by generalized least squares
     alpha: Tensor  # C^-1 (y - H beta)
     log_evidence: Tensor
+    whitened_basis: Tensor  # L^-1 H
+    beta_root: Tensor  # R R' = (H' C^-1 H)^-1, the covariance of beta under a flat prior
 
 
 def solve(matrix: Tensor, y: Tensor, basis: Tensor) -> Solved | None:
@@ -93,10 +95,12 @@ def solve(matrix: Tensor, y: Tensor, basis: Tensor) -> Solved | None:
         return None
     whitened = linalg.solve_lower(root, torch.column_stack([basis, y]))
     design, target = whitened[:, :-1], whitened[:, -1]
-    beta = torch.linalg.pinv(design, rtol=1e-10) @ target
+    inverse = torch.linalg.pinv(design, rtol=1e-10)
+    beta = inverse @ target
     residual = target - design @ beta
     log_evidence = -0.5 * (residual @ residual + linalg.log_det_of_root(root) + len(y) * math.log(2 * math.pi))
-    return Solved(root, beta, linalg.solve_lower(root, residual[:, None], transposed=True)[:, 0], log_evidence)
+    alpha = linalg.solve_lower(root, residual[:, None], transposed=True)[:, 0]
+    return Solved(root, beta, alpha, log_evidence, design, torch.linalg.qr(inverse.T).R.T)
 
 
 def solve_with_jitter(build: Callable[[], Tensor], y: Tensor, basis: Tensor) -> tuple[Solved, float]:
@@ -122,7 +126,21 @@ def log_evidence(y: Tensor, basis: Tensor) -> OfMatrix:
     return function
 
 
+def mean_effect(solved: Solved, basis: Tensor, whitened_cross: Tensor) -> Tensor:
+    """E such that E E' is what not knowing beta adds to the function's covariance at new rows.
+
+    `basis` is their H, (rows, coefficients), and `whitened_cross` is L^-1 k, (training rows, rows).
+    """
+    return (basis - whitened_cross.T @ solved.whitened_basis) @ solved.beta_root
+
+
 def leave_one_out(solved: Solved, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and variance of each target given the others, with the hyperparameters and beta held."""
-    precision = linalg.cholesky_inverse_(solved.root.clone()).diagonal()
-    return y - solved.alpha / precision, 1 / precision
+    """The mean and variance of each target given the others, with the hyperparameters held and beta fitted anew.
+
+    A row that alone decides one of beta's coefficients has no such prediction, and gets the prior's.
+    """
+    given_beta = linalg.cholesky_inverse_(solved.root.clone()).diagonal()
+    through_beta = linalg.solve_lower(solved.root, solved.whitened_basis @ solved.beta_root, transposed=True)
+    precision = given_beta - through_beta.square().sum(1)
+    is_known = precision > 1e-9 * given_beta
+    return (y - solved.alpha / precision).where(is_known, 0), (1 / precision).where(is_known, solved.root.norm(dim=1) ** 2)

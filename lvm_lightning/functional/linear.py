@@ -21,6 +21,18 @@ class Parameters(NamedTuple):
     noise: Tensor  # (d,) variances
     weight_cov: Tensor | None = None  # of each row of an uncertain W: (d, k, k), or (1, k, k) for all
 
+    def covariance(self) -> Tensor:
+        return self.weight @ self.weight.T + self.noise.diag()
+
+    def as_vector(self) -> Tensor:
+        """The coordinates in which EM is accelerated."""
+        return torch.column_stack([self.mean, 0.5 * self.noise.log(), self.weight]).flatten()
+
+    @classmethod
+    def of_vector(cls, vector: Tensor, width: int, floor: float) -> "Parameters":
+        mean, log_std, weight = vector.view(width, -1).tensor_split([1, 2], dim=1)
+        return cls(mean[:, 0], weight, torch.exp(2 * log_std[:, 0]).clamp(min=floor))
+
 
 class Posterior(NamedTuple):
     """p(z | a row's observed cells). Complete rows share one covariance."""

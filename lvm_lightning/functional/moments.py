@@ -63,6 +63,11 @@ class Covariance:
         if not self._blocks:
             self.matrix = (moments.products / torch.outer(self.rows * unit, unit)).addr_(self.mean, -self.mean)
 
+    @classmethod
+    def given(cls, mean: Tensor, matrix: Tensor) -> Self:
+        ones, products = torch.ones_like(mean), matrix.addr(mean, mean)
+        return cls(Moments(1, ones, mean, products.diagonal(), products, []), 0 * ones, ones)
+
     def _centred(self) -> Iterator[Tensor]:
         for block in self._blocks:
             for part in block.split(max(1, 2**20 // len(self.mean))):

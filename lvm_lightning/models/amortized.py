@@ -8,9 +8,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.splits import Needs, Part
 from lvm_lightning.functional.densities import kl_to_standard_normal, normal_log_prob
-from lvm_lightning.functional.linear import Parameters
+from lvm_lightning.functional.factor_search import best_for_rows
+from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.models.factor_analysis import FactorModel, Rotation
 from lvm_lightning.models.linear import LinearVerbs
 from lvm_lightning.nn import networks
@@ -157,3 +158,20 @@ class AmortizedFactorAnalysisModule(FactorModel, _Amortized):
     ) -> None:
         super().__init__(lr, patience, cuda_graph)
         self.save_hyperparameters(logger=False)
+
+    def _review(self, train: Part) -> None:
+        """Gradient steps follow one start, and crawl where a uniqueness runs to 0, so the exact search checks them."""
+        super()._review(train)
+        if not self.converged:
+            return
+        rows, fitted = self.gaussian.standardize(self._sample_of(train.rows)), self.gaussian.get()
+        best, own = (
+            float(Expected.of_rows(rows, model).log_likelihood) / len(rows)
+            for model in (best_for_rows(rows, fitted, self._noise_floor), fitted)
+        )
+        overfit = 0 if len(rows) == train.size else (fitted.weight.numel() + 2 * self.schema.width) / len(rows)
+        if best - own > 0.01 + overfit:
+            self.notes.append(
+                f"The training stopped {best - own:.3f} nats a row below the best solution that a search finds, so "
+                "its loadings may mislead; use model=fa, or inference='exact'."
+            )

@@ -41,7 +41,7 @@ class AutoencoderModule(GradientModule):
 
     def _initialize(self, rows: Tensor) -> None:
         self.likelihood.check(rows)
-        observed = self.likelihood.observe(rows, self.dtype)
+        observed = self.likelihood.learned_from(self.likelihood.observe(rows, self.dtype))
         features = self.likelihood.features(observed)
         networks.start_at_data(self.encoder, self.decoder, features.mean(0), self.likelihood.initialize(observed))
         self.prior.initialize(features)
@@ -70,7 +70,7 @@ class AutoencoderModule(GradientModule):
     # Training
 
     def _objective(self, x: Tensor) -> dict[str, Tensor]:
-        observed = self.likelihood.observe(x, self.dtype)
+        observed = self.likelihood.learned_from(self.likelihood.observe(x, self.dtype))
         mean, log_var, practice = self._encode_and_practise(observed)
         if self.training:
             noise = torch.randn(self.importance_samples, *mean.shape, dtype=mean.dtype, device=mean.device)
@@ -227,6 +227,8 @@ class AutoencoderModule(GradientModule):
 
     @torch.no_grad()
     def _review(self, train: Part) -> None:
+        if any(column.bulk for column in self.schema.columns):
+            self.notes.append("The networks take the wild cells for missing. A row's score still counts them.")
         if floored := self.likelihood.at_floor(self._decode(self.embed(train.rows[:256])[0])):
             self.notes.append(f"The noise's standard deviation is at its floor for {', '.join(floored)}.")
 

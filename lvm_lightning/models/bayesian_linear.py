@@ -1,27 +1,27 @@
 """Bayesian linear regression, in weight space."""
 
 import math
+from dataclasses import replace
 from typing import Annotated
 
+import pandas as pd
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.functional.lbfgs import maximize
+from lvm_lightning.functional.lbfgs import Maximum, maximize
 from lvm_lightning.functional.moments import Moments
+from lvm_lightning.functional.ridge import FLOOR, Ridge
 from lvm_lightning.models.supervised import Regressor
 from lvm_lightning.nn.features import MOST_FEATURES, FeatureKind, Features
 from lvm_lightning.training.em import EMModule
 
-_FLOOR = 1e-12  # of either variance, over the target's
-
 
 class BayesianLinearModule(Regressor, EMModule):
-    """y = b + w' (phi(x) - its mean) + noise, w ~ N(0, weight_variance I), with b the targets' mean.
+    """y = b + w' (phi(x) - its mean) + noise, w ~ N(0, weight_variance I), with a flat prior on b.
 
-    One pass gathers the products of the features, at O(n m^2). The variances that are not given then maximize the
-    evidence.
+    One pass gathers the products of the features, at O(n m^2). The variances that are not given are integrated over.
     """
 
     name = "bayesian_linear"
@@ -30,7 +30,8 @@ class BayesianLinearModule(Regressor, EMModule):
 
     center: Tensor  # of the features and, last, of the target
     weight: Tensor
-    weight_root: Tensor  # R R' is the weights' posterior covariance
+    center_variance: Tensor  # of the function at the features' mean
+    weight_root: Tensor  # R R' is the weights' covariance; the first m columns give it for known variances
 
     @checked
     def __init__(
@@ -52,6 +53,7 @@ class BayesianLinearModule(Regressor, EMModule):
         self.features = Features(self.schema, self.hparams["features"], self.hparams["degree"])
         for name in ("center", "weight", "weight_root"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("center_variance", torch.zeros((), dtype=torch.float64))
 
     def _initialize(self, rows: Tensor) -> None:
         if self.features.kind == "radial":
@@ -72,57 +74,56 @@ class BayesianLinearModule(Regressor, EMModule):
 
     def m_step(self, statistics: Moments) -> None:
         n, shift, unit = statistics.rows, statistics.total / statistics.rows, self.schema.columns[-1].scale
-        scatter = statistics.products - n * torch.outer(shift, shift)
-        spectrum, axes = torch.linalg.eigh(scatter[:-1, :-1])
-        spectrum = spectrum.where(spectrum > 1e-14 * spectrum[-1], 0)
-        fitted, total = (spectrum > 0) * (axes.T @ scatter[:-1, -1]) / unit, scatter[-1, -1] / unit**2
-        along = fitted.square() / spectrum.where(spectrum > 0, 1)  # the target's square along each axis
-        left = (total - along.sum()).clamp(min=0)
+        ridge = Ridge.of(statistics.products - n * torch.outer(shift, shift), n, unit)
+        starts = {"weight_variance": ridge.natural_variance, "noise_variance": 0.5}
+        held = [self.hparams[name] / unit**2 if self.hparams[name] else None for name in starts]
+        if n == 1:  # one row says nothing about either
+            held = [given or start for given, start in zip(held, starts.values(), strict=True)]
+        posterior = ridge.posterior(*held)
+        self.center, self.weight = self.center + shift, unit * ridge.axes @ posterior.mean
+        self.weight_root = unit * torch.cat([ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between], 1)
+        self.center_variance.fill_(posterior.noise_variance * unit**2 / n)
+        highest = self._highest_evidence(ridge, held, list(starts.values()), unit)
+        self.fit_statistics = {
+            "log_marginal_likelihood": n * highest.value,
+            "weight_variance": posterior.weight_variance * unit**2,
+            "noise_variance": posterior.noise_variance * unit**2,
+        }
+        if self.hparams["noise_variance"] is None and posterior.noise_variance < 10 * FLOOR:
+            self.notes.append("The features explain the target exactly, so the noise variance is at its floor.")
+        self._state["done"], self.converged = True, highest.converged
+
+    def _highest_evidence(self, ridge: Ridge, held: list[float | None], starts: list[float], unit: float) -> Maximum:
+        """A row, over the variances that are not held: the figure that a Gaussian process reports, too."""
 
         def evidence(logs: Tensor) -> Tensor:
-            prior, noise = logs.exp()
-            spread = prior * spectrum + noise
-            log_det = spread.log().sum() + (n - len(spectrum)) * noise.log()
-            return -0.5 * ((along / spread).sum() + left / noise + log_det) / n - 0.5 * math.log(2 * math.pi)
+            return ridge.log_evidence((logs[0] - logs[1]).exp(), logs[1].exp()) / ridge.rows
 
-        start, bounds = self._search_box(n / float(spectrum.sum() or n), unit, searched=n > 1)
-        found = maximize(
-            evidence, start, bounds, self.max_iter, self.tol, lambda v: self._log_iteration(v - math.log(unit))
-        )
-        prior, noise = found.point.exp().tolist()
-        variances = 1 / (1 / prior + spectrum / noise)
-        self.center, self.weight = self.center + shift, unit * axes @ (variances * fitted / noise)
-        self.weight_root = (unit * axes * variances.sqrt()).contiguous()
-        self.fit_statistics = {
-            "log_marginal_likelihood": n * (evidence(found.point).item() - math.log(unit)),
-            "weight_variance": prior * unit**2,
-            "noise_variance": noise * unit**2,
-        }
-        if self.hparams["noise_variance"] is None and noise < 2 * _FLOOR:
-            self.notes.append("The features explain the target exactly, so the noise variance is at its floor.")
-        self._state["done"], self.converged = True, found.converged
-
-    def _search_box(self, prior: float, unit: float, searched: bool) -> tuple[Tensor, Tensor]:
-        """For the logarithms of the two variances, over the target's. A given one has no room."""
-        box = []
-        for name, start in {"weight_variance": prior, "noise_variance": 0.5}.items():
-            held = self.hparams[name] / unit**2 if self.hparams[name] else None if searched else start
-            box.append([held] * 3 if held else [start, _FLOOR * min(1, prior), 1e12])
+        lowest, offset = FLOOR * min(1, starts[0]), math.log(unit)
+        box = [[given] * 3 if given else [start, lowest, 1e12] for given, start in zip(held, starts, strict=True)]
         logs = self.weight.new_tensor(box).log().T
-        return logs[0], logs[1:]
+        found = maximize(evidence, logs[0], logs[1:], self.max_iter, self.tol, lambda v: self._log_iteration(v - offset))
+        return replace(found, value=evidence(found.point).item() - offset)
+
+    def _idle_options(self) -> dict[str, str]:
+        belongs = {"degree": "polynomial", "centers": "radial", "width": "radial"}
+        return {name: f"to features={kind}" for name, kind in belongs.items() if kind != self.features.kind}
 
     def predict(self, x: Tensor, noise: bool = True) -> tuple[Tensor, Tensor]:
         means, variances = [], []
         for part in x.split(8192):
             phi = self.features(part) - self.center[:-1]
             means.append(self.center[-1] + phi @ self.weight)
-            variances.append((phi @ self.weight_root).square().sum(1))
+            variances.append((phi @ self.weight_root).square().sum(1) + self.center_variance)
         return torch.cat(means), (torch.cat(variances) + noise * self.fit_statistics["noise_variance"]).sqrt()
 
     def _leave_one_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        mean, std = self.predict(rows[:, :-1], noise=False)
-        y, noise = rows[:, -1].to(mean), self.fit_statistics["noise_variance"]
-        kept = (1 - std.square() / noise).clamp(min=1e-15)  # one less the leverage
+        """At the variances' posterior from all rows."""
+        mean, noise = self.predict(rows[:, :-1])[0], self.fit_statistics["noise_variance"]
+        given_variances = self.weight_root[:, : len(self.weight)]
+        parts = (self.features(part) - self.center[:-1] for part in rows[:, :-1].split(8192))
+        leverage = (torch.cat([(phi @ given_variances).square().sum(1) for phi in parts]) + self.center_variance) / noise
+        y, kept = rows[:, -1].to(mean), (1 - leverage).clamp(min=1e-15)
         return y - (y - mean) / kept, (noise / kept).sqrt()
 
     def coefficients(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -135,3 +136,16 @@ class BayesianLinearModule(Regressor, EMModule):
         unit = unit * inputs.step()  # a category's weight is what being in it adds
         root = unit[:, None] * self.weight_root
         return intercept, unit * self.weight, root @ root.T
+
+    def contrasts(self) -> pd.DataFrame:
+        """For linear features, each category's difference from its input's first, with the standard deviation."""
+        _, weight, covariance = (part.cpu().numpy() for part in self.coefficients())
+        inputs, lines = self.features.inputs, []
+        for j, column in enumerate(inputs.columns if self.features.kind == "linear" else ()):
+            first, *others = (inputs.owner == j).nonzero()[:, 0].tolist()
+            if column.kind == "binary":  # one coordinate, which runs from the first category to the second
+                lines.append((column.name, *column.categories[::-1], weight[first], covariance[first, first] ** 0.5))
+            for k, level in zip(others, column.categories[1:], strict=False):
+                variance = covariance[k, k] + covariance[first, first] - 2 * covariance[k, first]
+                lines.append((column.name, level, column.categories[0], weight[k] - weight[first], variance**0.5))
+        return pd.DataFrame(lines, columns=["input", "level", "reference", "difference", "sd"])

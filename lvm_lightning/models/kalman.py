@@ -11,7 +11,7 @@ from lvm_lightning.data.sequences import Sequences
 from lvm_lightning.data.splits import Needs
 from lvm_lightning.data.table import listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.factor_fit import parallel_analysis
+from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.kalman import inference, starts
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior, System
 from lvm_lightning.functional.kalman.learning import Freedom

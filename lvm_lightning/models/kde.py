@@ -50,7 +50,9 @@ class KDEModule(WholeDataModule):
         kinds = rows.nan_to_num(math.inf).unique(dim=0, return_inverse=True)[1]
         if not kinds.any():
             raise InputError("All rows are the same, so there is no spread to estimate; one row (1 sample) is too few.")
-        judged = thin(torch.arange(n, device=rows.device), _JUDGED_ROWS)
+        # Only a kernel as wide as its distance would reach a wild cell, so its row has no say.
+        is_wild = self.schema.is_wild(rows).any(1)
+        judged = thin((is_wild.all() | ~is_wild).nonzero()[:, 0], _JUDGED_ROWS)
 
         def left_out(log_width: float) -> float:
             total, blocks = rows.new_zeros(()), self._log_kernels(self.points[judged], math.exp(log_width))

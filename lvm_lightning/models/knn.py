@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.neighbours import nearest
 from lvm_lightning.models.supervised import Classifier, class_scores
 from lvm_lightning.nn.inputs import Inputs
@@ -50,8 +51,10 @@ class KNNModule(Classifier, WholeDataModule):
             raise InputError(f"k={k} is more than the {n:,} training rows; lower it.")
         rows = rows[torch.randperm(n, generator=torch.Generator().manual_seed(0))]  # ties must not follow a sorted file
         self.x, self.y = self.inputs.standardized(self._inputs_of(rows)), rows[:, -1].long()
-        truth = self.y[:_JUDGED_ROWS]
-        labels = self.y[nearest(self.x[:_JUDGED_ROWS], self.x, min(k or _MOST_NEIGHBOURS, n - 1), leave_out=True)]
+        kept = distinct_rows(self.x, rows[:, -1])[0]  # beside its own copy, a row would always favour k = 1
+        x, y = self.x[kept], self.y[kept]
+        truth = y[:_JUDGED_ROWS]
+        labels = y[nearest(x[:_JUDGED_ROWS], x, min(k or _MOST_NEIGHBOURS, len(x) - 1), leave_out=True)]
         choices = [k] if k else range(1, labels.shape[1] + 1)
         scores = {k: means_of(class_scores(self._vote(labels[:, :k]), truth)) for k in choices}
         best = max(scores, key=lambda k: (scores[k]["accuracy"], scores[k]["log_likelihood"]))

@@ -7,9 +7,9 @@ from lvm_lightning.data.schema import center_and_scale
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import linear
 from lvm_lightning.functional.anderson import Anderson
-from lvm_lightning.functional.factor_fit import parallel_analysis
 from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance, Moments, is_wide
+from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.training.base import LatentModule
@@ -147,18 +147,13 @@ class LinearEM(LinearModel, EMModule):
         """Where the next E-step is taken. The module itself keeps the last plain update, which is always good."""
         if "trial" not in self._state:
             return self.gaussian.get()
-        mean, log_std, weight = self._state["trial"].view(self.schema.width, -1).tensor_split([1, 2], dim=1)
-        return Parameters(mean[:, 0], weight, torch.exp(2 * log_std[:, 0]).clamp(min=self._noise_floor))
+        return Parameters.of_vector(self._state["trial"], self.schema.width, self._noise_floor)
 
     def _update(self, expected: Expected) -> None:
         accelerator = Anderson(**self._state.get("accelerator", {}))
         if accelerator.accepts(float(expected.log_likelihood) / expected.rows):
             before, after = self._trial(), linear.maximize(expected, self._isotropic, self._noise_floor)
-            accelerator.add(_as_vector(before), _as_vector(after))
+            accelerator.add(before.as_vector(), after.as_vector())
             self.gaussian.set(after)
         self._state |= {"accelerator": vars(accelerator), "trial": accelerator.proposal()}
         self._iterated(accelerator.bound - self._state["jacobian"])
-
-
-def _as_vector(model: Parameters) -> Tensor:
-    return torch.column_stack([model.mean, 0.5 * model.noise.log(), model.weight]).flatten()

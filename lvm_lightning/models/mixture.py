@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.splits import Part
+from lvm_lightning.data.table import listed
 from lvm_lightning.functional import threads
 from lvm_lightning.functional.memory import require_matrices
 from lvm_lightning.functional.mixture import moves, predictive
@@ -18,6 +19,7 @@ from lvm_lightning.functional.mixture.components import VARIANCE_RANGE, Componen
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
 from lvm_lightning.functional.mixture.search import Search, Setting
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.nn.standardizer import Standardizer
 from lvm_lightning.training.em import EMModule
@@ -171,6 +173,36 @@ class MixtureModule(EMModule):
                 "prior_variance is at its floor and the likelihood depends on it."
             )
 
+    def _review(self, train: Part) -> None:
+        sizes = self.count.sort(descending=True).values[: self.n_clusters]
+        if len(sizes) > 1 and (lone := (sizes < 1.5).nonzero()[:, 0].tolist()):
+            self._note_outliers(train, lone)
+        if len(sizes) > 1 and not self.schema.is_image:
+            self._note_ruling_columns(thin(train.rows, 2000))
+
+    def _note_outliers(self, train: Part, lone: list[int]) -> None:
+        chances, places = self.cluster_probabilities(train.rows)[:, lone].max(0)
+        index = range(1, len(train) + 1) if train.keys is None else train.keys.index
+        found = zip(lone, chances.tolist(), places.tolist(), strict=True)
+        named = [f"cluster {k}" + f" (row {index[place]})" * (chance > 0.5) for k, chance, place in found]
+        self.notes.append(
+            f"A cluster of one row is an outlier, not a group: {listed(named)}. The other rows form "
+            f"{self.n_clusters - len(lone)} cluster(s)."
+        )
+
+    def _note_ruling_columns(self, rows: Tensor) -> None:
+        """A cluster that sits on one value of a column has a density without bound, which outweighs the others."""
+        labels = self.cluster_probabilities(rows).argmax(1).cpu()
+        on_one_value = torch.zeros(self.schema.width)
+        for own in (rows[labels == k] for k in (labels.bincount() >= 5).nonzero()[:, 0]):
+            is_flat = (own == own.nanmedian(0).values).sum(0) >= 0.97 * (~own.isnan()).sum(0).clamp(min=1)
+            on_one_value += is_flat * len(own) / len(rows)
+        if ruling := [repr(self.schema.columns[j].name) for j in (on_one_value > 0.25).nonzero()[:, 0].tolist()]:
+            self.notes.append(
+                f"The clusters follow single values of {listed(ruling)}, as they do when a column has few distinct "
+                "values, and may say little about the other columns. Leave it out, or give it as data.label."
+            )
+
     # The fitted model. Its clusters come in order of size.
 
     @property
@@ -255,6 +287,9 @@ class DPMixtureModule(MixtureModule):
         super().__init__(max_iter, tol)
         self.save_hyperparameters(logger=False)
         self._configure(Sticks(alpha, alpha_shape, alpha_rate))
+
+    def _idle_options(self) -> dict[str, str]:
+        return dict.fromkeys(("alpha_shape", "alpha_rate") if self.hparams["alpha"] else (), "where alpha is learned")
 
     def _finish(self) -> None:
         super()._finish()

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.splits import Needs, Part
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.densities import normal_log_prob
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.tally import means_of, prefixed
@@ -35,6 +36,15 @@ class Supervised(LatentModule):
 
     def _inputs_of(self, rows: Tensor) -> Tensor:
         return rows[:, : len(self.schema.inputs.columns)]
+
+    def _review(self, train: Part) -> None:
+        rows = train.rows[:5000]  # the first, as sorting many rows would take longer than a linear fit
+        copies = len(rows) - len(distinct_rows(self._inputs_of(rows), rows[:, -1])[0])
+        if copies > 0.05 * len(rows):
+            self.notes.append(
+                f"{copies / len(rows):.0%} of the rows are exact copies of others, inputs and target. Each repeated "
+                "row counts as new evidence; if they are not separate measurements, remove them."
+            )
 
 
 class Regressor(Supervised):

@@ -88,7 +88,8 @@ class VAEModule(AutoencoderModule):
         elif choice == "auto" and schema.is_image and schema.width >= _PIXELS_TO_BINARIZE:
             choice = "bernoulli"
         if choice in ("auto", "gaussian"):
-            return Gaussian(schema, shared) if schema.is_image else Columns(schema, shared)
+            # A user's own networks are written for the data's own units.
+            return Gaussian(schema, shared, not self._own_parts) if schema.is_image else Columns(schema, shared)
         if other := [column.name for column in schema.columns if column.kind != "real" and column.categories != (0, 1)]:
             raise InputError(f"likelihood={choice} cannot model the column {other[0]!r}; use likelihood=auto.")
         return Bernoulli(schema) if choice == "bernoulli" else Discretized(schema)
@@ -110,6 +111,14 @@ class VAEModule(AutoencoderModule):
             networks.mlp_encoder(shape, widths, 2 * latent, activation),
             networks.mlp([latent, *reversed(widths), self.likelihood.n_outputs], activation),
         )
+
+    def _idle_options(self) -> dict[str, str]:
+        idle = {"prior_components": "to prior=mixture or vamp"} if self.hparams["prior"] == "standard" else {}
+        if not isinstance(self.likelihood, Gaussian | Columns):
+            idle["variance"] = "to a Gaussian likelihood"
+        if len(self._own_parts) == 2:
+            idle |= dict.fromkeys(("network", "hidden", "activation"), "without your own encoder and decoder")
+        return idle
 
     def _auto_patience(self) -> int:
         """An image's many pixels make its score steady enough to judge sooner."""

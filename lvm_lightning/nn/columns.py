@@ -24,7 +24,7 @@ class _Block(nn.Module):
         self.register_buffer("positions", torch.tensor(positions), persistent=False)
         for name in ("center", "scale"):
             # Kept as bits, because module.float() would round a centre such as 1.7e9 by whole units.
-            values = torch.tensor([getattr(column, name) for column in self.columns], dtype=torch.float64)
+            values = torch.tensor([getattr(column.robust, name) for column in self.columns], dtype=torch.float64)
             self.register_buffer(f"_{name}_bits", values.view(torch.int64), persistent=False)
 
     def units(self) -> tuple[Tensor, Tensor]:
@@ -163,6 +163,7 @@ class Columns(Likelihood):
 
     restore: Tensor
     feature_column: Tensor
+    fences: Tensor  # (2, columns), as observed values
 
     def __init__(self, schema: Schema, shared: bool) -> None:
         super().__init__(schema)
@@ -178,6 +179,9 @@ class Columns(Likelihood):
         self.register_buffer("feature_column", torch.arange(schema.width).repeat_interleave(sizes), persistent=False)
         self.n_outputs = sum(block.n_outputs for block in self.blocks)
         self.input_shape = (len(self.feature_column) + schema.width,)
+        self._has_wild_cells = any(column.bulk for column in schema.columns)
+        limits = torch.tensor([(column.robust.low, column.robust.high) for column in schema.columns], dtype=torch.float64)
+        self.register_buffer("fences", self.observe(limits.T, torch.float32), persistent=False)
 
     def _cells(self, observed: Tensor) -> zip:
         return zip(self.blocks, observed.split([len(block.columns) for block in self.blocks], -1), strict=True)
@@ -196,8 +200,15 @@ class Columns(Likelihood):
         x = self.schema.flatten(x, torch.float64)
         return torch.cat([block.observe(x[:, block.positions]) for block in self.blocks], 1).to(dtype)
 
+    def learned_from(self, observed: Tensor) -> Tensor:
+        """Wild cells become gaps, since the gradient of one would drown that of all others."""
+        if not self._has_wild_cells:
+            return observed
+        return observed.masked_fill((observed < self.fences[0]) | (observed > self.fences[1]), math.nan)
+
     def features(self, observed: Tensor) -> Tensor:
         """The cells, with 0 in the gaps, then a flag for each gap."""
+        observed = self.learned_from(observed)
         gaps = observed.isnan()
         values = torch.cat([block.features(cells) for block, cells in self._cells(observed.nan_to_num())], 1)
         return torch.cat([values.masked_fill(gaps[:, self.feature_column], 0), gaps.to(values.dtype)], 1)

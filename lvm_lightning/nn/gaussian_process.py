@@ -1,5 +1,6 @@
 """A Gaussian process with its training rows: the evidence for any hyperparameters, and the posterior for its own."""
 
+import math
 from functools import cached_property
 from typing import Any, Literal
 
@@ -36,6 +37,9 @@ class GaussianProcess(nn.Module):
         """log p(y | x, theta) of the training rows, or of some of them."""
         raise NotImplementedError
 
+    def log_evidence_without_kernel(self) -> float:
+        raise NotImplementedError
+
     def set_theta(self, theta: Tensor) -> None:
         self.hyperparameters.theta = theta.detach()
         _forget(self)
@@ -62,6 +66,7 @@ class Regression(GaussianProcess):
     """y = mean(x) + f(x) + noise, in the target's own units."""
 
     known_noise: Tensor  # variances
+    kept_row: Tensor  # for each training row, its place in x, which it shares with its copies
 
     def __init__(self, schema: Schema, kernel: Term | Combination, ard: bool, mean: Mean, noise: Given | None) -> None:
         target = schema.columns[-1]
@@ -69,8 +74,10 @@ class Regression(GaussianProcess):
         self.mean, self.offset, self.unit = mean, 0.0 if mean == "zero" else target.center, target.scale
         self.noise = self.hyperparameters.add("noise", "noise_variance", noise, [0.1 * target.scale**2])
         self.register_buffer("known_noise", torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("kept_row", torch.zeros(0, dtype=torch.int64))
 
     def observe(self, x: Tensor, y: Tensor, noise_std: Tensor | None = None) -> None:
+        self.kept_row = torch.arange(len(y), device=y.device)
         self.x, self.y = self.inputs(x), y - self.offset
         self.known_noise = torch.zeros_like(y) if noise_std is None else noise_std.square()
         _forget(self)
@@ -108,14 +115,21 @@ class Regression(GaussianProcess):
     def _prior_mean(self, x: Tensor) -> Tensor:
         return self.offset + self._basis(x) @ self.posterior[0].beta
 
-    def marginals(self, x: Tensor, with_variance: bool = True) -> tuple[Tensor, Tensor]:
-        """The function's mean k' C^-1 y and variance k(x, x) - k' C^-1 k at each row."""
+    def marginals(self, x: Tensor, with_variance: bool = True, held_mean: bool = False) -> tuple[Tensor, Tensor]:
+        """The function's mean k' C^-1 y and variance k(x, x) - k' C^-1 k at each row.
+
+        The uncertainty of the mean's coefficients adds to that variance, unless they are `held_mean`.
+        """
         solved, values, means, variances = self.posterior[0], self.hyperparameters(), [], []
         for part in self._chunks(x):
-            cross = self.covariance.between(values, part, self.x)
+            cross, variance = self.covariance.between(values, part, self.x), self.covariance.diagonal(values, part)
             means.append(self._prior_mean(part) + cross @ solved.alpha)
-            explained = linalg.solve_lower(solved.root, cross.T).square().sum(0) if with_variance else 0
-            variances.append((self.covariance.diagonal(values, part) - explained).clamp(min=0))
+            if with_variance:
+                half = linalg.solve_lower(solved.root, cross.T)
+                variance = (variance - half.square().sum(0)).clamp(min=0)
+                if not held_mean:
+                    variance += gp.mean_effect(solved, self._basis(part), half).square().sum(1)
+            variances.append(variance)
         return torch.cat(means), torch.cat(variances)
 
     def joint(self, x: Tensor, prior: bool = False) -> tuple[Tensor, Tensor]:
@@ -128,11 +142,18 @@ class Regression(GaussianProcess):
         half = linalg.solve_lower(solved.root, cross.T)
         covariance -= half.T @ half
         covariance.diagonal().clamp_(min=0)
-        return mean + cross @ solved.alpha, covariance
+        effect = gp.mean_effect(solved, self._basis(points), half)
+        return mean + cross @ solved.alpha, covariance.addmm_(effect, effect.T)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         mean, variance = gp.leave_one_out(self.posterior[0], self.y)
-        return self.offset + mean, variance
+        return self.offset + mean[self.kept_row], variance[self.kept_row]
+
+    def log_evidence_without_kernel(self) -> float:
+        """That of the mean and independent noise."""
+        basis = self._basis(self.x)
+        left = self.y - basis @ (torch.linalg.pinv(basis, rtol=1e-10) @ self.y)
+        return -0.5 * len(left) * (1 + (2 * math.pi * left.square().mean()).log().item())
 
 
 class Classification(GaussianProcess):
@@ -152,6 +173,11 @@ class Classification(GaussianProcess):
         values, x = self.hyperparameters(theta), self.x[rows]
         function = laplace.log_evidence(self.y[rows], self._warm.setdefault(len(x), [None] * self.y.shape[1]))
         return gp.of_kernel(function, self._block(x), values, self.covariance.diagonal(values, x))
+
+    def log_evidence_without_kernel(self) -> float:
+        """That of the classes' shares alone."""
+        shares = self.y.mean(0)
+        return len(self.y) * float((shares.xlogy(shares) + (1 - shares).xlogy(1 - shares)).sum())
 
     @cached_property
     def posterior(self) -> list[laplace.Mode]:

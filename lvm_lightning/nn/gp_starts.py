@@ -1,35 +1,30 @@
 """Where the search for a Gaussian process's hyperparameters starts."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
-import scipy.signal
 import torch
 from torch import Tensor
 
+from lvm_lightning.functional.cycles import strongest_cycles
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 
-_FREQUENCIES = 4000
 
-
-def start_periods(process: GaussianProcess) -> None:
-    """A period that the user did not give starts at the strongest cycle along its column."""
-    y = process.y.reshape(len(process.y), -1)[:, 0].cpu().numpy()
+def period_candidates(process: GaussianProcess) -> Iterator[tuple[int, list[float]]]:
+    """For each period that the user did not give, its place among the hyperparameters and the values worth trying."""
+    x, y = process.x.cpu().numpy(), process.y.reshape(len(process.y), -1)[:, 0].cpu().numpy()
+    owner = process.inputs.owner.cpu().numpy()
     for term in process.covariance.terms:
         if term.length is not None and term.length.name == "period" and term.length.given is None:
             for j, column in enumerate(term.columns):
-                x = process.x[:, process.inputs.owner == column][:, 0].cpu().numpy()
-                if len(np.unique(x)) > 5:
-                    process.hyperparameters.start[term.length.at.start + j] = _strongest_period(x, y)
-
-
-def _strongest_period(x: np.ndarray, y: np.ndarray) -> float:
-    span, distinct = np.ptp(x), len(np.unique(x))
-    x = (x - x.mean()) / span
-    left = y - np.polynomial.Polynomial.fit(x, y, 2)(x)  # a trend would pass for the longest cycle
-    cycles = np.linspace(1.5, min(distinct / 2, _FREQUENCIES / 8), _FREQUENCIES)
-    power = [scipy.signal.lombscargle(x, left, 2 * math.pi * part) for part in np.split(cycles, 20)]
-    return float(span / cycles[np.concatenate(power).argmax()])
+                times = x[:, owner == column][:, 0]
+                if len(np.unique(times)) > 5:
+                    peaks = strongest_cycles(times, y, x[:, owner != column], count=3)
+                    # A wave that is no sine may be stronger in an overtone than in its own period.
+                    multiples = [k * peaks[0] for k in (2, 3) if k * peaks[0] < np.ptp(times) / 2]
+                    is_new = [not any(math.isclose(m, peak, rel_tol=1e-3) for peak in peaks) for m in multiples]
+                    yield term.length.at.start + j, peaks + [m for m, new in zip(multiples, is_new, strict=True) if new]
 
 
 def other_start(process: GaussianProcess, number: int) -> Tensor:

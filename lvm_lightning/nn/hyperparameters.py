@@ -76,6 +76,13 @@ class Hyperparameters(nn.Module):
         """Of the logarithms, without its constant."""
         return -0.5 * (self.prior_precision * theta.square()).sum()
 
+    def add_priors(self, sd: float) -> None:
+        """Log-normal ones, for a weak function in much noise, on what the user said nothing about, periods aside."""
+        for slot in self.slots:
+            if slot.learned and slot.given is None and slot.name != "period":
+                self.start[slot.at] *= {"variance": 0.3, "noise_variance": 10}.get(slot.name, 1)
+                self.prior_precision[self.source[slot.at] - 1] = sd**-2
+
     def positions(self, *names: str) -> Tensor:
         """Where in theta the learned hyperparameters of these names are."""
         sources = [self.source[slot.at] for slot in self.slots if slot.name in names and slot.learned]

@@ -19,7 +19,8 @@ class Inputs(nn.Module):
         super().__init__()
         self.columns = schema.inputs.columns
         self._corners = [len(column.categories) if column.kind == "categorical" else 0 for column in self.columns]
-        plain = [(0.0, 1.0) if n else (c.center, c.scale) for c, n in zip(self.columns, self._corners, strict=True)]
+        bulks = zip((column.robust for column in self.columns), self._corners, strict=True)
+        plain = [(0.0, 1.0) if n else (bulk.center, bulk.scale) for bulk, n in bulks]
         center, scale = torch.tensor(plain, dtype=torch.float64).T
         owner = torch.arange(len(plain)).repeat_interleave(torch.tensor(self._corners).clamp(min=1))
         for name, value in {"center": center, "scale": scale, "owner": owner}.items():

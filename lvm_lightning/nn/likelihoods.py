@@ -46,6 +46,10 @@ class Likelihood(nn.Module):
         """The values that are scored."""
         return self.schema.flatten(x, dtype)
 
+    def learned_from(self, observed: Tensor) -> Tensor:
+        """Those of them that the networks are trained on."""
+        return observed
+
     def features(self, observed: Tensor) -> Tensor:
         """The encoder's input."""
         return observed.view(len(observed), *self.input_shape)
@@ -75,7 +79,7 @@ class _UnitRange(Likelihood):
         if not (x.dtype == torch.uint8 and self.schema.is_image) and x.numel() and (x.min() < 0 or x.max() > 1):
             raise InputError(
                 f"The {type(self).__name__} likelihood takes values from 0 to 1, and the data runs from "
-                f"{x.min():g} to {x.max():g}; rescale it, or use likelihood=gaussian."
+                f"{x.min():g} to {x.max():g}; rescale it, as by dividing 0 to 255 by 255, or use likelihood=gaussian."
             )
 
 
@@ -129,12 +133,22 @@ class Discretized(_UnitRange):
 
 
 class Gaussian(Likelihood):
-    """Outputs: means, then log standard deviations unless one learned value is `shared` by all pixels."""
+    """Outputs: means, then log standard deviations unless one learned value is `shared` by all pixels.
 
-    def __init__(self, schema: Schema, shared: bool) -> None:
+    With `rescaled`, the networks see pixels from 0 to 1, whatever the schema's `pixel_range`.
+    """
+
+    def __init__(self, schema: Schema, shared: bool, rescaled: bool = True) -> None:
         self.outputs_per_value = 1 if shared else 2
         super().__init__(schema)
         self.raw_log_std = nn.Parameter(torch.zeros(())) if shared else None
+        black, white = schema.pixel_range if rescaled else (0.0, 1.0)
+        self._origin, self._unit = black, white - black
+
+    def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if (self._origin, self._unit) == (0, 1):
+            return self.schema.flatten(x, dtype)
+        return ((self.schema.flatten(x, torch.float64) - self._origin) / self._unit).to(dtype)
 
     def _parameters_of(self, output: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw = output.chunk(2, -1) if self.raw_log_std is None else (output, self.raw_log_std)
@@ -148,14 +162,14 @@ class Gaussian(Likelihood):
         return observed.mean(0)
 
     def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        return normal_log_prob(observed, *self._parameters_of(output)).sum(-1)
+        return normal_log_prob(observed, *self._parameters_of(output)).sum(-1) - self.schema.width * math.log(self._unit)
 
     def mean(self, output: Tensor) -> Tensor:
-        return self._parameters_of(output)[0]
+        return self._origin + self._unit * self._parameters_of(output)[0]
 
     def sample(self, output: Tensor) -> Tensor:
         mean, log_std = self._parameters_of(output)
-        return mean + log_std.exp() * torch.randn_like(mean)
+        return self._origin + self._unit * (mean + log_std.exp() * torch.randn_like(mean))
 
     def at_floor(self, output: Tensor) -> list[str]:
         share = (self._parameters_of(output)[1] < math.log(2 * MIN_STD)).float().mean().item()

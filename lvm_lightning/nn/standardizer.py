@@ -17,9 +17,10 @@ class Standardizer(nn.Module):
         self.register_buffer("unit", torch.ones(schema.width, dtype=torch.float64))
 
     def measure(self, rows: Tensor) -> None:
-        """A column that is flat in these rows keeps the schema's scale, which has seen them all."""
-        self.center, spread = self.schema.measured_on(rows)
-        known = spread.new_tensor([column.scale for column in self.schema.columns] or [1.0])
+        """Wild cells do not count. A column that is flat in these rows keeps the schema's scale, which has seen all."""
+        rows = self.schema.flatten(rows, torch.float64)
+        self.center, spread = self.schema.measured_on(rows.masked_fill(self.schema.is_wild(rows), torch.nan))
+        known = spread.new_tensor([column.robust.scale for column in self.schema.columns] or [1.0])
         self.unit = spread.where(spread > 0, known)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from lvm_lightning.data.splits import Splits
-from lvm_lightning.functional.factor_fit import parallel_analysis
+from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianPCAModule, PCAModule
 from lvm_lightning.models.factor_analysis import FactorModel

@@ -78,7 +78,7 @@ def effect(optimizer: Optimizer, model: Surrogate, best: Trial, j: int) -> pd.Da
     """The expected value and a 95% band, along parameter j with the others as in the best trial."""
     space = optimizer._space
     line = space.along(space.points([best])[0], j, 100)
-    mean, std = model.predict(line)
+    mean, std = model.predict(line, held_mean=False)
     levels = optimizer._sign * model.in_own_units(torch.column_stack([mean - 1.96 * std, mean, mean + 1.96 * std]))
     settings = [list(space.params(point).values())[j] for point in line]
     return pd.DataFrame(np.sort(levels.numpy()), settings, ["low", "expected", "high"])

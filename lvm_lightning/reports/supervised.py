@@ -61,7 +61,12 @@ def _shared(module: Any, splits: Splits) -> Iterator[Exhibit]:
         intercept, weights, covariance = (part.cpu().numpy() for part in module.coefficients())
         table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
         unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
-        yield Exhibit("weights", "Weights", f"Their posterior, {unit}. The intercept is {intercept:.6g}.", table=table)
+        caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module.contrasts()
+        caption += " The data decide only the differences between an input's categories: see Contrasts." * len(contrasts[:1])
+        yield Exhibit("weights", "Weights", caption, table=table)
+        if len(contrasts):
+            caption = "What a category adds to the target over its reference, with the other inputs held."
+            yield Exhibit("contrasts", "Contrasts", caption, table=contrasts)
     if can_list(splits):
         rows, target = torch.cat([part.rows for part in splits.parts.values()]), module.schema.columns[-1]
         observed = pd.Series(target.categories).to_numpy()[rows[:, -1].long()] if target.categories else rows[:, -1]

@@ -1,5 +1,7 @@
 """What all models share: sizing from the data, and scoring."""
 
+import inspect
+import warnings
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.screening import wild_cell_warnings
 from lvm_lightning.data.splits import SAMPLE_ROWS, Needs, Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
@@ -52,6 +55,21 @@ class LatentModule(StoredModule):
 
     def _review(self, train: Part) -> None:
         """After a fit, add to `notes` whatever the training rows show to be amiss."""
+
+    def _review_held_out(self, parts: dict[str, Part]) -> None:
+        """The same for the validation and test parts."""
+
+    def _idle_options(self) -> dict[str, str]:
+        """The options that have no effect beside the others, each with the setting in which it has one."""
+        return {}
+
+    def _unused_option_notes(self) -> list[str]:
+        defaults = inspect.signature(type(self)).parameters
+        return [
+            f"{name}={self.hparams[name]} is not used: it applies only {setting}."
+            for name, setting in self._idle_options().items()
+            if name in defaults and self.hparams[name] != defaults[name].default
+        ]
 
     def _require_processes(self, count: int) -> None:
         """Refuse a number of processes that the fit cannot be spread over."""
@@ -180,4 +198,8 @@ class LatentModule(StoredModule):
         if not sample:
             raise InputError("The training DataLoader gives no batches.")
         rows = torch.cat(sample)
-        return self._schema_of(rows), rows
+        schema = self._schema_of(rows)
+        numbered = Part(rows.detach().double().cpu())  # by their place in the sample
+        for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema.columns, [numbered]):
+            warnings.warn(warning, stacklevel=2)
+        return schema, rows

@@ -13,8 +13,8 @@ from lightning.pytorch.plugins import CheckpointIO
 
 from lvm_lightning.data.files import atomic_write
 from lvm_lightning.errors import InputError
+from lvm_lightning.training.upgrades import FORMAT_VERSION, upgrade
 
-FORMAT_VERSION = 1
 KEY = "lvm_lightning"
 UNSTARTED = "unstarted"  # marks a state from before the first epoch, which is good only to resume from
 
@@ -27,21 +27,22 @@ def write(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
+    """The file's contents, in the current format."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint file at {path}; a run's folder holds model.ckpt and last.ckpt.")
     with _reading(path):
         _verify_checksums(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    _require_described(checkpoint, path)
+    _bring_up_to_date(checkpoint, path)
     return checkpoint
 
 
-def require_ours(checkpoint: dict[str, Any], path: str) -> None:
-    """The checks of `read`, for what another reader has loaded, perhaps from a URL."""
+def adopt(checkpoint: dict[str, Any], path: str) -> None:
+    """The checks and upgrades of `read`, in place, for what another reader has loaded, perhaps from a URL."""
     if Path(path).is_file():
         with _reading(path):
             _verify_checksums(path)
-    _require_described(checkpoint, path)
+    _bring_up_to_date(checkpoint, path)
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def _verify_checksums(path: str | Path) -> None:
             raise zipfile.BadZipFile
 
 
-def _require_described(checkpoint: dict[str, Any], path: str | Path) -> None:
+def _bring_up_to_date(checkpoint: dict[str, Any], path: str | Path) -> None:
     with _reading(path):
         version = int(checkpoint[KEY]["format_version"])
     if version > FORMAT_VERSION:
@@ -72,6 +73,8 @@ def _require_described(checkpoint: dict[str, Any], path: str | Path) -> None:
         )
     if not {"model", "options", "own_parts", "schema"} <= checkpoint[KEY].keys():
         raise InputError(f"{path} is damaged: the description of its model is incomplete.")
+    with _reading(path):
+        upgrade(checkpoint[KEY], checkpoint["state_dict"])
 
 
 class AtomicCheckpointIO(CheckpointIO):

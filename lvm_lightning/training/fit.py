@@ -58,6 +58,8 @@ def fit(
         with seeded(seed, device), processes.supervised(trainer):
             trainer.fit(module, train, val, ckpt_path=ckpt_path, weights_only=True)
     module.to(device).eval()._review(splits.train)
+    module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
+    module.notes = list(dict.fromkeys([*splits.warnings, *module._unused_option_notes(), *module.notes]))
     module._detach()
 
 
@@ -101,7 +103,7 @@ def _trainer(seed: int | None, accelerator: str = "cpu", **options: Any) -> ligh
 def _require_resumable(module: LatentModule, schema: Schema, path: Path, max_epochs: int) -> None:
     checkpoint = checkpoints.read(path)
     module._require_its_own(checkpoint, path, resuming=True)
-    if Schema.from_dict(checkpoint[checkpoints.KEY]["schema"]) != schema:
+    if not schema.is_of_same_data(Schema.from_dict(checkpoint[checkpoints.KEY]["schema"])):
         raise InputError(f"{path} was trained on other data; resume it with that run's data options.")
     if (epochs := checkpoint["epoch"] + 1) > max_epochs:
         raise InputError(f"{path} has run {epochs} epochs already; raise trainer.max_epochs.")

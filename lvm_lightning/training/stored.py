@@ -101,7 +101,7 @@ class StoredModule(lightning.LightningModule):
         if self._trainer is not None:
             path = str(self.trainer.ckpt_path)
             if not isinstance(self.trainer.strategy.checkpoint_io, checkpoints.AtomicCheckpointIO):
-                checkpoints.require_ours(checkpoint, path)  # a user's own Trainer has read it unchecked
+                checkpoints.adopt(checkpoint, path)  # a user's own Trainer has read it unchecked
             self._require_its_own(checkpoint, path, resuming=self._is_fitting())
         self._restore(checkpoint[checkpoints.KEY], checkpoint["state_dict"])
         self._unfinished = None if self._is_fitting() else checkpoint[checkpoints.KEY].get("resume")

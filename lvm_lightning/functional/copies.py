@@ -1,0 +1,29 @@
+"""Rows that were entered more than once, as against measurements that were repeated."""
+
+import torch
+from torch import Tensor
+
+_FEWEST_DISTINCT = 10  # with fewer inputs than this, a table is a design, and its repeats are its sample
+
+
+def distinct_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The positions of the rows to keep, and for every row the place of its original among them.
+
+    Repeated measurements at one input differ by noise, and tie only through rounding. Where they tie more often than
+    that explains, the ties are copies. Otherwise every row is kept.
+    """
+    every = torch.arange(len(y), device=y.device)
+    site, row = (part.unique(dim=0, return_inverse=True)[1] for part in (x, torch.column_stack([x, y])))
+    count = int(row.max()) + 1
+    if count == len(y) or site.max() + 1 < _FEWEST_DISTINCT:
+        return every, every
+    at_site, same = site.bincount(), row.bincount()
+    pairs, ties = (float((sizes * (sizes - 1)).sum()) / 2 for sizes in (at_site, same))
+    if ties < 0.9 * pairs:
+        means = y.new_zeros(len(at_site)).index_add_(0, site, y) / at_site
+        usual_difference = ((at_site[site] * (y - means[site]).square()).sum() / (pairs - ties)).sqrt()
+        # Gaussian noise ties in 0.4 of this share of the pairs.
+        if ties / pairs <= y.unique().diff().min() / usual_difference:
+            return every, every
+    original = row.new_zeros(count).scatter_reduce(0, row, every, "amin", include_self=False)[row]
+    return original.unique(return_inverse=True)

@@ -1,0 +1,58 @@
+"""Horn's parallel analysis: how many factors stand out from noise."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lvm_lightning.functional.linalg import top_eigenpairs
+from lvm_lightning.functional.moments import LARGEST_SIDE
+
+
+def parallel_analysis(x: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Horn's count, the correlation matrix's eigenvalues, and their 95% points for noise with the same gaps."""
+    gaps = x.isnan() | (x.nan_to_num(math.inf).amin(0) >= x.nan_to_num(-math.inf).amax(0))
+
+    def normalized(cells: Tensor) -> Tensor:
+        cells = cells.masked_fill(gaps, math.nan)
+        return F.normalize((cells - cells.nanmean(0)).nan_to_num(), dim=0, eps=1e-300)
+
+    def eigenvalues(cells: Tensor) -> Tensor:
+        return torch.linalg.eigvalsh(cells.T @ cells if len(x) > x.shape[1] else cells @ cells.T).flip(0)
+
+    generator = torch.Generator().manual_seed(0)
+    draws = min(100, max(3, int(2e7 / x.numel())))  # the eigenvalues of a large table hardly vary
+    noise = [eigenvalues(normalized(torch.randn(x.shape, generator=generator).to(x))) for _ in range(draws)]
+    observed, chance = eigenvalues(cells := normalized(x)), torch.stack(noise).quantile(0.95, dim=0)
+    count = int((observed > chance + 1e-9).cumprod(0).sum())
+    if count > 1 and x.shape[1] <= LARGEST_SIDE and x.isnan().any() and (lost := _lost_shares(gaps)) is not None:
+        correlation = completed = cells.T @ cells
+        for size in range(1, count):
+            completed = _completed(correlation, lost.to(x), completed, size)
+            if (values := torch.linalg.eigvalsh(completed).flip(0)[: len(chance)])[size] <= chance[size]:
+                return size, values, chance
+    return count, observed, chance
+
+
+def _lost_shares(gaps: Tensor) -> Tensor | None:
+    """The share of each correlation that is lost with the gaps at 0: all of it for a pair never observed together.
+
+    Gaps that fall together in some columns bend the matrix, and that passes for further factors. Where the gaps of
+    different columns are unrelated they do not, and this gives None.
+    """
+    seen = (~gaps).double()
+    together = seen.T @ seen
+    both = torch.outer(together.diagonal(), together.diagonal()).sqrt()
+    kept, if_unrelated = (together / both).nan_to_num(), both / len(gaps)
+    return 1 - kept if (kept - if_unrelated).fill_diagonal_(0).abs().max() > 0.1 else None
+
+
+def _completed(correlation: Tensor, lost: Tensor, start: Tensor, size: int) -> Tensor:
+    """The correlations, with their lost shares as `size` factors imply them: by iterated principal axes."""
+    axes, reduced = top_eigenpairs(start, size)[1], start
+    for _ in range(100):
+        axes = torch.linalg.qr(reduced @ axes).Q
+        common = axes @ (axes.T @ reduced @ axes) @ axes.T
+        reduced = (correlation + lost * common).diagonal_scatter(common.diagonal().clamp(0, 1))
+    return reduced.diagonal_scatter(correlation.diagonal())

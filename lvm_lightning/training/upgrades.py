@@ -1,0 +1,35 @@
+"""The steps that bring an older checkpoint to the current format, between reading it and building its module.
+
+A change to what is stored, such as a renamed buffer or a new field of the schema, adds a step here. A step sees only
+tensors and plain values, never today's classes, so it stays as it was written.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _from_version_1(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Version 2 knows wild cells, the range of pixels, calendars and regressors. An older model has none of them."""
+    schema = described["schema"]
+    schema["pixel_range"] = (0.0, 1.0)
+    for column in schema["columns"]:
+        column["bulk"] = None
+    if schema["timing"] is not None:
+        schema["timing"]["inputs"], schema["timing"]["clock"]["slots"] = (), ()
+    if described["model"] == "bayesian_linear":
+        weights["center_variance"] = torch.zeros((), dtype=torch.float64)
+    if described["model"] == "gp":
+        weights["process.kept_row"] = torch.arange(len(weights["process.y"]))
+
+
+# Each step takes a file's description and weights from its version to the next, in place.
+STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {1: _from_version_1}
+FORMAT_VERSION = max(STEPS) + 1
+
+
+def upgrade(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    for version in range(described["format_version"], FORMAT_VERSION):
+        STEPS[version](described, weights)
+        described["format_version"] = version + 1
