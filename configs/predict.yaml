@@ -5,7 +5,7 @@ defaults:
 
 checkpoint: ??? # a run's model.ckpt, or a file from estimator.save
 task: ??? # embed | reconstruct | impute | score | sample | cluster | predict | forecast
-input: null # a table, or a folder of pictures; not for sample
+input: null # a table, or a folder of pictures; not for sample. To forecast with inputs: their future rows
 output: ??? # .csv, .tsv, .xlsx, .parquet or .npy; pictures as .npy or .png
 n: 100 # rows to sample
 steps: 12 # to forecast, after the input's series or, without one, after the training series

@@ -7,11 +7,11 @@ columns: null # fit only these
 drop: null
 id: null # copied into results
 label: null # colours plots, never fitted
-target: null # the column to predict
+target: null # the column to predict; for kalman, the others become its inputs
 noise_std: null # a column with each target's known standard deviation
 time: null
 group: null # tells the series of a long table apart
-time_step: null # in days, or in months for monthly dates; null: the usual gap between times
+time_step: null # in days, or in months for monthly dates; null: the usual gap, skipping closed days and hours
 
 # Columns to read as a type other than the one found
 real: null

@@ -4,9 +4,9 @@ defaults:
 
 model:
   _target_: lvm_lightning.models.StateSpaceModule
-  structure: dynamic_factor # dynamic_factor | local_level | local_trend
+  structure: dynamic_factor # dynamic_factor | local_level | local_trend | auto, which chooses by forecasts
   latent_dim: null # of dynamic_factor; null: as many as parallel analysis finds
-  season: null # of the other two: its length in steps, such as 12 or 52.18
+  season: null # of the others: its length in steps, such as 12 or 52.18
   harmonics: null # waves in a season; null: up to 6
   noise: diagonal # diagonal | full
   # A number, a diagonal or a matrix that is given here is held fixed

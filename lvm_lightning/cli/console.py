@@ -6,9 +6,10 @@ from typing import Any
 
 from lvm_lightning.data.splits import Splits
 from lvm_lightning.reports import summary
+from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 
-_FOUND = {"n_clusters": "clusters", "n_components": "components", "k": "neighbours"}
+_LISTED_EFFECTS = 12
 
 
 def describe_data(splits: Splits) -> str:
@@ -23,7 +24,10 @@ def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path,
             f"{part.replace('_', '-')} {metrics[name]:.3f}" for part in parts if (name := f"{part}/{key}") in metrics
         ]
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
-    lines += [f"{title}: {metrics[key]:g}" for key, title in _FOUND.items() if key in metrics]
+    lines += summary.found_by(module, metrics)
+    if module.schema.timing is not None:
+        effects = tasks.coefficients(module).head(_LISTED_EFFECTS).itertuples(index=False)
+        lines += [f"effect of {name} on {column}: {mean:.4g} +- {std:.3g}" for column, name, mean, std in effects]
     shown = relative(folder)
     places = [f"report: {shown / 'report.html'}"] * has_report
     places += [f"model:  {shown / 'model.ckpt'}", f"curves: tensorboard --logdir {shown}"]

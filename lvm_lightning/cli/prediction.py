@@ -19,6 +19,7 @@ from lvm_lightning.data import writing
 from lvm_lightning.data.files import atomic_write
 from lvm_lightning.data.image_folder import read_pictures
 from lvm_lightning.data.reading import TEXT_SUFFIXES, read_cells
+from lvm_lightning.data.regressors import is_ahead
 from lvm_lightning.data.rows import key_columns, rows_for
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import Needs
@@ -27,6 +28,7 @@ from lvm_lightning.data.table import Table
 from lvm_lightning.data.tables import read_options
 from lvm_lightning.data.targets import require_inputs
 from lvm_lightning.data.timeline import Timeline, lay_out
+from lvm_lightning.data.unused import unused_reading
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training import tasks
@@ -69,6 +71,13 @@ def predict(
     target, pictures = Path(output).expanduser(), module.schema.is_image and task in ("sample", "reconstruct")
     _require_usable(target, pictures, checkpoint, input)
 
+    for name, is_given, its_task in (
+        ("n", n != 100, "sample"),
+        ("steps", steps != 12, "forecast"),
+        ("seed", seed != 0, "sample"),
+    ):
+        if is_given and task != its_task:
+            print(f"Warning: {name} is not used: it applies only to task={its_task}.")
     delimiter = decimal = None
     results: Iterable[Any]
     if input is None and task == "sample":
@@ -109,6 +118,8 @@ def _require_usable(target: Path, pictures: bool, *sources: str | None) -> None:
 @checked
 def _reader(module: Any, task: str, path: Path, *, stream: Streaming = "auto", **reading: Any) -> _Reader:
     schema, options = module.schema.inputs if task == "predict" else module.schema, read_options(**reading)
+    for warning in unused_reading(path, options):
+        print(f"Warning: {warning}")
     file = None if schema.is_image else file_to_stream(path, stream, Needs(time=module.needs.time), options)
     if file is not None:
         options = replace(options, footer_rows=0)
@@ -117,6 +128,8 @@ def _reader(module: Any, task: str, path: Path, *, stream: Streaming = "auto", *
         whole = _pictures(schema, path)
     else:
         cells = read_cells(path, options)
+        if task == "forecast" and schema.timing.inputs and cells.named_like(schema.columns[0].name) is None:
+            cells.frame[schema.columns[0].name] = np.nan  # a file of future inputs needs no target
         whole = _Input(cells, *rows_for(schema, cells, options))
         whole.line = None if schema.timing is None else lay_out(whole.values, schema.timing)
     if whole.line is not None and task != "forecast":
@@ -136,7 +149,7 @@ def _pictures(schema: Schema, path: Path) -> _Input:
 
 def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool) -> pd.DataFrame | np.ndarray:
     if task == "forecast":
-        return tasks.forecast_table(module, steps, given.rows, given.line, uncertainty=uncertainty)
+        return tasks.forecast_table(module, steps, *_past_and_inputs(given), uncertainty=uncertainty)
     keys = given.cells.frame if module.schema.is_image else key_columns(given.cells, module.schema.keys)
     if task == "predict":
         require_inputs(module.schema.inputs, given.rows, given.values)
@@ -156,6 +169,18 @@ def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool
         if uncertainty and std is not None
         else result
     )
+
+
+def _past_and_inputs(given: _Input) -> tuple[Any, Timeline | None, Table | None]:
+    """With regressors, the rows after a series' last value give their future. The rest, if any, is its past."""
+    assert given.line is not None
+    if not (timing := given.line.timing).inputs:
+        return given.rows, given.line, None
+    ahead = is_ahead(given.line, given.rows)
+    past, future = (replace(given.values, frame=given.values.frame[rows]) for rows in (~ahead, ahead))
+    if ahead.all():
+        return None, None, future
+    return given.rows[~ahead], lay_out(past, timing), future if ahead.any() else None
 
 
 def _imputed(module: Any, blocks: _Reader, uncertainty: bool, as_text: bool) -> Iterator[pd.DataFrame]:

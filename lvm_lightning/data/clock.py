@@ -1,21 +1,24 @@
 """Times as counted steps, and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
+from lvm_lightning.data import calendars
+from lvm_lightning.data.calendars import DAY, WEEK
 from lvm_lightning.data.table import Table
 from lvm_lightning.errors import InputError
 
 _EPOCH, _SECOND = pd.Timestamp("1970-01-01"), pd.Timedelta(seconds=1)
+_YEAR = 365.25 * DAY
 _QUARTER = r"^\s*(\d{4})[ :-]?[Qq]([1-4])\s*$"
 
 
 @dataclass(frozen=True)
 class Clock:
-    """A reading is a number in the clock's `unit`, counted from 1970 for dates."""
+    """A reading is a number in the clock's `unit`, counted from 1970 for dates. With `slots`, it counts those."""
 
     unit: Literal["number", "second", "month", "month end", "quarter"] = "number"
     step: float = 1.0
@@ -40,6 +43,31 @@ class Clock:
             return cls("month", into_month=into_month, zone=zone)
         return cls("second", zone=zone, wall=daily)
 
+    def on_calendar(self, times: pd.Series) -> Self:
+        """This clock, or one that skips the days and hours that these times skip in every week."""
+        wall = replace(self, wall=True)
+        slots = calendars.weekly_slots(wall.readings(times)) if self.unit == "second" else ()
+        return replace(wall, slots=slots) if slots else self
+
+    def seasons(self) -> list[float]:
+        """The lengths in steps of a day, a week and a year, as far as this clock knows them."""
+        if self.slots:
+            return [steps for steps in self._calendar_seasons().values() if steps >= 2]
+        cycles = {"second": (DAY, WEEK, _YEAR), "quarter": (4,), "number": (1,)}.get(self.unit, (12,))
+        return [round(cycle / self.step, 2) for cycle in cycles if cycle / self.step >= 2]
+
+    def _calendar_seasons(self) -> dict[float, float]:
+        in_a_day = np.unique(np.array(self.slots) // DAY, return_counts=True)[1].max()
+        return {DAY: int(in_a_day), WEEK: len(self.slots), _YEAR: round(len(self.slots) * _YEAR / WEEK, 2)}
+
+    def in_steps(self, season: float) -> float:
+        """A season that counts a day, a week or a year with its skipped times, as 7 for weekdays, leaves those out."""
+        if not self.slots or season in self.seasons():
+            return season
+        seconds = season * np.gcd.reduce(np.diff([*self.slots, self.slots[0] + WEEK]).astype(np.int64))
+        cycles = self._calendar_seasons().items()
+        return next((steps for cycle, steps in cycles if abs(seconds / cycle - 1) < 1e-3 and steps >= 2), season)
+
     def readings(self, times: pd.Series) -> np.ndarray:
         """NaN for what this clock cannot read."""
         if self.unit == "quarter":
@@ -51,7 +79,8 @@ class Clock:
             return times.to_numpy(float, na_value=np.nan)
         local = (times.dt.tz_convert(self.zone if self.wall else "UTC") if times.dt.tz else times).dt.tz_localize(None)
         if self.unit == "second":
-            return ((local - _EPOCH) / _SECOND).to_numpy(float)
+            seconds = ((local - _EPOCH) / _SECOND).to_numpy(float)
+            return calendars.count_steps(seconds, self.slots) if self.slots else seconds
         return (12 * (local.dt.year - 1970) + local.dt.month - 1).to_numpy(float)
 
     def times(self, readings: np.ndarray) -> Any:
@@ -59,9 +88,10 @@ class Clock:
             return pd.Index([f"{int(reading) // 4}Q{int(reading) % 4 + 1}" for reading in readings])
         if self.unit == "number":
             whole = (readings == readings.round()).all() and self.step == round(self.step)
-            return pd.Index(readings.astype(np.int64) if whole else readings.round(9 - int(np.log10(self.step))))
+            return pd.Index(readings.astype(np.int64) if whole else self._without_rounding_error(readings))
         if self.unit == "second":
-            dates = pd.DatetimeIndex((1e6 * readings).round().astype("datetime64[us]"))
+            seconds = calendars.seconds_of(readings, self.slots) if self.slots else readings
+            dates = pd.DatetimeIndex((1e6 * seconds).round().astype("datetime64[us]"))
         else:
             months = readings.astype(np.int64).astype("datetime64[M]")
             last = (months + 1).astype("datetime64[s]") - 86400
@@ -75,7 +105,17 @@ class Clock:
             return dates
         return dates.tz_localize(self.zone if self.wall else "UTC", True, "shift_forward").tz_convert(self.zone)
 
+    def _without_rounding_error(self, readings: np.ndarray) -> np.ndarray:
+        """Twelfths of a year and the like were written to a few decimals, and are put back on whole or half steps."""
+        parts, halves = round(1 / self.step), 2 * readings / self.step
+        if abs(parts * self.step - 1) < 1e-9 and 10**9 % parts and (np.abs(halves - halves.round()) < 0.04).all():
+            readings = halves.round() / (2 * parts)
+        return readings.round(min(9 - int(np.log10(self.step)), 13 - int(np.log10(1 + np.abs(readings).max()))))
+
     def step_in_words(self) -> str:
+        if self.slots:
+            days = ", ".join(calendars.DAY_NAMES[int(day)] for day in np.unique(np.array(self.slots) // DAY))
+            return f"one of the {len(self.slots):,} times that they keep in a week (on {days})"
         if self.unit == "second":
             return f"{self.step / 86400:g} days" if self.step >= 86400 else f"{self.step:g} seconds"
         return f"{self.step:g}" + ("" if self.unit == "number" else f" {self.unit.removesuffix(' end')}(s)")

@@ -19,6 +19,10 @@ MAX_CATEGORIES = 100
 _SAMPLE_CELLS = 500_000
 
 
+class NothingToModel(InputError):
+    reasons: dict[str, str]  # why each column is unusable
+
+
 def choose_columns(
     table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str], needs: Needs
 ) -> tuple[Schema, Tensor]:
@@ -50,8 +54,11 @@ def choose_columns(
             if levels == [0, 1] and has_likelihood and column.kind == "real" and column.name not in types:
                 columns[j] = replace(column, kind="binary", categories=(0, 1))
     if not kept:
-        reasons = [f"{name!r} is {why}" for name, why in (skipped | dict.fromkeys(constants, "constant")).items()]
-        raise InputError(f"{table.source} has no column to model ({len(rows)} sample(s)): {'; '.join(reasons[:5])}.")
+        reasons = skipped | dict.fromkeys(constants, "constant")
+        first = "; ".join([f"{name!r} is {why}" for name, why in reasons.items()][:5])
+        error = NothingToModel(f"{table.source} has no column to model ({len(rows)} sample(s)): {first}.")
+        error.reasons = reasons
+        raise error
     schema = Schema((len(kept),), tuple(columns[j] for j in kept), tuple(offered), table.named, constants, skipped)
     return schema, rows if len(kept) == len(columns) else rows[:, kept]
 

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from lvm_lightning.data.columns import choose_columns
 from lvm_lightning.data.header import UNNAMED
-from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.regressors import choose_inputs
+from lvm_lightning.data.schema import Schema, Timing
 from lvm_lightning.data.splits import Needs
 from lvm_lightning.data.table import ColumnType, ReadOptions, Table
 from lvm_lightning.data.targets import require_inputs, with_target
+from lvm_lightning.data.unused import unused_roles, unused_types
 from lvm_lightning.data.values import typed
 
 _WHY_ASIDE = {
@@ -36,8 +38,10 @@ class Roles:
         return {role: cells.find(name, f"data.{role}") for role, name in self.single.items()}
 
 
-def understand(cells: Table, asked: Roles, needs: Needs, options: ReadOptions) -> tuple[Table, Schema, Tensor]:
-    """The cells typed, their schema, yet unscaled, and their rows."""
+def understand(
+    cells: Table, asked: Roles, needs: Needs, options: ReadOptions
+) -> tuple[Table, Schema, Tensor, list[str]]:
+    """The cells typed, their schema, yet unscaled, their rows, and warnings of options that are not used."""
 
     def find(option: str, names: list[str] | None) -> list[str]:
         return list(dict.fromkeys(cells.find(name, f"data.{option}") for name in names or ()))
@@ -52,11 +56,19 @@ def understand(cells: Table, asked: Roles, needs: Needs, options: ReadOptions) -
     aside |= dict.fromkeys(find("drop", asked.drop), "in data.drop")
     aside |= {name: _WHY_ASIDE[role] for role, name in roles.items() if role not in inputs}
     offered = [name for name in chosen or cells.frame if name not in aside]
-    used = {"target": needs.target, "noise_std": needs.known_noise, "time": True}
+    used = {"target": needs.target or needs.time, "noise_std": needs.known_noise, "time": True}
     parsed = {name: types.get(name) for name in (*offered, *(roles[role] for role in roles if used.get(role)))}
     cells = typed(cells, parsed, options)
 
-    schema, rows = choose_columns(cells, offered, types, chosen, needs)
+    if needs.time and "target" in roles:
+        schema, rows = choose_columns(cells, [roles["target"]], types, [roles["target"]], needs)
+        regressors, unusable = choose_inputs(cells, offered, types, chosen)
+        schema = replace(
+            schema, skipped=unusable, timing=Timing(roles.get("time"), roles.get("group"), inputs=regressors)
+        )
+    else:
+        schema, rows = choose_columns(cells, offered, types, chosen, needs)
+        schema = replace(schema, timing=Timing(roles.get("time"), roles.get("group")) if needs.time else None)
     if needs.target:
         known_noise = roles.get("noise_std") if needs.known_noise else None
         schema, rows = with_target(schema, rows, cells, roles["target"], known_noise, needs)
@@ -64,7 +76,8 @@ def understand(cells: Table, asked: Roles, needs: Needs, options: ReadOptions) -
     in_use = [*schema.value_names, *(roles.get(role) for role in ("time", "group") if needs.time)]
     skipped = {name: why for name, why in aside.items() if name not in in_use} | schema.skipped
     keys = tuple(roles[role] for role in ("id", "group", "time") if role in roles)
-    return cells, replace(schema, skipped=skipped, keys=keys, reading={"missing": options.missing}), rows
+    schema = replace(schema, skipped=skipped, keys=keys, reading={"missing": options.missing})
+    return cells, schema, rows, unused_roles(roles, needs) + unused_types(cells, types, schema, needs)
 
 
 def id_notes(schema: Schema, rows: Tensor) -> list[str]:

@@ -21,7 +21,8 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
         options = replace(options, missing=schema.reading.get("missing"))
     names = matched(cells, schema)
     types: dict[str, ColumnType | None] = {}
-    for name, column in zip(names, schema.columns, strict=True):
+    inputs = {cells.find(c.name, "the model, as an input,"): c for c in (schema.timing.inputs if schema.timing else ())}
+    for name, column in (dict(zip(names, schema.columns, strict=True)) | inputs).items():
         is_text = bool(column.categories) and isinstance(column.categories[0], str | bool)
         types[name] = "categorical" if is_text else "date" if column.kind == "date" else "real"
     if schema.timing is not None and schema.timing.time is not None:

@@ -49,7 +49,7 @@ class Column:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"bulk": stored["bulk"] and Bulk(**stored["bulk"])})
+        return replace(cls(**stored), bulk=stored["bulk"] and Bulk(**stored["bulk"]))
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class Schema:
         if (timing := stored["timing"]) is not None:
             inputs = tuple(map(Column.from_dict, timing["inputs"]))
             timing = Timing(**timing | {"clock": Clock(**timing["clock"]), "inputs": inputs})
-        return cls(**stored | {"columns": tuple(map(Column.from_dict, stored["columns"])), "timing": timing})
+        return replace(cls(**stored), columns=tuple(map(Column.from_dict, stored["columns"])), timing=timing)
 
 
 def with_bulk(columns: tuple[Column, ...], blocks: list[np.ndarray], train: Tensor) -> tuple[Column, ...]:

@@ -1,6 +1,6 @@
 """What a table shows before any fit: wild cells, and a matrix of correlations given in place of rows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -21,7 +21,7 @@ def wild_cell_warnings(source: str, columns: Sequence[Column], parts: Collection
     for j, column in enumerate(columns):
         if column.bulk is None:
             continue
-        wild = {}
+        wild: dict[Hashable, float] = {}
         for part in parts:
             found = [(part.rows[:, j].numpy(), np.arange(len(part)) + 1 if part.keys is None else part.keys.index)]
             found += [(own.cells[:, j], own.rows[:, j]) for own in part.stream.extremes] if part.stream else []
@@ -29,7 +29,9 @@ def wild_cell_warnings(source: str, columns: Sequence[Column], parts: Collection
                 beyond = (cells < column.bulk.low) | (cells > column.bulk.high)
                 wild |= dict(zip(rows[beyond], cells[beyond], strict=True))
         if wild:
-            lines.append(f"{column.name!r} in {listed([f'row {row} ({column.spell(v)})' for row, v in wild.items()], 5)}")
+            lines.append(
+                f"{column.name!r} in {listed([f'row {row} ({column.spell(v)})' for row, v in wild.items()], 5)}"
+            )
     if not lines:
         return []
     return [

@@ -1,6 +1,6 @@
 """Series on a regular grid of steps, end to end in one tensor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ class Sequences:
     steps: Tensor  # (steps, columns), with NaN for missing
     starts: Tensor  # whether each step opens a series
     asked: Tensor  # the steps that answers are wanted for, in the user's order
+    inputs: Tensor | None = None  # (steps, inputs), of a model with regressors
 
     @classmethod
     def of(cls, x: "Tensor | Self", opens: bool = True) -> Self:
@@ -30,7 +31,8 @@ class Sequences:
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         moved = self.steps.to(*args, **kwargs)
-        return replace(self, steps=moved, starts=self.starts.to(moved.device), asked=self.asked.to(moved.device))
+        inputs = None if self.inputs is None else self.inputs.to(moved.device)
+        return type(self)(moved, self.starts.to(moved.device), self.asked.to(moved.device), inputs)
 
     def lengths(self) -> list[int]:
         """The first step opens a series in any case."""

@@ -32,6 +32,7 @@ class Needs:
     known_noise: bool = False  # it can use a standard deviation for each row's target
     time: bool = False  # its rows are the steps of series
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
+    labels: bool = True  # its results can show a label for each row
 
 
 class Extremes(NamedTuple):
@@ -118,6 +119,8 @@ class Splits:
             digest.update(str(part.size).encode())
             for block in part.rows.split(4096):
                 digest.update(block.contiguous().numpy())
+            if part.sequences is not None and part.sequences.inputs is not None:
+                digest.update(part.sequences.inputs.numpy().tobytes())
         return digest.hexdigest()[:16]
 
 

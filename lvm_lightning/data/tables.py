@@ -22,6 +22,7 @@ from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, stre
 from lvm_lightning.data.table import ColumnType, ReadOptions, Table
 from lvm_lightning.data.targets import require_inputs, with_target
 from lvm_lightning.data.timeline import Timeline, lay_out, split_series
+from lvm_lightning.data.unused import unused_reading, unused_types
 from lvm_lightning.errors import InputError
 
 # data.drop=age means data.drop=[age].
@@ -88,10 +89,13 @@ def table(
     else:
         cells = telling_rows(file, asked, options)
     roles = asked.found_in(cells)
-    cells, schema, rows = understand(cells, asked, needs, options)
+    cells, schema, rows, unused = understand(cells, asked, needs, options)
+    unused += unused_reading(Path(path), options)
+    if time_step is not None and not (needs.time and time):
+        unused.append("data.time_step is not used: it applies only to kalman, beside data.time.")
     notes, label = cells.notes + id_notes(schema, rows), roles.get("label")
     if file is None:
-        line = lay_out(cells, Timing(roles.get("time"), roles.get("group")), time_step) if needs.time else None
+        line = None if schema.timing is None else lay_out(cells, schema.timing, time_step)
         whole = part_of(cells, rows, schema, label)
         cells.frame = pd.DataFrame()  # so that a large table is never held three times
         pa.default_memory_pool().release_unused()
@@ -100,11 +104,14 @@ def table(
         division = Division(file.size, needs, val_fraction, test_fraction, split_seed)
         parts = streamed_parts(file, schema, replace(options, decimal=cells.decimal), division, label, notes)
         splits = _splits(path, schema, parts, notes + division.notes + [STREAMED])
+    if split_seed and (needs.time or len(splits.parts) == 1):
+        unused.append("data.split_seed is not used: it applies only where rows are held out at random.")
+    splits.warnings[:0] = unused
     if test_path:
         file = file_to_stream(Path(test_path).expanduser(), "auto" if stream else False, needs, options)
         splits.parts["test"] = _test_part(test_path, file, splits, options, label)
-        columns = with_bulk(splits.schema.columns, cells_of(splits.parts.values()), splits.train.rows)
-        splits.warnings.extend(wild_cell_warnings(test_path, columns, [splits.parts["test"]]))
+        screened = with_bulk(splits.schema.columns, cells_of(splits.parts.values()), splits.train.rows)
+        splits.warnings.extend(wild_cell_warnings(test_path, screened, [splits.parts["test"]]))
     return splits
 
 
@@ -145,7 +152,9 @@ def table_in_memory(
         schema, rows = with_target(schema, rows, Table(targets, "y"), target, noise_std, needs)
         require_inputs(schema, rows, table)
     whole = Part(rows, keys=pd.DataFrame(index=table.frame.index))
-    return split_rows(table.source, schema, whole, needs, val_fraction, None, 0, [], line)
+    splits = split_rows(table.source, schema, whole, needs, val_fraction, None, 0, [], line)
+    splits.warnings.extend(unused_types(table, types, schema, needs))
+    return splits
 
 
 def split_rows(
@@ -162,7 +171,11 @@ def split_rows(
     if needs.time:
         line = line or lay_out(Table(pd.DataFrame(index=range(len(whole)))), Timing())
         timing, parts = split_series(line, whole, val_fraction, test_fraction, notes)
-        return _splits(source, replace(schema, timing=timing), parts, notes)
+        splits = _splits(source, replace(schema, timing=timing), parts, notes)
+        if line.inputs is not None:
+            inputs = with_bulk(timing.inputs, [line.inputs.numpy()], line.inputs)
+            splits.warnings.extend(wild_cell_warnings(source, inputs, [Part(line.inputs, keys=whole.keys)]))
+        return splits
     # Rows without a value go after the division, which so does not depend on the columns that a model takes.
     index, held_out = divide(len(whole), needs, val_fraction, test_fraction, seed)
     parts = {name: observed(whole.take(rows), schema, name, notes) for name, rows in index.items()}

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.clock import Clock, times_in
-from lvm_lightning.data.schema import Timing
+from lvm_lightning.data.encoding import encode
+from lvm_lightning.data.schema import Column, Timing
 from lvm_lightning.data.sequences import Sequences
 from lvm_lightning.data.splits import Part
 from lvm_lightning.data.table import Table, tidy
@@ -23,6 +24,7 @@ class Timeline:
     series: np.ndarray  # of each row
     step: np.ndarray  # of each row, within its series
     lengths: np.ndarray
+    inputs: Tensor | None = None  # of each row
 
     def cut(self, lengths: np.ndarray) -> "Timeline":
         """The same series, ending earlier."""
@@ -32,12 +34,18 @@ class Timeline:
     def sequences(self, rows: Tensor, asked: np.ndarray | slice = slice(None)) -> Sequences:
         first = np.cumsum(self.lengths) - self.lengths
         positions, inside = first[self.series] + self.step, self.step < self.lengths[self.series]
-        steps, starts = rows.double(), torch.zeros(self.lengths.sum(), dtype=torch.bool)
-        if len(starts) != len(rows) or not inside.all() or (np.diff(positions) != 1).any():
-            steps = steps.new_full((len(starts), rows.shape[1]), np.nan)
-            steps[positions[inside]] = rows[inside].double()
+        starts = torch.zeros(self.lengths.sum(), dtype=torch.bool)
         starts[first] = True
-        return Sequences(steps, starts, torch.from_numpy(positions[asked]))
+
+        def by_step(values: Tensor) -> Tensor:
+            if len(starts) == len(values) and inside.all() and (np.diff(positions) == 1).all():
+                return values.double()
+            steps = values.new_full((len(starts), values.shape[1]), np.nan, dtype=torch.float64)
+            steps[positions[inside]] = values[inside].double()
+            return steps
+
+        inputs = None if self.inputs is None else by_step(self.inputs)
+        return Sequences(by_step(rows), starts, torch.from_numpy(positions[asked]), inputs)
 
 
 def future(timing: Timing, steps: int) -> pd.DataFrame:
@@ -65,14 +73,16 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
     else:
         name = table.find(timing.time, "the time")
         times = times_in(table, name)
-        clock = clock if timing.ends else Clock.of(times)
+        if not timing.ends:
+            clock = Clock.of(times) if step else Clock.of(times).on_calendar(times)
         readings = clock.readings(times)
         for row in np.flatnonzero(~np.isfinite(readings))[:1]:
             kind = "a time like those in training" if timing.ends else "a number, a date or a quarter such as 2024Q1"
-            raise InputError(
-                f"{table.where(times.index[row], name)}: {str(times.iloc[row])!r} is not {kind}; correct it."
-            )
-        clock = _regular(table, name, series, readings, clock, step, known=bool(timing.ends))
+            remedy = "; correct it"
+            if clock.slots and times.dtype.kind == "M":
+                remedy = ", which skip that day or hour in every week; remove the row, or fit again with a time_step"
+            raise InputError(f"{table.where(times.index[row], name)}: {str(times.iloc[row])!r} is not {kind}{remedy}.")
+        clock = _regular(table, name, series, readings, clock, step, known=bool(timing.ends or clock.slots))
     own = pd.Series(readings).groupby(series)
     exact = (readings - (before + clock.step if continues else own.min().to_numpy())[series]) / clock.step
     steps = exact.round().astype(np.int64)
@@ -85,7 +95,21 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
             f"{table.source}: at a step of {clock.step_in_words()}, {timing.time!r} spans {lengths.sum():,} steps for "
             f"{len(steps):,} rows; look for a mistyped time."
         )
-    return Timeline(replace(timing, clock=clock, groups=groups, ends=tuple(own.max().tolist())), series, steps, lengths)
+    laid_out = replace(timing, clock=clock, groups=groups, ends=tuple(own.max().tolist()))
+    return Timeline(laid_out, series, steps, lengths, _inputs(table, timing.inputs))
+
+
+def _inputs(table: Table, columns: tuple[Column, ...]) -> Tensor | None:
+    if not columns:
+        return None
+    names = [table.find(column.name, "the model, as an input,") for column in columns]
+    inputs = encode(table, columns, names).double()
+    for row, j in inputs.isnan().nonzero()[:1].tolist():
+        raise InputError(
+            f"{table.where(table.frame.index[row], names[j])} is missing (NaN), and a series needs every input in "
+            "every row. Fill the gap, or leave out the column."
+        )
+    return inputs
 
 
 def _groups(table: Table, group: str | None) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -120,7 +144,10 @@ def _regular(
     elif not known and len(gaps):
         # The shortest gap that is common: a mistyped time must not turn weeks into days.
         shortest = np.quantile(gaps, 0.1 if len(gaps) < 40 else 0.05, method="higher")
-        clock = replace(clock, step=float(f"{gaps[np.abs(gaps / shortest - 1) < 0.02].mean():.10g}"))
+        single = gaps[np.abs(gaps / shortest - 1) < 0.02]
+        usual = float(f"{single.mean():.10g}")
+        part = 1 / max(1, round(1 / usual))  # months as twelfths of a year, which no decimals can hold
+        clock = replace(clock, step=part if abs(usual / part - 1) * len(single) < 0.02 else usual)
     counts = gaps / clock.step
     refuse(
         (np.abs(counts - counts.round()) > 0.02) | (counts < 0.5),

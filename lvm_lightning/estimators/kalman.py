@@ -1,20 +1,21 @@
 """The state-space model as an estimator. docs/kalman.md describes the options and the attributes."""
 
+import warnings
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat, PositiveInt
-from scipy.stats import norm
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from lvm_lightning import models
 from lvm_lightning._options import checked
+from lvm_lightning.data.regressors import choose_inputs
 from lvm_lightning.data.schema import Timing
 from lvm_lightning.data.splits import Needs, Splits
-from lvm_lightning.data.table import Table
+from lvm_lightning.data.table import Table, listed
 from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.data.timeline import Timeline, lay_out
 from lvm_lightning.errors import InputError
@@ -69,6 +70,12 @@ class StateSpaceModel(Embeds, Generates):
             )
         return table
 
+    def fit(self, X: Any, y: Any = None, *, inputs: Any = None) -> Self:
+        """X is the series. `inputs` are regressors, with a row for each of X's: numbers or categories, without gaps."""
+        if y is not None:
+            warnings.warn("y is not used. For a series y with regressors X, call fit(y, inputs=X).", stacklevel=2)
+        return self._fit(X, inputs=inputs)
+
     @checked
     def _splits(  # type: ignore[override]
         self,
@@ -78,13 +85,26 @@ class StateSpaceModel(Embeds, Generates):
         time: str | None = None,
         group: str | None = None,
         time_step: PositiveFloat | None = None,
+        inputs: Any = None,
     ) -> tuple[Splits, dict[str, Any]]:
         table, choices = self._as_data(X), {"time": time, "group": group, "time_step": time_step}
         if time is None and isinstance(index := table.frame.index, pd.DatetimeIndex | pd.PeriodIndex):
             time = str(index.name or "date")
         keyed = _with_index(table, time, group)
         timing = Timing(time and keyed.find(time, "time"), group and keyed.find(group, "group"))
-        return table_in_memory(table, needs, {}, line=lay_out(keyed, timing, time_step)), choices
+        skipped: dict[str, str] = {}
+        if inputs is not None:
+            given = _inputs_table(inputs)
+            offered = [name for name in given.frame if name not in (timing.time, timing.group)]
+            for name in (name for name in offered if name in table.frame):
+                raise InputError(f"X and inputs both have a column {name!r}; keep it in one of them.")
+            columns, skipped = choose_inputs(given, offered, {}, ())
+            timing, keyed = replace(timing, inputs=columns), _beside(keyed, given)
+        splits = table_in_memory(table, needs, {}, line=lay_out(keyed, timing, time_step))
+        splits.warnings.extend(f"The input {name!r} is not used: it is {why}." for name, why in skipped.items())
+        if time_step is not None and time is None:
+            splits.warnings.append("time_step is not used: it applies only beside a time.")
+        return splits, choices
 
     def _parameters_for(self, module: LatentModule) -> dict[str, Any]:
         timing = module.schema.timing or Timing()
@@ -97,32 +117,62 @@ class StateSpaceModel(Embeds, Generates):
             setattr(self, f"{option}_", getattr(system, name).cpu().numpy())
         self.components_, self.noise_variance_ = system.C.T.cpu().numpy(), system.R.diagonal().cpu().numpy()
         self.n_iter_ = len(module.history["train/log_likelihood"])
+        self.structure_, self.season_ = self.module_.structure, self.module_.season
+        self.logarithm_, self.coef_names_ = self.module_.coding.logged.cpu().numpy(), self.module_.coding.names()
+        self.coef_, self.coef_std_ = (part.squeeze(0).cpu().numpy() for part in self.module_.coding.in_own_units())
+        self.fit_statistics_ = dict(module.fit_statistics)
 
-    def _timeline(self, X: Any, continues: bool = False) -> tuple[Table, Tensor, Timeline]:
+    def _timeline(self, X: Any, inputs: Any = None, continues: bool = False) -> tuple[Table, Tensor, Timeline]:
+        """Without `inputs`, a model that has regressors looks for them among X's columns."""
         rows, table, timing = super()._read(X)[1], self._as_data(X), self.module_.schema.timing
-        return table, rows, lay_out(_with_index(table, timing.time, timing.group), timing, continues=continues)
+        keyed = _with_index(table, timing.time, timing.group)
+        if inputs is not None:
+            keyed = _beside(keyed, _inputs_table(inputs, timing))
+        elif absent := [repr(column.name) for column in timing.inputs if keyed.named_like(column.name) is None]:
+            raise InputError(f"This model has the inputs {listed(absent)}; give their values for X's rows as inputs=.")
+        return table, rows, lay_out(keyed, timing, continues=continues)
 
-    def _read(self, X: Any) -> tuple[Table, Any]:
-        table, rows, line = self._timeline(X)
+    def _read(self, X: Any, inputs: Any = None) -> tuple[Table, Any]:
+        table, rows, line = self._timeline(X, inputs)
         return table, line.sequences(rows)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         check_is_fitted(self)
         return np.array(self.module_.state_names(), dtype=object)
 
-    def filter(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+    def filter(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """The mean of each row's state given the steps up to it, and on request its spread."""
-        rows = self._read(X)[1]
+        rows = self._read(X, inputs)[1]
         return _moments(self.module_.filter(rows), return_std, return_cov)
 
-    def smooth(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+    def smooth(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """The same given its whole series."""
-        rows = self._read(X)[1]
+        rows = self._read(X, inputs)[1]
         return _moments(self.module_.smooth(rows), return_std, return_cov)
 
-    def update(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+    def transform(self, X: Any, return_std: bool = False, *, inputs: Any = None) -> Any:
+        """The same as `smooth`."""
+        return self.smooth(X, return_std, inputs=inputs)
+
+    def fit_transform(self, X: Any, y: Any = None, *, inputs: Any = None) -> Any:
+        return self.fit(X, y, inputs=inputs).transform(X, inputs=inputs)
+
+    def impute(self, X: Any, return_std: bool = False, *, inputs: Any = None) -> Any:
+        """X with its gaps filled from the whole series, and on request each cell's standard deviation."""
+        return self._imputed(X, *self._read(X, inputs), return_std)
+
+    def score_samples(self, X: Any, *, inputs: Any = None) -> np.ndarray:
+        """The log-likelihood of each row's observed cells given the steps before it."""
+        rows = self._read(X, inputs)[1]
+        return tasks.score(self.module_, rows)
+
+    def score(self, X: Any, y: Any = None, *, inputs: Any = None) -> float:
+        """The mean of `score_samples`. Higher is better."""
+        return float(self.score_samples(X, inputs=inputs).mean())
+
+    def update(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """Filter rows that follow the last ones seen, so that `forecast` starts after them. Parameters stay."""
-        _, rows, line = self._timeline(X, continues=True)
+        _, rows, line = self._timeline(X, inputs, continues=True)
         schema, timing = self.module_.schema, self.module_.schema.timing
         states = self.module_.update(line.sequences(rows), [timing.groups.index(group) for group in line.timing.groups])
         ends = dict(zip(timing.groups + line.timing.groups, timing.ends + line.timing.ends, strict=True))
@@ -137,29 +187,57 @@ class StateSpaceModel(Embeds, Generates):
         *,
         return_std: bool = False,
         interval: Annotated[float, Field(gt=0, lt=1)] | None = None,
+        inputs: Any = None,
     ) -> Any:
         """The steps after the training series, or after X's. Named columns come indexed by their group and time.
 
-        `return_std` adds the standard deviations, and `interval=0.95` the lower and the upper limits.
+        `return_std` adds the standard deviations, and `interval=0.95` the lower and the upper limits. `inputs` are
+        the regressors at the future steps; those at X's steps go in X.
         """
         check_is_fitted(self)
+        timing = self.module_.schema.timing
         rows, line = (None, None) if X is None else self._timeline(X)[1:]
-        keys, mean, std = tasks.forecast(self.module_, steps, rows, line)
-        reach = std * norm.ppf(0.5 + (interval or 0) / 2)
-        results = [mean, *[std] * return_std, *([mean - reach, mean + reach] if interval else [])]
+        future = None if inputs is None else _with_index(_inputs_table(inputs, timing), timing.time, timing.group)
+        keys, mean, std, lower, upper = tasks.forecast(self.module_, steps, rows, line, future, interval or 0.95)
+        results = [mean, *[std] * return_std, *([lower, upper] if interval else [])]
         index = pd.MultiIndex.from_frame(keys) if keys.shape[1] > 1 else pd.Index(keys.iloc[:, 0])
         labelled = self.module_.schema.named or self.module_.schema.keys
         results = [frame.set_axis(index) if labelled else self._as_given(frame) for frame in results]
         return results[0] if len(results) == 1 else tuple(results)
 
 
-def _with_index(table: Table, *names: str | None) -> Table:
+def _with_index(table: Table, time: str | None, group: str | None) -> Table:
     """A time or a group may be a level of the index."""
     index, levels = table.frame.index, {}
-    for name in (name for name in names if name is not None and table.named_like(name) is None):
-        if name in index.names or isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
+    for name in (name for name in (time, group) if name is not None and table.named_like(name) is None):
+        if name in index.names or (name == time and isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)):
             levels[name] = index.get_level_values(name if name in index.names else 0)
     return replace(table, frame=table.frame.assign(**levels))
+
+
+def _inputs_table(inputs: Any, fitted: Timing | None = None) -> Table:
+    """Columns without names are u0, u1, ..., or for a fitted model its inputs in their order."""
+    if not isinstance(inputs, pd.DataFrame) and np.ndim(inputs) == 1:
+        inputs = inputs.to_frame() if isinstance(inputs, pd.Series) else np.asarray(inputs)[:, None]
+    if not isinstance(table := as_data(inputs), Table):
+        raise InputError("inputs must be (steps, inputs).")
+    if fitted is not None and not fitted.inputs:
+        raise InputError("This model was fitted without inputs; leave them out.")
+    names = list(table.frame) if table.named else [f"u{j}" for j in range(table.frame.shape[1])]
+    if not table.named and fitted is not None and len(names) == len(fitted.inputs):
+        names = [column.name for column in fitted.inputs]
+    return Table(table.frame.set_axis(names, axis=1), "inputs")
+
+
+def _beside(table: Table, inputs: Table) -> Table:
+    """Rows are paired by their position, so indexes that say otherwise are refused."""
+    index, other = table.frame.index, inputs.frame.index
+    if len(index) != len(other):
+        raise InputError(f"X has {len(index):,} rows and inputs has {len(other):,}; give one row for each of X's.")
+    if not (index.equals(other) or any(own.equals(pd.RangeIndex(len(own))) for own in (index, other))):
+        raise InputError("X and inputs have different indexes; align them, as with inputs.loc[X.index].")
+    added = inputs.frame.drop(columns=table.frame.columns.intersection(inputs.frame.columns)).set_axis(index)
+    return replace(table, frame=pd.concat([table.frame, added], axis=1), source="X with its inputs")
 
 
 def _moments(states: Gaussian, return_std: bool, return_cov: bool) -> Any:

@@ -10,6 +10,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from lvm_lightning._options import checked
+from lvm_lightning.data.table import Table
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import Estimator, seed_of
 from lvm_lightning.training import tasks
@@ -56,7 +57,9 @@ class Imputes(Estimator):
         With `return_std`, also each cell's standard deviation, or for a category its probability. These are 0
         and 1 for an observed cell, and NaN in a column that is not modelled.
         """
-        table, rows = self._read(X)
+        return self._imputed(X, *self._read(X), return_std)
+
+    def _imputed(self, X: Any, table: Table | None, rows: Any, return_std: bool) -> Any:
         if table is None:
             raise InputError("Images cannot be imputed; fit on a column for each pixel.")
         values, spreads = tasks.impute(self.module_, table, rows)

@@ -82,7 +82,8 @@ def best_start_with_gaps(x: Tensor, filled: Covariance, first: Parameters, floor
 
 
 def _improved(x: Tensor, trial: Parameters, floor: float) -> tuple[float, Parameters]:
-    accelerator, bounds, best = Anderson(), [], trial
+    accelerator, best = Anderson(), trial
+    bounds: list[float] = []
     while len(bounds) < 5 or (len(bounds) < 40 and bounds[-1] - bounds[-5] > 1e-4):
         expected = Expected.of_rows(x, trial)
         if accelerator.accepts(float(expected.log_likelihood) / len(x)):
@@ -104,7 +105,13 @@ def _neighbours(shares: Tensor, number: int, generator: torch.Generator) -> Tens
 
 
 def _race(
-    data: Covariance, noise: Tensor, weight: Tensor, shares: Tensor, floor: float, count: int, generator: torch.Generator
+    data: Covariance,
+    noise: Tensor,
+    weight: Tensor,
+    shares: Tensor,
+    floor: float,
+    count: int,
+    generator: torch.Generator,
 ) -> _Starts:
     """The best `count` of the given starts and of new ones, whose uniquenesses are `shares` of the variances."""
     fresh = (shares.to(data.variance) * data.variance).clamp(min=floor)

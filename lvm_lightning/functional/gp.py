@@ -143,4 +143,6 @@ def leave_one_out(solved: Solved, y: Tensor) -> tuple[Tensor, Tensor]:
     through_beta = linalg.solve_lower(solved.root, solved.whitened_basis @ solved.beta_root, transposed=True)
     precision = given_beta - through_beta.square().sum(1)
     is_known = precision > 1e-9 * given_beta
-    return (y - solved.alpha / precision).where(is_known, 0), (1 / precision).where(is_known, solved.root.norm(dim=1) ** 2)
+    return (y - solved.alpha / precision).where(is_known, 0), (1 / precision).where(
+        is_known, solved.root.norm(dim=1) ** 2
+    )

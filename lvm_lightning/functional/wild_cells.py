@@ -47,7 +47,9 @@ def _suspects(blocks: Sequence[np.ndarray]) -> np.ndarray:
     first, last = cells_at(below, seen - 1 - above)
     for _ in range(2):
         reach = _REACH * (last - first)
-        first, last = cells_at((sample < (first - reach)[:, None]).sum(1), (sample <= (last + reach)[:, None]).sum(1) - 1)
+        first, last = cells_at(
+            (sample < (first - reach)[:, None]).sum(1), (sample <= (last + reach)[:, None]).sum(1) - 1
+        )
     is_reached = (below + above < seen) & (np.maximum(high - last, first - low) <= _REACH * (last - first))
     is_sparse = np.equal(*cells_at(seen // 30, seen - 1 - seen // 30)) & (seen > 500)
     return np.flatnonzero(~is_reached & ~is_sparse & (high > low))

@@ -81,7 +81,9 @@ class BayesianLinearModule(Regressor, EMModule):
             held = [given or start for given, start in zip(held, starts.values(), strict=True)]
         posterior = ridge.posterior(*held)
         self.center, self.weight = self.center + shift, unit * ridge.axes @ posterior.mean
-        self.weight_root = unit * torch.cat([ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between], 1)
+        self.weight_root = unit * torch.cat(
+            [ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between], 1
+        )
         self.center_variance.fill_(posterior.noise_variance * unit**2 / n)
         highest = self._highest_evidence(ridge, held, list(starts.values()), unit)
         self.fit_statistics = {
@@ -102,7 +104,9 @@ class BayesianLinearModule(Regressor, EMModule):
         lowest, offset = FLOOR * min(1, starts[0]), math.log(unit)
         box = [[given] * 3 if given else [start, lowest, 1e12] for given, start in zip(held, starts, strict=True)]
         logs = self.weight.new_tensor(box).log().T
-        found = maximize(evidence, logs[0], logs[1:], self.max_iter, self.tol, lambda v: self._log_iteration(v - offset))
+        found = maximize(
+            evidence, logs[0], logs[1:], self.max_iter, self.tol, lambda v: self._log_iteration(v - offset)
+        )
         return replace(found, value=evidence(found.point).item() - offset)
 
     def _idle_options(self) -> dict[str, str]:
@@ -122,7 +126,9 @@ class BayesianLinearModule(Regressor, EMModule):
         mean, noise = self.predict(rows[:, :-1])[0], self.fit_statistics["noise_variance"]
         given_variances = self.weight_root[:, : len(self.weight)]
         parts = (self.features(part) - self.center[:-1] for part in rows[:, :-1].split(8192))
-        leverage = (torch.cat([(phi @ given_variances).square().sum(1) for phi in parts]) + self.center_variance) / noise
+        leverage = (
+            torch.cat([(phi @ given_variances).square().sum(1) for phi in parts]) + self.center_variance
+        ) / noise
         y, kept = rows[:, -1].to(mean), (1 - leverage).clamp(min=1e-15)
         return y - (y - mean) / kept, (noise / kept).sqrt()
 

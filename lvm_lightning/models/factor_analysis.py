@@ -25,6 +25,7 @@ Rotation = Literal["varimax", "promax", "oblimin"] | None
 class FactorModel(LinearVerbs):
     """D is diagonal. However it was fitted, the solution is rotated, checked and tested alike."""
 
+    _latent_title = "factors"
     _isotropic = False
     _noise_floor = 1e-6
     _moments: Moments | None = None  # of the training rows, between the fit and its review

@@ -93,7 +93,9 @@ class KernelModel(WholeDataModule):
                 vector.start[at] = period
                 reached.append(size * self._climb(torch.zeros_like(vector.theta), size, 1e-4, trial=True).value)
             # Any multiple of a period fits about as well, so a later candidate must be clearly better.
-            vector.start[at] = next(c for c, value in zip(candidates, reached, strict=True) if value >= max(reached) - 3)
+            vector.start[at] = next(
+                c for c, value in zip(candidates, reached, strict=True) if value >= max(reached) - 3
+            )
 
     def _is_undecided(self, found: Maximum) -> bool:
         """Whether the kernel gains no more over none than chance would give its hyperparameters.

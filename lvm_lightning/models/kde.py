@@ -10,6 +10,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from lvm_lightning._options import checked
+from lvm_lightning.data.splits import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.sampling import thin
@@ -28,6 +29,7 @@ class KDEModule(WholeDataModule):
 
     name = "kde"
     title = "Kernel density estimate"
+    needs = Needs(labels=False)
     _scored_training_rows = 5000
 
     points: Tensor  # standardized

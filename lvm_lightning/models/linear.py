@@ -20,6 +20,7 @@ class LinearModel(LatentModule):
     """The parameters, and the choice of their size and units."""
 
     gaussian: LinearGaussian
+    _latent_title = "components"
     _isotropic = True  # D = sigma^2 I
     _noise_floor = 1e-12  # in squared units
 

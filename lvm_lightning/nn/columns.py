@@ -180,7 +180,9 @@ class Columns(Likelihood):
         self.n_outputs = sum(block.n_outputs for block in self.blocks)
         self.input_shape = (len(self.feature_column) + schema.width,)
         self._has_wild_cells = any(column.bulk for column in schema.columns)
-        limits = torch.tensor([(column.robust.low, column.robust.high) for column in schema.columns], dtype=torch.float64)
+        limits = torch.tensor(
+            [(column.robust.low, column.robust.high) for column in schema.columns], dtype=torch.float64
+        )
         self.register_buffer("fences", self.observe(limits.T, torch.float32), persistent=False)
 
     def _cells(self, observed: Tensor) -> zip:

@@ -162,7 +162,9 @@ class Gaussian(Likelihood):
         return observed.mean(0)
 
     def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        return normal_log_prob(observed, *self._parameters_of(output)).sum(-1) - self.schema.width * math.log(self._unit)
+        return normal_log_prob(observed, *self._parameters_of(output)).sum(-1) - self.schema.width * math.log(
+            self._unit
+        )
 
     def mean(self, output: Tensor) -> Tensor:
         return self._origin + self._unit * self._parameters_of(output)[0]

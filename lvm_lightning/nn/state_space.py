@@ -31,12 +31,13 @@ class StateSpace(nn.Module):
     """With the last state of each training series."""
 
     form: Tensor  # whether R is diagonal, and whether the start is diffuse
-    end_mean: Tensor
+    choice: Tensor  # of structure=auto: 1 for a trend, and the season or 0
+    end_mean: Tensor  # (series, states, 1 + coefficients): the mean, then the effect of their uncertainty
     end_covariance: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name in (*OPTIONS, "end_mean", "end_covariance"):
+        for name in (*OPTIONS, "choice", "end_mean", "end_covariance"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_buffer("form", torch.zeros(2, dtype=torch.bool))
 

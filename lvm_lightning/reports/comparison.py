@@ -34,9 +34,12 @@ def as_text(comparison: Comparison) -> str:
     blocks = [_APART] * (len(comparison.rankings) > 1)
     for ranking in comparison.rankings:
         table = (
-            _shown(ranking).drop(columns="best run").map(lambda value: short(cell(value), 40)).to_string(index=False)
+            _shown(ranking)
+            .drop(columns="best run", errors="ignore")
+            .map(lambda value: short(cell(value), 40))
+            .to_string(index=False)
         )
-        blocks.append("\n".join([ranking.title, table, f"Best checkpoint: {ranking.best}", *ranking.notes]))
+        blocks.append("\n".join([ranking.title, table, ranking.verdict, *ranking.notes]))
     blocks += [_LEGEND] * bool(comparison.rankings)
     for heading, reasons in comparison.left_out.items():
         blocks.append("\n  ".join([f"{heading}:", *(f"{folder}: {reason}" for folder, reason in reasons.items())]))
@@ -76,6 +79,8 @@ def _setting(value: Any) -> str:
 def _shown(ranking: Ranking) -> pd.DataFrame:
     table = ranking.table.assign(**{key: ranking.table[key].map(_setting) for key in ranking.settings})
     table = table.astype({"seeds": int, "converged": int}).assign(kind=table["kind"].map(_KINDS))
+    if len(table) == 1:
+        table = table.drop(columns=["rank", "behind", "best_run"])
     return table.dropna(axis=1, how="all").rename(columns=_TITLES | _names(ranking.settings))
 
 

@@ -35,6 +35,7 @@ def write_report(
         source=Path(splits.source).name or splits.source,
         size=summary.size_of(splits),
         ending=summary.ending_of(module, metrics),
+        found=summary.found_by(module, metrics),
         scores=_score_table(splits, metrics),
         has_likelihood="train/log_likelihood" in metrics,
         facts=summary.data_facts(splits),
@@ -46,6 +47,7 @@ def write_report(
 
 def _score_table(splits: Splits, metrics: dict[str, Any]) -> pd.DataFrame:
     names = [key.removeprefix("train/") for key in metrics if key.startswith("train/")]
+    names = [name for name in names if not name.startswith(("rolling_", "naive_"))]  # they have a table of their own
     titles = {name: _SCORE_NAMES.get(name, name.replace("_", " ")) for name in names}
     lines = [
         {"part": summary.PARTS[part], **{title: metrics[f"{part}/{name}"] for name, title in titles.items()}}

@@ -1,7 +1,6 @@
 """Figures of a state-space model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,12 @@ from matplotlib.figure import Figure
 
 from lvm_lightning.data.splits import Splits
 from lvm_lightning.data.timeline import keys_of
-from lvm_lightning.functional.kalman.inference import Gaussian, Posterior, observed
+from lvm_lightning.functional.kalman.inference import Gaussian, Posterior
 from lvm_lightning.models import StateSpaceModule
+from lvm_lightning.nn.series_coding import Predictive
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.reports.linear import hinton
+from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
 
 _PANELS = 6
@@ -24,11 +25,15 @@ _LAGS = 30
 
 def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
     assert splits.train.sequences and module.schema.timing
-    posterior, timing = module._posterior(splits.train.sequences)[0], module.schema.timing
+    (posterior, steps, _), timing = module._posterior(splits.train.sequences), module.schema.timing
     length = posterior.lengths[0]
     shown = slice(max(0, length - _SHOWN_STEPS), length)
     later = splits.shown.sequences if splits.shown.sequences and _continues(splits) else splits.train.sequences
     ahead = max(later.lengths()[0] - length, min(length, _SHOWN_STEPS) // 5, 3)
+    future = None
+    if later.inputs is not None:  # a forecast reaches only as far as the inputs are known
+        ahead = later.lengths()[0] - length
+        future = later.inputs[length : length + ahead].expand(len(posterior.lengths), -1, -1)
     offsets = np.arange(shown.start + 1 - length, ahead + 1)
     times = keys_of(timing, np.zeros_like(offsets), offsets).iloc[:, -1]
     times = (
@@ -36,8 +41,17 @@ def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibi
     ).values
     which = f" The series {timing.groups[0]!r} is shown." if len(timing.groups) > 1 else ""
     states = Gaussian(*(part[shown] for part in posterior.smoothed))
-    yield _series(module, times, later.steps[shown.start : later.lengths()[0]].cpu().numpy(), states, which)
-    yield _states(module, posterior, times[:-ahead], states, which)
+    signal = module._predictive(steps, *posterior.signal(posterior.smoothed_columns))
+    signal = signal._replace(location=signal.location[shown], variance=signal.variance[shown])
+    data = later.steps[shown.start : later.lengths()[0]].cpu().numpy()
+    yield _series(module, times, data, signal, module._ahead(ahead, inputs=future) if ahead else None, which)
+    if "rolling_horizon" in module.fit_statistics:
+        yield from _rolling(module, splits)
+    if timing.inputs:
+        caption = "What one unit of an input, or a category over its reference, adds to a column"
+        caption += ", or to its logarithm where that is modelled." if module.coding.logged.any() else "."
+        yield Exhibit("coefficients", "Coefficients", caption, table=tasks.coefficients(module))
+    yield _states(module, posterior, times[: len(states.mean)], states, which)
     yield _parameters(module)
     yield _autocorrelation(module, posterior)
 
@@ -58,38 +72,61 @@ def _panels(names: list[str], height: float) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _band(
-    axes: Axes, times: np.ndarray, mean: np.ndarray, std: np.ndarray, colour: str, label: str, fan: Any = (1.96,)
-) -> None:
-    for reach in fan:
-        axes.fill_between(times, mean - reach * std, mean + reach * std, color=colour, alpha=0.2, linewidth=0)
-    axes.plot(times, mean, color=colour, linewidth=1, label=label)
+def _band(axes: Axes, times: np.ndarray, center: np.ndarray, bands: list, colour: str, label: str) -> None:
+    for lower, upper in bands:
+        axes.fill_between(times, lower, upper, color=colour, alpha=0.2, linewidth=0)
+    axes.plot(times, center, color=colour, linewidth=1, label=label)
 
 
-def _series(module: StateSpaceModule, times: np.ndarray, data: np.ndarray, states: Gaussian, which: str) -> Exhibit:
-    past = len(states.mean)
-    signal, variance = (part.cpu().numpy() for part in observed(module.system.get(), states))
-    mean, std = (part[0].cpu().numpy() for part in module.forecast(len(times) - past))
+def _series(
+    module: StateSpaceModule,
+    times: np.ndarray,
+    data: np.ndarray,
+    signal: Predictive,
+    ahead: Predictive | None,
+    which: str,
+) -> Exhibit:
+    past = len(signal.location)
     figure, panels = _panels(module.schema.value_names[:_PANELS], 1.5)
     for j, axes in enumerate(panels):
-        _band(axes, times[:past], signal[:, j], np.sqrt(variance[:, j]), COLOURS[0], "smoothed")
-        _band(axes, times[past:], mean[:, j], std[:, j], COLOURS[1], "forecast", fan=(0.674, 1.282, 1.96))
+        smoothed = [signal.quantile(z)[:, j].cpu().numpy() for z in (0, -1.96, 1.96)]
+        _band(axes, times[:past], smoothed[0], [smoothed[1:]], COLOURS[0], "smoothed")
+        if ahead is not None:
+            fan = [[ahead.quantile(side)[0, :, j].cpu().numpy() for side in (-z, z)] for z in (0.674, 1.282, 1.96)]
+            _band(axes, times[past:], ahead.mean()[0, :, j].cpu().numpy(), fan, COLOURS[1], "forecast")
         axes.scatter(
             times[: len(data)], data[:, j], s=5 if past < 500 else 1, color="#1f2933", linewidths=0, label="data"
         )
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
-    caption = f"The signal with its 95% band, then the forecast with its 50, 80 and 95% bands.{which}"
-    caption += f" The first {_PANELS} columns are shown." * (module.schema.width > _PANELS)
-    table = (
-        tasks.forecast_table(module, len(mean)) if len(mean) * len(module.system.end_mean) <= _LISTED_STEPS else None
-    )
+    caption = "The signal with its 95% band"
+    caption += ", then the forecast with its 50, 80 and 95% bands." if ahead else ". A forecast needs future inputs."
+    caption += which + f" The first {_PANELS} columns are shown." * (module.schema.width > _PANELS)
+    is_listed = not module.coding.inputs and (len(times) - past) * len(module.system.end_mean) <= _LISTED_STEPS
+    table = tasks.forecast_table(module, len(times) - past) if is_listed else None
     return Exhibit("forecast", "Series and forecasts", caption, figure, table, table_on_page=False)
+
+
+def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
+    lines = []
+    for name, part in splits.parts.items():
+        if (record := module._rolling_record(name, part)) is not None:
+            (rmse, naive_rmse), (coverage, naive_coverage) = (field.cpu().numpy() for field in record)
+            figures = {"RMSE": rmse, "naive RMSE": naive_rmse, "coverage": coverage, "naive coverage": naive_coverage}
+            lines.append(pd.DataFrame({"part": PARTS[name], "column": module.schema.value_names} | figures))
+    season, horizon = module.fit_statistics["naive_season"], module.fit_statistics["rolling_horizon"]
+    caption = (
+        f"From many origins, the next {horizon} steps are forecast from the past alone, by the model and by the "
+        f"seasonal naive rule, which repeats the last {season} value(s). Coverage is that of the 95% intervals. The "
+        "training figures are of the series' later half, with parameters that have seen it."
+    )
+    if lines:
+        yield Exhibit("rolling_origin", "Rolling-origin forecasts", caption, table=pd.concat(lines, ignore_index=True))
 
 
 def _states(module: StateSpaceModule, posterior: Posterior, times: np.ndarray, states: Gaussian, which: str) -> Exhibit:
     names, (mean, covariance) = module.state_names(), (part.cpu().numpy() for part in states)
     views = dict(zip(names, np.eye(len(names)), strict=True))
-    if module.hparams["season"]:  # its waves are shown as their sum
+    if module.season:  # its waves are shown as their sum
         is_wave = np.array([name.split()[-1] not in ("level", "slope") for name in names])
         seasons = zip(module.schema.value_names, module.system.get().C.cpu().numpy() * is_wave, strict=True)
         views = {name: view for name, view in views.items() if not view @ is_wave} | {
@@ -98,7 +135,8 @@ def _states(module: StateSpaceModule, posterior: Posterior, times: np.ndarray, s
         views = dict(sorted(views.items(), key=lambda item: item[1].argmax()))
     figure, panels = _panels(list(views)[:_PANELS], 1.2)
     for axes, view in zip(panels, views.values(), strict=False):
-        _band(axes, times, mean @ view, np.sqrt((view @ covariance @ view).clip(0)), COLOURS[0], "")
+        center, reach = mean @ view, 1.96 * np.sqrt((view @ covariance @ view).clip(0))
+        _band(axes, times, center, [(center - reach, center + reach)], COLOURS[0], "")
     table = None
     if len(posterior.x) <= _LISTED_STEPS and module.schema.timing:
         offsets = np.concatenate([np.arange(1 - length, 1) for length in posterior.lengths])
@@ -107,13 +145,15 @@ def _states(module: StateSpaceModule, posterior: Posterior, times: np.ndarray, s
         table = tasks.beside(
             table, pd.DataFrame(posterior.smoothed.std().cpu().numpy(), columns=names).add_suffix("_std")
         )
+    which += " The states are those of the logarithm, where that is modelled." * bool(module.coding.logged.any())
+    which += " They are for inputs at their training mean." * bool(module.coding.inputs)
     return Exhibit("states", "States", f"Smoothed, with 95% bands.{which}", figure, table, table_on_page=False)
 
 
 def _parameters(module: StateSpaceModule) -> Exhibit:
     system, columns, states = module.system.get(), module.schema.value_names, module.state_names()
     C, noise = system.C.cpu().numpy(), system.R.diagonal().cpu().numpy()
-    if module.hparams["structure"] != "dynamic_factor":
+    if module.structure != "dynamic_factor":
         names = [f"{column} noise" for column in columns] + states
         table = pd.DataFrame({"of": names, "variance": np.append(noise, system.Q.diagonal().cpu().numpy())})
         return Exhibit("variances", "Variances", "Of the observation noise, and of each state's step.", table=table)
@@ -126,15 +166,13 @@ def _parameters(module: StateSpaceModule) -> Exhibit:
 
 def _autocorrelation(module: StateSpaceModule, posterior: Posterior) -> Exhibit:
     system = module.system.get()
-    mean, variance = observed(system, posterior.predicted())
+    mean, variance = posterior.signal(posterior.predicted_columns())
     errors = ((posterior.x - mean) / (variance + system.R.diagonal()).sqrt()).cpu().numpy()
     series = posterior.series.cpu().numpy()
     errors[(variance > 1e6 * variance.median(0).values).cpu().numpy()] = np.nan  # a diffuse start predicts nothing
     counts = np.isfinite(errors).sum(0).clip(1)
     errors = np.nan_to_num(errors - np.nansum(errors, 0) / counts)
-    lags = np.arange(
-        1, 1 + max(1, min(max(_LAGS, int(module.hparams["season"] or 0) + 2), max(posterior.lengths) // 3))
-    )
+    lags = np.arange(1, 1 + max(1, min(max(_LAGS, int(module.season or 0) + 2), max(posterior.lengths) // 3)))
     products = [(series[lag:] == series[:-lag]) @ (errors[lag:] * errors[:-lag]) for lag in lags]
     table = pd.DataFrame(np.array(products) / (errors**2).sum(0).clip(1e-300), columns=module.schema.value_names)
     figure, panels = _panels(module.schema.value_names[:_PANELS], 1.0)

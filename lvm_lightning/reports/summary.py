@@ -9,6 +9,7 @@ from lvm_lightning.data.table import listed
 from lvm_lightning.training.base import LatentModule
 
 PARTS = {"train": "training", "val": "validation", "test": "test"}
+_SIZES = {"n_clusters": "clusters", "k": "neighbours", "active_units": "latent dimensions in use"}
 _KINDS = {"real": "numbers", "date": "dates", "count": "counts", "binary": "binary", "categorical": "categories"}
 
 
@@ -31,6 +32,8 @@ def data_facts(splits: Splits) -> list[str]:
         facts.append(
             f"target: {schema.target}" + (f", with known noise in {schema.noise_std}" * bool(schema.noise_std))
         )
+    if schema.timing is not None and schema.timing.inputs:
+        facts.append(f"inputs: {listed([column.name for column in schema.timing.inputs])}")
     if schema.constants:
         facts.append(f"constant, so kept out of the model and put back into results: {listed(list(schema.constants))}")
     for reason in dict.fromkeys(schema.skipped.values()):
@@ -67,12 +70,22 @@ def ending_of(module: LatentModule, metrics: dict[str, Any]) -> str:
     return f"The fit did not converge: it reached its limit of steps or time after {metrics['fit_seconds']:.1f} s."
 
 
+def found_by(module: LatentModule, metrics: dict[str, Any]) -> list[str]:
+    """The sizes that the fit has, whether it found them or was given them."""
+    sizes = {title: metrics[key] for key, title in _SIZES.items() if key in metrics}
+    if hasattr(module, "latent_dim"):
+        sizes = {module._latent_title: module.latent_dim} | sizes
+    return [f"{title}: {size:g}" for title, size in sizes.items()]
+
+
 def headline_scores(module: LatentModule) -> dict[str, str]:
     return {
         "log_likelihood": f"log-likelihood, nats a row ({module.log_likelihood_kind})",
         "amortization_gap": "amortization gap, nats a row",
         "explained_variance": "share of the variance explained",
         "rmse": "root mean squared error",
+        "rolling_rmse": "RMSE of rolling-origin forecasts",
+        "naive_rmse": "RMSE of the seasonal naive rule",
         "accuracy": "accuracy",
         "bits_per_dim": "bits per dimension",
     }

@@ -62,7 +62,9 @@ def _shared(module: Any, splits: Splits) -> Iterator[Exhibit]:
         table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
         unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
         caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module.contrasts()
-        caption += " The data decide only the differences between an input's categories: see Contrasts." * len(contrasts[:1])
+        caption += " The data decide only the differences between an input's categories: see Contrasts." * len(
+            contrasts[:1]
+        )
         yield Exhibit("weights", "Weights", caption, table=table)
         if len(contrasts):
             caption = "What a category adds to the target over its reference, with the other inputs held."

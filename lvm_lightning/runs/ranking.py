@@ -38,6 +38,13 @@ class Ranking:
     best: Path
     notes: list[str]
 
+    @property
+    def verdict(self) -> str:
+        """A line alone in its table has beaten nothing."""
+        if len(self.table) == 1:
+            return f"Only one run, or one setting, was scored on these rows, so there is no comparison: {self.best}"
+        return f"Best checkpoint: {self.best}"
+
 
 @dataclass
 class Comparison:

@@ -28,6 +28,7 @@ class LatentModule(StoredModule):
     title: ClassVar[str]
     needs = Needs()
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "exact"
+    _latent_title: ClassVar[str] = "latent dimensions"
     _default_max_epochs: ClassVar[int] = 1000
     _history_unit: ClassVar[str] = "epoch"
     _shuffles: ClassVar[bool] = False

@@ -59,7 +59,10 @@ def fit(
             trainer.fit(module, train, val, ckpt_path=ckpt_path, weights_only=True)
     module.to(device).eval()._review(splits.train)
     module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
-    module.notes = list(dict.fromkeys([*splits.warnings, *module._unused_option_notes(), *module.notes]))
+    unused = module._unused_option_notes()
+    if batch_size and module.needs.all_rows:
+        unused.append(f"batch_size={batch_size} is not used: {module.name} takes all rows at once.")
+    module.notes = list(dict.fromkeys([*splits.warnings, *unused, *module.notes]))
     module._detach()
 
 

@@ -1,13 +1,15 @@
 """A fitted module's answers as named columns. The estimators, predict.py and the report all come through here."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy.stats import norm
 from torch import Tensor
 
 from lvm_lightning.data.encoding import decode, matched
+from lvm_lightning.data.regressors import future_inputs
 from lvm_lightning.data.table import Table
 from lvm_lightning.data.timeline import Timeline, future
 from lvm_lightning.errors import InputError
@@ -79,25 +81,50 @@ def clusters(module: Any, rows: Tensor, uncertainty: bool = True) -> pd.DataFram
     return likeliest.join(chances.add_prefix("probability_")) if uncertainty else likeliest
 
 
+class Forecast(NamedTuple):
+    """Each has a row for every series and step."""
+
+    keys: pd.DataFrame  # the group and the time
+    mean: pd.DataFrame
+    std: pd.DataFrame
+    lower: pd.DataFrame
+    upper: pd.DataFrame
+
+
 def forecast(
-    module: Any, steps: int, rows: Tensor | None = None, line: Timeline | None = None
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """The group and time, the means and the standard deviations of the steps after the training series, or these."""
+    module: Any,
+    steps: int,
+    rows: Tensor | None = None,
+    line: Timeline | None = None,
+    inputs: Table | None = None,
+    level: float = 0.95,
+) -> Forecast:
+    """Of the steps after the training series, or after these rows. `inputs` has their regressors."""
     schema, given = module.schema, None if line is None or rows is None else line.sequences(rows)
-    mean, std = (_finite(part.flatten(0, 1)) for part in module.forecast(steps, given))
+    timing = schema.timing if line is None else line.timing
+    ahead, z = module._ahead(steps, given, future_inputs(inputs, timing, steps)), norm.ppf(0.5 + level / 2)
+    mean, std, lower, upper = (
+        _finite(part.flatten(0, 1)) for part in (ahead.mean(), ahead.std(), ahead.quantile(-z), ahead.quantile(z))
+    )
     means = decode(schema, mean)
     spreads = pd.DataFrame(std.numpy(), columns=schema.value_names).reindex(columns=means.columns, fill_value=0.0)
-    return future(schema.timing if line is None else line.timing, steps), means, spreads
+    return Forecast(future(timing, steps), means, spreads, decode(schema, lower), decode(schema, upper))
 
 
 def forecast_table(module: Any, steps: int, *data: Any, uncertainty: bool = True) -> pd.DataFrame:
-    keys, means, spreads = forecast(module, steps, *data)
-    table = beside(keys, means)
+    ahead = forecast(module, steps, *data)
+    table = beside(ahead.keys, ahead.mean)
     for name in [column.name for column in module.schema.columns if uncertainty and column.kind == "real"]:
-        reach = 1.959963984540054 * spreads[name]
-        limits = {"std": spreads[name], "lower_95": means[name] - reach, "upper_95": means[name] + reach}
+        limits = {"std": ahead.std[name], "lower_95": ahead.lower[name], "upper_95": ahead.upper[name]}
         table = beside(table, pd.DataFrame(limits).add_prefix(f"{name}_"))
     return table
+
+
+def coefficients(module: Any) -> pd.DataFrame:
+    """A line for each column of a series and each of its regressors."""
+    mean, std = (part.flatten().cpu().numpy() for part in module.coding.in_own_units())
+    pairs = pd.MultiIndex.from_product([module.schema.value_names, module.coding.names()], names=["column", "input"])
+    return pairs.to_frame(index=False).assign(coefficient=mean, standard_error=std)
 
 
 def reconstruct(module: Any, rows: Tensor) -> pd.DataFrame | np.ndarray:

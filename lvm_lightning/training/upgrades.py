@@ -20,6 +20,13 @@ def _from_version_1(described: dict[str, Any], weights: dict[str, Any]) -> None:
         schema["timing"]["inputs"], schema["timing"]["clock"]["slots"] = (), ()
     if described["model"] == "bayesian_linear":
         weights["center_variance"] = torch.zeros((), dtype=torch.float64)
+    if described["model"] == "kalman":
+        width = len(schema["columns"])
+        shapes: dict[str, tuple[int, ...]] = {"system.choice": (0,), "coding.center": (0,), "coding.scale": (0,)}
+        shapes |= {"coding.coefficient_mean": (width, 0), "coding.coefficient_root": (width, 0, 0)}
+        weights |= {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
+        weights["coding.logged"] = torch.zeros(width, dtype=torch.bool)
+        weights["system.end_mean"] = weights["system.end_mean"][..., None]
     if described["model"] == "gp":
         weights["process.kept_row"] = torch.arange(len(weights["process.y"]))
 

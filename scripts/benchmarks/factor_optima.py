@@ -76,7 +76,9 @@ def main() -> None:
         leads += own
         print(f"{name:40}{len(x):8} x {x.shape[1]:3}", *(f"{lead:8.4f}" for lead in own), flush=True)
     behind, ahead = (int((sign * np.array(leads) > 0.001).sum()) for sign in (-1, 1))
-    print(f"\nOf {len(leads)} fits, {behind} are behind by over 0.001 and {ahead} ahead; the worst is {min(leads):.5f}.")
+    print(
+        f"\nOf {len(leads)} fits, {behind} are behind by over 0.001 and {ahead} ahead; the worst is {min(leads):.5f}."
+    )
     print(f"A fit takes {np.median(seconds):.2f} s at the median, and {max(seconds):.2f} s at most.")
 
 

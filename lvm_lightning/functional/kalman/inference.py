@@ -1,7 +1,8 @@
 """Filtering and smoothing by associative scans, in the state's dimension. Several series lie end to end.
 
 A diffuse start adds B delta to the first state, with delta flat. Every mean is linear in delta, so it is carried as
-a matrix: its value at delta = 0, then a column for each entry of delta.
+a matrix: its value at delta = 0, then a column for each entry of delta. Uncertain coefficients of regressors, which
+move the data by `effects` times e ~ N(0, I), are carried in the same way, in columns between the first and delta's.
 """
 
 import math
@@ -65,29 +66,36 @@ def _join(first: Parts, second: Parts) -> Parts:
 class Posterior:
     """Runs the filter on x (steps, d), with NaN for missing. The rest is computed when first asked for."""
 
-    def __init__(self, system: System, x: Tensor, lengths: list[int]) -> None:
+    def __init__(
+        self, system: System, x: Tensor, lengths: list[int], effects: Tensor | None = None, start: Tensor | None = None
+    ) -> None:
+        """`effects` is (steps, d, entries of e), and `start` is e's effect on each series' initial state."""
         self.system, self.x, self.lengths = system, x, lengths
+        self.effects = x.new_zeros(*x.shape, 0) if effects is None else effects
+        self._columns = 1 + self.effects.shape[2]  # before delta's
         sizes = torch.tensor(lengths, device=x.device)
         self.last, self.first = sizes.cumsum(0) - 1, sizes.cumsum(0) - sizes
         self.series = torch.repeat_interleave(sizes, output_size=len(x))
         self.noise = noise_of(system.R, ~x.isnan(), system.C, system.diagonal)
         self.extra = len(system.A) * system.diffuse
-        self._data = F.pad((x - system.offset).nan_to_num_()[..., None], (0, self.extra))
+        self._data = F.pad((x - system.offset).nan_to_num_()[..., None], (0, self._columns - 1 + self.extra))
+        self._data[..., 1 : self._columns] = self.effects
         h, self._J = _each(system.C.T, self.noise.times(self._data)), self.noise.information()
-        self._A, b, Q, initial = self._moves()
+        self._A, b, Q, initial = self._moves(start)
         mean, covariance = (part[:-1] for part in scan((self._A, b, Q, h, self._J), initial, _join, _apply))
         self._predicted = Gaussian(mean, covariance)
         self._shrink, self._log_det = linalg.small_inverse(_one_plus(covariance, self._J))
         self._pull = self._shrink.mT @ h.baddbmm(self._J, mean, alpha=-1)  # C' F^-1 times the one-step error
         self._filtered = Gaussian(mean.baddbmm(covariance, self._pull), symmetric(self._shrink @ covariance))
 
-    def _moves(self) -> tuple[Tensor, Tensor, Tensor, Parts]:
+    def _moves(self, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Parts]:
         """From each step to the next. After a series' last step, the state forgets it and starts anew."""
         system, steps, count, k = self.system, len(self.x), len(self.lengths), len(self.system.A)
         mean, covariance = (
             system.initial_mean.expand(count, k)[..., None],
             system.initial_covariance.expand(count, k, k),
         )
+        mean = F.pad(mean, (0, self._columns - 1)) if start is None else torch.cat([mean, start], 2)
         if system.diffuse:
             mean = torch.cat([mean, covariance.diagonal(dim1=1, dim2=2).sqrt().diag_embed()], 2)
         A, b, Q = (part.expand(steps, k, -1) for part in (system.A, torch.zeros_like(mean[0]), system.Q))
@@ -98,41 +106,53 @@ class Posterior:
 
     @cached_property
     def _squares(self) -> Tensor:
-        """Of the whitened one-step errors, as a quadratic form in (1, delta). Both terms are positive."""
+        """Of the whitened one-step errors, as a quadratic form in (1, e, delta). Both terms are positive."""
         left = self._data - _each(self.system.C, self._filtered.mean)
         return (left.mT @ self.noise.times(left)).baddbmm_(self._pull.mT, self._filtered.mean - self._predicted.mean)
 
     def _delta(self, squares: Tensor) -> tuple[Gaussian, Tensor]:
         """Its posterior, and what integrating it out adds to the log-likelihood."""
-        precision = squares[:, 1:, 1:].clone()
+        split = self._columns
+        precision, cross = squares[:, split:, split:].clone(), squares[:, split:, :split]
         precision.diagonal(dim1=1, dim2=2).mul_(1 + 1e-14).add_(1 / _FLAT)
         root = torch.linalg.cholesky_ex(precision).L
-        covariance, mean = linalg.inverse_of_root(root), -torch.cholesky_solve(squares[:, 1:, :1], root)
+        covariance, mean = linalg.inverse_of_root(root), -torch.cholesky_solve(cross, root)
         # The flat prior has density (2 pi)^(-1/2) for each state that the data have decided, in the state's unit.
         open_states = (covariance.diagonal(dim1=1, dim2=2).sum(1) / _FLAT).round().clamp(max=self.extra)
         units = (1 - open_states / self.extra) * self.system.initial_covariance.diagonal().log().sum()
-        fit = (mean * squares[:, 1:, :1]).sum((1, 2))
+        fit = (mean * cross)[..., 0].sum(1)
         return Gaussian(mean, covariance), 0.5 * (
             units - fit - linalg.log_det_of_root(root) - open_states * math.log(_FLAT)
         )
 
     @cached_property
-    def _delta_at_end(self) -> tuple[Gaussian, Tensor]:
+    def _series_squares(self) -> Tensor:
         squares = self._squares
-        return self._delta(squares.new_zeros(len(self.lengths), *squares.shape[1:]).index_add_(0, self.series, squares))
+        return squares.new_zeros(len(self.lengths), *squares.shape[1:]).index_add_(0, self.series, squares)
+
+    @cached_property
+    def _delta_at_end(self) -> tuple[Gaussian, Tensor]:
+        return self._delta(self._series_squares)
+
+    def squares(self) -> Tensor:
+        """The sum of the squared errors as a quadratic form in (1, e): at delta = 0, and with delta integrated out."""
+        squares, split = self._series_squares, self._columns
+        before = squares[:, :split, :split]
+        after = before.baddbmm(squares[:, :split, split:], self._delta_at_end[0].mean) if self.extra else before
+        return torch.stack([before.sum(0), after.sum(0)])
 
     @cached_property
     def _delta_so_far(self) -> tuple[Gaussian, Tensor]:
         return self._delta(torch.cat([part.cumsum(0) for part in self._squares.split(self.lengths)]))
 
     def _settled(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:
-        """With delta integrated out; by default, given each whole series."""
+        """With delta integrated out; by default, given each whole series. The mean keeps its columns for e."""
         if not self.extra:
-            return Gaussian(state.mean[..., 0], state.covariance)
+            return state
         delta = delta or Gaussian(*(part[self.series] for part in self._delta_at_end[0]))
-        effect = state.mean[..., 1:]
+        effect = state.mean[..., self._columns :]
         covariance = state.covariance.baddbmm(effect @ delta.covariance, effect.mT, alpha=sign)
-        return Gaussian(state.mean[..., 0] + (effect @ delta.mean)[..., 0], symmetric(covariance))
+        return Gaussian(state.mean[..., : self._columns] + effect @ delta.mean, symmetric(covariance))
 
     def _log_densities(self) -> Tensor:
         return -0.5 * (self._squares[:, 0, 0] + self._log_det + self.noise.log_det)
@@ -149,10 +169,16 @@ class Posterior:
 
     def filtered(self) -> Gaussian:
         """p(z_t | x_1..t)."""
+        return marginal(self.filtered_columns())
+
+    def filtered_columns(self) -> Gaussian:
         return self._settled(self._filtered, self._delta_so_far[0] if self.extra else None)
 
     def predicted(self) -> Gaussian:
         """p(z_t | x_1..t-1)."""
+        return marginal(self.predicted_columns())
+
+    def predicted_columns(self) -> Gaussian:
         if not self.extra:
             return self._settled(self._predicted)
         mean, covariance = (part.roll(1, 0) for part in self._delta_so_far[0])
@@ -160,7 +186,7 @@ class Posterior:
         return self._settled(self._predicted, Gaussian(mean, covariance))
 
     def ends(self) -> Gaussian:
-        """Each series' last state."""
+        """Each series' last state, with its columns for e."""
         last = Gaussian(*(part[self.last] for part in self._filtered))
         return self._settled(last, self._delta_at_end[0] if self.extra else None)
 
@@ -173,7 +199,7 @@ class Posterior:
         return tuple(part.flip(0) for part in affine(matrix, shift, spread, after_all))
 
     def slopes(self) -> Gaussian:
-        """The log-likelihood's gradient r in each predicted mean, and its curvature N."""
+        """The log-likelihood's gradient r in each predicted mean, with its columns for e, and the curvature N."""
         return self._settled(Gaussian(*(part[:-1] for part in self._backward)), sign=-1)
 
     def carried(self) -> Tensor:
@@ -183,19 +209,42 @@ class Posterior:
     @cached_property
     def smoothed(self) -> Gaussian:
         """p(z_t | the whole series)."""
+        return marginal(self.smoothed_columns)
+
+    @cached_property
+    def smoothed_columns(self) -> Gaussian:
         (r, N), (mean, covariance), carried = self._backward, self._filtered, self.carried()
         narrowed = symmetric(covariance.baddbmm(carried.mT @ N[1:], carried, alpha=-1))
         return self._settled(Gaussian(mean.baddbmm(carried.mT, r[1:]), narrowed))
 
+    def residuals(self, state: Gaussian) -> Tensor:
+        """x - C z - offset with its columns for e, (steps, d, columns). A missing x counts as the offset."""
+        return self._data[..., : self._columns] - _each(self.system.C, state.mean)
+
+    def signal(self, state: Gaussian) -> tuple[Tensor, Tensor]:
+        """The mean and variance of x without its noise, for states with their columns for e."""
+        mean, variance = observed(self.system, Gaussian(state.mean[..., 0], state.covariance))
+        return mean, variance + self.residuals(state)[..., 1:].square().sum(2)
+
     def cells(self) -> tuple[Tensor, Tensor]:
         """The mean and variance of each missing cell, given the whole series."""
-        (mean, covariance), C = self.smoothed, self.system.C
-        signal, variance = observed(self.system, self.smoothed)
+        state, C = self.smoothed_columns, self.system.C
+        signal, variance = self.signal(state)
         if not self.system.diagonal:  # a step's other residuals tell about the noise in its gaps
-            signal = signal + self.noise.completed((self.x - signal).nan_to_num()[..., None])[..., 0]
-            effect = C - self.noise.completed(C.expand(len(mean), -1, -1))
-            variance = ((effect @ covariance) * effect).sum(2).clamp(min=0)
+            residuals = self.residuals(state)
+            noise = self.noise.completed(residuals)
+            effect = C - self.noise.completed(C.expand(len(signal), -1, -1))
+            variance = ((effect @ state.covariance) * effect).sum(2).clamp(min=0)
+            signal, variance = signal + noise[..., 0], variance + (noise - residuals)[..., 1:].square().sum(2)
         return signal, variance + self.noise.gap_variance()
+
+
+def marginal(state: Gaussian) -> Gaussian:
+    """With e integrated out of a mean that has columns for it."""
+    effect = state.mean[..., 1:]
+    return Gaussian(
+        state.mean[..., 0], state.covariance.baddbmm(effect, effect.mT) if effect.numel() else state.covariance
+    )
 
 
 def _each(matrix: Tensor, columns: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lvm_lightning.functional import linalg
 from lvm_lightning.functional.kalman.inference import Posterior, System
 from lvm_lightning.functional.kalman.scan import symmetric
 from lvm_lightning.functional.statistics import Statistics
@@ -66,32 +65,37 @@ def with_regressions(system: System, parts: list[Regression]) -> System:
 
 
 def expect(posterior: Posterior) -> Expected:
-    system, noise, (mean, covariance), (r, N) = (
-        posterior.system,
-        posterior.noise,
-        posterior.smoothed,
-        posterior.slopes(),
-    )
-    u = F.pad(mean, (0, 1), value=1)
-    second = F.pad(covariance, (0, 1, 0, 1)) + linalg.outer(u, u)
-    goes_on = torch.ones_like(u[:, 0]).index_fill_(0, posterior.last, 0)
-    next_r, next_N = goes_on[:, None] * r.roll(-1, 0), goes_on[:, None, None] * N.roll(-1, 0)
+    """Means have a column for each entry of e ~ N(0, I), so the expectation of a product is its sum over columns."""
+    noise, (mean, covariance), (r, N) = posterior.noise, posterior.smoothed_columns, posterior.slopes()
+    u = F.pad(mean, (0, 0, 0, 1))
+    u[:, -1, 0] = 1
+    second = F.pad(covariance, (0, 1, 0, 1)) + (u * u.mT if u.shape[2] == 1 else u @ u.mT)
+    goes_on = torch.ones_like(u[:, 0, 0]).index_fill_(0, posterior.last, 0)
+    next_r, next_N = goes_on[:, None, None] * r.roll(-1, 0), goes_on[:, None, None] * N.roll(-1, 0)
     transition = RegressionSums(
-        next_r.T @ mean - torch.einsum("tij,tjk->ik", next_N, posterior.carried()),  # A is held where delta counts
-        0.5 * (next_r.T @ next_r - next_N.sum(0)),
+        _products(next_r, mean) - torch.einsum("tij,tjk->ik", next_N, posterior.carried()),  # delta comes with a held A
+        0.5 * (_products(next_r, next_r) - next_N.sum(0)),
         torch.tensordot(goes_on, second, 1)[None, :-1, :-1],
         goes_on.sum()[None],
     )
-    weighted = noise.times((posterior.x - mean @ system.C.T - system.offset).nan_to_num_()[..., None])[..., 0]
+    weighted = noise.times(posterior.residuals(posterior.smoothed_columns))
     by_loading, spread = noise.expected(covariance)
     gram = noise.sums(second)
     observation = RegressionSums(
-        weighted.T @ u - F.pad(by_loading, (0, 1)), 0.5 * (weighted.T @ weighted + spread), gram, gram[:, -1, -1]
+        _products(weighted, u) - F.pad(by_loading, (0, 1)),
+        0.5 * (_products(weighted, weighted) + spread),
+        gram,
+        gram[:, -1, -1],
     )
     first_r, count = r[posterior.first], u.new_full((1,), len(posterior.first))
-    by_covariance = 0.5 * (first_r.T @ first_r - N[posterior.first].sum(0))
-    initial = RegressionSums(first_r.sum(0)[:, None], by_covariance, count[:, None, None], count)
+    by_covariance = 0.5 * (_products(first_r, first_r) - N[posterior.first].sum(0))
+    initial = RegressionSums(first_r.sum(0)[:, :1], by_covariance, count[:, None, None], count)
     return Expected(posterior.log_likelihood(), transition, observation, initial)
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of a b' over steps and columns."""
+    return a.mT.flatten(0, 1).T @ b.mT.flatten(0, 1)
 
 
 def _gram_root(sums: RegressionSums, columns: list[int]) -> Tensor:

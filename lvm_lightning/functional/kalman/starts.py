@@ -22,13 +22,20 @@ class Series(NamedTuple):
     change: Tensor  # each channel's mean squared change
 
     @classmethod
-    def of(cls, x: Tensor, lengths: list[int]) -> "Series":
+    def of(cls, x: Tensor, lengths: list[int], design: Tensor) -> "Series":
+        """About what is left of x once the regressors in `design` have explained its changes."""
         steps, seen = torch.arange(len(x), device=x.device)[:, None], ~x.isnan()
         first_seen = seen.byte().argmax(0)
         filled = x.gather(0, torch.where(seen, steps, first_seen).cummax(0).values)
         goes_on = torch.ones(len(x), dtype=torch.bool, device=x.device)
         goes_on[torch.tensor(lengths).cumsum(0) - 1] = False
         counted = seen[1:] & goes_on[:-1, None]
+        if design.shape[1]:
+            pairs = (counted & seen[:-1]).T[..., None]
+            moves = pairs * torch.column_stack([design.diff(dim=0), torch.ones_like(x[1:, 0])])
+            slopes = torch.linalg.pinv(moves) @ filled.diff(dim=0).nan_to_num().T[..., None]
+            left = cls.of(x - design @ slopes[:, :-1, 0].T, lengths, design[:, :0])
+            return left._replace(change=left.change.maximum(1e-6 * cls.of(x, lengths, design[:, :0]).change))
         change = (filled.diff(dim=0).square() * counted).sum(0) / counted.sum(0).clamp(min=1)
         spread = filled.var(0, correction=0)
         return cls(filled, goes_on, change.where(change > 0, spread.where(spread > 0, 1)))
@@ -41,6 +48,10 @@ def components(trend: bool, season: float | None, harmonics: int | None) -> list
         cos, sin = (wave(2 * math.pi * j / (season or 1)) for wave in (math.cos, math.sin))
         parts.append((f"wave {j}", [[-1.0]] if 2 * j == season else [[cos, sin], [-sin, cos]]))
     return [(name, torch.tensor(matrix, dtype=torch.float64)) for name, matrix in parts]
+
+
+def states_in(parts: list[tuple[str, Tensor]]) -> int:
+    return sum(len(matrix) for _, matrix in parts)
 
 
 def structural(parts: list[tuple[str, Tensor]], data: Series) -> tuple[System, Tensor]:

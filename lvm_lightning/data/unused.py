@@ -1,0 +1,50 @@
+"""Data options that a model, or a kind of file, has no use for. The run goes on without them, and says so."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from lvm_lightning.data.reading import TEXT_SUFFIXES
+from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.table import ColumnType, ReadOptions, Table
+
+
+def unused_roles(roles: Mapping[str, str], needs: Needs) -> list[str]:
+    in_time = needs.time or needs.target  # to a model that predicts, they are inputs
+    uses = {
+        "target": (needs.target or needs.time, "models that predict, and kalman"),
+        "noise_std": (needs.known_noise, "gp"),
+        "time": (in_time, "kalman, and as an input to models that predict"),
+        "group": (in_time, "kalman, and as an input to models that predict"),
+        "label": (needs.labels, "models that list or plot their rows"),
+    }
+    return [
+        f"data.{role}={roles[role]} is not used, and that column is left out: it applies only to {models}."
+        for role, (is_used, models) in uses.items()
+        if role in roles and not is_used
+    ]
+
+
+def unused_types(table: Table, types: Mapping[str, ColumnType], schema: Schema, needs: Needs) -> list[str]:
+    """A type is used where the column is modelled as that type, or is a constant or a key."""
+    inputs = schema.timing.inputs if schema.timing else ()
+    kinds = {column.name: column.kind for column in (*schema.columns, *inputs)}
+    counted = [column.name for column in schema.columns if needs.categories and not needs.target]
+    warnings = []
+    for name, asked in types.items():
+        if name in schema.skipped and name not in schema.keys:
+            warnings.append(f"{table.type_option(name, asked)} is not used: that column is {schema.skipped[name]}.")
+        elif name in kinds and asked == "count" and name not in counted:
+            warnings.append(f"{table.type_option(name, asked)} is not used: this model takes counts as plain numbers.")
+    return warnings
+
+
+def unused_reading(path: Path, options: ReadOptions) -> list[str]:
+    suffix = path.suffix.lower()
+    has: Collection[str] = ("sheet", "header_row") if suffix == ".xlsx" else ()
+    has = ("encoding", "delimiter", "header_row") if suffix in TEXT_SUFFIXES else has
+    return [
+        f"data.{name} is not used: it does not apply to a file such as {path.name}."
+        for name in ("encoding", "delimiter", "header_row", "sheet")
+        if name not in has and getattr(options, name) != getattr(ReadOptions, name)
+    ]

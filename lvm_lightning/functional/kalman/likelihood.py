@@ -1,0 +1,136 @@
+"""The likelihood of all training series, with the coefficients of any regressors integrated out.
+
+Each column is x_t = B u_t + C z_t + offset + noise. B has a flat prior, as the states of a diffuse start have, and all
+series share it. The likelihood's gradient is then the mean, over B's posterior, of the gradient at a known B.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.functional import linalg
+from lvm_lightning.functional.kalman import learning
+from lvm_lightning.functional.kalman.inference import Posterior, System
+from lvm_lightning.functional.kalman.learning import Expected, Freedom
+from lvm_lightning.functional.lbfgs import Maximum, maximize
+
+_SHARE_STEPS = 20_000
+
+
+class Coefficients(NamedTuple):
+    """B = mean + root e, with e ~ N(0, I)."""
+
+    mean: Tensor  # (columns, regressors)
+    root: Tensor  # (columns, regressors, columns * regressors)
+
+
+class Steps(NamedTuple):
+    """Series that lie end to end."""
+
+    x: Tensor  # (steps, columns)
+    lengths: list[int]
+    design: Tensor  # (steps, regressors), u
+
+    def posterior(self, system: System, coefficients: Coefficients, start: Tensor | None = None) -> Posterior:
+        """Of x less the regressors' part. `start` is the effect of e on each series' initial state."""
+        if not self.design.shape[1]:
+            return Posterior(system, self.x, self.lengths)
+        effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.root)
+        return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start)
+
+    def shares(self) -> list["Steps"]:
+        """Runs of whole series. They do not depend on the number of processes, and so neither does the rounding."""
+        count = min(len(self.lengths), max(2, len(self.x) // _SHARE_STEPS))
+        runs = [run.tolist() for run in torch.tensor(self.lengths).tensor_split(count)]
+        sizes = [sum(run) for run in runs]
+        return [Steps(*share) for share in zip(self.x.split(sizes), runs, self.design.split(sizes), strict=True)]
+
+    def latest(self, most: int) -> "Steps":
+        """The ends of the longest series, with about that many steps in all."""
+        stops = torch.tensor(self.lengths).cumsum(0).tolist()
+        pieces: list[Tensor] = []
+        for length, stop in sorted(zip(self.lengths, stops, strict=True), key=lambda pair: -pair[0]):
+            if sum(map(len, pieces)) < most:
+                pieces.append(torch.arange(stop - min(length, most), stop, device=self.x.device))
+        return Steps(self.x[(kept := torch.cat(pieces))], list(map(len, pieces)), self.design[kept])
+
+
+@dataclass
+class Likelihood:
+    """Each of `count` processes works on its own shares, and `gathered` gives it the results of all."""
+
+    steps: Steps
+    rank: int = 0
+    count: int = 1
+    gathered: Callable[[Any], list[Any]] = lambda own: [own]
+
+    def __post_init__(self) -> None:
+        self.shares, self.rows = self.steps.shares(), int((~self.steps.x.isnan()).any(1).sum())
+
+    def _sum(self, term: Callable[[Steps], Any]) -> Any:
+        own = {j: term(share) for j, share in enumerate(self.shares) if j % self.count == self.rank}
+        every = {j: value for share in self.gathered(own) for j, value in share.items()}
+        return reduce(add, (every[j] for j in sorted(every)))
+
+    def _squares(self, system: System) -> Tensor:
+        width, size = self.steps.x.shape[1], self.steps.design.shape[1]
+        identity = torch.eye(width * size).to(system.A).view(width, size, -1)
+        return self._sum(lambda share: share.posterior(system, Coefficients(0 * identity[..., 0], identity)).squares())
+
+    def coefficients(self, system: System) -> Coefficients:
+        """Their posterior, by generalized least squares on the one-step errors."""
+        width, size = self.steps.x.shape[1], self.steps.design.shape[1]
+        if not size:
+            return Coefficients(system.A.new_zeros(width, 0), system.A.new_zeros(width, 0, 0))
+        squares = self._squares(system)[1]
+        factor = torch.linalg.cholesky_ex(squares[1:, 1:]).L
+        root = torch.linalg.solve_triangular(factor.T, torch.eye(len(factor)).to(factor), upper=True)
+        return Coefficients(-(root @ (root.T @ squares[1:, 0])).view(width, size), root.reshape(width, size, -1))
+
+    def undetermined(self, system: System) -> list[int]:
+        """The regressors of which the others, or the states, could take the place."""
+        if not (size := self.steps.design.shape[1]):
+            return []
+        before, after = self._squares(system)[:, 1:, 1:]
+        scale = before.diagonal().sqrt().clamp(min=1e-150)
+        values, vectors = torch.linalg.eigh(after / linalg.outer(scale, scale))
+        return ((vectors[:, values < 1e-9].norm(dim=1) > 1e-3).nonzero()[:, 0] % size).unique().tolist()
+
+    def expect(self, system: System) -> Expected:
+        found = self.coefficients(system)
+        expected = self._sum(lambda share: learning.expect(share.posterior(system, found)))
+        log_volume = found.root.flatten(0, 1).diagonal().log().sum()
+        return replace(expected, log_likelihood=expected.log_likelihood + log_volume)
+
+    def quasi_newton(
+        self,
+        system: System,
+        freedom: list[Freedom],
+        max_iter: int,
+        tol: float,
+        on_iteration: Callable[[float], object] = lambda value: None,
+    ) -> tuple[System, Maximum]:
+        """L-BFGS on the exact gradient. The maximum's value is the gain a step."""
+        here = self.expect(system)
+        errors = system.Q, system.R + system.C @ system.Q @ system.C.T, system.initial_covariance
+        parts = zip(learning.regressions(system), here.each(), freedom, errors, strict=True)
+        sizes, charts = zip(*(learning.chart(*part) for part in parts), strict=True)
+        before = here.log_likelihood.item()
+
+        def at(theta: Tensor) -> list[learning.Regression]:
+            return [chart(own) for chart, own in zip(charts, theta.split(sizes), strict=True)]
+
+        def gain(theta: Tensor) -> Tensor:
+            moved = at(theta)
+            with torch.no_grad():
+                expected = self.expect(learning.with_regressions(system, moved))
+            return (learning.with_gradient(expected, moved) - before) / self.rows
+
+        origin = system.A.new_zeros(sum(sizes))
+        found = maximize(gain, origin, None, max_iter, tol, lambda value: on_iteration(value + before / self.rows))
+        return learning.with_regressions(system, at(found.point)) if found.value > 0 else system, found
