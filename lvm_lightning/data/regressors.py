@@ -21,6 +21,11 @@ def choose_inputs(
     table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str]
 ) -> tuple[tuple[Column, ...], dict[str, str]]:
     """Numbers and categories, and why each other column is skipped."""
+    for name in (name for name in offered if table.frame[name].hasnans and table.frame[name].nunique() == 1):
+        raise InputError(  # such as a flag that is 1 or empty, which would pass for a constant
+            f"{table.where(table.frame[name].isna().idxmax(), name)} is missing (NaN), and that input has only one "
+            "value. If its gaps mean 0, fill them in; else leave the column out."
+        )
     try:
         schema = choose_columns(table, offered, types, required, Needs(categories=True))[0]
     except NothingToModel as error:

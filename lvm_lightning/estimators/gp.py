@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from pydantic import PositiveInt
 from sklearn.utils.validation import check_is_fitted
 
@@ -134,7 +135,12 @@ class BayesianLinearRegression(Regresses):
         intercept, self.coef_, self.coef_covariance_ = (part.cpu().numpy() for part in self.module_.coefficients())
         self.intercept_, self.coef_names_ = float(intercept), self.module_.features.names()
         self.weight_variance_ = module.fit_statistics["weight_variance"]
-        self.contrasts_ = self.module_.contrasts()
+
+    @property
+    def contrasts_(self) -> pd.DataFrame:
+        """Each category's `difference` from its input's `reference` level, with its `sd`; for linear features."""
+        check_is_fitted(self)
+        return self.module_.contrasts()
 
 
 class KNNClassifier(Classifies):

@@ -57,6 +57,12 @@ def best_maxima(data: Covariance, first: Parameters, floor: float, count: int = 
         best = _race(data, best.noise, best.weights(), shares, floor, count, generator)
         if best.log_likelihood[0] < before + 100 * _SAME:
             break
+    for _ in range(
+        _STEPS[-1] if number > _FEWEST_STARTS else 0
+    ):  # so near a maximum, EM would gain too little to go on
+        if (best.next_noise / best.noise - 1).abs().max() < 1e-7:
+            break
+        best = _step(data, best.next_noise, best.next_span, floor)
     return [Parameters(data.mean, *start) for start in zip(best.weights(), best.noise, strict=True)]
 
 

@@ -131,8 +131,15 @@ class Expected(Statistics):
         scaled, offset, log_det = model.weight / model.noise[:, None], data.mean - model.mean, -log_det_of_root(root)
         gain = torch.cholesky_solve(scaled.T, root).T
         z, cross = offset @ gain, data.times(gain)
-        zz = n * (inverse_of_root(root) + gain.T @ cross + outer(z, z))
-        distance = ((data.variance + offset.square()) / model.noise).sum() - (scaled * cross.addr(offset, z)).sum()
+        z_squares = gain.T @ cross
+        zz = n * (inverse_of_root(root) + z_squares + outer(z, z))
+        # As in `log_likelihood`: the residuals at the posterior mean, then that mean's own square.
+        residual = data.variance + (model.weight * (model.weight @ z_squares - 2 * cross)).sum(1)
+        if 0 < len(tiny := (model.noise < 1e-4 * data.variance).nonzero()[:, 0]) <= 2 * len(z):  # where that cancels
+            to_residual = -gain @ model.weight[tiny].T
+            to_residual[tiny, torch.arange(len(tiny))] += 1
+            residual[tiny] = (to_residual * data.times(to_residual)).sum(0)
+        distance = ((residual + (offset - model.weight @ z).square()) / model.noise).sum() + z_squares.trace() + z @ z
         likelihood = -0.5 * (distance + (model.noise.log() + LOG_2PI).sum() - log_det)
         with_x = n * data.mean, n * (data.variance + data.mean.square()), n * cross.addr(data.mean, z)
         return cls(n, z.new_full((1,), n), *with_x, n * z[None], zz[None], n * z, zz, n * log_det, n * likelihood)

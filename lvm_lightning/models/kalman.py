@@ -197,6 +197,17 @@ class StateSpaceModule(StateSpaceEM):
         horizon = horizon_for(season, max(series.lengths()))
         self.fit_statistics |= {"naive_season": season, "rolling_horizon": horizon}
         self._compare_with_naive("train", train)
+        self._note_still_levels(len(train))
+
+    def _note_still_levels(self, steps: int) -> None:
+        system = self.system.get()
+        if self.structure == "local_level" and self.hparams["transition_covariance"] is None and steps < 200:
+            is_still = steps * system.Q.diagonal().view(len(system.C), -1)[:, 0] < 1e-3 * system.R.diagonal()
+            if still := [repr(self.schema.value_names[j]) for j in is_still.nonzero()[:, 0].tolist()]:
+                self.notes.append(
+                    f"The level of {listed(still)} is estimated not to move, which {steps} steps cannot tell from a "
+                    "slow drift. If it does drift, the level's band and the standard errors are too narrow."
+                )
 
     def _review_held_out(self, parts: dict[str, Part]) -> None:
         for name, part in parts.items():

@@ -73,8 +73,9 @@ def _bring_up_to_date(checkpoint: dict[str, Any], path: str | Path) -> None:
         )
     if not {"model", "options", "own_parts", "schema"} <= checkpoint[KEY].keys():
         raise InputError(f"{path} is damaged: the description of its model is incomplete.")
-    with _reading(path):
-        upgrade(checkpoint[KEY], checkpoint["state_dict"])
+    if version < FORMAT_VERSION:
+        with _reading(path):
+            upgrade(checkpoint[KEY], checkpoint["state_dict"])
 
 
 class AtomicCheckpointIO(CheckpointIO):

@@ -1,8 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from scipy.linalg import null_space
+from scipy.special import softmax
+from scipy.stats import halfcauchy, invgamma, linregress, norm
 from sklearn.linear_model import BayesianRidge, Ridge
 from sklearn.preprocessing import PolynomialFeatures, scale
+from statsmodels.api import OLS, add_constant
 
 from lvm_lightning import BayesianLinearRegression, GPRegressor
 from lvm_lightning.errors import InputError
@@ -25,21 +30,80 @@ def test_it_is_the_gp_with_a_linear_kernel(rows):
     np.testing.assert_allclose(left_out, process.leave_one_out(), atol=1e-9)
 
 
-def test_both_learn_the_same_variances():
+def test_both_reach_the_same_evidence():
     ours, process = BayesianLinearRegression().fit(X, Y), GPRegressor("linear", ard=False, tol=1e-13).fit(X, Y)
     assert ours.log_marginal_likelihood_ == pytest.approx(process.log_marginal_likelihood_, abs=1e-8)
-    assert ours.noise_variance_ == pytest.approx(process.noise_variance_, rel=1e-5)
 
 
-def test_polynomial_weights_are_bayesian_ridges():
-    ours = BayesianLinearRegression("polynomial").fit(X, Y)
+def test_polynomial_weights_are_bayesian_ridges_at_its_variances():
     features = PolynomialFeatures(2, include_bias=False).fit(scale(X))
     flat = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
     theirs = BayesianRidge(tol=1e-12, **flat).fit(features.transform(scale(X)), Y)
+    given = {"weight_variance": 1 / theirs.lambda_, "noise_variance": 1 / theirs.alpha_}
+    ours = BayesianLinearRegression("polynomial", **given).fit(X, Y)
     np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-6)
     np.testing.assert_allclose(ours.coef_covariance_, theirs.sigma_, atol=1e-6)
     assert ours.intercept_ == pytest.approx(theirs.intercept_)
     assert [name.replace(" * ", " ") for name in ours.coef_names_] == list(features.get_feature_names_out())
+
+
+@pytest.mark.parametrize("given", [{}, {"weight_variance": 0.3}, {"noise_variance": 0.7}])
+@pytest.mark.parametrize(("rows", "slope"), [(32, 0), (12, 2)])
+def test_the_posterior_is_the_integral_over_the_variances(rows, slope, given):
+    generator = np.random.default_rng(0)
+    x = scale(generator.normal(size=(rows, 2)))
+    y = scale(slope * x[:, 0] + generator.normal(size=rows))
+    axes = {"weight_variance": np.logspace(-4, 6, 300), "noise_variance": np.logspace(-3, 3, 300)}
+    weight, noise = (part.ravel() for part in np.meshgrid(*(given.get(name, axis) for name, axis in axes.items())))
+    contrasts = null_space(np.ones((1, rows))).T  # what a flat prior on the intercept leaves of y
+    values, vectors = np.linalg.eigh(contrasts @ x @ x.T @ contrasts.T)
+    log_density = norm.logpdf(vectors.T @ contrasts @ y, 0, (np.outer(weight, values) + noise[:, None]) ** 0.5).sum(1)
+    log_density += (
+        invgamma(0.5, scale=0.25).logpdf(weight) + halfcauchy.logpdf(noise**0.5) + np.log(weight * noise**0.5)
+    )
+    covariances = np.linalg.inv(x.T @ x / noise[:, None, None] + np.eye(2) / weight[:, None, None])
+    means, chance = covariances @ x.T @ y / noise[:, None], softmax(log_density)
+    model = BayesianLinearRegression(**given).fit(x, y)
+    np.testing.assert_allclose(model.coef_, chance @ means, atol=1e-6)
+    expected = np.tensordot(chance, covariances, 1) + np.cov(means.T, aweights=chance, ddof=0)
+    np.testing.assert_allclose(model.coef_covariance_, expected, atol=1e-6)
+    assert model.noise_variance_ == pytest.approx(chance @ noise, rel=1e-5)
+
+
+def test_a_weak_slope_keeps_the_error_bar_of_least_squares():
+    for seed in range(20):
+        x, noise = np.random.default_rng(seed).normal(size=(2, 32))
+        model, fitted = BayesianLinearRegression().fit(x[:, None], 0.15 * x + noise), linregress(x, 0.15 * x + noise)
+        assert model.coef_covariance_.item() ** 0.5 == pytest.approx(fitted.stderr, rel=0.05)
+        assert model.coef_.item() == pytest.approx(fitted.slope, rel=0.1)
+
+
+def test_the_band_and_leave_one_out_are_those_of_least_squares_under_a_wide_prior():
+    model, fitted = (
+        BayesianLinearRegression(weight_variance=1e10, noise_variance=2).fit(X, Y),
+        OLS(Y, add_constant(X)).fit(),
+    )
+    at_mean = model.predict(X.mean(0, keepdims=True), return_std=True, noise=False)[1]
+    assert at_mean == pytest.approx((2 / 50) ** 0.5)
+    band = fitted.get_prediction().se_mean * (2 / fitted.scale) ** 0.5
+    np.testing.assert_allclose(model.predict(X, return_std=True, noise=False)[1], band, rtol=1e-7)
+    left_out = model.module_._leave_one_out(torch.tensor(np.column_stack([X, Y])))[0]
+    np.testing.assert_allclose(Y - left_out.numpy(), fitted.get_influence().resid_press, atol=1e-7)
+
+
+def test_contrasts_are_the_treatment_effects_of_least_squares():
+    frame = pd.DataFrame({"a": X[:, 0], "site": np.resize(["n", "s", "w"], 50), "wet": np.resize(["yes", "no"], 50)})
+    y = Y + 3 * (frame["site"] == "s") + 2 * (frame["wet"] == "yes")
+    fitted = OLS.from_formula("y ~ a + site + wet", frame.assign(y=y)).fit()
+    found = BayesianLinearRegression(weight_variance=1e7, noise_variance=fitted.scale).fit(frame, y).contrasts_
+    assert found.iloc[:, :3].to_numpy().tolist() == [["site", "s", "n"], ["site", "w", "n"], ["wet", "yes", "no"]]
+    names = ["site[T.s]", "site[T.w]", "wet[T.yes]"]
+    np.testing.assert_allclose(found[["difference", "sd"]].T, [fitted.params[names], fitted.bse[names]], rtol=1e-5)
+
+
+def test_a_table_entered_twice_is_named():
+    with pytest.warns(UserWarning, match="50% of the rows are exact copies"):
+        BayesianLinearRegression().fit(np.tile(X, (2, 1)), np.tile(Y, 2))
 
 
 def test_linear_weights_are_in_the_users_units():

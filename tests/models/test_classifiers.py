@@ -88,3 +88,10 @@ def test_neighbours_agree_with_scikit_learn_and_k_is_the_best_left_out():
     )
     votes = model.k_ * KNeighborsClassifier(model.k_).fit(x, y).predict_proba(x + 0.1)
     np.testing.assert_allclose(model.predict_proba((x + 0.1) * [1, 1000]), (votes + 1 / 3) / (model.k_ + 1))
+
+
+def test_copied_rows_do_not_choose_k():
+    x, y = labelled(60)
+    plain, twice = KNNClassifier().fit(x, y), KNNClassifier().fit(np.tile(x, (2, 1)), np.tile(y, 2))
+    assert twice.k_ == plain.k_ > 1
+    assert twice.module_.fit_statistics == pytest.approx(plain.module_.fit_statistics)

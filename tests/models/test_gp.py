@@ -14,6 +14,7 @@ import lvm_lightning as lvm
 from lvm_lightning import GPRegressor
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import memory
+from lvm_lightning.functional.cycles import strongest_cycles
 from lvm_lightning.kernels import Kernel, Stationary
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -230,8 +231,11 @@ def test_no_variance_is_negative(kernel, log_length, seed):
 
 def test_a_table_too_large_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 8e9)
-    with pytest.raises(InputError, match="100,000 rows would need 176.0 GB of memory, and 8.0 GB is free"):
+    with pytest.raises(InputError, match="100,000 rows would need 176.0 GB of memory, and 8.0 GB is free") as refusal:
         GPRegressor().fit(*wavy(100_000, 1))
+    assert "bayesian_linear" in str(refusal.value) and "knn" not in str(refusal.value)
+    with pytest.raises(InputError, match="or use knn"):
+        lvm.GPClassifier().fit(np.arange(1e5)[:, None], np.arange(100_000) % 2)
 
 
 def test_gaps_are_counted_or_named():
@@ -253,3 +257,69 @@ def test_the_factor_is_kept_but_not_stored():
     factor = model.module_.process.posterior[0].root
     model.predict(x, return_std=True)
     assert model.module_.process.posterior[0].root is factor and len(pickle.dumps(model)) < factor.nbytes / 10
+
+
+@pytest.mark.parametrize("mean", ["constant", "linear"])
+def test_the_means_uncertainty_is_that_of_a_wide_prior_on_it(mean):
+    (x, y), new = wavy(15, 2), 3 * wavy(5, 2, seed=1)[0]
+    ours = GPRegressor("rbf(variance=1, lengthscale=1)", mean=mean, noise_variance=0.1).fit(x, y)
+    wide = sk.RBF(1) + C(1e6) * (sk.DotProduct(1) if mean == "linear" else C(1)) + sk.WhiteKernel(0.1)
+    theirs = GaussianProcessRegressor(wide, alpha=0, optimizer=None)
+    for option in ("return_std", "return_cov"):
+        for a, b in zip(
+            ours.predict(new, **{option: True}), theirs.fit(x, y).predict(new, **{option: True}), strict=True
+        ):
+            np.testing.assert_allclose(a, b, atol=1e-5)
+    refits = [theirs.fit(np.delete(x, i, 0), np.delete(y, i)).predict(x[[i]], return_std=True) for i in range(15)]
+    np.testing.assert_allclose(ours.leave_one_out(), np.array(refits)[..., 0].T, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("period", "shape"), [(2.7, np.sin), (0.9, np.sin), (5.3, lambda phase: 0.4 * np.sin(phase) + np.sin(2 * phase))]
+)
+@pytest.mark.parametrize("seed", [0, 2])
+def test_irregular_times_show_a_period_below_their_spacing(period, shape, seed):
+    generator = np.random.default_rng(seed)
+    t, new = generator.uniform(0, 200, (2, 90))
+    model = GPRegressor("periodic").fit(t[:, None], shape(2 * np.pi * t / period) + 0.1 * generator.normal(size=90))
+    assert model.module_.process.hyperparameters()[1].item() == pytest.approx(period, rel=1e-3)
+    np.testing.assert_allclose(model.predict(new[:, None]), shape(2 * np.pi * new / period), atol=0.15)
+
+
+def test_a_long_regular_series_shows_its_short_period_and_no_alias():
+    t = np.arange(3000.0)
+    y = np.sin(2 * np.pi * t / 4.3) + np.random.default_rng(0).normal(size=3000)
+    assert strongest_cycles(t, y, np.zeros((3000, 0)), count=1) == pytest.approx([4.3], rel=1e-4)
+
+
+def test_copied_rows_count_once_and_are_left_out_together():
+    x, y = wavy(60, 2)
+    y, again = (2 * y + np.random.default_rng(1).normal(size=60)).round(), np.r_[:60, :25]
+    with pytest.warns(UserWarning, match="25 repeated rows are exact copies"):
+        copied = GPRegressor().fit(x[again], y[again])
+    plain = GPRegressor().fit(x, y)
+    assert copied.noise_variance_ == pytest.approx(plain.noise_variance_, rel=1e-2) and plain.noise_variance_ > 0.5
+    np.testing.assert_allclose(copied.leave_one_out(), np.array(plain.leave_one_out())[:, again], atol=1e-2)
+
+
+def test_repeated_measurements_that_tie_by_rounding_all_count():
+    x = np.repeat(np.linspace(0, 3, 15), 6)[:, None]
+    model = GPRegressor().fit(x, (3 * np.sin(x[:, 0]) + np.random.default_rng(0).normal(size=90)).round())
+    assert len(model.module_.process.y) == 90 and not model.module_.notes
+
+
+def test_a_weak_function_keeps_a_band_that_holds_it():
+    inside = []
+    for seed in range(12):
+        x, noise = np.random.default_rng(seed).normal(size=(2, 32))
+        model = GPRegressor().fit(x[:, None], 0.15 * x + noise)
+        mean, std = model.predict(np.linspace(-2, 2, 9)[:, None], return_std=True, noise=False)
+        inside.append(abs(mean - 0.15 * np.linspace(-2, 2, 9)) < 1.645 * std)
+        assert min(std[0], std[-1]) > 1.1 * (model.noise_variance_ / 32) ** 0.5  # the mean's alone would be flat
+    assert np.mean(inside) > 0.85 and "no better than chance" in model.module_.notes[0]
+
+
+def test_few_rows_for_the_hyperparameters_are_named():
+    x = wavy(20, 5)[0]
+    with pytest.warns(UserWarning, match="20 rows are few for 7 hyperparameters"):
+        GPRegressor().fit(x, np.sin(x[:, 0]) + x[:, 1])

@@ -102,3 +102,10 @@ def test_a_job_keeps_its_folder_as_the_sweep_grows(tmp_path):
     Record({"seed": 5}).write(tmp_path / "0")
     assert job_folder(tmp_path, 3, {"seed": 5}) == "0" and job_folder(tmp_path, 3, {"seed": 6}) == "3"
     assert job_folder(tmp_path, 0, {"seed": 6}).startswith("0-")
+
+
+def test_one_run_alone_wins_nothing(pair, tmp_path):
+    assert "Best checkpoint" in as_text(compare(pair))
+    write_comparison(alone := compare(pair[:1]), tmp_path)
+    for shown in (as_text(alone), (tmp_path / "comparison.html").read_text()):
+        assert "there is no comparison" in shown and "Best checkpoint" not in shown and "best run" not in shown

@@ -18,8 +18,9 @@ TABLE = MIXED[["length", "mass", "site", "ringed", "visits", "day", "planet"]]
 INPUTS, GREY = MIXED[["length", "site", "day"]].fillna({"length": 40, "site": "north"}), PIXELS[:, :1, :8, :8]
 WILD = ROWS.assign(a=ROWS["a"].mask(ROWS.index == 20, 9999))
 WEEKDAYS = pd.DataFrame({"mass": MIXED["mass"].to_numpy()}, pd.bdate_range("2024-01-01", periods=len(MIXED)))
+GROWING = MIXED[["month"]].assign(sales=np.exp(MIXED["sales"] / 3))
 
-# The estimator, X, and y for one that predicts.
+# The estimator, X, and y for one that predicts, or a series' inputs.
 CASES = {
     "vae-columns": (lvm.VAE(2, column_types=TYPES, **SMALL), TABLE),
     "vae-mixture-prior": (lvm.VAE(2, prior="mixture", variance="decoder", column_types=TYPES, **SMALL), TABLE),
@@ -58,17 +59,23 @@ CASES = {
         MIXED[["ringed", "length", "mass"]],
     ),
     "kalman-weekdays": (lvm.StateSpaceModel(structure="local_level"), WEEKDAYS),
+    "kalman-auto": (lvm.StateSpaceModel(structure="auto", time="month"), GROWING),
+    "kalman-inputs": (lvm.StateSpaceModel(structure="local_level"), MIXED[["mass"]], INPUTS[["length", "site"]]),
 }
 
 
 def fitted(name):
     model, *data = CASES[name]
+    if name == "kalman-inputs":
+        return model.fit(data[0], inputs=data[1])
     return model.set_params(random_state=0).fit(*data)
 
 
 def answers(model, name):
     """Arrays of numbers, and of text for what is no number."""
-    x, found = CASES[name][1][:6], {}
+    x, found, future = CASES[name][1][:6], {}, {}
+    if name == "kalman-inputs":
+        x, future = x.join(CASES[name][2]), {"inputs": CASES[name][2][:6]}
     for verb in ("score_samples", "transform", "predict", "predict_proba"):
         if hasattr(model, verb):
             found[verb] = getattr(model, verb)(x)
@@ -81,7 +88,7 @@ def answers(model, name):
     if hasattr(model, "log_marginal_likelihood_") and not hasattr(model, "classes_"):
         found["predict_std"] = model.predict(x, return_std=True)[1]
     if hasattr(model, "forecast"):
-        found["forecast"], found["forecast_std"] = mean, _ = model.forecast(6, return_std=True)
+        found["forecast"], found["forecast_std"] = mean, _ = model.forecast(6, return_std=True, **future)
         found["forecast_times"] = [str(time) for time in mean.index]
     for attribute in ("loadings_", "factor_correlation_", "coef_", "coef_covariance_", "weights_", "bandwidth_"):
         if np.size(getattr(model, attribute, ())):

@@ -1,0 +1,98 @@
+"""Every option that a user gives is used, or named."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hydra.utils import get_object
+
+import lvm_lightning as lvm
+from lvm_lightning.cli.hydra_app import build
+from lvm_lightning.cli.prediction import predict
+from lvm_lightning.training.stored import MODULES
+
+PREDICTS = {"gp", "gp_classifier", "bayesian_linear", "knn"}
+ALL = {"vae", "pca", "ppca", "fa", "amortized_ppca", "amortized_fa", "bayesian_pca", "kalman", "kde", *PREDICTS}
+ALL |= {"dp_mixture", "finite_mixture"}
+# Each role's value, the models that use it, and how its use shows.
+ROLES = {
+    "id": ("t", ALL, lambda s: "t" in s.schema.keys and "t" not in columns_of(s)),
+    "label": ("site", ALL - {"kalman", "kde"}, lambda s: s.train.labels is not None),
+    "target": ("y", {*PREDICTS, "kalman"}, lambda s: s.schema.value_names[-1] == "y" and "a" in columns_of(s)),
+    "noise_std": ("sd", {"gp"}, lambda s: s.schema.noise_std == "sd"),
+    "time": ("t", {*PREDICTS, "kalman"}, lambda s: "t" in columns_of(s) or s.schema.timing.time == "t"),
+    "group": ("site", {*PREDICTS, "kalman"}, lambda s: "site" in columns_of(s) or len(s.schema.timing.groups) == 2),
+    "time_step": (0.5, set(), None),
+    "columns": (["a", "sd"], ALL, lambda s: "n" not in columns_of(s)),
+    "drop": (["a"], ALL, lambda s: "a" not in columns_of(s)),
+    "real": (["y"], ALL, lambda s: "y" in columns_of(s)),
+    "count": (["n"], {"vae"}, lambda s: columns_of(s)["n"] == "count"),
+    "categorical": (["n"], {*PREDICTS, "vae"}, lambda s: columns_of(s)["n"] == "categorical"),
+    "date": (["day"], ALL, lambda s: columns_of(s)["day"] == "date"),
+    "val_fraction": (0.25, ALL, lambda s: len(s.parts["val"]) == 10),
+    "test_fraction": (0.25, ALL, lambda s: len(s.parts["test"]) == 10),
+    "split_seed": (3, {"vae"}, lambda s: "val" in s.parts),
+    "sheet": ("other", set(), None),
+}
+
+
+def columns_of(splits):
+    inputs = splits.schema.timing.inputs if splits.schema.timing else ()
+    return {column.name: column.kind for column in (*splits.schema.columns, *inputs)}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    generator, t = np.random.default_rng(0), np.arange(40)
+    frame = pd.DataFrame({"t": t, "day": pd.date_range("2020", periods=40), "site": np.repeat(["x", "y"], 20)})
+    frame = frame.assign(a=generator.normal(size=40), sd=generator.uniform(1, 2, 40), n=t % 4, y=t % 3 // 2)
+    frame.to_csv(path := tmp_path_factory.mktemp("roles") / "table.csv", index=False)
+    return path
+
+
+@pytest.mark.parametrize("name", sorted(ALL))
+def test_each_role_is_used_or_named(name, path, configure):
+    settings = configure("train", f"model={name}", "data=table", f"data.path={path}")
+    assert get_object(settings["model"]["_target_"]) is MODULES[name]
+    needs = build("model", settings["model"]).needs
+    base = {key: value for key, value in settings["data"].items() if key != "batch_size"}
+    base |= {"target": "y"} if name in PREDICTS else {}
+    assert not build("data", base, needs).warnings
+    for role, (value, users, shows) in ROLES.items():
+        splits = build("data", base | {role: value}, needs)
+        if name in users:
+            assert shows(splits) and not splits.warnings, role
+        else:
+            (warning,) = splits.warnings
+            assert f"data.{role}" in warning and "is not used" in warning
+
+
+def test_the_summary_and_the_report_give_the_warning_and_what_was_found(path, run, configure, capsys):
+    folder, _ = run("model=fa", "data=table", f"data.path={path}", "data.target=y", "model.latent_dim=1")
+    printed, page = capsys.readouterr().out.partition("Scoring")[2], (folder / "report.html").read_text()
+    assert "factors: 1\n" in printed and "Factors: 1." in page
+    assert "data.target=y is not used" in printed and "data.target=y is not used" in page
+    output = f"output={folder}/out.csv"
+    predict(**configure("predict", f"checkpoint={folder}/model.ckpt", "task=score", f"input={path}", output, "steps=3"))
+    assert "steps is not used" in capsys.readouterr().out
+    metrics = run("model=dp_mixture", "report=false")[1]
+    assert f"clusters: {metrics['n_clusters']}\n" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("model", "option"),
+    [
+        (lvm.BayesianLinearRegression(degree=3), "degree=3"),
+        (lvm.BayesianLinearRegression("polynomial", centers=5), "centers=5"),
+        (lvm.VAE(prior_components=4, max_epochs=1), "prior_components=4"),
+        (lvm.DPMixture(alpha=2, alpha_rate=3), "alpha_rate=3.0"),
+        (lvm.PPCA(1, lr=0.1), "lr=0.1"),
+        (lvm.FactorAnalysis(1, inference="amortized", max_epochs=1, max_iter=9), "max_iter=9"),
+        (lvm.StateSpaceModel(structure="local_level", harmonics=2, max_iter=3), "harmonics=2"),
+        (lvm.StateSpaceModel(structure="local_level", max_iter=3), "y"),
+    ],
+)
+def test_an_option_without_effect_is_named(model, option):
+    x = np.random.default_rng(0).normal(size=(30, 3))
+    with pytest.warns(UserWarning, match=f"^{option} is not used"):
+        model.fit(x[:, :2], x[:, 2])
