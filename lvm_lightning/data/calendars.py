@@ -44,4 +44,5 @@ def weekly_slots(seconds: np.ndarray) -> tuple[float, ...]:
     skipped = (seconds[-1] - seconds[0]) / np.gcd.reduce(np.diff(seconds).astype(np.int64)) + 1 - on_calendar
     # Could the skipped times all be absent by chance, as often as the calendar's own are?
     absent = (on_calendar - len(seconds) + 1) / (on_calendar + 2)
-    return tuple(slots.tolist()) if absent < 0.4 and skipped > 0 and absent**skipped < 1e-3 else ()
+    doubt = 1e-2 if days.tolist() == [0, 1, 2, 3, 4] else 1e-3  # weekdays are the likeliest calendar
+    return tuple(slots.tolist()) if absent < 0.4 and skipped > 0 and absent**skipped < doubt else ()

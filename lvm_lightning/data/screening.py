@@ -1,13 +1,16 @@
-"""What a table shows before any fit: wild cells, and a matrix of correlations given in place of rows."""
+"""What a table shows before any fit: wild cells, spikes in a series, and correlations given in place of rows."""
 
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from lvm_lightning.data.schema import Column
+from lvm_lightning.data.sequences import Sequences
 from lvm_lightning.data.splits import Part
 from lvm_lightning.data.table import listed
+from lvm_lightning.functional.wild_cells import fences
 
 
 def cells_of(parts: Collection[Part]) -> list[np.ndarray]:
@@ -32,12 +35,30 @@ def wild_cell_warnings(source: str, columns: Sequence[Column], parts: Collection
             lines.append(
                 f"{column.name!r} in {listed([f'row {row} ({column.spell(v)})' for row, v in wild.items()], 5)}"
             )
-    if not lines:
+    return [_wild_warning(source, "the rest of their column", lines)] if lines else []
+
+
+def spike_warnings(source: str, columns: Sequence[Column], series: Sequences, index: pd.Index) -> list[str]:
+    """In a series with a trend, a cell may be wild beside its neighbours and still lie within the column's range."""
+    x, opens, rows = series.steps.numpy(), series.starts.numpy(), pd.Series(index, series.asked.numpy())
+    if len(x) < 3:
         return []
-    return [
-        f"{source} has wild cells, outliers far beyond the rest of their column: {listed(lines, 5, '; ')}. One such "
-        "cell can decide a fit or its score; if it is a mistake or a code for missing, correct it or make it missing."
-    ]
+    bend = np.where((opens[1:-1] | opens[2:])[:, None], np.nan, x[1:-1] - (x[:-2] + x[2:]) / 2)
+    spikes = []
+    for j, (low, high) in fences([bend]).items():
+        size = np.pad(np.nan_to_num(np.abs(bend[:, j])), 1)
+        # A spike bends its neighbours half as much, and a lasting jump bends two steps alike.
+        is_spike = ((bend[:, j] < low) | (bend[:, j] > high)) & (np.maximum(size[:-2], size[2:]) < 0.75 * size[1:-1])
+        steps = np.flatnonzero(is_spike) + 1 if columns[j].bulk is None else ()
+        spikes += [f"{columns[j].name!r} in row {rows[t]} ({columns[j].spell(x[t, j])})" for t in steps]
+    return [_wild_warning(source, "the steps around them", spikes)] if spikes else []
+
+
+def _wild_warning(source: str, beyond: str, places: list[str]) -> str:
+    return (
+        f"{source} has wild cells, outliers far beyond {beyond}: {listed(places, 5, '; ')}. One such cell can decide "
+        "a fit or its score; if it is a mistake or a code for missing, correct it or make it missing."
+    )
 
 
 def matrix_warnings(source: str, rows: Tensor) -> list[str]:

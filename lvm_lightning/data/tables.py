@@ -16,7 +16,7 @@ from lvm_lightning.data.reading import read_cells
 from lvm_lightning.data.roles import Roles, id_notes, understand
 from lvm_lightning.data.rows import observed, part_of, rows_for
 from lvm_lightning.data.schema import Schema, Timing, with_bulk
-from lvm_lightning.data.screening import cells_of, matrix_warnings, wild_cell_warnings
+from lvm_lightning.data.screening import cells_of, matrix_warnings, spike_warnings, wild_cell_warnings
 from lvm_lightning.data.splits import Division, Needs, Part, Splits, divide
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
 from lvm_lightning.data.table import ColumnType, ReadOptions, Table
@@ -172,7 +172,10 @@ def split_rows(
         line = line or lay_out(Table(pd.DataFrame(index=range(len(whole)))), Timing())
         timing, parts = split_series(line, whole, val_fraction, test_fraction, notes)
         splits = _splits(source, replace(schema, timing=timing), parts, notes)
-        if line.inputs is not None:
+        if line.inputs is None:  # else an input may explain a spike
+            index = pd.RangeIndex(1, len(whole) + 1) if whole.keys is None else whole.keys.index
+            splits.warnings.extend(spike_warnings(source, splits.schema.columns, line.sequences(whole.rows), index))
+        else:
             inputs = with_bulk(timing.inputs, [line.inputs.numpy()], line.inputs)
             splits.warnings.extend(wild_cell_warnings(source, inputs, [Part(line.inputs, keys=whole.keys)]))
         return splits

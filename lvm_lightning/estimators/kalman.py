@@ -74,7 +74,8 @@ class StateSpaceModel(Embeds, Generates):
         """X is the series. `inputs` are regressors, with a row for each of X's: numbers or categories, without gaps."""
         if y is not None:
             warnings.warn("y is not used. For a series y with regressors X, call fit(y, inputs=X).", stacklevel=2)
-        return self._fit(X, inputs=inputs)
+        is_vector = inputs is not None and isinstance(X, np.ndarray) and X.ndim == 1  # the one target of a regression
+        return self._fit(X[:, None] if is_vector else X, inputs=inputs)
 
     @checked
     def _splits(  # type: ignore[override]

@@ -13,6 +13,7 @@ def distinct_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     that explains, the ties are copies. Otherwise every row is kept.
     """
     every = torch.arange(len(y), device=y.device)
+    x = ((x - x.mean(0)) / x.std(0, correction=0).clamp(min=1e-300)).round(decimals=4)  # copies may be rounded anew
     site, row = (part.unique(dim=0, return_inverse=True)[1] for part in (x, torch.column_stack([x, y])))
     count = int(row.max()) + 1
     if count == len(y) or site.max() + 1 < _FEWEST_DISTINCT:

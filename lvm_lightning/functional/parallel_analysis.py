@@ -50,7 +50,9 @@ def _lost_shares(gaps: Tensor) -> Tensor | None:
 
 def _completed(correlation: Tensor, lost: Tensor, start: Tensor, size: int) -> Tensor:
     """The correlations, with their lost shares as `size` factors imply them: by iterated principal axes."""
-    axes, reduced = top_eigenpairs(start, size)[1], start
+    vectors, reduced = top_eigenpairs(start, 2 * size)[1], start
+    # Where no column links two sets of columns, each eigenvector lies within one, and would never leave it.
+    axes = vectors[:, :size] + 0.5 * vectors[:, -size:]
     for _ in range(100):
         axes = torch.linalg.qr(reduced @ axes).Q
         common = axes @ (axes.T @ reduced @ axes) @ axes.T

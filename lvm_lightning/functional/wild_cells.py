@@ -1,12 +1,12 @@
 """Cells so far from the rest of their column that they alone would set its scale, as 999 typed for 3.6 does."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from lvm_lightning.functional.sampling import thin
 
-_REACH = 3  # a wild cell lies further from the bulk of its column than this many times the bulk's range
 _FEWEST_CELLS = 10
 
 
@@ -14,6 +14,16 @@ def fences(blocks: Sequence[np.ndarray]) -> dict[int, tuple[float, float]]:
     """For each column that has wild cells, the limits beyond which they lie. The blocks are (rows, columns)."""
     found = {int(j): _fences_of(np.concatenate([block[:, j] for block in blocks])) for j in _suspects(blocks)}
     return {j: limits for j, limits in found.items() if limits is not None}
+
+
+def _limits(bulk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How far the cells along the last axis reach, with NaN for those left out.
+
+    It is 15 standard deviations beyond the outermost, or for a long tail three times that one's distance from the mean.
+    """
+    mean, least = np.nanmean(bulk, -1), 15 * np.nanstd(bulk, -1)
+    low, high = np.nanmin(bulk, -1), np.nanmax(bulk, -1)
+    return low - np.maximum(least, 3 * (mean - low)), high + np.maximum(least, 3 * (high - mean))
 
 
 def _fences_of(cells: np.ndarray) -> tuple[float, float] | None:
@@ -26,8 +36,7 @@ def _fences_of(cells: np.ndarray) -> tuple[float, float] | None:
     outer = [min(n // 10, max(3, n // 100) + count) for count in repeats]
     bulk, size = cells[outer[0] : n - outer[1]], 0
     while len(bulk) > size:
-        size, reach = len(bulk), _REACH * (bulk[-1] - bulk[0])
-        low, high = bulk[0] - reach, bulk[-1] + reach
+        size, (low, high) = len(bulk), _limits(bulk)
         bulk = cells[cells.searchsorted(low) : cells.searchsorted(high, "right")]
     is_sparse = bulk[size // 20] == bulk[-1 - size // 20]  # beside nearly one value, any other would look wild
     return None if size == n or is_sparse else (float(low), float(high))
@@ -36,23 +45,20 @@ def _fences_of(cells: np.ndarray) -> tuple[float, float] | None:
 def _suspects(blocks: Sequence[np.ndarray]) -> np.ndarray:
     """The columns whose extremes the bulk of a sample does not reach. Sorting all columns would take too long."""
     low, high = _extremes(blocks)
-    sample = np.sort(np.ascontiguousarray(thin(max(blocks, key=len), 1000).T))
-    seen = (~np.isnan(sample)).sum(1)
-
-    def cells_at(*places: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(sample, np.column_stack(places).clip(0, sample.shape[1] - 1), 1).T
-
-    at_ends = [(sample == end[:, None]).sum(1) for end in (low, high)]
+    sample = np.sort(np.ascontiguousarray(thin(max(blocks, key=len), 1000).T, float))
+    seen, place = (~np.isnan(sample)).sum(1, keepdims=True), np.arange(sample.shape[1])
+    at_ends = [(sample == end[:, None]).sum(1, keepdims=True) for end in (low, high)]
     below, above = (4 + seen // 30 + np.where(count <= 0.15 * seen, count, 0) for count in at_ends)
-    first, last = cells_at(below, seen - 1 - above)
-    for _ in range(2):
-        reach = _REACH * (last - first)
-        first, last = cells_at(
-            (sample < (first - reach)[:, None]).sum(1), (sample <= (last + reach)[:, None]).sum(1) - 1
-        )
-    is_reached = (below + above < seen) & (np.maximum(high - last, first - low) <= _REACH * (last - first))
-    is_sparse = np.equal(*cells_at(seen // 30, seen - 1 - seen // 30)) & (seen > 500)
-    return np.flatnonzero(~is_reached & ~is_sparse & (high > low))
+    inner = np.take_along_axis(sample, np.hstack([seen // 30, seen - 1 - seen // 30]), 1)
+    suspects = np.flatnonzero((high > low) & ((inner[:, 0] != inner[:, 1]) | (seen[:, 0] <= 500)))  # and not sparse
+    bulk = np.where((place >= below) & (place < seen - above), sample, np.nan)[suspects]
+    for _ in range(3):
+        with warnings.catch_warnings(action="ignore"):  # a column with no bulk stays a suspect
+            lower, upper = _limits(bulk)
+        is_open = ~((lower <= low[suspects]) & (high[suspects] <= upper))
+        suspects, lower, upper = suspects[is_open], lower[is_open, None], upper[is_open, None]
+        bulk = np.where((sample[suspects] >= lower) & (sample[suspects] <= upper), sample[suspects], np.nan)
+    return suspects
 
 
 def _extremes(blocks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -109,6 +109,7 @@ def _agreement(module: Regressor, y: np.ndarray, mean: np.ndarray, std: np.ndarr
     left.scatter(points[0], points[1], s=10, linewidths=0, zorder=2)
     left.axline((y[0], y[0]), slope=1, color="#9aa5b1", linewidth=1)
     left.set(xlabel=f"observed {name}", ylabel=f"predicted {name}")
+    left.locator_params("x", nbins=5)
     levels = np.linspace(0.05, 0.95, 19).round(2)
     held = [np.mean(np.abs(y - mean) <= norm.ppf(0.5 + level / 2) * std) for level in levels]
     right.axline((0, 0), slope=1, color="#9aa5b1", linewidth=1)

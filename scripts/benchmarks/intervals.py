@@ -1,6 +1,6 @@
 """How often each 90% interval holds the truth, over simulated data sets: `python scripts/benchmarks/intervals.py`.
 
-An interval is the mean and 1.645 of the standard deviations that the product gives, or its own limits where it has them.
+An interval reaches 1.645 of the product's standard deviations from its mean, unless the product gives limits.
 """
 
 import argparse

@@ -18,7 +18,7 @@ from lvm_lightning.functional import wild_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-CONTRACT = runpy.run_path(Path(__file__).parents[1] / "test_contract.py")
+CONTRACT = runpy.run_path(str(Path(__file__).parents[1] / "test_contract.py"))
 GENERATOR = np.random.default_rng(0)
 GEYSER = pd.DataFrame(
     np.array([[2, 55], [4.3, 80]])[np.arange(200) % 2] + GENERATOR.normal(size=(200, 2)) * [0.3, 6], columns=["a", "b"]
@@ -123,3 +123,11 @@ def test_a_correlation_matrix_is_named(matrix):
     with pytest.warns(UserWarning, match="looks like a correlation or covariance matrix"):
         lvm.PPCA(2).fit(matrix(wine))
     assert not lvm.PPCA(2).fit(wine[:13]).module_.notes
+
+
+def test_a_spike_within_the_range_of_a_trend_is_named_and_a_lasting_jump_is_not():
+    t, model = np.arange(200), lvm.StateSpaceModel(structure="local_trend", max_iter=2)
+    y = 5 * t + np.random.default_rng(0).normal(size=200)
+    with pytest.warns(UserWarning, match=r"beyond the steps around them: 'x0' in row 90 \(850\)\. One"):
+        model.fit(np.where(t == 90, 850, y)[:, None])
+    assert not any("wild" in note for note in model.fit((y + 400 * (t > 90))[:, None]).module_.notes)

@@ -75,3 +75,5 @@ def test_columns_seldom_seen_together_add_no_factor():
     x[:190, :4] = x[210:, 4:8] = np.nan
     model = FactorAnalysis().fit(x)
     assert (model.n_components_, model.fit_statistics_["dof"]) == (1, 54)
+    x[:200, :4] = x[200:, 4:8] = np.nan
+    assert FactorAnalysis().fit(x[:, :8]).n_components_ == 1  # no column links the two halves

@@ -85,7 +85,7 @@ def test_a_stored_fit_goes_on_to_those_answers(name):
 
 @pytest.fixture(scope="module")
 def cases():
-    return runpy.run_path(HERE / "cases.py")
+    return runpy.run_path(str(HERE / "cases.py"))
 
 
 def test_the_first_format_has_its_thirty_cases():
