@@ -13,11 +13,12 @@ seed: 0 # of the sample; null: new rows each time
 uncertainty: true # add columns of standard deviations and probabilities
 accelerator: cpu # cpu | cuda
 
-data: # for a file that could be read in more than one way, as in training
+data: # for a file that could be read in more than one way; null: as the file shows, or else as in training
   encoding: null
   delimiter: null
   decimal: null
   dayfirst: null
+  first_year: null
   header_row: null
   footer_rows: null
   sheet: null

@@ -10,7 +10,10 @@ ckpt_path: null # a run's last.ckpt, to resume it
 report: true # false: no report.html, results/ or figures, which can take longer than a small fit
 
 hydra:
+  run:
+    dir: ${unused_folder:outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}} # with -2, -3, ... if that is taken
   sweep:
+    dir: ${unused_folder:multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}}
     subdir: ${job_folder:${hydra.job.num}} # its number, unless it has run before under another
   callbacks:
     folder:

@@ -1,10 +1,12 @@
 """Ctrl-C and SIGTERM as one exception, so that a command cleans up and ends without a traceback."""
 
+import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from typing import Any
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -20,8 +22,8 @@ def _is_from_a_signal(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, Interrupted) or _is_from_a_signal(error.__context__))
 
 
-def stop_on_signals(first: Callable[[], None] = lambda: None) -> dict[signal.Signals, Any]:
-    """Returns the handlers that were there. Lightning's own ends on SIGTERM with status 0."""
+def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
+    """Raise `Interrupted` on either signal, after calling `first`."""
 
     def stop(number: int, frame: Any) -> None:
         # A second signal must not break into the cleanup, nor into the end of a spawned process.
@@ -36,17 +38,45 @@ def stop_on_signals(first: Callable[[], None] = lambda: None) -> dict[signal.Sig
             repeat.daemon = True
             repeat.start()
 
-    on_main = threading.current_thread() is threading.main_thread()
-    return {number: signal.signal(number, stop) for number in _STOP_SIGNALS if on_main}
+    if threading.current_thread() is not threading.main_thread():
+        return
+    signal.signal(signal.SIGINT, stop)
+    if "SUBMITIT_EXECUTOR" not in os.environ:
+        signal.signal(signal.SIGTERM, stop)
+    elif signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        # Slurm sends it before it preempts a job. submitit lets it pass and requeues, so our own processes wait too.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def hold_ctrl_c() -> None:
+    """Until `release_ctrl_c`, in this thread and in the processes that it starts."""
+    if sys.platform != "win32":
+        resource_tracker.ensure_running()  # its start would release the signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+
+def release_ctrl_c() -> None:
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+@contextmanager
+def handlers_restored() -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    before = stop_on_signals()
-    try:
-        yield
-    finally:
-        while _repeats:
-            _repeats.pop().cancel()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with handlers_restored():
+        stop_on_signals()
+        try:
+            yield
+        finally:
+            while _repeats:
+                _repeats.pop().cancel()

@@ -30,6 +30,7 @@ encoding: null # null: UTF-8
 delimiter: null # comma | semicolon | tab | space, or one character
 decimal: null # point | comma
 dayfirst: null
+first_year: null # two-digit years lie in the hundred years from this one
 header_row: null # counted from 1; 0: no names
 footer_rows: null
 sheet: null

@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from lvm_lightning._signals import interruptible
+from lvm_lightning.cli.hydra_app import command
 from lvm_lightning.errors import LVMError
 
 
-@interruptible()
+@command
 def main() -> None:
     parser = argparse.ArgumentParser(description="Rank runs by their held-out log-likelihood.")
     parser.add_argument("folders", nargs="+", type=Path, help="a sweep's folder, or any folders that hold runs")

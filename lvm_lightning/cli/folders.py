@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,14 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from lvm_lightning._launch import command_rank, is_writer
 from lvm_lightning.cli.hydra_app import plain, short_errors
 from lvm_lightning.errors import InputError
+from lvm_lightning.runs.folder import OF_HYDRA, new_folder, set_earlier_run_aside
+
+
+def unused_folder(wanted: str) -> str:
+    try:
+        return str(new_folder(Path(wanted)))
+    except OSError:  # `PrepareFolder` will say so
+        return wanted
 
 
 def job_folder(number: int, *, _root_: DictConfig) -> str:
@@ -27,7 +36,14 @@ def job_folder(number: int, *, _root_: DictConfig) -> str:
 class PrepareFolder(Callback):
     def on_run_start(self, config: DictConfig, **others: Any) -> None:
         if is_writer(config.trainer):
-            _require_writable("hydra.run.dir", Path(str(config.hydra.run.dir)))
+            _require_writable("hydra.run.dir", folder := Path(str(config.hydra.run.dir)))
+            self._lock = _locked(folder)  # until the command ends
+            keys = "ckpt_path", "data.path", "data.test_path"
+            inputs = [OmegaConf.select(config, key, throw_on_resolution_failure=False) for key in keys]
+            try:
+                make_room(folder, inputs, also=OF_HYDRA)  # now, before Hydra writes over its files
+            except InputError as error:
+                sys.exit(f"Error: {error}")
             return
         with read_write(config.hydra):  # a process on another node, whose clock would name another folder
             config.hydra.run.dir, config.hydra.output_subdir = ".", None
@@ -40,6 +56,28 @@ class PrepareFolder(Callback):
                 "with plain python; on a cluster, add hydra/launcher=submitit_slurm."
             )
         _require_writable("hydra.sweep.dir", Path(str(config.hydra.sweep.dir)))
+
+
+def make_room(folder: Path, inputs: list[Any], also: tuple[str, ...] = ()) -> None:
+    try:
+        if (earlier := set_earlier_run_aside(folder, inputs, also)) is not None:
+            print(f"The earlier run in {folder} is now in {earlier}.", flush=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot move the earlier run out of {folder}: {error}. Choose another hydra.run.dir."
+        ) from error
+
+
+def _locked(folder: Path) -> Any:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock")
+    try:
+        with suppress(NotImplementedError):  # some network file systems have no locks
+            lock.acquire(blocking=False)
+    except Timeout:
+        sys.exit(f"Error: Another run is writing into {folder}. Wait for it, or choose another hydra.run.dir.")
+    return lock
 
 
 def _require_writable(option: str, folder: Path) -> None:

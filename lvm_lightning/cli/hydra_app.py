@@ -2,8 +2,12 @@
 
 import atexit
 import gc
-from collections.abc import Iterator
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +16,41 @@ from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lvm_lightning._signals import interruptible
 from lvm_lightning.errors import InputError, LVMError
 
+_FULL_ERROR = "HYDRA_FULL_ERROR"
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIGS = str(_PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs")
 
 atexit.register(gc.freeze)  # sifting torch's objects for cycles on the way out takes over a second
+
+
+def command(main: Callable[[], Any]) -> Callable[[], None]:
+    """An entry point that ends quietly on a signal, prints on any console, and reports a mistake in few words."""
+
+    @wraps(main)
+    def run() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        # With this set, Hydra hands errors on, and does not add its advice to set it.
+        wants_traceback, os.environ[_FULL_ERROR] = os.environ.get(_FULL_ERROR) == "1", "1"
+        try:
+            with interruptible():
+                main()
+        except CompactHydraException as error:
+            if wants_traceback:
+                raise
+            sys.exit(
+                f"{error}\n{error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else str(error)
+            )
+        finally:
+            if not wants_traceback:
+                del os.environ[_FULL_ERROR]
+
+    return run
 
 
 @contextmanager

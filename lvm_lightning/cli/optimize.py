@@ -3,13 +3,13 @@
 import hydra
 from omegaconf import DictConfig
 
-from lvm_lightning._signals import interruptible
-from lvm_lightning.cli.hydra_app import CONFIGS, plain, quick_imports, short_errors
+from lvm_lightning.cli.hydra_app import CONFIGS, command, plain, quick_imports, short_errors
 
 
+@command
 @hydra.main(config_path=CONFIGS, config_name="optimize", version_base="1.3")
 def main(cfg: DictConfig) -> None:
-    with interruptible(), short_errors():
+    with short_errors():
         settings = plain(cfg)
         with quick_imports():
             from lvm_lightning.cli.laboratory import propose

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import reduce
 from operator import add
 from pathlib import Path
@@ -20,7 +21,7 @@ from lvm_lightning.data.files import atomic_write
 from lvm_lightning.data.image_folder import read_pictures
 from lvm_lightning.data.reading import TEXT_SUFFIXES, read_cells
 from lvm_lightning.data.regressors import is_ahead
-from lvm_lightning.data.rows import key_columns, rows_for
+from lvm_lightning.data.rows import as_in_training, key_columns, rows_for
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import Needs
 from lvm_lightning.data.streams import Streaming, file_to_stream
@@ -118,6 +119,7 @@ def _require_usable(target: Path, pictures: bool, *sources: str | None) -> None:
 @checked
 def _reader(module: Any, task: str, path: Path, *, stream: Streaming = "auto", **reading: Any) -> _Reader:
     schema, options = module.schema.inputs if task == "predict" else module.schema, read_options(**reading)
+    options = as_in_training(schema, options)
     for warning in unused_reading(path, options):
         print(f"Warning: {warning}")
     file = None if schema.is_image else file_to_stream(path, stream, Needs(time=module.needs.time), options)
@@ -203,6 +205,12 @@ def _imputed(module: Any, blocks: _Reader, uncertainty: bool, as_text: bool) -> 
                 cells[name] = typed[name]  # a sheet holds a number as a number, not as its spelling
             elif given.cells.delimiter is not None:
                 cells[name] = _numbers_if_lossless(cells[name])
+        for name in (
+            name for name in gappy if cells[name].dtype == object and cells[name].map(type).eq(timedelta).any()
+        ):
+            values[name] = pd.to_timedelta((86400 * values[name]).round(), "s").astype(
+                object
+            )  # durations, read as days
         filled = tasks.fill_gaps(cells, typed[values.columns].isna(), values)
         # Constants come last, and are certain.
         modelled = dict(zip(values.columns, module.schema.columns, strict=False))

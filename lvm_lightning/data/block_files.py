@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from lvm_lightning.data.files import natural_order
+from lvm_lightning.data.files import files_below, natural_order
 from lvm_lightning.data.header import column_names
 from lvm_lightning.data.splits import BLOCK_CELLS
 from lvm_lightning.data.table import Table, listed, require_size
@@ -174,7 +174,7 @@ def _lossless(kind: pa.DataType) -> Any:
 
 def _parquet_files(folder: Path) -> tuple[list[Path], list[str]]:
     """Names that start with . or _ are the writer's own bookkeeping."""
-    found = sorted((name for name in folder.rglob("*") if not name.is_dir()), key=natural_order)
+    found = sorted(files_below(folder), key=natural_order)
     found = [name for name in found if not any(part[0] in "._" for part in name.relative_to(folder).parts)]
     files = [name for name in found if name.suffix.lower() == ".parquet"]
     if not files:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from lvm_lightning.data import calendars
 from lvm_lightning.data.calendars import DAY, WEEK
+from lvm_lightning.data.dates import in_own_zone
 from lvm_lightning.data.table import Table
 from lvm_lightning.errors import InputError
 
@@ -77,7 +78,10 @@ class Clock:
             return np.full(len(times), np.nan)
         if self.unit == "number":
             return times.to_numpy(float, na_value=np.nan)
-        local = (times.dt.tz_convert(self.zone if self.wall else "UTC") if times.dt.tz else times).dt.tz_localize(None)
+        # A zone that is only an offset, as from one winter's times, knows no summer time; the new times' own does.
+        keeps_own = self.wall and str(self.zone).startswith(("UTC+", "UTC-")) and str(times.dt.tz) != "UTC"
+        converted = times.dt.tz_convert(self.zone if self.wall else "UTC") if times.dt.tz and not keeps_own else times
+        local = converted.dt.tz_localize(None)
         if self.unit == "second":
             seconds = ((local - _EPOCH) / _SECOND).to_numpy(float)
             return calendars.count_steps(seconds, self.slots) if self.slots else seconds
@@ -129,6 +133,7 @@ def times_in(table: Table, name: str) -> pd.Series:
         raise InputError(
             f"{table.where(times.isna().idxmax(), name)}: the time is missing; fill it in, or remove the row."
         )
-    if times.dtype.kind == "O" and (dates := pd.to_datetime(times, errors="coerce", format="ISO8601")).notna().all():
-        return dates
+    if times.dtype.kind == "O":
+        dates = pd.to_datetime(times, errors="coerce", format="ISO8601", utc=True)
+        return in_own_zone(dates.dt.tz_localize(None), times.astype("str")) if dates.notna().all() else times
     return times

@@ -19,6 +19,8 @@ from lvm_lightning.data.table import MISSING, ReadOptions, Table, fold, require_
 from lvm_lightning.errors import InputError
 
 _TOP_ROWS = 100
+_LONGEST_ROW = 2**26  # bytes
+_VALUES = re.compile(r"[-+]?[\d.]*,?\d+")
 _PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})?(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -28,6 +30,7 @@ def read_csv(path: Path, options: ReadOptions, keep_as_text: Collection[str] | N
         "".encode(options.encoding)
     except LookupError as error:
         raise InputError(f"data.encoding={options.encoding} is not an encoding; try cp1252 or utf-16.") from error
+    longest = csv.field_size_limit(_LONGEST_ROW)
     try:
         return _read(path, options, keep_as_text)
     except UnicodeError as error:
@@ -39,6 +42,8 @@ def read_csv(path: Path, options: ReadOptions, keep_as_text: Collection[str] | N
         ) from error
     except (csv.Error, clevercsv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} cannot be read as a table ({error}); look for a quote that is not closed.") from error
+    finally:
+        csv.field_size_limit(longest)
 
 
 def _decodes(line: str, encoding: str) -> bool:
@@ -48,13 +53,14 @@ def _decodes(line: str, encoding: str) -> bool:
 def _read(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None) -> Table:
     with path.open(encoding=options.encoding, newline="") as file:
         lines = list(islice(file, _TOP_ROWS + (options.header_row or 0)))
-    delimiter = options.delimiter or _detect_delimiter(lines)
+    delimiter = options.delimiter or _as_in_training(lines, options.as_in_training.delimiter)
+    is_settled, delimiter = delimiter is not None, delimiter or _detect_delimiter(lines)
     reader = csv.reader(lines, delimiter=delimiter)
     top, line_ends = [], [0]
     for row in reader:
         top.append(row)
         line_ends.append(reader.line_num)
-    header_row, notes = find_header(str(path), top, options.header_row)
+    header_row, notes = find_header(str(path), top, options)
     header = top[header_row - 1] if header_row else None
     body = [row for row in top[header_row:] if any(map(text_of, row))]
     if not body and len(lines) < _TOP_ROWS:
@@ -64,7 +70,7 @@ def _read(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None
         raise InputError(f"{path} has column names but no rows.")
     width = Counter(map(len, body or top)).most_common(1)[0][0]
     if header is not None:
-        _require_matching_header(path, header, header_row, body, width, delimiter_given=bool(options.delimiter))
+        _require_matching_header(path, header, header_row, body, width, delimiter_given=is_settled)
     names = column_names(str(path), header, width)
     require_size(str(path), path.stat().st_size * len(lines) // sum(map(len, lines)), width)
 
@@ -85,9 +91,24 @@ def _read(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None
     return Table(frame, str(path), from_file=True, named=header is not None, delimiter=delimiter, notes=notes)
 
 
+def _as_in_training(lines: list[str], usual: str | None) -> str | None:
+    """The delimiter that training was told, if every line has it, or the names show a single column."""
+    filled = [line for line in lines if line.strip()]
+    if usual is None or not filled:
+        return None
+    is_one_column = not re.search(r"[;\t|]", "".join(filled)) and "," not in filled[0] and len(filled) > 1
+    return (
+        usual
+        if all(usual in line for line in filled[-30:]) or (is_one_column and _VALUES.fullmatch(filled[1].strip()))
+        else None
+    )
+
+
 def _detect_delimiter(lines: list[str]) -> str:
     # The last lines are past any title; a few suffice, and a wide table's are long.
-    sample = "\n".join([line.rstrip("\r\n") for line in lines if line.strip()][-30:]).replace("\0", "")[:20_000]
+    filled = [line.rstrip("\r\n") for line in lines if line.strip()]
+    short = [line for line in filled if len(line) < 20_000]
+    sample = "\n".join((short if len(short) > len(filled) / 2 else filled)[-30:]).replace("\0", "")[:20_000]
     dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t", "|"]) if sample else None
     return (dialect and dialect.delimiter) or ","
 
@@ -132,7 +153,7 @@ def _parse(
     types = dict.fromkeys(layout["column_names"], pa.large_string()) | dict.fromkeys(numeric, pa.float64())
     cells = arrow_csv.read_csv(
         path,
-        arrow_csv.ReadOptions(**layout, use_threads=not careful, block_size=2**22),
+        arrow_csv.ReadOptions(**layout, use_threads=not careful, block_size=_LONGEST_ROW if careful else 2**22),
         arrow_csv.ParseOptions(
             delimiter=delimiter,
             newlines_in_values=len(numeric) < len(types),  # costs a quarter, and no number holds one

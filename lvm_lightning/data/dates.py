@@ -1,16 +1,40 @@
 """Text to dates."""
 
+import datetime
 import warnings
+import zoneinfo
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-_LOOKS_LIKE_DATE = r"(?i)\d{4}-\d\d.*|\d{1,4}[-/.]\d\d?[-/.]\d.*|.*\b[a-z]{3,9}\b.*\b\d{4}\b.*|\d\d?-[a-z]{3}-\d\d"
-# pandas does not guess formats with a two-digit year.
-_SHORT_YEARS = ["%d-%b-%y", *(f"{a}{mark}{b}{mark}%y" for mark in "/.-" for a, b in (("%d", "%m"), ("%m", "%d")))]
+MONTH_WITH_POINT = r"(0[1-9]|1[0-2])\.(19|20)\d\d"
+_LOOKS_LIKE_DATE = (
+    r"(?i)\d{4}[-/M]\d\d?\b.*|\d{4}-\d\d.*|\d{1,4}[-/.]\d\d?[-/.]\d.*|.*\b[a-z]{3,9}\b.*\b\d{4}\b.*|\d\d?[-/.]\d{4}"
+    r"|(\d\d?[-/ ])?[a-z]{3,9}[-/ ]\d\d( \d\d?:.*)?"
+)
+_OFFSET = r"(?i)\d:\d\d(?:[.,]\d+)? ?(z|utc|[-+]\d\d(?::?\d\d)?)$"
+# pandas guesses no format with a two-digit year, and few without a day.
+_SHORT_DAYS = [f"{a}{mark}{b}{mark}%y" for mark in "/.-" for a, b in (("%d", "%m"), ("%m", "%d"))]
+_SHORT_DAYS += [f"%d{mark}{month}{mark}%y" for mark in "- /" for month in ("%b", "%B")]
+_UNGUESSED = [day + time for day in _SHORT_DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p")]
+_UNGUESSED += [f"{month}{mark}%y" for mark in "- /" for month in ("%b", "%B")]
+_UNGUESSED += ["%m/%Y", "%m-%Y", "%m.%Y", "%Y/%m", "%YM%m", "%b-%Y"]
 
 
-def date_readings(text: pd.Series, dayfirst: bool | None) -> list[pd.Series]:
+class Reading(NamedTuple):
+    dates: pd.Series  # in UTC, where the text has offsets
+    form: str
+
+    @property
+    def dayfirst(self) -> bool | None:
+        """None for a format that says nothing about it."""
+        day, month = self.form.find("%d"), self.form.find("%m")
+        return None if min(day, month) < 0 or self.form.startswith("%Y") else day < month
+
+
+def date_readings(text: pd.Series, dayfirst: bool | None) -> list[Reading]:
     """The distinct best readings of a column: none if it holds no dates, two if day and month could swap."""
     examples = text.dropna().iloc[:100]
     examples = examples[examples.str.fullmatch(_LOOKS_LIKE_DATE)]
@@ -20,13 +44,13 @@ def date_readings(text: pd.Series, dayfirst: bool | None) -> list[pd.Series]:
         guesses = {guess_datetime_format(cell, dayfirst=first) for cell in examples[:10] for first in (True, False)}
     formats = [
         form
-        for form in ["ISO8601", *sorted(guesses - {None}), *_SHORT_YEARS]
+        for form in dict.fromkeys(["ISO8601", *sorted(guesses - {None}), *_UNGUESSED])
         if _is_sensible(form, dayfirst) and _parse(examples, form).notna().any()
     ]
-    readings = [_parse(text, form) for form in formats]
-    most = max((reading.count() for reading in readings), default=0)
-    best = [reading for reading in readings if reading.count() == most]
-    return best[:1] + [reading for reading in best[1:] if not reading.equals(best[0])][:1]
+    readings = [Reading(_parse(text, form), form) for form in formats]
+    most = max((reading.dates.count() for reading in readings), default=0)
+    best = [reading for reading in readings if reading.dates.count() == most]
+    return best[:1] + [reading for reading in best[1:] if not reading.dates.equals(best[0].dates)][:1]
 
 
 def _is_sensible(form: str, dayfirst: bool | None) -> bool:
@@ -40,3 +64,55 @@ def _is_sensible(form: str, dayfirst: bool | None) -> bool:
 
 def _parse(text: pd.Series, form: str) -> pd.Series:
     return pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.tz_localize(None).dt.as_unit("us")
+
+
+def plain_first_year(reading: Reading) -> int | None:
+    """The first of the hundred years that two-digit years lie in, or None where that is open to doubt.
+
+    They are taken as one run of years, which must end between 1969 and next year.
+    """
+    dates = reading.dates.dropna()
+    years = np.unique(dates.dt.year % 100)
+    could_be_days = "%d" not in reading.form and len(years) > 2 and years[0] > 0 and years[-1] <= 31
+    if could_be_days and (100 * dates.dt.month + dates.dt.year % 100).is_monotonic_increasing:
+        return None  # Jan-20, Jan-21, Jan-22 may be days in January
+    gaps = np.diff(years, append=years[0] + 100)
+    last = int(years[gaps.argmax()])
+    last += 1900 if last >= 69 else 2000
+    return last - 99 if gaps.max() >= 10 and last <= datetime.date.today().year + 1 else None
+
+
+def from_first_year(dates: pd.Series, first_year: int) -> pd.Series:
+    centuries = (dates.dt.year - first_year) // 100
+    for count in centuries.dropna().unique():
+        dates = dates.mask(centuries == count, dates - pd.DateOffset(years=100 * int(count)))
+    return dates
+
+
+def in_own_zone(utc: pd.Series, text: pd.Series) -> pd.Series:
+    """Times that were written with offsets, in a zone that gives each its offset, or else at the latest offset."""
+    written = text.str.extract(_OFFSET)[0] if text.dropna().iloc[:1].str.contains(":").any() else text[:0]
+    if not written.count() or written.count() < utc.count():
+        return utc
+    times = utc.dt.tz_localize("UTC")
+    by_spelling = {
+        spelling: pd.Timestamp(f"2000-01-01T00:00{spelling.upper().replace('UTC', 'Z')}").utcoffset()
+        for spelling in written.dropna().unique()
+    }
+    offsets = pd.Series(pd.to_timedelta(written.map(by_spelling)).array, times).dropna().sort_index()
+    # Only the times on either side of a change can tell zones apart.
+    telling = offsets[(offsets != offsets.shift()) | (offsets != offsets.shift(-1))]
+    for zone in _zones() if offsets.nunique() > 1 else ():
+        if all(time.astimezone(zone).utcoffset() == offset for time, offset in telling.items()):
+            local = offsets.index.tz_convert(zone).tz_localize(None)
+            if (local - offsets.index.tz_localize(None) == offsets.array).all():
+                return times.dt.tz_convert(zone)
+    return times.dt.tz_convert(datetime.timezone(offsets.iloc[-1]))
+
+
+def _zones() -> list[zoneinfo.ZoneInfo]:
+    """Those that are named for their offsets, such as CET and EST5EDT, come first: they claim no place."""
+    names = sorted(
+        zoneinfo.available_timezones() - {"localtime"}, key=lambda name: (not name.isupper() or len(name) < 3, name)
+    )
+    return list(map(zoneinfo.ZoneInfo, names))

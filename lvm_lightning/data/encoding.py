@@ -24,6 +24,9 @@ def matched(table: Table, schema: Schema) -> list[str]:
     if len(given) == len(schema.names):
         by_position = dict(zip(schema.names, given, strict=True))
         return [by_position[name] for name in modelled]
+    aside = {*schema.skipped, *schema.keys} - {*schema.names}
+    if len(given) != len(modelled) and not schema.named and aside and {*schema.names, *aside} <= set(given):
+        return modelled  # laid out as the training file was, ids and times included
     if len(given) != len(modelled):
         raise InputError(f"{table.source} has {len(given)} columns, and the model was fitted on {len(modelled)}.")
     return given

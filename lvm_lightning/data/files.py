@@ -1,4 +1,4 @@
-"""Files: writing one so that it is whole or absent, and putting their names in order."""
+"""Files: writing one so that it is whole or absent, listing a folder's, and putting their names in order."""
 
 import os
 import re
@@ -32,6 +32,20 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def files_below(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Also those behind symbolic links, which `rglob` passes over, but not hidden ones, nor any round a loop."""
+    if (real := folder.resolve()) in _above:
+        return
+    try:
+        entries = [entry for entry in sorted(folder.iterdir()) if not entry.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if not entry.exists():
+            raise InputError(f"{entry} is a link that leads nowhere; mend it or remove it.")
+        yield from files_below(entry, (*_above, real)) if entry.is_dir() else [entry]
 
 
 def remove_drafts(folder: Path) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from lvm_lightning.data.table import tidy
+from lvm_lightning.data.table import ReadOptions, tidy
 from lvm_lightning.errors import InputError
 
 UNNAMED = "unnamed {}"
@@ -17,7 +17,7 @@ def text_of(cell: Any) -> str:
     return tidy(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell))
 
 
-def find_header(source: str, top: Sequence[Sequence[Any]], header_row: int | None) -> tuple[int, list[str]]:
+def find_header(source: str, top: Sequence[Sequence[Any]], options: ReadOptions) -> tuple[int, list[str]]:
     """The header's row number, from 1 or 0 for none, and what to tell the user. `top` is the first rows.
 
     A title fills a cell or two; the header is the first row that fills most of the table's width.
@@ -25,12 +25,19 @@ def find_header(source: str, top: Sequence[Sequence[Any]], header_row: int | Non
     filled = [[j for j, cell in enumerate(row) if text_of(cell)] for row in top]
     if not any(filled):
         raise InputError(f"{source} is empty.")
-    if header_row is None:
+    if (header_row := options.header_row) is None:
         width = len(set().union(*[row for row in filled if row][-20:]))
         # The first name alone may be blank: pandas and R write their row names so.
         fitting = (i for i, row in enumerate(filled, 1) if len(row) > width / 2 or (width == 2 and row == [1]))
         header_row = next(fitting, 1)
-        _require_names(source, top, header_row)
+        usual, has_values = (
+            options.as_in_training.header_row,
+            any(map(_VALUE.fullmatch, map(text_of, top[header_row - 1]))),
+        )
+        if has_values and usual is not None and (usual or header_row == 1):
+            header_row = header_row if usual else 0
+        else:
+            _require_names(source, top, header_row)
     elif header_row > len(top):
         raise InputError(f"{source} has no row {header_row}; correct data.header_row.")
     above = [text_of(top[i][row[0]]) for i, row in enumerate(filled[: max(0, header_row - 1)]) if row]

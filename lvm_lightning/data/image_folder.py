@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from pydantic import PositiveInt
 
 from lvm_lightning._options import Fraction, Seed, checked
+from lvm_lightning.data.files import files_below
 from lvm_lightning.data.images import split_images
 from lvm_lightning.data.splits import Needs, Part, Splits
 from lvm_lightning.errors import InputError
@@ -87,11 +88,7 @@ def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """Pictures and other files, without the hidden ones that operating systems leave about."""
     if not folder.is_dir():
         raise InputError(f"data.root={folder} is not a folder; point it at the folder that holds the pictures.")
-    files = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    ]
+    files = [file for file in files_below(folder) if file.is_file()]
     pictures = [file for file in files if file.suffix.lower() in _SUFFIXES]
     if not pictures:
         raise InputError(f"{folder} holds no pictures ({' '.join(_SUFFIXES)}); check data.root.")

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 _GROUP_MARK = {".": ",", ",": "."}
+CURRENCIES = "$€£¥₹"
 _SPACERS = " '\u2019"  # they group thousands under either mark
 
 
@@ -23,6 +24,18 @@ def _parse(text: pd.Series, decimal: str) -> np.ndarray:
     return pa.array(digits).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
+def _without_money_marks(text: pd.Series) -> pd.Series:
+    """Without a currency sign, if the column has only one, and with a minus for an accountant's (2.27) or 2.27-."""
+    signs = [sign for sign in CURRENCIES if text.str.contains(sign, regex=False).any()]
+    if len(signs) == 1:
+        text = text.str.replace(f" ?[{signs[0]}] ?", "", n=1, regex=True)
+    if signs or text.str.fullmatch(r"\d+|\(?\d[\d.,]*[.,]\d+[-)]?").any():  # (1), (2), ... alone are codes
+        text = text.str.replace(r"^\( ?(\d[^()]*?) ?\)$", r"-\1", regex=True).str.replace(
+            r"^(\d[\d.,]*)-$", r"-\1", regex=True
+        )
+    return text
+
+
 @dataclass(frozen=True)
 class Readings:
     """A column's cells read with each decimal mark."""
@@ -33,6 +46,8 @@ class Readings:
     def of(cls, text: pd.Series) -> Self:
         if not text.str.isascii()[text.notna()].all():  # full-width digits, no-break spaces, a typographic minus
             text = text.str.normalize("NFKC").str.replace("\u2212", "-")
+        if text.str.contains(rf"[({CURRENCIES}]|\d-$").any():
+            text = _without_money_marks(text)
         return cls({mark: _parse(text, mark) for mark in _GROUP_MARK})
 
     def is_number(self) -> np.ndarray:

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError
 
 from lvm_lightning.data.block_files import open_blocks
 from lvm_lightning.data.csv_file import read_csv
-from lvm_lightning.data.header import UNNAMED, column_names, find_header
-from lvm_lightning.data.table import ReadOptions, Table, require_size
+from lvm_lightning.data.header import UNNAMED
+from lvm_lightning.data.table import ReadOptions, Table, require_bytes, require_size
+from lvm_lightning.data.xlsx_file import read_xlsx
 from lvm_lightning.errors import InputError
 
 MAX_TEXT_BYTES = 4 * 2**30
-MAX_SHEET_BYTES = 2**30  # unpacked
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 
 
@@ -30,10 +30,10 @@ def read_cells(path: Path, options: ReadOptions, keep_as_text: Collection[str] |
             require_size(str(path), file.size, len(file.names))
             table = file.whole()
         elif suffix in TEXT_SUFFIXES:
-            _require_bytes(path, path.stat().st_size, MAX_TEXT_BYTES)
+            require_bytes(path, path.stat().st_size, MAX_TEXT_BYTES)
             table = read_csv(path, options, keep_as_text)
         elif suffix == ".xlsx":
-            table = _read_xlsx(path, options)
+            table = read_xlsx(path, options)
         else:
             raise InputError(f"{path} is of no kind that can be read; save it as .csv, .tsv, .xlsx, .parquet, .npy.")
     except InputError:
@@ -46,30 +46,6 @@ def read_cells(path: Path, options: ReadOptions, keep_as_text: Collection[str] |
     if table.frame.empty and not options.may_be_empty:
         raise InputError(f"{table.source} has no rows.")
     return table
-
-
-def _require_bytes(path: Path, size: int, limit: int) -> None:
-    if size > limit:
-        raise InputError(f"{path} holds {size / 2**30:.1f} GiB, and the limit is {limit // 2**30}; save it as Parquet.")
-
-
-def _read_xlsx(path: Path, options: ReadOptions) -> Table:
-    with zipfile.ZipFile(path) as archive:
-        _require_bytes(path, sum(member.file_size for member in archive.infolist()), MAX_SHEET_BYTES)
-    with CalamineWorkbook.from_path(path) as book:
-        sheets = book.sheet_names
-        sheet = options.sheet or sheets[0]
-        if sheet not in sheets:
-            raise InputError(f"{path} has no sheet {sheet!r}; set data.sheet to one of {sheets}.")
-        rows = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
-    # The data may be on another sheet, so every error about this one says which it is.
-    source = f"{path} (sheet {sheet!r}; data.sheet chooses another)" if len(sheets) > 1 else str(path)
-    header_row, notes = find_header(source, rows[: 100 + (options.header_row or 0)], options.header_row)
-    if len(sheets) > 1 and not options.sheet:
-        notes.append(f"Only the first of the sheets {sheets} is read; data.sheet chooses another.")
-    names = column_names(source, rows[header_row - 1] if header_row else None, len(rows[0]))
-    frame = pd.DataFrame(rows[header_row:], range(header_row + 1, len(rows) + 1), names, dtype=object)
-    return Table(frame, source, from_file=True, named=bool(header_row), notes=notes)
 
 
 def _is_blank(cells: pd.Series) -> np.ndarray:

@@ -8,6 +8,7 @@ from torch import Tensor
 from lvm_lightning.data.columns import choose_columns
 from lvm_lightning.data.header import UNNAMED
 from lvm_lightning.data.regressors import choose_inputs
+from lvm_lightning.data.rows import conventions_of
 from lvm_lightning.data.schema import Schema, Timing
 from lvm_lightning.data.splits import Needs
 from lvm_lightning.data.table import ColumnType, ReadOptions, Table
@@ -76,7 +77,8 @@ def understand(
     in_use = [*schema.value_names, *(roles.get(role) for role in ("time", "group") if needs.time)]
     skipped = {name: why for name, why in aside.items() if name not in in_use} | schema.skipped
     keys = tuple(roles[role] for role in ("id", "group", "time") if role in roles)
-    schema = replace(schema, skipped=skipped, keys=keys, reading={"missing": options.missing})
+    reading = {"missing": options.missing, "conventions": conventions_of(cells, options)}
+    schema = replace(schema, skipped=skipped, keys=keys, reading=reading)
     return cells, schema, rows, unused_roles(roles, needs) + unused_types(cells, types, schema, needs)
 
 

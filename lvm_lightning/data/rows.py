@@ -1,24 +1,45 @@
 """A table's rows for a schema that is known already."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from lvm_lightning.data.encoding import encode, matched
-from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.schema import Column, Schema
 from lvm_lightning.data.splits import Part
-from lvm_lightning.data.table import ColumnType, ReadOptions, Table
+from lvm_lightning.data.table import ColumnType, Conventions, ReadOptions, Table, fold, listed
 from lvm_lightning.data.targets import require_inputs
 from lvm_lightning.data.values import clean_text, typed
 
 
+def conventions_of(values: Table, options: ReadOptions) -> dict[str, Any]:
+    """What the options and the contents of a training table settled, as `Schema.reading` keeps it."""
+    frame, decimal = values.frame, values.decimal
+    if (
+        decimal is None
+        and values.delimiter is not None
+        and (frame.head(1000).select_dtypes(float) % 1 > 0).any(axis=None)
+    ):
+        decimal = "."
+    dates = [name for name, dtype in frame.dtypes.items() if dtype.kind == "M" and frame[name].count()]
+    first_years = {fold(name): (frame[name].min().year + frame[name].max().year + 1) // 2 - 50 for name in dates}
+    return asdict(
+        Conventions(options.delimiter, decimal, values.dayfirst, options.header_row, options.sheet, first_years)
+    )
+
+
+def as_in_training(schema: Schema, options: ReadOptions) -> ReadOptions:
+    missing = schema.reading.get("missing") if options.missing is None else options.missing
+    return replace(options, missing=missing, as_in_training=Conventions(**schema.reading.get("conventions", {})))
+
+
 def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table, Tensor]:
     """The cells typed, and their rows."""
-    if options.missing is None:
-        options = replace(options, missing=schema.reading.get("missing"))
+    options = as_in_training(schema, options)
     names = matched(cells, schema)
     types: dict[str, ColumnType | None] = {}
     inputs = {cells.find(c.name, "the model, as an input,"): c for c in (schema.timing.inputs if schema.timing else ())}
@@ -28,6 +49,8 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
     if schema.timing is not None and schema.timing.time is not None:
         types[cells.find(schema.timing.time, "the model")] = None
     values = typed(cells, types, options)
+    if values.by_convention:
+        values = _with_likelier_mark(values, cells, dict(zip(names, schema.columns, strict=True)), options)
     for name in cells.frame.columns.intersection(list(schema.constants)):
         if cells.frame[name].dtype.kind == "O":
             values.frame[name] = clean_text(cells.frame[name], options.missing)
@@ -35,6 +58,25 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
     if schema.target is not None:
         require_inputs(schema, rows, values)
     return values, rows
+
+
+def _with_likelier_mark(values: Table, cells: Table, columns: dict[str, Column], options: ReadOptions) -> Table:
+    """The training table's decimal mark stands, unless only the other gives the cells that table's size."""
+    open_names, mark = [name for name in values.by_convention if name in columns], "." if values.decimal == "," else ","
+    other = typed(cells, dict.fromkeys(values.by_convention, "real"), replace(options, decimal=mark, footer_rows=0))
+
+    def distance(table: Table) -> float:
+        """Of the cells' size from the training cells', as the logarithm of their ratio."""
+        pairs = ((table.frame[name].abs().median(), columns[name].robust) for name in open_names)
+        return sum(abs(np.log(size / np.hypot(bulk.center, bulk.scale))) for size, bulk in pairs if size > 0)
+
+    if distance(other) < distance(values) / 2:
+        values = replace(values, frame=values.frame.assign(**other.frame[list(values.by_convention)]), decimal=mark)
+    note = (
+        f"The mark in {listed(list(map(repr, values.by_convention)))} could be for decimals or for thousands. After "
+        f"the training table, {values.decimal!r} is taken as the decimal mark; data.decimal chooses another."
+    )
+    return replace(values, notes=[*values.notes, note])
 
 
 def key_columns(table: Table, keys: Collection[str]) -> pd.DataFrame:

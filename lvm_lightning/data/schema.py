@@ -75,7 +75,7 @@ class Schema:
     constants: dict[str, Value] = field(default_factory=dict)  # not modelled, and put back into results
     skipped: dict[str, str] = field(default_factory=dict)  # each with its reason
     keys: tuple[str, ...] = ()  # they identify a row, and are copied into results
-    reading: dict[str, Any] = field(default_factory=dict)  # options that new files must be read with too
+    reading: dict[str, Any] = field(default_factory=dict)  # how the training file was read, for new files
     target: str | None = None  # the last of `columns`
     noise_std: str | None = None  # the one before it
     timing: Timing | None = None  # for a model of time
@@ -144,8 +144,9 @@ class Schema:
 
         def recorded(schema: Self) -> Self:
             columns = tuple(replace(column, bulk=None) for column in schema.columns)
+            reading = {key: value for key, value in schema.reading.items() if key != "conventions"}
             timing = schema.timing and replace(schema.timing, clock=Clock(slots=schema.timing.clock.slots), ends=())
-            return replace(schema, columns=columns, timing=timing, pixel_range=(0.0, 1.0))
+            return replace(schema, columns=columns, timing=timing, pixel_range=(0.0, 1.0), reading=reading)
 
         return recorded(self) == recorded(other)
 

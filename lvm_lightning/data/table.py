@@ -2,6 +2,7 @@
 
 import unicodedata
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
@@ -17,6 +18,18 @@ MAX_CELLS = 500_000_000
 
 
 @dataclass(frozen=True)
+class Conventions:
+    """How the training table was read. A new file follows that wherever its own contents leave the reading open."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    dayfirst: bool | None = None
+    header_row: int | None = None
+    sheet: str | None = None
+    first_years: dict[str, int] = field(default_factory=dict)  # of the century around each column of dates
+
+
+@dataclass(frozen=True)
 class ReadOptions:
     """What settles an ambiguous file; docs/tables.md describes each."""
 
@@ -29,6 +42,8 @@ class ReadOptions:
     sheet: str | None = None
     missing: tuple[str, ...] | None = None
     may_be_empty: bool = False  # for a file that rows are appended to: it keeps its empty columns, too
+    first_year: int | None = None
+    as_in_training: Conventions = field(default_factory=Conventions)
 
 
 @dataclass
@@ -41,6 +56,8 @@ class Table:
     named: bool = True  # False where the columns had only positions
     delimiter: str | None = None
     decimal: str | None = None
+    dayfirst: bool | None = None
+    by_convention: tuple[str, ...] = ()  # columns whose decimal mark only the training table settled
     notes: list[str] = field(default_factory=list)
     first_rows: dict[int, str] = field(default_factory=dict)  # of each file, where there are several
 
@@ -90,6 +107,11 @@ def require_size(source: str, rows: int, columns: int) -> None:
             f"and {MAX_CELLS:,} cells in memory; save a part of it. "
             "Most models can stream a .npy or Parquet file of any length."
         )
+
+
+def require_bytes(path: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{path} holds {size / 2**30:.1f} GiB, and the limit is {limit // 2**30}; save it as Parquet.")
 
 
 def listed(names: list[str], most: int = 12, separator: str = ", ") -> str:

@@ -7,21 +7,21 @@ from typing import Annotated, Any, Literal
 
 import pandas as pd
 import pyarrow as pa
-from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, StringConstraints
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, StringConstraints
 
 from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data.block_files import BlockFile
 from lvm_lightning.data.columns import choose_columns, with_scaling
 from lvm_lightning.data.reading import read_cells
 from lvm_lightning.data.roles import Roles, id_notes, understand
-from lvm_lightning.data.rows import observed, part_of, rows_for
+from lvm_lightning.data.rows import as_in_training, observed, part_of, rows_for
 from lvm_lightning.data.schema import Schema, Timing, with_bulk
 from lvm_lightning.data.screening import cells_of, matrix_warnings, spike_warnings, wild_cell_warnings
 from lvm_lightning.data.splits import Division, Needs, Part, Splits, divide
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
 from lvm_lightning.data.table import ColumnType, ReadOptions, Table
 from lvm_lightning.data.targets import require_inputs, with_target
-from lvm_lightning.data.timeline import Timeline, lay_out, split_series
+from lvm_lightning.data.timeline import Timeline, lay_out, split_series, stray_time_warnings
 from lvm_lightning.data.unused import unused_reading, unused_types
 from lvm_lightning.errors import InputError
 
@@ -39,6 +39,7 @@ def read_options(
     | None = None,
     decimal: Literal["point", "comma", ".", ","] | None = None,
     dayfirst: bool | None = None,
+    first_year: Annotated[int, Field(ge=1, le=9900)] | None = None,
     header_row: NonNegativeInt | None = None,
     footer_rows: NonNegativeInt | None = None,
     sheet: str | None = None,
@@ -46,7 +47,17 @@ def read_options(
 ) -> ReadOptions:
     delimiter, mark = (_MARKS.get(name or "", name) for name in (delimiter, decimal))
     spellings = None if missing is None else tuple(missing)
-    return ReadOptions(encoding or "utf-8-sig", delimiter, mark, dayfirst, header_row, footer_rows, sheet, spellings)
+    return ReadOptions(
+        encoding or "utf-8-sig",
+        delimiter,
+        mark,
+        dayfirst,
+        header_row,
+        footer_rows,
+        sheet,
+        spellings,
+        first_year=first_year,
+    )
 
 
 @checked
@@ -116,7 +127,7 @@ def table(
 
 
 def _test_part(path: str, file: BlockFile | None, splits: Splits, options: ReadOptions, label: str | None) -> Part:
-    schema, notes = splits.schema, splits.notes
+    schema, notes, options = splits.schema, splits.notes, as_in_training(splits.schema, options)
     if file is not None:
         undivided = Division(file.size, Needs(), None, None, 0)
         part = streamed_parts(file, schema, options, undivided, label, notes, path)["train"]
@@ -172,8 +183,9 @@ def split_rows(
         line = line or lay_out(Table(pd.DataFrame(index=range(len(whole)))), Timing())
         timing, parts = split_series(line, whole, val_fraction, test_fraction, notes)
         splits = _splits(source, replace(schema, timing=timing), parts, notes)
+        index = pd.RangeIndex(1, len(whole) + 1) if whole.keys is None else whole.keys.index
+        splits.warnings.extend(stray_time_warnings(source, line, index))
         if line.inputs is None:  # else an input may explain a spike
-            index = pd.RangeIndex(1, len(whole) + 1) if whole.keys is None else whole.keys.index
             splits.warnings.extend(spike_warnings(source, splits.schema.columns, line.sequences(whole.rows), index))
         else:
             inputs = with_bulk(timing.inputs, [line.inputs.numpy()], line.inputs)

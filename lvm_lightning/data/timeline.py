@@ -16,6 +16,7 @@ from lvm_lightning.data.table import Table, tidy
 from lvm_lightning.errors import InputError
 
 _MOST_ABSENT_STEPS = 1_000_000  # or ten for each row
+_LONGEST_GAP = 5000  # steps, before a lone row
 
 
 @dataclass
@@ -90,13 +91,42 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
         where = table.where(table.frame.index[row], timing.time or "")
         raise InputError(f"{where} is not a whole number of steps after the last time that the model has seen.")
     lengths = pd.Series(steps).groupby(series).max().to_numpy() + 1
-    if lengths.sum() - len(steps) > max(_MOST_ABSENT_STEPS, 10 * len(steps)):
-        raise InputError(
-            f"{table.source}: at a step of {clock.step_in_words()}, {timing.time!r} spans {lengths.sum():,} steps for "
-            f"{len(steps):,} rows; look for a mistyped time."
-        )
+    _require_no_stray_time(table, timing.time or "", series, steps, clock)
     laid_out = replace(timing, clock=clock, groups=groups, ends=tuple(own.max().tolist()))
     return Timeline(laid_out, series, steps, lengths, _inputs(table, timing.inputs))
+
+
+def _require_no_stray_time(table: Table, name: str, series: np.ndarray, steps: np.ndarray, clock: Clock) -> None:
+    """A mistyped year makes one enormous gap, with a row or two on its far side."""
+    order = np.lexsort((steps, series))
+    gaps = np.where(np.diff(series[order], prepend=-1) == 0, np.diff(steps[order], prepend=0) - 1, steps[order])
+    at, absent = int(gaps.argmax()), int(gaps.sum())
+    own = np.flatnonzero(series[order] == series[order[at]])
+    before, after = at - own[0], own[-1] + 1 - at
+    is_stray = gaps[at] > max(_LONGEST_GAP, 0.75 * steps[order[own[-1]]]) and min(before, after) <= max(
+        2, len(own) // 100
+    )
+    if is_stray or absent > max(_MOST_ABSENT_STEPS, 10 * len(steps)):
+        row, name = order[at - 1 if 0 < before < after else at], table.find(name, "the time")
+        time = str(table.frame[name].iloc[row]).removesuffix(" 00:00:00")
+        raise InputError(
+            f"{table.where(table.frame.index[row], name)}: {time} lies {gaps[at] + 1:,} steps of "
+            f"{clock.step_in_words()} from the nearest other time, which leaves {absent:,} absent steps among "
+            f"{len(steps):,} rows; look for a mistyped time, or remove the row."
+        )
+
+
+def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[str]:
+    """For such a gap that is short enough to fit."""
+    for number, steps in pd.Series(line.step, index).groupby(line.series) if line.lengths.sum() > len(index) else ():
+        steps = steps.sort_values()
+        for end, gap in ((0, steps.diff().iloc[1:2].sum()), (-1, steps.diff().iloc[-1])):
+            if len(steps) >= 10 and gap > 0.5 * line.lengths[number]:
+                return [
+                    f"{source}, row {steps.index[end]} lies {gap:,.0f} steps from all other times of its series; "
+                    "look for a mistyped time."
+                ]
+    return []
 
 
 def _inputs(table: Table, columns: tuple[Column, ...]) -> Tensor | None:

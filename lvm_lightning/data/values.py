@@ -1,5 +1,6 @@
 """A file's cells to typed columns: numbers, dates or text. What could be read in two ways is an error."""
 
+import datetime
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from numbers import Number
@@ -7,13 +8,20 @@ from numbers import Number
 import numpy as np
 import pandas as pd
 
-from lvm_lightning.data.dates import date_readings
+from lvm_lightning.data.dates import (
+    MONTH_WITH_POINT,
+    Reading,
+    date_readings,
+    from_first_year,
+    in_own_zone,
+    plain_first_year,
+)
 from lvm_lightning.data.numbers import Readings
-from lvm_lightning.data.table import MISSING, ColumnType, ReadOptions, Table, as_objects, tidy
+from lvm_lightning.data.table import MISSING, ColumnType, ReadOptions, Table, as_objects, fold, tidy
 from lvm_lightning.errors import InputError
 
 _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", "na", "n/a", "n.a.", "nan", "null", "none", "missing")
-_WITH_UNIT = r"[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]* ?[^\d.,]{1,8}"
+_WITH_UNIT = r"[-+(]?([$€£¥₹]|[A-Z]{3} |[A-Z]{1,2}[$]) ?-?\d[\d.,]*\)?|[-+(]?\d[\d.,]* ?[^\d.,]{1,8}"
 
 
 def typed(cells: Table, types: Mapping[str, ColumnType | None], options: ReadOptions) -> Table:
@@ -29,7 +37,10 @@ def typed(cells: Table, types: Mapping[str, ColumnType | None], options: ReadOpt
             frame[name] = parsed[name]
         if len(sentinels) and frame[name].dtype.kind in "iuf":  # -999.0 is as missing as -999
             frame[name] = frame[name].mask(frame[name].isin(sentinels))
-    table = replace(cells, frame=frame, decimal=parser.decimal())
+    table = replace(cells, frame=frame, decimal=parser.decimal() or parser.assumed, dayfirst=parser.dayfirst)
+    table = replace(
+        table, by_convention=tuple(parser.undecided) * bool(parser.assumed), notes=cells.notes + parser.notes
+    )
     if options.footer_rows is None and cells.named:
         _refuse_totals(table, [name for name in types if frame[name].dtype.kind == "f"])
     return table
@@ -48,6 +59,9 @@ class _Parser:
         self.table, self.options = table, options
         self.marks: set[str] = set()  # decimal marks that some column has shown beyond doubt
         self.undecided: dict[str, tuple[Readings, pd.Series]] = {}
+        self.assumed: str | None = None  # the training table's mark, where nothing else settled it
+        self.dayfirst = options.dayfirst
+        self.notes: list[str] = []
 
     def decimal(self) -> str | None:
         return self.options.decimal or (next(iter(self.marks)) if len(self.marks) == 1 else None)
@@ -58,7 +72,19 @@ class _Parser:
         text = clean_text(cells, self.options.missing)
         if kind == "categorical":
             return text.mask(stored.notna(), stored.dropna().map("{:.15g}".format)) if stored.notna().any() else text
-        numbers = None if kind == "date" else self._numbers(name, text.mask(stored.notna()), stored, kind is not None)
+        if cells.dtype == object and any(isinstance(cell, datetime.timedelta) for cell in cells):
+            self.notes.append(f"The durations in {name!r} are read as numbers of days.")
+        is_month = (
+            kind is None
+            and text.count()
+            and text.dropna().str.fullmatch(MONTH_WITH_POINT).all()
+            and text.str.startswith("0").any()
+        )
+        numbers = (
+            None
+            if kind == "date" or is_month
+            else self._numbers(name, text.mask(stored.notna()), stored, kind is not None)
+        )
         if numbers is not None:
             return numbers
         dates = self._dates(name, text, required=kind == "date")
@@ -102,6 +128,8 @@ class _Parser:
         for name, (readings, stored) in self.undecided.items():
             row = stored.index[readings.is_ambiguous().argmax()]
             cell, mark = self.table.frame.at[row, name], self.decimal()
+            if mark is None:
+                self.assumed = mark = self.options.as_in_training.decimal
             if mark is None and ("," in cell or self.table.delimiter == ";"):
                 raise InputError(
                     f"{self.table.where(row, name)}: in {cell!r} the mark could be for decimals or for thousands; "
@@ -112,17 +140,40 @@ class _Parser:
 
     def _dates(self, name: str, text: pd.Series, required: bool) -> pd.Series | None:
         readings = date_readings(text, self.options.dayfirst)
-        if not required and (not readings or readings[0].count() <= text.count() / 2):
+        if not required and (not readings or readings[0].dates.count() <= text.count() / 2):
             return None
-        dates = readings[0] if readings else pd.Series(pd.NaT, text.index, dtype="datetime64[us]")
+        dates = readings[0].dates if readings else pd.Series(pd.NaT, text.index, dtype="datetime64[us]")
         if (unread := text.notna() & dates.isna()).any():
             raise self._stray(name, unread.idxmax(), text[unread.idxmax()], "dates")
+        if not readings:
+            return dates
+        usual = self.options.as_in_training.dayfirst
+        if len(readings) > 1 and usual is not None and usual in (reading.dayfirst for reading in readings):
+            readings = [reading for reading in readings if reading.dayfirst == usual][:1]
         if len(readings) > 1:
-            row = ((dates != readings[1]) & text.notna()).idxmax()
+            row = ((dates != readings[1].dates) & text.notna()).idxmax()
             raise InputError(
                 f"{self.table.where(row, name)}: {text[row]!r} could have the day or the month first; "
                 "set data.dayfirst=true or data.dayfirst=false."
             )
+        self.dayfirst = readings[0].dayfirst if self.dayfirst is None else self.dayfirst
+        if "%y" in readings[0].form:
+            return self._with_century(name, text, readings[0])
+        return in_own_zone(readings[0].dates, text)
+
+    def _with_century(self, name: str, text: pd.Series, reading: Reading) -> pd.Series:
+        usual = self.options.as_in_training.first_years.get(fold(name))
+        if (first := self.options.first_year or usual or plain_first_year(reading)) is None:
+            row = text.first_valid_index()
+            raise InputError(
+                f"{self.table.where(row, name)}: {text[row]!r} has a two-digit year, or none, and the column does not "
+                "show its century. Write the years in full, or set data.first_year to the earliest that they can be."
+            )
+        dates = from_first_year(reading.dates, first)
+        self.notes.append(
+            f"The two-digit years in {name!r} are read as {dates.min().year} to {dates.max().year}; "
+            "data.first_year chooses another century."
+        )
         return dates
 
     def _stray(self, name: str, row: Hashable, cell: str, among: str) -> InputError:
@@ -138,10 +189,12 @@ class _Parser:
 
 
 def _stored_numbers(cells: pd.Series) -> pd.Series:
-    """The cells that a sheet or a Parquet file holds as numbers, and NaN for the others."""
+    """The cells that a sheet or a Parquet file holds as numbers or durations, and NaN for the others."""
     if cells.dtype != object:
         return pd.Series(np.nan, cells.index)
-    return cells.where([isinstance(cell, Number) and not isinstance(cell, bool) for cell in cells]).astype(float)
+    numbers = [cell / datetime.timedelta(days=1) if isinstance(cell, datetime.timedelta) else cell for cell in cells]
+    is_number = [isinstance(cell, Number) and not isinstance(cell, bool) for cell in numbers]
+    return pd.Series(numbers, cells.index, object).where(is_number).astype(float)
 
 
 def _refuse_totals(table: Table, numeric: list[str]) -> None:

@@ -21,7 +21,7 @@ from lvm_lightning.errors import InputError
 
 SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", ".npy")
 _FORMULA = r"(?s)[ ]*[=+\-@\t\r].+"
-_SIGNED_NUMBER = r"(?i) *[-+]([\d.,' \xa0]+(e[-+]?\d+)?|inf|infinity|-) *"
+_SIGNED_NUMBER = r"(?i) *[-+]([\d.,' \xa0$€£¥₹]+(e[-+]?\d+)?|inf|infinity|-) *"
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_LENGTH = 1_048_575, 16_384, 32_767
 
 
@@ -112,11 +112,18 @@ def _cell_text(cell: Any, decimal: str | None) -> str:
 def _write_xlsx(frame: pd.DataFrame, path: Path, file: BinaryIO) -> None:
     with xlsxwriter.Workbook(file, {"in_memory": True, "remove_timezone": True, "nan_inf_to_errors": True}) as book:
         sheet = book.add_worksheet()
-        day, instant = (book.add_format({"num_format": form}) for form in ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss"))
+        forms = "yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss", "hh:mm:ss", "[h]:mm:ss"
+        day, instant, time, duration = (book.add_format({"num_format": form}) for form in forms)
         for j, name in enumerate(frame):
             sheet.set_column(j, j, min(40, max(12, len(name) + 2)))
             for i, cell in enumerate([name, *as_objects(frame[name]).astype(object).where(frame[name].notna(), "")]):
-                if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
+                if isinstance(cell, datetime.timedelta):
+                    sheet.write_number(i, j, cell / datetime.timedelta(days=1), duration)
+                elif isinstance(cell, datetime.time):
+                    sheet.write_datetime(i, j, cell, time)
+                elif isinstance(cell, datetime.date) and (cell.year, cell.month) < (1900, 3):  # Excel has no such date
+                    sheet.write_string(i, j, _cell_text(cell, None))
+                elif isinstance(cell, datetime.date):
                     sheet.write_datetime(i, j, cell, day if len(_cell_text(cell, None)) == 10 else instant)
                 elif isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):
                     sheet.write(i, j, cell)

@@ -87,8 +87,7 @@ def cholesky_inverse_(root: Tensor) -> Tensor:
     """The lower triangle of (L L')^-1, which may overwrite L. The rest is zero."""
     if not root.is_cpu:
         return torch.cholesky_inverse(root).tril_()
-    scipy.linalg.lapack.dpotri(root.numpy().T, lower=False, overwrite_c=True)
-    return root
+    return torch.from_numpy(scipy.linalg.lapack.dpotri(root.numpy().T, lower=False, overwrite_c=True)[0].T)
 
 
 def solve_lower(root: Tensor, columns: Tensor, transposed: bool = False) -> Tensor:

@@ -13,7 +13,7 @@ from lvm_lightning.data.splits import Part
 from lvm_lightning.functional import laplace, linalg, threads
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.lbfgs import Maximum, maximize
-from lvm_lightning.functional.memory import require_matrices
+from lvm_lightning.functional.memory import require_matrices, require_memory
 from lvm_lightning.models.supervised import Classifier, Regressor
 from lvm_lightning.nn.gaussian_process import Classification, GaussianProcess, Mean, Regression
 from lvm_lightning.nn.gp_starts import other_start, period_candidates
@@ -248,6 +248,7 @@ class GPModule(Regressor, KernelModel):
 
     def sample_functions(self, x: Tensor, n: int, prior: bool = False) -> Tensor:
         """n functions at the rows of x, as (rows, n)."""
+        require_memory(24 * len(x) * n, self.device, f"{n:,} functions at {len(x):,} rows", "draw fewer at a time")
         mean, covariance = self.predict_joint(x, noise=False, prior=prior)
         return mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()
 

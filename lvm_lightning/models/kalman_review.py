@@ -54,7 +54,8 @@ def rolling_record(
     truth, *rule = backtest.of_seasonal_naive(_in_own_units(coding, steps), season, origins, horizon)
     model = backtest.of_model(system, coding.get(), steps, origins, horizon)[1:]
     both = Predictive(*model, coding.logged), Predictive(*rule, coding.logged & False)  # type: ignore[call-arg]
-    truth = truth.where((rule[0] + rule[1]).isfinite(), math.nan)
+    is_located = model[1] < 1e6 * model[1].amin((0, 1))  # after gaps, a part of the season may still be unknown
+    truth = truth.where(is_located & (rule[0] + rule[1]).isfinite(), math.nan)
     if truth.isnan().all():
         return None
     inside = [((one.quantile(-Z_95) <= truth) & (truth <= one.quantile(Z_95))).sum((0, 1)) for one in both]

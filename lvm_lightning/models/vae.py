@@ -2,12 +2,14 @@
 
 from typing import Literal
 
+import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.splits import Needs
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.models.autoencoder import AutoencoderModule
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.columns import Columns
@@ -72,6 +74,7 @@ class VAEModule(AutoencoderModule):
         sized = max(2, self.schema.width // 12) if self.schema.is_image else self.schema.width
         self.latent_dim = options["latent_dim"] or min(20, sized)
         self.likelihood = self._choose_likelihood()
+        self._require_room()
         encoder, decoder = self._make_networks()
         self.encoder = self.encoder if "encoder" in self._own_parts else encoder
         self.decoder = self.decoder if "decoder" in self._own_parts else decoder
@@ -80,6 +83,19 @@ class VAEModule(AutoencoderModule):
             self.prior = MixturePrior(self.latent_dim, options["prior_components"])
         elif options["prior"] == "vamp":
             self.prior = VampPrior(self.latent_dim, options["prior_components"], self.likelihood.input_shape)
+
+    def _require_room(self) -> None:
+        """For the weights with their gradients, Adam's moments and the best copy, and for the draws of z."""
+        with torch.device("meta"):
+            weights = sum(weight.numel() for network in self._make_networks() for weight in network.parameters())
+        options, widest = self.hparams, max(self.latent_dim, self.likelihood.n_outputs, *(self.hparams["hidden"] or ()))
+        components = 0 if options["prior"] == "standard" else options["prior_components"]
+        in_training = 128 * self.importance_samples * (8 * widest + components * self.latent_dim)
+        in_scoring = 64 * self.eval_samples * (self.latent_dim + 3)
+        sizes = ("latent_dim", "hidden", "prior_components", "importance_samples", "eval_samples")
+        given = ", ".join(f"{name}={options[name]}" for name in sizes if options[name] is not None)
+        needed = 4 * (5 * (weights + 2 * components * widest) + in_training + in_scoring)
+        require_memory(needed, self.device, f"A VAE with {given}", "lower the largest of these")
 
     def _choose_likelihood(self) -> Likelihood:
         schema, choice, shared = self.schema, self.hparams["likelihood"], self.hparams["variance"] == "shared"

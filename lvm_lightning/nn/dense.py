@@ -5,17 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lvm_lightning.training.internals import has_onednn_product, onednn_has_bfloat16, onednn_product
+
 _LARGE = 100_000  # weights
 
 
 def _prefers_onednn() -> bool:
     """MKL, torch's default, is the faster on Intel and runs at about half speed on AMD, where SSE4a is found."""
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases cannot tell
-    return torch.backends.mkldnn.is_available() and bool(capabilities.get("sse4a"))
-
-
-def _times_transposed(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+    return has_onednn_product() and bool(capabilities.get("sse4a"))
 
 
 class _OneDNNLinear(torch.autograd.Function):
@@ -23,13 +21,13 @@ class _OneDNNLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         weight = weight.to(x.dtype)
         ctx.save_for_backward(x, weight)
-        return _times_transposed(x, weight, bias.to(x.dtype))
+        return onednn_product(x, weight, bias.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
-        grad_x = _times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None
-        return grad_x, _times_transposed(grad.T, x.T), grad.sum(0)
+        grad_x = onednn_product(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return grad_x, onednn_product(grad.T, x.T), grad.sum(0)
 
 
 class Dense(nn.Linear):
@@ -39,6 +37,6 @@ class Dense(nn.Linear):
         if self.onednn and x.is_cpu and self.weight.dtype == torch.float32 and self.weight.numel() >= _LARGE:
             if not torch.is_autocast_enabled("cpu"):
                 return _OneDNNLinear.apply(x, self.weight, self.bias)
-            if torch.get_autocast_dtype("cpu") == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            if torch.get_autocast_dtype("cpu") == torch.bfloat16 and onednn_has_bfloat16():
                 return _OneDNNLinear.apply(x.bfloat16(), self.weight, self.bias)
         return super().forward(x)

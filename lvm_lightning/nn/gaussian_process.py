@@ -13,13 +13,14 @@ from lvm_lightning.nn.covariance import Covariance
 from lvm_lightning.nn.hyperparameters import Hyperparameters
 from lvm_lightning.nn.inputs import Inputs
 from lvm_lightning.nn.kernel_syntax import Combination, Given, Term
+from lvm_lightning.training.internals import NoticesMoves
 
 Mean = Literal["zero", "constant", "linear"]
 
 NOISE_FLOOR = 1e-12  # of the prior variance, for each 100 rows: about what a Cholesky factor can resolve
 
 
-class GaussianProcess(nn.Module):
+class GaussianProcess(NoticesMoves):
     """What regression and classification share. `posterior` is factorized on first use, and kept."""
 
     x: Tensor  # coordinates
@@ -44,9 +45,8 @@ class GaussianProcess(nn.Module):
         self.hyperparameters.theta = theta.detach()
         _forget(self)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _before_move(self) -> None:
         _forget(self)  # it would stay on the old device
-        return super()._apply(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "posterior"}

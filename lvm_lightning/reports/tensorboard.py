@@ -13,7 +13,7 @@ from lvm_lightning.data.splits import Part, Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import Exhibit, as_pixels
 from lvm_lightning.runs.record import shown_settings
-from lvm_lightning.training import tasks
+from lvm_lightning.training import internals, tasks
 from lvm_lightning.training.base import LatentModule
 
 _PROJECTED_ROWS = 2000
@@ -53,7 +53,7 @@ class RunLogger(TensorBoardLogger):
         # Without the first summary TensorBoard takes its columns from all runs, and not from one of them.
         _, start, end = hparams(shown_settings(settings), numbers)
         for summary in (start, end):
-            self.experiment._get_file_writer().add_summary(summary)
+            internals.write_summary(self.experiment, summary)
         for key, value in numbers.items():
             if not key.startswith("final/kl/"):
                 self.experiment.add_scalar(key, float(value), self.step)

@@ -64,7 +64,12 @@ def run_folders(paths: Iterable[Path]) -> list[Path]:
 
 
 def _runs_under(path: Path) -> Iterator[Path]:
-    for folder, folders, files in os.walk(path):
+    seen = set()
+    for folder, folders, files in os.walk(path, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders.sort(key=natural_order)
         if RECORD in files or ".hydra" in folders:
             yield Path(folder)

@@ -15,6 +15,7 @@ from lvm_lightning.errors import InputError
 FORMAT_VERSION = 1
 RECORD, METRICS, _SCORES = "run.json", "metrics.json", "scores.npz"
 WITHOUT_EFFECT = ("trainer.enable_progress_bar",)
+_LATER_KEYS = ("data.first_year",)  # the first release lacked them, so unset they must not tell its runs from ours
 
 
 @dataclass
@@ -93,6 +94,7 @@ def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) -> str:
     kept = {key: value for key, value in flat_settings(settings).items() if key not in ignored}
+    kept = {key: value for key, value in kept.items() if value is not None or key not in _LATER_KEYS}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -13,7 +13,7 @@ from lvm_lightning.data.screening import wild_cell_warnings
 from lvm_lightning.data.splits import SAMPLE_ROWS, Needs, Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
-from lvm_lightning.training import processes
+from lvm_lightning.training import internals, processes
 from lvm_lightning.training.stored import StoredModule
 from lvm_lightning.training.tally import Tally, prefixed
 
@@ -101,14 +101,17 @@ class LatentModule(StoredModule):
 
     def setup(self, stage: str) -> None:
         self._tally = Tally()
+        if self.trainer.strategy.root_device.type == "mps":
+            raise InputError(
+                f"{self.name} computes in float64, which Apple's GPU (MPS) lacks; give the Trainer accelerator='cpu'."
+            )
         if (precision := self.trainer.precision).endswith("16-true"):
             raise InputError(
                 f"precision={precision} would round the rows and parameters to a few digits; use bf16-mixed or 32-true."
             )
         if stage != "fit":
             return
-        # Lightning has no public way to the training data before the optimizer is made.
-        loader = self.trainer.fit_loop._data_source.dataloader()
+        loader = internals.training_loader(self.trainer)
         schema, rows = self._look_at(loader)
         if self.trainer.world_size > 1 and not isinstance(loader, Batches):  # all must start from the same rows
             schema, rows = self.trainer.strategy.broadcast((schema, rows.cpu()))
@@ -127,7 +130,7 @@ class LatentModule(StoredModule):
 
     def teardown(self, stage: str) -> None:
         self._sample = torch.empty(0)
-        self._hands_back = stage == "fit" and processes.is_spawned(self.trainer)
+        self._hands_back = stage == "fit" and internals.is_spawned(self.trainer)
 
     def _detach(self) -> None:
         """From its Trainer, which would keep the data alive, and end up in a pickle."""
@@ -140,7 +143,7 @@ class LatentModule(StoredModule):
         return batch.to(device, non_blocking=device.type == "cuda")
 
     def on_train_epoch_end(self) -> None:
-        if not self.trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+        if not internals.batches_this_epoch(self.trainer):
             raise InputError(
                 "The training DataLoader gave its batches only once; make its data set start again in __iter__."
             )

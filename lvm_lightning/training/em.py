@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.functional.statistics import Statistics
-from lvm_lightning.training import checkpoints
+from lvm_lightning.training import checkpoints, internals
 from lvm_lightning.training.base import LatentModule
 
 _WINDOW = 4  # iterations over which progress is judged: a single one may be a rejected step
@@ -85,7 +85,7 @@ class EMModule(LatentModule):
         if stage == "fit" and isinstance(self.trainer.strategy, DDPStrategy):
             self._anchor = _Anchor()
             # Every process takes the same M-step, and buffers change their size, which DDP cannot follow.
-            self._ddp_params_and_buffers_to_ignore = [name for name, _ in self.named_buffers()]
+            internals.exempt_buffers_from_ddp(self)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Lightning counts its steps, and so keeps checkpoints, only through an optimizer."""
@@ -165,15 +165,9 @@ class _NoOptimizer(torch.optim.Optimizer):
             closure()
 
 
-class _Anchor(nn.Module):
+class _Anchor(internals.Unsaved):
     """DDP refuses a model without a trainable parameter. This one is never used, saved or loaded."""
 
     def __init__(self) -> None:
         super().__init__()
         self.unused = nn.Parameter(torch.zeros(1))
-
-    def _save_to_state_dict(self, *args: Any) -> None:  # type: ignore[override]
-        pass
-
-    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
-        pass

@@ -1,5 +1,6 @@
 """The one way to fit a module on prepared data."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from pydantic import PositiveInt
 
 from lvm_lightning._launch import DDP, is_spread
 from lvm_lightning._options import Seed, checked
+from lvm_lightning._signals import handlers_restored
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits import BLOCK_CELLS, Part, Splits
 from lvm_lightning.errors import InputError
-from lvm_lightning.training import checkpoints, processes
+from lvm_lightning.training import checkpoints, internals, processes
 from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.global_state import quiet_lightning, seeded
+from lvm_lightning.training.global_state import ONE_AT_A_TIME, quiet_lightning, seeded
 
 _VALIDATION_BATCH = 512
 
@@ -40,8 +42,9 @@ def fit(
     if ckpt_path is not None:
         _require_resumable(module, splits.schema, ckpt_path, max_epochs)
     size = batch_size or _batch_size(module, splits.train, splits.schema.width)
-    with quiet_lightning():
+    with ONE_AT_A_TIME, quiet_lightning(), handlers_restored():
         trainer = _trainer(seed, max_epochs=max_epochs, **trainer_options)
+        internals.leave_signals_alone(trainer)
         device, count = trainer.strategy.root_device, trainer.world_size
         module._require_processes(count)
         if not module.automatic_optimization and (trainer.gradient_clip_val or trainer.accumulate_grad_batches != 1):
@@ -96,6 +99,7 @@ def _trainer(seed: int | None, accelerator: str = "cpu", **options: Any) -> ligh
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
         "plugins": plugins,
+        "default_root_dir": os.devnull,  # under Slurm, Lightning would resume from any hpc_ckpt that it found there
     }
     try:
         return lightning.Trainer(accelerator=accelerator, **defaults | options)

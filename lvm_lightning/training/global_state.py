@@ -1,18 +1,22 @@
 """Process-wide settings that a fit changes, and puts back."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+# torch's generator, its threads and the warning filters belong to the whole process, so fits in threads take turns.
+ONE_AT_A_TIME = threading.RLock()
+
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Start torch's generators from `seed`, or from entropy, and put them back afterwards."""
     seed = torch.Generator().seed() if seed is None else seed
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with ONE_AT_A_TIME, torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             with torch.cuda.device(device):

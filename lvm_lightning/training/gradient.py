@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -178,7 +179,7 @@ class GradientModule(LatentModule):
         return (
             self.cuda_graph
             and self.device.type == "cuda"
-            and trainer.world_size == 1
+            and isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP wraps the step even on one GPU
             and trainer.accumulate_grad_batches == 1
             and not trainer.gradient_clip_val
             and trainer.precision in ("32-true", "bf16-mixed")

@@ -13,15 +13,16 @@ import lightning
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.pytorch.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
 from threadpoolctl import threadpool_limits
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DistributedSampler
 
 from lvm_lightning import errors
 from lvm_lightning._launch import started_by_launcher
+from lvm_lightning._signals import hold_ctrl_c, release_ctrl_c, stop_on_signals
+from lvm_lightning.training import internals
 from lvm_lightning.training.global_state import quiet_lightning, seeded
 
 _GRACE = 5  # seconds for a process to end, before it is killed
@@ -37,15 +38,11 @@ def gathered(share: Any, trainer: lightning.Trainer) -> list[Any]:
     return move_data_to_device(shares, trainer.strategy.root_device)
 
 
-def is_spawned(trainer: lightning.Trainer) -> bool:
-    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
-
-
 def sampler_of(trainer: lightning.Trainer, index: int) -> DistributedSampler | None:
     """What shares out the rows of the user's DataLoader that is being read, if anything does."""
     if trainer.world_size == 1:
         return None
-    sampler = getattr(trainer._active_loop._combined_loader.flattened[index], "sampler", None)  # type: ignore[union-attr]
+    sampler = getattr(internals.active_loader(trainer, index), "sampler", None)
     return sampler if isinstance(sampler, DistributedSampler) else None
 
 
@@ -53,12 +50,11 @@ def without_padding(batch: Any, trainer: lightning.Trainer, index: int) -> Any:
     """A DistributedSampler evens out the processes' shares by ending some with a row that another has had."""
     if (sampler := sampler_of(trainer, index)) is None:
         return batch
-    loop: Any = trainer._active_loop
-    loader, rows = loop._combined_loader.flattened[index], len(sampler.dataset)  # type: ignore[arg-type]
+    loader, rows = internals.active_loader(trainer, index), len(sampler.dataset)  # type: ignore[arg-type]
     is_padded = len(range(sampler.rank, rows, sampler.num_replicas)) < len(sampler)
     is_cut = loader.drop_last and len(sampler) % loader.batch_size
-    if is_padded and not is_cut and getattr(loop, "epoch_loop", loop).batch_progress.is_last_batch:
-        return tree_map_only(torch.Tensor, lambda part: part[:-1], batch)
+    if is_padded and not is_cut and internals.is_last_batch(trainer):
+        return apply_to_collection(batch, torch.Tensor, lambda part: part[:-1])
     return batch
 
 
@@ -75,11 +71,13 @@ class Spread(DDPStrategy):
             cluster_environment=None if launched == "torchrun" else environment,
             start_method="popen" if launched else "spawn",
         )
-        self.seed, self.one_node = seed, one_node
+        self.seed, self.one_node, self.spawns = seed, one_node, not launched
 
     def connect(self, model: lightning.LightningModule) -> None:
         """The first step of a spawned process, which has none of its parent's settings."""
-        if self._start_method == "spawn":
+        if self.spawns:
+            stop_on_signals()
+            release_ctrl_c()
             self._settings = ExitStack()  # never left: the process ends with the fit
             self._settings.enter_context(quiet_lightning())
             self._settings.enter_context(seeded(self.seed, self.root_device))
@@ -92,8 +90,16 @@ class Spread(DDPStrategy):
 @contextmanager
 def supervised(trainer: lightning.Trainer) -> Iterator[None]:
     """A spawned process's error becomes this one's, and none of them outlives the fit."""
+    if not internals.is_spawned(trainer):
+        yield
+        return
     port, others = os.environ.get("MASTER_PORT"), set(multiprocessing.active_children())
+    method = multiprocessing.get_start_method(allow_none=True)
     try:
+        # A new process is told this one's default, and knows nothing of joblib's "loky".
+        multiprocessing.set_start_method("spawn", force=True)
+        hold_ctrl_c()  # the new processes inherit that, and so end without a traceback while they import
+        internals.when_spawned(trainer, release_ctrl_c)
         yield
     except ProcessRaisedException as error:
         ours = re.findall(r"^lvm_lightning\.(?:errors|_options)\.(\w+): (.+)", str(error), re.MULTILINE)
@@ -105,13 +111,14 @@ def supervised(trainer: lightning.Trainer) -> Iterator[None]:
             f"A process of the fit ended early ({error}); if memory ran out, use fewer devices or data.stream=true."
         ) from None
     finally:
-        if is_spawned(trainer):
-            # The launcher learns of its processes only once all have started, and a signal may come before.
-            spawned = set(multiprocessing.active_children()) - others
-            for stop in (BaseProcess.terminate, BaseProcess.kill):
-                for process in spawned:
-                    stop(process)
-                for process in spawned:
-                    process.join(_GRACE)
-            if port is None:  # Lightning leaves its choice behind, and the port may be taken by the next fit
-                os.environ.pop("MASTER_PORT", None)
+        multiprocessing.set_start_method(method, force=True)
+        # The launcher learns of its processes only once all have started, and a signal may come before.
+        spawned = set(multiprocessing.active_children()) - others
+        for stop in (BaseProcess.terminate, BaseProcess.kill):
+            for process in spawned:
+                stop(process)
+            for process in spawned:
+                process.join(_GRACE)
+        if port is None:  # Lightning leaves its choice behind, and the port may be taken by the next fit
+            os.environ.pop("MASTER_PORT", None)
+        release_ctrl_c()

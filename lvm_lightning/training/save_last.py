@@ -9,7 +9,7 @@ import lightning
 from lightning.pytorch.callbacks import Checkpoint
 
 from lvm_lightning._signals import stop_on_signals
-from lvm_lightning.training import checkpoints
+from lvm_lightning.training import checkpoints, internals
 
 
 class SaveLast(Checkpoint):
@@ -29,11 +29,11 @@ class SaveLast(Checkpoint):
         return self._resumed if self._stamp() == self._found else self.path
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
-        stop_on_signals(self._keep_the_start)  # Lightning puts the handlers back after the fit
+        stop_on_signals(self._keep_the_start)  # `fit` puts the handlers back
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         if trainer.current_epoch == 0 and trainer.is_global_zero:
-            state = copy.deepcopy(trainer._checkpoint_connector.dump_checkpoint(weights_only=False))
+            state = copy.deepcopy(internals.checkpoint_of(trainer))
             self._unstarted = state | {checkpoints.UNSTARTED: True}
 
     def _keep_the_start(self) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints
+from lvm_lightning.training.global_state import seeded
+from lvm_lightning.training.internals import trainer_of
 
 MODULES: dict[str, type[Any]] = {}
 
@@ -60,7 +62,7 @@ class StoredModule(lightning.LightningModule):
         """Give what a Trainer's checkpoint held the form that the end of a fit would."""
 
     def _is_fitting(self) -> bool:
-        return self._trainer is not None and self.trainer.state.fn == "fit"
+        return trainer_of(self) is not None and self.trainer.state.fn == "fit"
 
     # Writing
 
@@ -98,7 +100,7 @@ class StoredModule(lightning.LightningModule):
     # Reading
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer is not None:
+        if trainer_of(self) is not None:
             path = str(self.trainer.ckpt_path)
             if not isinstance(self.trainer.strategy.checkpoint_io, checkpoints.AtomicCheckpointIO):
                 checkpoints.adopt(checkpoint, path)  # a user's own Trainer has read it unchecked
@@ -128,7 +130,7 @@ class StoredModule(lightning.LightningModule):
         """Become the model that `_description` described, ready to take its weights."""
         if (schema := Schema.from_dict(stored["schema"])) != getattr(self, "schema", None):
             self.schema = schema
-            with torch.random.fork_rng(devices=[]):
+            with seeded(0, torch.device("cpu")):
                 self._build()
         self.converged, self.notes, self.history = stored["converged"], stored["notes"], stored["history"]
         self._fitted_with, self.fit_statistics = stored["fitted_with"], stored["fit_statistics"]

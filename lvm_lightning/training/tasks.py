@@ -13,6 +13,7 @@ from lvm_lightning.data.regressors import future_inputs
 from lvm_lightning.data.table import Table
 from lvm_lightning.data.timeline import Timeline, future
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.training.global_state import seeded
 
 _METHODS = {
@@ -136,6 +137,9 @@ def from_latent(module: Any, z: np.ndarray) -> pd.DataFrame | np.ndarray:
 
 
 def sample(module: Any, n: int, seed: int | None) -> pd.DataFrame | np.ndarray:
+    size = getattr(module, "latent_dim", 0)
+    cells = 4 * (module.schema.width + size) + (4 * size**2 if module.schema.timing else 0)  # a row's, with its copies
+    require_memory(8 * n * cells, module.device, f"A sample of n={n:,} rows", "draw fewer at a time")
     with seeded(seed, module.device):
         return _as_rows(module, module.sample(n))
 

@@ -108,7 +108,7 @@ def test_the_co2_preset_predicts_the_weeks_that_it_has_not_seen(run, tmp_path):
 def test_a_sweep_goes_on_past_a_mistake_without_noise(command, tmp_path):
     result = command("train", tmp_path, "-m", *QUICK, "model.latent_dim=2,0,8")
     assert result.returncode == 1 and "model.latent_dim cannot be 0" in result.stderr
-    for noise in ("Traceback", "Warning", "GPU available", "Tip"):
+    for noise in ("Traceback", "HYDRA_FULL_ERROR", "Warning", "GPU available", "Tip"):
         assert noise not in result.stdout + result.stderr
     runs = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("multirun/*/*/*/metrics.json"))]
     assert [sum(key.startswith("kl/") for key in metrics) for metrics in runs] == [2, 8]
@@ -118,7 +118,8 @@ def test_a_sweep_goes_on_past_a_mistake_without_noise(command, tmp_path):
 @pytest.mark.parametrize("override", ["model.latent=3", "model=nothing", "data=image_folder"])
 def test_a_wrong_key_exits_without_a_traceback(command, tmp_path, override):
     result = command("train", tmp_path, override)
-    assert result.returncode == 1 and result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 1 and override.split("=")[-1 if "nothing" in override else 0] in result.stderr
+    assert "Traceback" not in result.stderr and "HYDRA_FULL_ERROR" not in result.stderr
 
 
 def test_help_imports_no_torch(tmp_path):

@@ -74,7 +74,7 @@ SAME = {
     **{f"missing as {word}": edited(str, na_rep=word) for word in ("NA", "n/a", "#N/A", "?", "NULL", ".")},
     **{
         form: dated(form)
-        for form in ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d", "%d-%b-%y")
+        for form in ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d", "%d-%b-%y", "%d %b %y")
     },
 }
 

@@ -18,7 +18,7 @@ TABLE = MIXED[["length", "mass", "site", "ringed", "visits", "day", "planet"]]
 INPUTS, GREY = MIXED[["length", "site", "day"]].fillna({"length": 40, "site": "north"}), PIXELS[:, :1, :8, :8]
 WILD = ROWS.assign(a=ROWS["a"].mask(ROWS.index == 20, 9999))
 WEEKDAYS = pd.DataFrame({"mass": MIXED["mass"].to_numpy()}, pd.bdate_range("2024-01-01", periods=len(MIXED)))
-GROWING = MIXED[["month"]].assign(sales=np.exp(MIXED["sales"] / 3))
+GROWING = MIXED[["month"]].assign(sales=np.exp(MIXED["sales"].interpolate() / 3))
 
 # The estimator, X, and y for one that predicts, or a series' inputs.
 CASES = {

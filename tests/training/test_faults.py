@@ -5,14 +5,16 @@ import resource
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import lvm_lightning as lvm
-from lvm_lightning._signals import interruptible
+from lvm_lightning._signals import handlers_restored, interruptible
 from lvm_lightning.cli.run import train
 from lvm_lightning.runs.record import Record
 from lvm_lightning.training import checkpoints
@@ -79,8 +81,10 @@ def test_a_signal_in_the_first_epoch_leaves_one_too_and_names_no_other_runs(run,
 
     last = tmp_path / "last.ckpt"
     assert f"ckpt_path={last}" in advice(tmp_path)
-    assert "nothing was saved" in advice(tmp_path, "seed=1")
     assert_goes_on_like_an_unbroken_run(run, last)
+    assert f"ckpt_path={last}" in advice(tmp_path, "seed=1")
+    assert_goes_on_like_an_unbroken_run(run, last, "seed=1")
+    assert_goes_on_like_an_unbroken_run(run, Path(f"{tmp_path}-earlier/last.ckpt"))
     begun = run(*VAE, "trainer.max_epochs=1")[0] / "last.ckpt"
     assert f"ckpt_path={begun}" in advice(tmp_path, f"ckpt_path={begun}")
 
@@ -132,3 +136,79 @@ def test_a_signal_inside_a_finalizer_is_not_lost_and_a_second_spares_the_cleanup
             signal.raise_signal(signal.SIGINT)
             cleaned = True
     assert cleaned
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_estimator_leaves_signals_to_the_users_own_handlers(number, monkeypatch):
+    class Terminated(Exception):
+        pass
+
+    def terminate(*args):
+        raise Terminated
+
+    before = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: terminate}
+    monkeypatch.setattr(lvm.models.VAEModule, "on_train_batch_end", lambda *args: signal.raise_signal(number))
+    with handlers_restored():
+        for own, handler in before.items():
+            signal.signal(own, handler)
+        with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else Terminated):
+            lvm.VAE(max_epochs=2).fit(np.eye(20))
+        assert {own: signal.getsignal(own) for own in before} == before
+
+
+FIT_UNTIL_TERMINATED = """
+import signal, numpy, lvm_lightning.models
+lvm_lightning.models.VAEModule.on_train_batch_end = lambda *args: signal.raise_signal(signal.SIGTERM)
+lvm_lightning.VAE(max_epochs=2).fit(numpy.eye(20))
+"""
+
+
+def test_sigterm_ends_a_users_process_as_it_would_without_us(forks):
+    (process := forks.Process(target=exec, args=(FIT_UNTIL_TERMINATED, {}))).start()
+    process.join(60)
+    assert process.exitcode == -signal.SIGTERM
+
+
+def test_under_submitit_sigterm_is_left_to_it(run, monkeypatch):
+    passed = []
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    monkeypatch.setattr(lvm.models.VAEModule, "on_train_epoch_start", lambda *args: signal.raise_signal(signal.SIGTERM))
+    with handlers_restored():
+        signal.signal(signal.SIGTERM, lambda number, frame: passed.append(number))
+        folder, _ = run(*VAE, "trainer.max_epochs=2")
+    assert passed == [signal.SIGTERM] * 2 and Record.read(folder).status == "finished"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_fits_in_threads_repeat_by_their_seed():
+    x = np.random.default_rng(0).normal(size=(60, 3))
+
+    def sampled(seed):
+        return lvm.VAE(hidden=[4], max_epochs=3, random_state=seed).fit(x).sample(2)
+
+    with ThreadPoolExecutor(3) as pool:
+        np.testing.assert_array_equal(list(pool.map(sampled, range(3))), list(map(sampled, range(3))))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ctrl_c_while_processes_start_prints_no_traceback(in_background, tmp_path):
+    script = Path(__file__).parents[2] / "scripts" / "train.py"
+    process, (_, errors) = in_background((script, "model=ppca", "trainer=ddp_cpu"), tmp_path)
+
+    def importing():
+        children = [
+            child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())
+        ]
+        return [child for child in children if "libtorch" in Path(f"/proc/{child.pid}/maps").read_text()]
+
+    while not (children := importing()):
+        assert process.is_alive()
+        time.sleep(0.02)
+    for child in children:  # a terminal sends it to all of them
+        child.send_signal(signal.SIGINT)
+    time.sleep(0.3)
+    os.kill(process.pid, signal.SIGINT)
+    process.join(60)
+    assert process.exitcode == 130 and "Traceback" not in errors.read_text()
+    assert not any(child.is_running() for child in children)

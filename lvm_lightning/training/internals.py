@@ -1,0 +1,116 @@
+"""Every use of a private part of Lightning or torch. Each has a test in tests/training/test_internals.py.
+
+They were read in Lightning 2.6, which pyproject.toml therefore holds to.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from torch import Tensor, nn
+
+
+def trainer_of(module: lightning.LightningModule) -> lightning.Trainer | None:
+    """The public property raises where there is none."""
+    return module._trainer
+
+
+def training_loader(trainer: lightning.Trainer) -> Any:
+    """There is no public way to the training data before the optimizer is made."""
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def active_loader(trainer: lightning.Trainer, index: int) -> Any:
+    """The DataLoader that is being read, with the sampler that Lightning gave it."""
+    return trainer._active_loop._combined_loader.flattened[index]  # type: ignore[union-attr]
+
+
+def is_last_batch(trainer: lightning.Trainer) -> bool:
+    """Of whichever loop is running. The public property knows only the training loop."""
+    loop: Any = trainer._active_loop
+    return getattr(loop, "epoch_loop", loop).batch_progress.is_last_batch
+
+
+def batches_this_epoch(trainer: lightning.Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def checkpoint_of(trainer: lightning.Trainer) -> dict[str, Any]:
+    """What `save_checkpoint` would write."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def leave_signals_alone(trainer: lightning.Trainer) -> None:
+    """Lightning's own handler would turn SIGTERM into an exit with status 0."""
+    trainer._signal_connector.register_signal_handlers = _nothing  # type: ignore[method-assign]
+
+
+def _nothing() -> None:
+    pass
+
+
+def exempt_buffers_from_ddp(module: nn.Module) -> None:
+    module._ddp_params_and_buffers_to_ignore = [name for name, _ in module.named_buffers()]  # type: ignore[assignment]
+
+
+class Unsaved(nn.Module):
+    """A module that is left out of `state_dict`, and that `load_state_dict` does not miss."""
+
+    def _save_to_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        pass
+
+    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        pass
+
+
+class NoticesMoves(nn.Module):
+    """A module that is told before `to`, `cuda` and the like move it, also as part of another."""
+
+    def _before_move(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_move()
+        return super()._apply(*args, **kwargs)
+
+
+def is_spawned(trainer: lightning.Trainer) -> bool:
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+class _Launcher(_MultiProcessingLauncher):
+    on_started: Callable[[], object]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The launcher starts its processes and waits for them in one call, and in between sets only `procs`."""
+        super().__setattr__(name, value)
+        if name == "procs" and value:
+            self.on_started()
+
+
+def when_spawned(trainer: lightning.Trainer, call: Callable[[], object]) -> None:
+    """Have the launching process make this call as soon as all the others are started."""
+    assert isinstance(trainer.strategy, DDPStrategy)
+    trainer.strategy._launcher = launcher = _Launcher(trainer.strategy, start_method="spawn")
+    launcher.on_started = call
+
+
+def write_summary(writer: Any, summary: Any) -> None:
+    """A SummaryWriter's own `add_hparams` opens a second run."""
+    writer._get_file_writer().add_summary(summary)
+
+
+def has_onednn_product() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a b' + bias."""
+    return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+
+
+def onednn_has_bfloat16() -> bool:
+    return hasattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported") and torch.ops.mkldnn._is_mkldnn_bf16_supported()

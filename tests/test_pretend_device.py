@@ -1,0 +1,160 @@
+"""Every model on a pretend CUDA device: CPU tensors that are tagged, and that fail where a GPU's would.
+
+It finds tensors left on the wrong device. It runs no CUDA kernel, graph or backward check, so it replaces no GPU.
+"""
+
+import contextlib
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from sklearn.base import clone
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+import lvm_lightning as lvm
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+CONTRACT = runpy.run_path(str(Path(__file__).with_name("test_contract.py")))
+CASES = runpy.run_path(str(Path(__file__).parent / "stored" / "cases.py"))
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+ANSWERS = {Tensor.device: CUDA, Tensor.is_cuda: True, Tensor.is_cpu: False}
+MAY_MIX = {
+    "copy_",
+    "__deepcopy__",
+    "__set__",
+    "_has_compatible_shallow_copy_type",
+    "view_as",
+    "expand_as",
+    "reshape_as",
+}
+BRIEF = {name: ["trainer.max_epochs=1"] for name in ("vae", "amortized_ppca", "amortized_fa")}
+BRIEF |= {name: ["model.max_iter=2"] for name in ("gp", "gp_classifier", "kalman", "bayesian_pca", "dp_mixture")}
+
+
+class WrongDevice(AssertionError):
+    pass
+
+
+def is_tagged(value):
+    with torch._C.DisableTorchFunction(), contextlib.suppress(NotImplementedError):  # as inside vmap
+        return isinstance(value, Tensor) and getattr(value.untyped_storage(), "pretends", False)
+    return None
+
+
+def is_cuda(value):
+    return isinstance(value, torch.device | str) and str(value).startswith("cuda")
+
+
+class PretendDevice(torch.overrides.TorchFunctionMode):
+    """The tag is on a tensor's storage, so that views and `.data` share it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {}
+        leaves = tree_leaves([args, kwargs])
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        tagged = any(map(is_tagged, tensors))
+        if name == "__get__" and tagged and function.__self__ in ANSWERS:
+            return ANSWERS[function.__self__]
+        if tagged and name in ("numpy", "__array__"):
+            raise WrongDevice("numpy() of a tensor on the device")
+        if name == "_parse_to":
+            return function(*args, **kwargs)
+        if any(map(is_cuda, leaves)):
+            tagged, (args, kwargs) = True, tree_map(lambda leaf: CPU if is_cuda(leaf) else leaf, (args, kwargs))
+        elif name == "cpu" or any(isinstance(leaf, torch.device | str) and str(leaf) == "cpu" for leaf in leaves):
+            tagged = False
+        elif name in ("to", "type_as") and len(tensors) == 2:
+            tagged = bool(is_tagged(tensors[1]))
+        elif name in ("new_tensor", *MAY_MIX):
+            tagged = bool(is_tagged(tensors[0]))
+        elif tagged:
+            self.require_one_device(name, tensors, args)
+        if tagged and kwargs.get("generator") is not None:
+            raise WrongDevice(f"{name} on the device with a CPU generator")
+        result = function(*args, **kwargs)
+        if name in ("to", "cpu", "type_as", "as_tensor") and tensors and bool(is_tagged(result)) != tagged:
+            result = result.clone()
+        for leaf in tree_leaves(result) if tagged else ():
+            if isinstance(leaf, Tensor) and is_tagged(leaf) is not None:
+                leaf.untyped_storage().pretends = True
+        return result
+
+    @staticmethod
+    def require_one_device(name, tensors, args):
+        """A CPU tensor may join as a single number or as an index, or be copied into a slice."""
+        if name in ("__getitem__", "__setitem__") and is_tagged(args[0]):
+            by_tensor = any(isinstance(leaf, Tensor) for leaf in tree_leaves(args[1]))
+            tensors = [value for value in args[2:] if isinstance(value, Tensor) and by_tensor]
+        elif name == "__setitem__" and not any(map(is_tagged, tree_leaves(args[1]))):
+            return
+        if any(tensor.ndim and is_tagged(tensor) is False for tensor in tensors):
+            raise WrongDevice(f"{name} mixes devices")
+
+
+@pytest.fixture
+def pretend_device(monkeypatch):
+    """Within the mode that this gives, a Trainer on the CPU moves its model and batches to the pretend device."""
+
+    @contextlib.contextmanager
+    def pretending():
+        with monkeypatch.context() as patch, PretendDevice():
+            patch.setattr(SingleDeviceStrategy, "root_device", CUDA)
+            patch.setattr(CPUAccelerator, "setup_device", lambda *args: None)
+            patch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+            patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**33, 2**33))
+            patch.setattr(torch.cuda, "get_rng_state", lambda device: torch.get_rng_state())
+            for name in ("set_rng_state", "manual_seed", "memory_reserved", "memory_allocated", "current_device"):
+                patch.setattr(torch.cuda, name, lambda *args: 0)
+            patch.setattr(lvm.training.gradient.GradientModule, "_can_capture", lambda self: False)
+            yield
+
+    return pretending
+
+
+def test_the_pretence_fails_where_a_gpu_would():
+    with PretendDevice():
+        here, there = torch.ones(2), torch.ones(2, device=CUDA)
+        assert (there[here.long()] * here[0]).device == here.to(there).device == CUDA and here.is_cpu
+        assert there.cpu().numpy().sum() == 2 and there.is_cuda
+        for mistake in (
+            lambda: here + there,
+            lambda: there[:1].numpy(),
+            lambda: here[there.long()],
+            lambda: np.asarray(there),
+        ):
+            with pytest.raises(WrongDevice):
+                mistake()
+
+
+@pytest.mark.parametrize("name", CONTRACT["MODELS"])
+def test_a_model_fits_and_answers_as_on_the_cpu(name, pretend_device):
+    table = pd.read_csv(Path(__file__).parent / "stored" / "rows.csv")
+    model = clone(CONTRACT["MODELS"][name]).set_params(random_state=0)
+    expected = CONTRACT["answers"](model.fit(*CONTRACT["data_for"](model, table)), table)
+    with pretend_device():
+        found = CONTRACT["answers"](model.fit(*CONTRACT["data_for"](model, table)), table)
+        assert all(buffer.is_cuda for buffer in model.module_.buffers())
+        assert not hasattr(model, "sample") or len(model.sample(2)) == 2
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CASES["CASES"])
+def test_every_part_keeps_to_the_device(name, pretend_device):
+    model = CASES["CASES"][name][0]
+    model.set_params(**{"max_iter": 3} if "max_iter" in model.get_params() else {})
+    with pretend_device():
+        assert CASES["answers"](CASES["fitted"](name), name) and model.module_.device == CUDA
+
+
+@pytest.mark.parametrize("name", CONTRACT["MODELS"])
+def test_a_run_is_scored_and_reported(name, pretend_device, run):
+    with pretend_device():
+        folder, _ = run(f"model={name}", *BRIEF.get(name, ()))
+    assert (folder / "report.html").exists()
