@@ -148,6 +148,8 @@ class BayesianLinearModule(Regressor, EMModule):
         _, weight, covariance = (part.cpu().numpy() for part in self.coefficients())
         inputs, lines = self.features.inputs, []
         for j, column in enumerate(inputs.columns if self.features.kind == "linear" else ()):
+            if not column.categories:
+                continue
             first, *others = (inputs.owner == j).nonzero()[:, 0].tolist()
             if column.kind == "binary":  # one coordinate, which runs from the first category to the second
                 lines.append((column.name, *column.categories[::-1], weight[first], covariance[first, first] ** 0.5))

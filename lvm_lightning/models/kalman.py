@@ -109,6 +109,12 @@ class StateSpaceModule(StateSpaceEM):
 
     # The fit
 
+    def _initialize(self, rows: Tensor) -> None:
+        width = self.schema.width
+        require_matrices(
+            20, width, self.device, f"The noise of {width:,} columns", "fit fewer, or their first components"
+        )
+
     def _choose(self, steps: Steps) -> None:
         if self.structure == "auto":
             seasons: list[float | None] = [self.season]

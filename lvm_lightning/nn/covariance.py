@@ -91,9 +91,10 @@ class Covariance:
             length = self._vector.add(label, names[1], term.given.get(names[1]), default, titles, free, tied=not ard)
         others = [self._vector.add(label, name, term.given.get(name), [start]) for name, start in kernel.starts.items()]
         owners = self._inputs.owner.tolist()
-        chosen = [j for j, owner in enumerate(owners) if owner in columns]
+        place = {column: j for j, column in enumerate(columns)}
+        chosen = [j for j, owner in enumerate(owners) if owner in place]
         coordinates = slice(None) if len(chosen) == len(owners) else torch.tensor(chosen)
-        lengths = torch.tensor([columns.index(owners[j]) for j in chosen])
+        lengths = torch.tensor([place[owners[j]] for j in chosen])
         return Bound(kernel(), variance_slot, length, others, columns, coordinates, lengths)
 
     def _column(self, asked: str | int) -> int:

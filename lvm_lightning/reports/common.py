@@ -119,7 +119,7 @@ def marginals(module: Any, splits: Splits) -> Exhibit:
     columns = splits.schema.columns[:_PANELS]
     data = thin(splits.train.rows, 20_000)[:, :_PANELS].numpy()
     with seeded(0, module.device):
-        drawn = module.sample(4000)[:, :_PANELS].cpu().numpy()
+        drawn = module.sample(min(4000, 10**7 // splits.schema.width))[:, :_PANELS].cpu().numpy()
     across = min(3, len(columns))
     down = math.ceil(len(columns) / across)
     figure = Figure((7.5, 0.4 + 1.8 * down))

@@ -22,6 +22,7 @@ from lvm_lightning.training import tasks
 
 _PLOTTED_ROWS = 2000
 _BARS = 25
+_SHUFFLED_INPUTS = 100
 
 
 def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
@@ -127,11 +128,17 @@ def _relevance(module: Any, x: Tensor) -> Exhibit:
         return tasks.predict(module, inputs, noise=False)[0]
 
     order, before, changes = np.random.default_rng(0).permutation(len(x)), answer(x), []
-    for j in range(x.shape[1]):
-        changed = x.clone()
+    names, tried = module.schema.inputs.value_names, np.arange(x.shape[1])
+    if len(names) > _SHUFFLED_INPUTS:  # each costs a prediction from all inputs
+        centred = torch.nn.functional.normalize(x - x.mean(0), dim=0).numpy()
+        closeness = np.square(centred.T @ before.reshape(len(x), -1)).sum(1)
+        tried = np.argsort(-closeness, kind="stable")[:_SHUFFLED_INPUTS]
+    changed = x.clone()
+    for j in tried:
         changed[:, j] = x[order, j]
         changes.append(np.sqrt(np.mean((answer(changed) - before) ** 2)))
-    table = pd.DataFrame({"input": module.schema.inputs.value_names, "relevance": changes})
+        changed[:, j] = x[:, j]
+    table = pd.DataFrame({"input": [names[j] for j in tried], "relevance": changes})
     table = table.sort_values("relevance", ascending=False)
     top = table.head(_BARS)[::-1]
     figure = Figure((7.5, 0.9 + 0.22 * len(top)))
@@ -139,6 +146,7 @@ def _relevance(module: Any, x: Tensor) -> Exhibit:
     axes.barh(range(len(top)), top["relevance"], tick_label=[short(name) for name in top["input"]])
     axes.set_xlabel("change in " + ("probability" if isinstance(module, Classifier) else short(module.schema.target)))
     caption = "How far predictions move, as a root mean square, when one input is shuffled among the rows."
+    caption += f" Only the {len(tried)} inputs that correlate most with them are tried." * (len(tried) < len(names))
     return Exhibit("relevance", "Relevance of the inputs", caption, figure, table, table_on_page=False)
 
 

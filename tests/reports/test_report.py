@@ -59,3 +59,12 @@ def test_a_figure_of_some_rows_shows_groups_that_take_turns():
     figure = common.embedding(model.module_, model._splits(x, model.module_.needs)[0]).picture
     across = figure.axes[0].collections[0].get_offsets()[:, 0]
     assert len(across) == 2000 and (across > 0).mean() == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_wide_table_shuffles_only_its_likeliest_inputs(run, tmp_path):
+    x = np.random.default_rng(0).normal(size=(300, 130))
+    np.save(tmp_path / "wide.npy", np.column_stack([x, 3 * x[:, 120] + x[:, 7]]))
+    folder, _ = run("model=bayesian_linear", "data=table", f"data.path={tmp_path}/wide.npy", "data.target=x130")
+    relevance = pd.read_csv(folder / "results" / "relevance.csv")
+    assert len(relevance) == 100 and list(relevance["input"][:2]) == ["x120", "x7"]
+    assert relevance["relevance"][0] == pytest.approx(3 * 2**0.5, rel=0.1)
