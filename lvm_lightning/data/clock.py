@@ -47,7 +47,9 @@ class Clock:
     def on_calendar(self, times: pd.Series) -> Self:
         """This clock, or one that skips the days and hours that these times skip in every week."""
         wall = replace(self, wall=True)
-        slots = calendars.weekly_slots(wall.readings(times)) if self.unit == "second" else ()
+        readings = wall.readings(times)
+        counts_days = self.unit == "number" and (readings % 1 == 0).all()  # it may, as a sheet's serial dates do
+        slots = calendars.weekly_slots(readings * DAY**counts_days) if counts_days or self.unit == "second" else ()
         return replace(wall, slots=slots) if slots else self
 
     def seasons(self) -> list[float]:
@@ -77,7 +79,8 @@ class Clock:
         if (times.dtype.kind == "M") == (self.unit == "number") or times.dtype.kind not in "Miuf":
             return np.full(len(times), np.nan)
         if self.unit == "number":
-            return times.to_numpy(float, na_value=np.nan)
+            numbers = times.to_numpy(float, na_value=np.nan)
+            return calendars.count_steps(numbers * DAY, self.slots) if self.slots else numbers
         # A zone that is only an offset, as from one winter's times, knows no summer time; the new times' own does.
         keeps_own = self.wall and str(self.zone).startswith(("UTC+", "UTC-")) and str(times.dt.tz) != "UTC"
         converted = times.dt.tz_convert(self.zone if self.wall else "UTC") if times.dt.tz and not keeps_own else times
@@ -91,6 +94,7 @@ class Clock:
         if self.unit == "quarter":
             return pd.Index([f"{int(reading) // 4}Q{int(reading) % 4 + 1}" for reading in readings])
         if self.unit == "number":
+            readings = calendars.seconds_of(readings, self.slots) / DAY if self.slots else readings
             whole = (readings == readings.round()).all() and self.step == round(self.step)
             return pd.Index(readings.astype(np.int64) if whole else self._without_rounding_error(readings))
         if self.unit == "second":
@@ -117,6 +121,8 @@ class Clock:
         return readings.round(min(9 - int(np.log10(self.step)), 13 - int(np.log10(1 + np.abs(readings).max()))))
 
     def step_in_words(self) -> str:
+        if self.slots and self.unit == "number":
+            return f"one of the {len(self.slots)} numbers that they keep in every seven"
         if self.slots:
             days = ", ".join(calendars.DAY_NAMES[int(day)] for day in np.unique(np.array(self.slots) // DAY))
             return f"one of the {len(self.slots):,} times that they keep in a week (on {days})"

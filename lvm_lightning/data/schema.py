@@ -118,7 +118,7 @@ class Schema:
     @classmethod
     def of_images(cls, images: Tensor) -> Self:
         """Pixels run from 0 to 1, as 8-bit ones do after `flatten`, unless their spread or level says otherwise."""
-        sample = thin(images, 1000).double()
+        sample = thin(images, max(10, 2**21 // max(1, images.shape[1:].numel()))).double()
         sample = sample[sample.isfinite()]
         if images.dtype == torch.uint8 or len(sample) < 2 or not (spread := sample.std()) > 0:
             return cls(tuple(images.shape[1:]))

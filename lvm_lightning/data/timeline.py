@@ -80,7 +80,7 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
         for row in np.flatnonzero(~np.isfinite(readings))[:1]:
             kind = "a time like those in training" if timing.ends else "a number, a date or a quarter such as 2024Q1"
             remedy = "; correct it"
-            if clock.slots and times.dtype.kind == "M":
+            if clock.slots and times.dtype.kind in ("iuf" if clock.unit == "number" else "M"):
                 remedy = ", which skip that day or hour in every week; remove the row, or fit again with a time_step"
             raise InputError(f"{table.where(times.index[row], name)}: {str(times.iloc[row])!r} is not {kind}{remedy}.")
         clock = _regular(table, name, series, readings, clock, step, known=bool(timing.ends or clock.slots))
@@ -118,13 +118,14 @@ def _require_no_stray_time(table: Table, name: str, series: np.ndarray, steps: n
 
 def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[str]:
     """For such a gap that is short enough to fit."""
-    for number, steps in pd.Series(line.step, index).groupby(line.series) if line.lengths.sum() > len(index) else ():
-        steps = steps.sort_values()
-        for end, gap in ((0, steps.diff().iloc[1:2].sum()), (-1, steps.diff().iloc[-1])):
-            if len(steps) >= 10 and gap > 0.5 * line.lengths[number]:
+    rows = np.bincount(line.series)
+    for number in np.flatnonzero((rows >= 10) & (line.lengths > 2 * rows - 2))[:100]:
+        steps = pd.Series(line.step, index)[line.series == number].sort_values()
+        for end, gap in zip((0, -1), np.diff(steps)[[0, -1]], strict=True):
+            if gap > line.lengths[number] / 2:
                 return [
-                    f"{source}, row {steps.index[end]} lies {gap:,.0f} steps from all other times of its series; "
-                    "look for a mistyped time."
+                    f"{source}, row {steps.index[end]} lies {gap:,} steps from all other times of its series; look "
+                    "for a mistyped time."
                 ]
     return []
 

@@ -203,7 +203,7 @@ class LatentModule(StoredModule):
             raise InputError("The training DataLoader gives no batches.")
         rows = torch.cat(sample)
         schema = self._schema_of(rows)
-        numbered = Part(rows.detach().double().cpu())  # by their place in the sample
+        numbered = Part(rows.detach().cpu())  # by their place in the sample
         for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema.columns, [numbered]):
             warnings.warn(warning, stacklevel=2)
         return schema, rows

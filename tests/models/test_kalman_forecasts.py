@@ -278,3 +278,11 @@ def test_the_rolling_figures_are_those_of_forecasts_made_one_by_one(growing):
 def test_a_level_whose_variance_runs_to_zero_is_named():
     with pytest.warns(UserWarning, match="level of 'x0' is estimated not to move, which 40 steps"):
         StateSpaceModel(structure="local_level").fit(np.resize([1.0, -1, 0.5], (40, 1)))
+
+
+def test_numbered_days_keep_their_weekdays_too():
+    days = 45_292 + np.flatnonzero(np.arange(70) % 7 < 5)  # as a spreadsheet numbers them
+    frame = pd.DataFrame({"day": days, "y": np.resize(WEEK, 50) + 0.01 * noise(50)})
+    ahead = StateSpaceModel(structure="local_level", season=5, time="day").fit(frame[:44]).forecast(6)["y"]
+    assert list(ahead.index) == list(days[44:])
+    np.testing.assert_allclose(ahead, frame["y"][44:], atol=0.05)

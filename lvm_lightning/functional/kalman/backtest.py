@@ -9,13 +9,13 @@ import scipy.signal
 import torch
 from torch import Tensor
 
-from lvm_lightning.functional.cycles import strongest_cycles
 from lvm_lightning.functional.kalman.inference import Gaussian, System
 from lvm_lightning.functional.kalman.likelihood import Coefficients, Steps
 from lvm_lightning.functional.sampling import thin
 
 _ORIGINS = 400
 _LONGEST_HORIZON = 60
+_PADDING = 32  # frequencies of the periodogram for each cycle over the series
 
 
 class Forecasts(NamedTuple):
@@ -110,7 +110,8 @@ def _repeats(x: np.ndarray) -> list[float]:
     correlation = scipy.signal.fftconvolve(changes, changes[::-1], axes=0)[n - 2 :][: n // 3 + 2].mean(1) / (n - 1)
     lags = scipy.signal.find_peaks(correlation, height=max(0.1, 3.5 / n**0.5))[0]
     found = [float(lags[correlation[lags] >= 0.8 * correlation[lags].max()][0])] if len(lags) else []
-    for period in strongest_cycles(np.arange(n, dtype=float), x[:, 0], x[:, :0], count=1):
-        is_whole = abs(n / period - n / round(period)) < 0.15  # less than this part of a cycle cannot be told apart
-        found.append(float(round(period)) if is_whole else round(period, 2))
-    return found
+    t = np.linspace(-1, 1, n)
+    left = x[:, 0] - np.polynomial.Polynomial.fit(t, x[:, 0], 2)(t)  # a trend would pass for the longest wave
+    period = _PADDING * n / (2 * _PADDING + np.abs(np.fft.rfft(left, _PADDING * n))[2 * _PADDING :].argmax())
+    is_whole = abs(n / period - n / round(period)) < 0.15  # less than this part of a cycle cannot be told apart
+    return [*found, float(round(period) if is_whole else round(period, 2))]
