@@ -18,6 +18,7 @@ from lvm_lightning.training.gradient import GradientModule, Patience
 
 _VALUES_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # decoder outputs held while scoring
 _ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
+_FEW_ROWS = 100
 _PRACTICE_WEIGHT = 0.1
 _IMPUTATION_SAMPLES = 1000  # at least
 
@@ -227,6 +228,11 @@ class AutoencoderModule(GradientModule):
 
     @torch.no_grad()
     def _review(self, train: Part) -> None:
+        if isinstance(self.likelihood, Columns) and train.size < _FEW_ROWS:
+            self.notes.append(
+                f"{train.size} rows are few for a network, so expect its standard deviations to be too narrow; "
+                "bayesian_pca suits small tables of numbers."
+            )
         if any(column.bulk for column in self.schema.columns):
             self.notes.append("The networks take the wild cells for missing. A row's score still counts them.")
         if floored := self.likelihood.at_floor(self._decode(self.embed(train.rows[:256])[0])):

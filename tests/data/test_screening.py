@@ -131,3 +131,8 @@ def test_a_spike_within_the_range_of_a_trend_is_named_and_a_lasting_jump_is_not(
     with pytest.warns(UserWarning, match=r"beyond the steps around them: 'x0' in row 90 \(850\)\. One"):
         model.fit(np.where(t == 90, 850, y)[:, None])
     assert not any("wild" in note for note in model.fit((y + 400 * (t > 90))[:, None]).module_.notes)
+
+
+def test_a_vae_on_few_rows_warns_of_its_intervals():
+    with pytest.warns(UserWarning, match="36 rows are few for a network"):
+        lvm.VAE(1, hidden=[4], max_epochs=1).fit(GEYSER[:40])

@@ -286,3 +286,11 @@ def test_numbered_days_keep_their_weekdays_too():
     ahead = StateSpaceModel(structure="local_level", season=5, time="day").fit(frame[:44]).forecast(6)["y"]
     assert list(ahead.index) == list(days[44:])
     np.testing.assert_allclose(ahead, frame["y"][44:], atol=0.05)
+
+
+def test_each_column_decides_its_own_logarithm(growing):
+    both = growing.assign(plain=50 + np.arange(120) + 20 * np.sin(np.pi * np.arange(120) / 6) + noise(120, 1))
+    assert list(StateSpaceModel(structure="auto", season=12, harmonics=3, max_iter=2).fit(both).logarithm_) == [
+        True,
+        False,
+    ]

@@ -1,6 +1,9 @@
 """Choosing a level or a trend, a season and a logarithm, by how each candidate forecasts the training series."""
 
+import math
+from functools import cache
 from itertools import product
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -10,8 +13,10 @@ from lvm_lightning.functional.densities import normal_log_prob
 from lvm_lightning.functional.kalman import backtest, starts
 from lvm_lightning.functional.kalman.learning import Freedom
 from lvm_lightning.functional.kalman.likelihood import Likelihood, Steps
+from lvm_lightning.functional.sampling import thin
 
 _JUDGED_STEPS = 600  # or three of the longest season
+_JUDGED_COLUMNS = 6
 _MARGIN = 0.02  # nats a forecast that a trend, a season or a logarithm must gain
 
 
@@ -35,29 +40,41 @@ def choose(steps: Steps, seasons: list[float | None], harmonics: int | None) -> 
     ]
     origins = backtest.later_half(steps.lengths, warm_up=2 + max(starts.states_in(parts) for *_, parts in kinds))
     horizon = backtest.horizon_for(longest, max(steps.lengths), seasons=2)
-    best, highest = Choice(False, seasons[0], positive & False), -torch.inf
-    for trend, season, parts in kinds if len(origins) else ():
-        plain = _score(steps, parts, positive & False, origins, horizon)
-        logged = _score(steps, parts, positive, origins, horizon) - _MARGIN if positive.any() else plain
-        total = plain.maximum(logged).mean() - _MARGIN * (trend + bool(season))
-        if total > highest:
-            best, highest = Choice(trend, season, positive & (logged > plain)), float(total)
-    return best
+    if not len(origins):
+        return Choice(False, seasons[0], positive & False)
+
+    @cache
+    def scores(kind: int, column: int) -> tuple[float, float]:
+        """Of the values and of their logarithm. A column is fitted alone, as the cost grows with the states' cube."""
+        own, parts = steps._replace(x=steps.x[:, column, None]), kinds[kind][2]
+        logged = _score(own, parts, True, origins, horizon) - _MARGIN if positive[column] else -math.inf
+        return _score(own, parts, False, origins, horizon), logged
+
+    judged = thin(torch.arange(len(positive)), _JUDGED_COLUMNS).tolist()
+    totals = [
+        fmean(max(scores(kind, column)) for column in judged) - _MARGIN * (trend + bool(season))
+        for kind, (trend, season, _) in enumerate(kinds)
+    ]
+    best = totals.index(max(totals))
+    logged = [bool(positive[j]) and scores(best, j)[1] > scores(best, j)[0] for j in range(len(positive))]
+    return Choice(*kinds[best][:2], positive.new_tensor(logged))
 
 
-def _score(steps: Steps, parts: list[tuple[str, Tensor]], logged: Tensor, origins: Tensor, horizon: int) -> Tensor:
-    """Of each column."""
-    steps = steps._replace(x=steps.x.log().where(logged, steps.x))
-    data, likelihood = starts.Series.of(steps.x, steps.lengths, steps.design), Likelihood(steps)
+def _score(steps: Steps, parts: list[tuple[str, Tensor]], logged: bool, origins: Tensor, horizon: int) -> float:
+    """Of one column."""
+    if steps.x.isnan().all():
+        return 0.0
+    steps = steps._replace(x=steps.x.log()) if logged else steps
+    data, likelihood = starts.Series.of(*steps), Likelihood(steps)
     system, ties = starts.structural(parts, data)
     if likelihood.undetermined(system):
-        return torch.full_like(data.change, -torch.inf)
-    own_noise = torch.arange(len(logged), device=logged.device)
-    freedom = [
-        Freedom([], 1e-9 * system.Q.diag(), ties),
-        Freedom([], starts.NOISE_FLOOR * data.change, own_noise),
-        Freedom([]),
+        return -math.inf
+    noise = Freedom([], starts.NOISE_FLOOR * data.change, ties.new_zeros(1))
+    system = likelihood.quasi_newton(system, [Freedom([], 1e-9 * system.Q.diag(), ties), noise, Freedom([])], 40, 1e-5)[
+        0
     ]
-    system = likelihood.quasi_newton(system, freedom, max_iter=40, tol=1e-5)[0]
     truth, mean, variance = backtest.of_model(system, likelihood.coefficients(system), steps, origins, horizon)
-    return (normal_log_prob(truth, mean, 0.5 * variance.log()) - truth * logged).nanmean((0, 1)).nan_to_num(0)
+    log_density = normal_log_prob(truth, mean, 0.5 * variance.log()) - truth * logged
+    # Forecasts h steps ahead share their errors with h of their neighbours, so each counts for 1 / h.
+    weight = ~truth.isnan() / torch.arange(1, horizon + 1).to(truth)[:, None]
+    return float(((weight * log_density).nansum() / weight.sum()).nan_to_num(0))
