@@ -20,7 +20,7 @@ _MOST_STARTS, _FEWEST_STARTS = 128, 4
 _PRODUCTS = 2e7  # multiplications that a step of all starts together may take
 _STEPS = (25, 25, 60, 200)  # in each round, after which the better quarter of the distinct starts goes on
 _STEPS_IF_COSTLY = (10, 10)  # with hundreds of columns, which EM then finishes sooner
-_REFINEMENTS = 4  # races among the neighbours of the best maximum, at most
+_REFINEMENTS = 6  # races among the neighbours of the best maximum, at most
 _FAVOURED = 1e-3  # a uniqueness that draws a factor to its column
 _SAME = 1e-6  # nats a row; a smaller difference must not decide, or the rounding of the sums would
 
@@ -52,10 +52,13 @@ def best_maxima(data: Covariance, first: Parameters, floor: float, count: int = 
     favoured = torch.rand(number, width, generator=generator).topk(size).indices
     shares[1::2] = shares.scatter(1, favoured, _FAVOURED)[1::2]
     best = _race(data, first.noise[None], first.weight[None], shares, floor, count, generator)
-    for _ in range(_REFINEMENTS if number > _FEWEST_STARTS else 0):
+    gained = -1
+    for race in range(_REFINEMENTS if number > _FEWEST_STARTS else 0):
         before, shares = best.log_likelihood[0], _neighbours(best.noise[0] / data.variance, number, generator)
         best = _race(data, best.noise, best.weights(), shares, floor, count, generator)
-        if best.log_likelihood[0] < before + 100 * _SAME:
+        gained = race if best.log_likelihood[0] > before + 100 * _SAME else gained
+        # Several factors on single columns are a sign of many more maxima, and each earns another try.
+        if race - gained > max(0, int((best.noise[0] < _FAVOURED * data.variance).sum()) - 1):
             break
     for _ in range(
         _STEPS[-1] if number > _FEWEST_STARTS else 0
