@@ -21,6 +21,8 @@ def distinct_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     at_site, same = site.bincount(), row.bincount()
     pairs, ties = (float((sizes * (sizes - 1)).sum()) / 2 for sizes in (at_site, same))
     if ties < 0.9 * pairs:
+        if count > 0.95 * len(y):  # the repeats that differ hold the noise up against so few
+            return every, every
         means = y.new_zeros(len(at_site)).index_add_(0, site, y) / at_site
         usual_difference = ((at_site[site] * (y - means[site]).square()).sum() / (pairs - ties)).sqrt()
         # Gaussian noise ties in 0.4 of this share of the pairs.

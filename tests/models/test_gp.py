@@ -14,6 +14,7 @@ import lvm_lightning as lvm
 from lvm_lightning import GPRegressor
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import memory
+from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.cycles import strongest_cycles
 from lvm_lightning.kernels import Kernel, Stationary
 
@@ -323,3 +324,10 @@ def test_few_rows_for_the_hyperparameters_are_named():
     x = wavy(20, 5)[0]
     with pytest.warns(UserWarning, match="20 rows are few for 7 hyperparameters"):
         GPRegressor().fit(x, np.sin(x[:, 0]) + x[:, 1])
+
+
+@pytest.mark.parametrize(("copies", "differing", "kept"), [(3, 0, 100), (3, 3, 106), (20, 5, 105)])
+def test_a_few_copies_beside_repeats_that_differ_are_kept(copies, differing, kept):
+    x, y = map(torch.tensor, wavy(100, 2))
+    again = np.r_[:100, :copies, 50 : 50 + differing]
+    assert len(distinct_rows(x[again], y[again] + (torch.arange(len(again)) >= 100 + copies))[0]) == kept
