@@ -26,6 +26,7 @@ class KNNModule(Classifier, WholeDataModule):
 
     name = "knn"
     title = "Nearest neighbours"
+    _scored_training_rows = 10_000  # each is compared with every training row
 
     x: Tensor
     y: Tensor

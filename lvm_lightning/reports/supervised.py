@@ -37,7 +37,7 @@ def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
 
 
 def classification_exhibits(module: Classifier, splits: Splits) -> Iterator[Exhibit]:
-    rows, classes = splits.shown.rows, module.schema.columns[-1].categories
+    rows, classes = thin(splits.shown.rows, module._scored_training_rows), module.schema.columns[-1].categories
     chances, truth = tasks.probabilities(module, rows[:, :-1]), rows[:, -1].long().numpy()
     which = "Training rows, which flatter the model; set data.test_fraction."
     which = which if splits.shown is splits.train else "Held-out rows."
@@ -70,7 +70,7 @@ def _shared(module: Any, splits: Splits) -> Iterator[Exhibit]:
         if len(contrasts):
             caption = "What a category adds to the target over its reference, with the other inputs held."
             yield Exhibit("contrasts", "Contrasts", caption, table=contrasts)
-    if can_list(splits):
+    if can_list(splits) and len(splits.train) <= (module._scored_training_rows or LISTED_ROWS):
         rows, target = torch.cat([part.rows for part in splits.parts.values()]), module.schema.columns[-1]
         observed = pd.Series(target.categories).to_numpy()[rows[:, -1].long()] if target.categories else rows[:, -1]
         table = tasks.beside(pd.DataFrame({target.name: observed}), tasks.predictions(module, module._inputs_of(rows)))
