@@ -68,3 +68,8 @@ def test_a_wide_table_shuffles_only_its_likeliest_inputs(run, tmp_path):
     relevance = pd.read_csv(folder / "results" / "relevance.csv")
     assert len(relevance) == 100 and list(relevance["input"][:2]) == ["x120", "x7"]
     assert relevance["relevance"][0] == pytest.approx(3 * 2**0.5, rel=0.1)
+
+
+def test_a_mixture_of_images_has_a_report(run):
+    folder, metrics = run("model=finite_mixture", "data=digits", "model.covariance=diagonal", "model.max_iter=3")
+    assert pd.read_csv(folder / "results" / "profiles.csv").shape == (64, 1 + 2 * metrics["n_clusters"])
