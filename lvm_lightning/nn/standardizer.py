@@ -36,4 +36,6 @@ class Standardizer(nn.Module):
     def filled(self, x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """x with its gaps filled from standardized moments, and each cell's standard deviation."""
         x = x.to(mean)
-        return self.undo(mean).view_as(x).where(x.isnan(), x), (self.unit * variance.clamp(min=0).sqrt()).where(x.isnan(), 0)
+        return self.undo(mean).view_as(x).where(x.isnan(), x), (self.unit * variance.clamp(min=0).sqrt()).where(
+            x.isnan(), 0
+        )
