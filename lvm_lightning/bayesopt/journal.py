@@ -10,12 +10,14 @@ from typing import Any
 import pandas as pd
 
 from lvm_lightning.bayesopt.space import Categorical, Space, Trial
-from lvm_lightning.data.files import atomic_write
-from lvm_lightning.data.numbers import Readings
-from lvm_lightning.data.reading import TEXT_SUFFIXES, read_cells
-from lvm_lightning.data.table import ReadOptions, Table, fold
-from lvm_lightning.data.values import clean_text, typed
-from lvm_lightning.data.writing import write_text
+from lvm_lightning.data.files.disk import atomic_write
+from lvm_lightning.data.files.options import TEXT_SUFFIXES, ReadOptions
+from lvm_lightning.data.files.read import read_cells
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.files.write import write_text
+from lvm_lightning.data.parsing.cells import clean_text, typed
+from lvm_lightning.data.parsing.numbers import Readings
+from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
 
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Column, Schema, Value
-from lvm_lightning.data.table import fold
+from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
 
 Params = dict[str, Any]

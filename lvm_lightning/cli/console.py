@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.reports import summary
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule

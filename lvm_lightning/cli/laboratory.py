@@ -11,7 +11,7 @@ from lvm_lightning.bayesopt.journal import Journal
 from lvm_lightning.bayesopt.optimizer import Optimizer
 from lvm_lightning.bayesopt.space import Real, Trial
 from lvm_lightning.bayesopt.space_file import read_space
-from lvm_lightning.data.tables import read_options
+from lvm_lightning.data.files.options import read_options
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.optimization import summary_of, trial_table, write_optimization
 

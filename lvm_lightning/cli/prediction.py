@@ -16,20 +16,18 @@ from pydantic import PositiveInt
 
 import lvm_lightning.models  # noqa: F401  (a checkpoint finds its class among the imported ones)
 from lvm_lightning._options import Seed, checked
-from lvm_lightning.data import writing
-from lvm_lightning.data.files import atomic_write
-from lvm_lightning.data.image_folder import read_pictures
-from lvm_lightning.data.reading import TEXT_SUFFIXES, read_cells
-from lvm_lightning.data.regressors import is_ahead
-from lvm_lightning.data.rows import as_in_training, key_columns, rows_for
-from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.columns.new_rows import as_in_training, key_columns, rows_for
+from lvm_lightning.data.columns.targets import require_inputs
+from lvm_lightning.data.files.disk import atomic_write
+from lvm_lightning.data.files.options import TEXT_SUFFIXES, read_options, unused_reading
+from lvm_lightning.data.files.pictures import read_pictures
+from lvm_lightning.data.files.read import read_cells
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.files.write import SUFFIXES, write_table
+from lvm_lightning.data.schema import Needs, Schema
+from lvm_lightning.data.series.regressors import is_ahead
+from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.streams import Streaming, file_to_stream
-from lvm_lightning.data.table import Table
-from lvm_lightning.data.tables import read_options
-from lvm_lightning.data.targets import require_inputs
-from lvm_lightning.data.timeline import Timeline, lay_out
-from lvm_lightning.data.unused import unused_reading
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training import tasks
@@ -100,13 +98,13 @@ def predict(
     count = (
         _write_images(next(iter(results)), target, module.schema.pixel_range)
         if pictures
-        else writing.write_table(results, target, delimiter, decimal)
+        else write_table(results, target, delimiter, decimal)
     )
     print(f"{task}: wrote {count:,} rows to {target}")
 
 
 def _require_usable(target: Path, pictures: bool, *sources: str | None) -> None:
-    suffixes = (".npy", ".png") if pictures else writing.SUFFIXES
+    suffixes = (".npy", ".png") if pictures else SUFFIXES
     if target.suffix.lower() not in suffixes:
         raise InputError(f"output={target} must end in one of {', '.join(suffixes)}.")
     for source in (Path(name).expanduser() for name in sources if name is not None):
@@ -144,9 +142,8 @@ def _pictures(schema: Schema, path: Path) -> _Input:
     if not path.is_dir():
         raise InputError(f"This model takes pictures, and input={path} is not a folder of them.")
     _, height, width = schema.shape
-    pictures, notes = read_pictures(path, height, width, mode, schema.reading.get("resize", "pad"))
-    files = Table(pictures.keys, notes=notes)
-    return _Input(files, files, pictures.rows)
+    files, pixels = read_pictures(path, height, width, mode, schema.reading.get("resize", "pad"))
+    return _Input(files, files, pixels)
 
 
 def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool) -> pd.DataFrame | np.ndarray:

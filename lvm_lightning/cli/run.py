@@ -14,8 +14,8 @@ from lvm_lightning._signals import Interrupted, interruptible
 from lvm_lightning.cli import console
 from lvm_lightning.cli.folders import make_room
 from lvm_lightning.cli.hydra_app import build
-from lvm_lightning.data.files import remove_drafts
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.files.disk import remove_drafts
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import DivergedError, InputError, LVMError
 from lvm_lightning.reports.contents import exhibits
 from lvm_lightning.reports.html import write_report

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.sequences import Sequences
-from lvm_lightning.data.splits import Part
+from lvm_lightning.data.series.sequences import Sequences
+from lvm_lightning.data.splits.parts import Part
 
 _CPU = torch.device("cpu")
 

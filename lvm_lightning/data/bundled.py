@@ -8,13 +8,14 @@ import pandas as pd
 import scipy.signal
 
 from lvm_lightning._options import Fraction, Seed, checked
-from lvm_lightning.data.columns import choose_columns
-from lvm_lightning.data.schema import Timing
-from lvm_lightning.data.splits import Needs, Part, Splits
-from lvm_lightning.data.table import Table
-from lvm_lightning.data.tables import split_rows
-from lvm_lightning.data.targets import with_target
-from lvm_lightning.data.timeline import lay_out
+from lvm_lightning.data.columns.choice import choose_columns
+from lvm_lightning.data.columns.targets import with_target
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.schema import Needs, Timing
+from lvm_lightning.data.series.timeline import lay_out
+from lvm_lightning.data.splits.division import Holdout
+from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.data.splits.prepare import split_rows
 from lvm_lightning.errors import InputError
 
 
@@ -32,9 +33,8 @@ def seasons(needs: Needs, *, val_fraction: Fraction | None = None, test_fraction
     if needs.target:
         raise InputError("data=seasons has no target; choose other data.")
     whole, line = Part(rows, keys=table.frame[["month"]]), lay_out(table, Timing("month"))
-    return split_rows(
-        "seasons", replace(schema, keys=("month",)), whole, needs, val_fraction, test_fraction, 0, [], line
-    )
+    holdout = Holdout(val_fraction, test_fraction)
+    return split_rows("seasons", replace(schema, keys=("month",)), whole, needs, holdout, line)
 
 
 @checked
@@ -51,13 +51,13 @@ def bundled(
     data = getattr(datasets, f"load_{name}")(as_frame=True)
     labels = data.target_names[data.target] if "target_names" in data else data.target.to_numpy()
     frame = data.data.set_axis(range(1, len(labels) + 1))
-    schema, rows = choose_columns(Table(frame, name), list(frame), {}, (), needs)
+    schema, rows = choose_columns(table := Table(frame, name), list(frame), {}, (), needs)
     if needs.target:
         if (needs.target == "categorical") != ("target_names" in data):
             raise InputError(
                 f"The target of data={name} is not of the kind that this model predicts; choose other data."
             )
         target = "class" if "target_names" in data else "progression"
-        schema, rows = with_target(schema, rows, Table(pd.DataFrame({target: labels}), name), target, None, needs)
+        schema, rows = with_target(schema, rows, table, Table(pd.DataFrame({target: labels}), name), needs)
     whole = Part(rows, None if needs.target else labels, pd.DataFrame(index=frame.index))
-    return split_rows(name, schema, whole, needs, val_fraction, test_fraction, split_seed, [])
+    return split_rows(name, schema, whole, needs, Holdout(val_fraction, test_fraction, split_seed))

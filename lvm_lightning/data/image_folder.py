@@ -1,38 +1,18 @@
 """A user's own pictures, of mixed sizes and modes, brought to one size."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import pandas as pd
-import torch
-from PIL import Image, ImageOps
 from pydantic import PositiveInt
 
 from lvm_lightning._options import Fraction, Seed, checked
-from lvm_lightning.data.files import files_below
+from lvm_lightning.data.files.pictures import read_pictures
 from lvm_lightning.data.images import split_images
-from lvm_lightning.data.splits import Needs, Part, Splits
-from lvm_lightning.errors import InputError
-
-_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-)
-_RESIZE = {"pad": ImageOps.pad, "crop": ImageOps.fit, "stretch": Image.Image.resize}
-MAX_BYTES = 8 * 2**30
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.splits.division import Holdout
+from lvm_lightning.data.splits.parts import Part, Splits
 
 
 @checked
@@ -48,71 +28,9 @@ def image_folder(
     split_seed: Seed = 0,
 ) -> Splits:
     height, width = (size, size) if isinstance(size, int) else size
-    images, notes = read_pictures(Path(root).expanduser(), height, width, mode, resize)
-    splits = split_images(root, images, needs, val_fraction, test_fraction, split_seed)
+    files, pixels = read_pictures(Path(root).expanduser(), height, width, mode, resize)
+    labels = np.array([Path(name).parent.as_posix() for name in files.frame["file"]])
+    images = Part(pixels, labels if len(set(labels)) > 1 else None, files.frame)
+    splits = split_images(root, images, needs, Holdout(val_fraction, test_fraction, split_seed))
     schema = replace(splits.schema, keys=("file",), reading={"resize": resize})
-    return replace(splits, schema=schema, notes=notes + splits.notes)
-
-
-def read_pictures(folder: Path, height: int, width: int, mode: str, resize: str) -> tuple[Part, list[str]]:
-    """All pictures below `folder`, in the order of their names, and what the user should know."""
-    pictures, others = _list_files(folder)
-    if (needed := len(pictures) * 3 * height * width) > MAX_BYTES:
-        raise InputError(
-            f"{len(pictures):,} pictures of {height} x {width} need {needed / 2**30:,.1f} GiB, "
-            f"and the limit is {MAX_BYTES / 2**30:.0f} GiB; lower data.size."
-        )
-    pixels = np.empty((len(pictures), 3, height, width), dtype=np.uint8)
-
-    def read(number: int) -> None:
-        picture = _open(pictures[number], (width, height), resize)
-        if mode == "grey":
-            picture = picture.convert("L").convert("RGB")
-        pixels[number] = np.asarray(picture).transpose(2, 0, 1)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(read, range(len(pictures))))
-    if mode != "colour" and all((picture == picture[0]).all() for picture in pixels):
-        pixels = pixels[:, :1].copy()
-
-    names = [file.relative_to(folder) for file in pictures]
-    labels = np.array([name.parent.as_posix() for name in names])
-    keys = pd.DataFrame({"file": [name.as_posix() for name in names]}, range(1, len(names) + 1))
-    notes = [
-        f"Files without a picture's ending are skipped: {len(others):,}, such as {file.name}." for file in others[:1]
-    ]
-    return Part(torch.from_numpy(pixels), labels if len(set(labels)) > 1 else None, keys), notes
-
-
-def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Pictures and other files, without the hidden ones that operating systems leave about."""
-    if not folder.is_dir():
-        raise InputError(f"data.root={folder} is not a folder; point it at the folder that holds the pictures.")
-    files = [file for file in files_below(folder) if file.is_file()]
-    pictures = [file for file in files if file.suffix.lower() in _SUFFIXES]
-    if not pictures:
-        raise InputError(f"{folder} holds no pictures ({' '.join(_SUFFIXES)}); check data.root.")
-    return pictures, [file for file in files if file.suffix.lower() not in _SUFFIXES]
-
-
-def _open(file: Path, size: tuple[int, int], resize: str) -> Image.Image:
-    """Upright, 8-bit RGB, with anything transparent laid over white."""
-    try:
-        with Image.open(file) as stored:
-            stored.draft(None, (2 * max(size),) * 2)  # a JPEG then decodes at a fraction of its size
-            picture = _to_8_bits(ImageOps.exif_transpose(stored)).convert("RGBA")
-        opaque = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
-        return _RESIZE[resize](opaque, size)  # type: ignore[operator]
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file} cannot be read as a picture ({error}); repair it or move it away.") from error
-
-
-def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deeper pictures at 255."""
-    if picture.mode[0] not in "IF":
-        return picture
-    white = 1 if picture.mode == "F" else 65535
-    values = np.asarray(picture) / white
-    if not (values.min() >= 0 and values.max() <= 1):
-        raise ValueError(f"its values are not all between 0 and {white}")
-    return Image.fromarray(np.rint(values * 255).astype(np.uint8))
+    return replace(splits, schema=schema, notes=files.notes + splits.notes)

@@ -10,26 +10,19 @@ import numpy as np
 import torch
 
 from lvm_lightning._options import Fraction, Seed, checked
-from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import Needs, Part, Splits, divide
+from lvm_lightning.data.schema import Needs, Schema
+from lvm_lightning.data.splits.division import Division, Holdout
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 
 _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 
 
-def split_images(
-    source: str,
-    images: Part,
-    needs: Needs,
-    val_fraction: float | None,
-    test_fraction: float | None,
-    seed: int,
-) -> Splits:
+def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> Splits:
     if needs.target or needs.time:
         raise InputError(f"{source} holds images, and this model takes a table; use data=table.")
-    index, notes = divide(len(images), needs, val_fraction, test_fraction, seed)
-    parts = {name: images.take(rows) for name, rows in index.items()}
-    return Splits(source, Schema.of_images(images.rows), parts, notes)
+    division = Division(len(images), needs, holdout)
+    return Splits(source, Schema.of_images(images.rows), division.parts_of(images), division.notes)
 
 
 @checked
@@ -45,7 +38,7 @@ def digits(
 
     bundled = load_digits()
     pixels = torch.from_numpy(np.rint(bundled.images * (255 / 16)).astype(np.uint8))[:, None]
-    return split_images("digits", Part(pixels, bundled.target), needs, val_fraction, test_fraction, split_seed)
+    return split_images("digits", Part(pixels, bundled.target), needs, Holdout(val_fraction, test_fraction, split_seed))
 
 
 @checked
@@ -76,7 +69,7 @@ def torchvision_images(
                 f"({str(error).strip().splitlines()[-1]}). "
                 f"Set data.root to a folder that holds {', '.join(_originals(dataset))}."
             ) from error
-    splits = split_images(name, train, needs, val_fraction, None, split_seed)
+    splits = split_images(name, train, needs, Holdout(val_fraction, None, split_seed))
     splits.parts["test"] = test
     return splits
 

@@ -1,6 +1,5 @@
 """What a model knows about its data. It travels in the checkpoint."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from math import inf, prod
 from typing import Any, Literal, Self
@@ -9,13 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.clock import Clock
+from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import thin
+from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.functional.wild_cells import fences
 
 Kind = Literal["real", "date", "count", "binary", "categorical"]
 Value = str | float | bool
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of its data."""
+
+    val_fraction: float = 0.0  # held out to stop on, where the user set no fraction
+    categories: bool = False  # it has a likelihood for categories and counts
+    keeps_constant_columns: bool = False
+    target: Literal["real", "categorical"] | None = None  # it predicts one column from the others
+    known_noise: bool = False  # it can use a standard deviation for each row's target
+    time: bool = False  # its rows are the steps of series
+    all_rows: bool = False  # it holds them all at once, so streaming would save nothing
+    labels: bool = True  # its results can show a label for each row
 
 
 @dataclass(frozen=True)
@@ -179,25 +193,3 @@ def with_bulk(columns: tuple[Column, ...], blocks: list[np.ndarray], train: Tens
             center, scale = center_and_scale(train[:, j][(train[:, j] >= low) & (train[:, j] <= high)])
             marked[j] = replace(column, bulk=Bulk(low, high, center.item(), scale.item() or column.scale))
     return tuple(marked)
-
-
-def center_and_scale(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and standard deviation over its observed cells; 0 for both where it has none."""
-    rows = rows.double()
-    center = rows.nanmean(0).nan_to_num()
-    scale = (rows - center).square_().nanmean(0).sqrt().nan_to_num()
-    return center, _beyond_rounding(scale, center)
-
-
-def pooled_center_and_scale(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    """`center_and_scale` of all their rows."""
-    by_block = (((~block.isnan()).sum(0).double(), *center_and_scale(block)) for block in blocks)
-    counts, centers, scales = map(torch.stack, zip(*by_block, strict=True))
-    shares = counts / counts.sum(0).clamp(min=1)
-    center = (shares * centers).sum(0)
-    scale = (shares * (scales.square() + (centers - center).square())).sum(0).sqrt()
-    return center, _beyond_rounding(scale, center)
-
-
-def _beyond_rounding(scale: Tensor, center: Tensor) -> Tensor:
-    return scale.where(scale > 1e-14 * center.abs(), 0)  # less is the mean's rounding error

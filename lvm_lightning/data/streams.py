@@ -11,13 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.block_files import BlockFile, open_blocks
-from lvm_lightning.data.columns import MAX_CATEGORIES
-from lvm_lightning.data.roles import Roles
-from lvm_lightning.data.rows import empty_rows, part_of, rows_for, set_aside_note
-from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import SAMPLE_ROWS, Division, Extremes, Needs, Part
-from lvm_lightning.data.table import ReadOptions, Table, as_objects
+from lvm_lightning.data.columns.choice import MAX_CATEGORIES
+from lvm_lightning.data.columns.new_rows import rows_for
+from lvm_lightning.data.columns.roles import Roles
+from lvm_lightning.data.files.blocks import BlockFile, open_blocks
+from lvm_lightning.data.files.options import ReadOptions
+from lvm_lightning.data.files.table import Table, as_objects
+from lvm_lightning.data.schema import Needs, Schema
+from lvm_lightning.data.splits.division import Division
+from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part
+from lvm_lightning.data.splits.prepare import empty_rows, part_of, set_aside_note
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 

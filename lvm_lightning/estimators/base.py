@@ -17,11 +17,14 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from lvm_lightning._options import Fraction, checked
-from lvm_lightning.data.encoding import encode, matched
-from lvm_lightning.data.header import column_names
+from lvm_lightning.data.columns.encoding import encode, matched
+from lvm_lightning.data.files.header import column_names
+from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.images import split_images
-from lvm_lightning.data.splits import Needs, Part, Splits
-from lvm_lightning.data.table import ColumnType, Table
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.splits.division import Holdout
+from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.data.splits.prepare import SetAside
 from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.errors import InputError
 from lvm_lightning.training.base import LatentModule
@@ -102,7 +105,10 @@ class Estimator(BaseEstimator):
         self._adopt(module)
         for name, reason in module.schema.skipped.items():
             warnings.warn(f"The column {name!r} is not modelled: it is {reason}.", stacklevel=3)
-        for note in [*(note for note in splits.notes if "without a target" in note), *module.notes]:
+        for note in [
+            *(note for note in splits.notes if isinstance(note, SetAside) and module.needs.target),
+            *module.notes,
+        ]:
             warnings.warn(_in_our_words(note), stacklevel=3)
         if not module.converged:
             limit = "max_iter" if "max_iter" in options else "max_epochs"
@@ -123,7 +129,7 @@ class Estimator(BaseEstimator):
         if isinstance(data, Table):
             splits = table_in_memory(data, needs, column_types or {}, val_fraction, targets)
         else:
-            splits = split_images("X", Part(data), needs, val_fraction, None, 0)
+            splits = split_images("X", Part(data), needs, Holdout(val_fraction))
             if X.ndim == 3 and data.dtype != torch.uint8 and (data.shape[2] != data.shape[3] or data.min() < 0):
                 splits.warnings.append(
                     f"X has shape {tuple(X.shape)}, and is taken for {len(X):,} grey pictures. If they are, give "

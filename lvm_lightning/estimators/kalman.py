@@ -12,12 +12,13 @@ from torch import Tensor
 
 from lvm_lightning import models
 from lvm_lightning._options import checked
-from lvm_lightning.data.regressors import choose_inputs
-from lvm_lightning.data.schema import Timing
-from lvm_lightning.data.splits import Needs, Splits
-from lvm_lightning.data.table import Table, listed
+from lvm_lightning.data.columns.choice import choose_inputs
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.schema import Needs, Timing
+from lvm_lightning.data.series.timeline import Timeline, lay_out
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.tables import table_in_memory
-from lvm_lightning.data.timeline import Timeline, lay_out
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import as_data
 from lvm_lightning.estimators.verbs import Embeds, Generates

@@ -10,9 +10,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
-from lvm_lightning.data.encoding import encode
-from lvm_lightning.data.table import Table
-from lvm_lightning.data.targets import require_inputs
+from lvm_lightning.data.columns.encoding import encode
+from lvm_lightning.data.columns.targets import require_inputs
+from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import Estimator, as_data
 from lvm_lightning.training import tasks

@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.table import Table
+from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import Estimator, seed_of
 from lvm_lightning.training import tasks

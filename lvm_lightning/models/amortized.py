@@ -8,7 +8,8 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import Needs, Part
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional.densities import kl_to_standard_normal, normal_log_prob
 from lvm_lightning.functional.factor_search import best_for_rows
 from lvm_lightning.functional.linear import Expected, Parameters

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from lvm_lightning.data.splits import Part
+from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import log_mean_exp, normal_cross_entropy, standard_normal_log_prob
 from lvm_lightning.functional.noise import keyed_normal, row_keys

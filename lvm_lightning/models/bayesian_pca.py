@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.functional import linear, variational_pca
 from lvm_lightning.functional.moments import Covariance
 from lvm_lightning.models.linear import LinearEM, LinearVerbs

@@ -11,8 +11,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import SAMPLE_ROWS, Part
-from lvm_lightning.data.table import listed
+from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
+from lvm_lightning.data.text import listed
 from lvm_lightning.functional import factor_fit, linear, rotations, threads
 from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.factor_search import best_maxima, best_start_with_gaps

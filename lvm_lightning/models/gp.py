@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import Part
+from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional import laplace, linalg, threads
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.lbfgs import Maximum, maximize

@@ -8,10 +8,11 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.clock import Clock
-from lvm_lightning.data.sequences import Sequences
-from lvm_lightning.data.splits import Needs, Part
-from lvm_lightning.data.table import listed
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.series.clock import Clock
+from lvm_lightning.data.series.sequences import Sequences
+from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.kalman import inference, starts
 from lvm_lightning.functional.kalman.backtest import candidate_seasons, horizon_for

@@ -9,8 +9,8 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Schema, Timing
-from lvm_lightning.data.sequences import Sequences
-from lvm_lightning.data.table import listed
+from lvm_lightning.data.series.sequences import Sequences
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import threads
 from lvm_lightning.functional.kalman import learning

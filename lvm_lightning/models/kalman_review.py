@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.sequences import Sequences
+from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.functional.kalman import backtest
 from lvm_lightning.functional.kalman.inference import System
 from lvm_lightning.functional.kalman.likelihood import Steps

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.sampling import thin

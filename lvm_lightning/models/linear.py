@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.schema import center_and_scale
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import linear
 from lvm_lightning.functional.anderson import Anderson
@@ -11,6 +10,7 @@ from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance, Moments, is_wide
 from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
+from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.em import EMModule

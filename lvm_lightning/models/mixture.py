@@ -10,8 +10,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import Part
-from lvm_lightning.data.table import listed
+from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.data.text import listed
 from lvm_lightning.functional import threads
 from lvm_lightning.functional.memory import require_matrices
 from lvm_lightning.functional.mixture import moves, predictive

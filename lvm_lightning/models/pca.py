@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import linear
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance

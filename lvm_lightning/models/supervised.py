@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.data.splits import Needs, Part
+from lvm_lightning.data.schema import Column, Needs, Schema
+from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.densities import normal_log_prob

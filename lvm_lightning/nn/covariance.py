@@ -9,7 +9,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.table import fold, listed
+from lvm_lightning.data.text import fold, listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.nn.hyperparameters import Hyperparameters, Slot
 from lvm_lightning.nn.inputs import Inputs

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.sequences import Sequences
+from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.kalman.likelihood import Coefficients, Steps
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from lvm_lightning.data.schema import Column
-from lvm_lightning.data.splits import Part, Splits
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.reports.summary import PARTS

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure, FigureBase
 
-from lvm_lightning.data.files import atomic_write
-from lvm_lightning.data.writing import write_table
+from lvm_lightning.data.files.disk import atomic_write
+from lvm_lightning.data.files.write import write_table
 from lvm_lightning.reports.exhibit import COLOURS, rendered, short, style
 from lvm_lightning.reports.page import cell, write_page
 from lvm_lightning.runs.ranking import Comparison, Ranking

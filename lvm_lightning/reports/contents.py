@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.models import KDEModule, StateSpaceModule, VAEModule
 from lvm_lightning.models.linear import LinearModel
 from lvm_lightning.models.mixture import MixtureModule

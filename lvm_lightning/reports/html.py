@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from lvm_lightning.data.splits import Splits
-from lvm_lightning.data.writing import write_table
+from lvm_lightning.data.files.write import write_table
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.reports import summary
 from lvm_lightning.reports.exhibit import Exhibit
 from lvm_lightning.reports.page import write_page

@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lvm_lightning.data.splits import Splits
-from lvm_lightning.data.timeline import keys_of
+from lvm_lightning.data.series.timeline import keys_of
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior
 from lvm_lightning.models import StateSpaceModule
 from lvm_lightning.nn.series_coding import Predictive

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianPCAModule, PCAModule

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models.mixture import DPMixtureModule, MixtureModule
 from lvm_lightning.reports.common import can_list, listing

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from lvm_lightning.data.files import atomic_write
+from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.reports.exhibit import as_data_url
 
 

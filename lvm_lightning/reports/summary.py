@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from lvm_lightning.data.splits import Splits
-from lvm_lightning.data.table import listed
+from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.data.text import listed
 from lvm_lightning.training.base import LatentModule
 
 PARTS = {"train": "training", "val": "validation", "test": "test"}

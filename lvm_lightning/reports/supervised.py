@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scipy.stats import norm
 from torch import Tensor
 
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianLinearModule, KNNModule
 from lvm_lightning.models.gp import KernelModel

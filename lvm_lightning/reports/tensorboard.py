@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard.summary import hparams
 
-from lvm_lightning.data.splits import Part, Splits
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import Exhibit, as_pixels
 from lvm_lightning.runs.record import shown_settings

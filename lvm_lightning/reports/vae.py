@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lvm_lightning.data.splits import Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import VAEModule
 from lvm_lightning.reports.exhibit import Exhibit

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lvm_lightning.data.files import natural_order
+from lvm_lightning.data.files.disk import natural_order
 from lvm_lightning.errors import InputError
 from lvm_lightning.runs.record import RECORD, WITHOUT_EFFECT, Record, digest, flat_settings, read_scores
 

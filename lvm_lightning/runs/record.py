@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import TypeAdapter
 
-from lvm_lightning.data.files import atomic_write
+from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.errors import InputError
 
 FORMAT_VERSION = 1

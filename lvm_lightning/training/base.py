@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.batches import Batches
-from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.screening import wild_cell_warnings
-from lvm_lightning.data.splits import SAMPLE_ROWS, Needs, Part
+from lvm_lightning.data.schema import Needs, Schema
+from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
+from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training import internals, processes

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import CheckpointIO
 
-from lvm_lightning.data.files import atomic_write
+from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.errors import InputError
 from lvm_lightning.training.upgrades import FORMAT_VERSION, upgrade
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import Part, Splits
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import DivergedError
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.training.base import LatentModule

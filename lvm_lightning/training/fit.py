@@ -15,8 +15,9 @@ from lvm_lightning._launch import DDP, is_spread
 from lvm_lightning._options import Seed, checked
 from lvm_lightning._signals import handlers_restored
 from lvm_lightning.data.batches import Batches
+from lvm_lightning.data.files.blocks import BLOCK_CELLS
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import BLOCK_CELLS, Part, Splits
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints, internals, processes
 from lvm_lightning.training.base import LatentModule

@@ -8,10 +8,10 @@ import torch
 from scipy.stats import norm
 from torch import Tensor
 
-from lvm_lightning.data.encoding import decode, matched
-from lvm_lightning.data.regressors import future_inputs
-from lvm_lightning.data.table import Table
-from lvm_lightning.data.timeline import Timeline, future
+from lvm_lightning.data.columns.encoding import decode, matched
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.series.regressors import future_inputs
+from lvm_lightning.data.series.timeline import Timeline, future
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.training.global_state import seeded

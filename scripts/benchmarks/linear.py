@@ -16,7 +16,7 @@ from sklearn import decomposition
 
 from lvm_lightning import PPCA, BayesianPCA, FactorAnalysis
 from lvm_lightning.data.images import torchvision_images
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.schema import Needs
 
 Gaussian = tuple[np.ndarray, np.ndarray]
 

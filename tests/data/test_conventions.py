@@ -10,12 +10,12 @@ from PIL import Image
 
 import lvm_lightning as lvm
 from lvm_lightning.cli.prediction import predict
+from lvm_lightning.data.files.options import ReadOptions
+from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.image_folder import image_folder
-from lvm_lightning.data.reading import read_cells
-from lvm_lightning.data.splits import Needs
-from lvm_lightning.data.table import ReadOptions
+from lvm_lightning.data.parsing.cells import typed
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
-from lvm_lightning.data.values import typed
 from lvm_lightning.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

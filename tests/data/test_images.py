@@ -13,7 +13,7 @@ from torchvision import datasets
 
 from lvm_lightning.data.image_folder import image_folder
 from lvm_lightning.data.images import torchvision_images
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 3, 32, 32), dtype=np.uint8)

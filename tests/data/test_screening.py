@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 
 import lvm_lightning as lvm
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
 from lvm_lightning.functional import wild_cells
 

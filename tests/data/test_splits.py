@@ -5,8 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lvm_lightning.data.batches import Batches
-from lvm_lightning.data.splits import Needs, Part, divide
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.splits.division import Division, Holdout
+from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
+
+
+def divide(n, needs, *holdout):
+    division = Division(n, needs, Holdout(*holdout))
+    parts = division.parts_of(Part(torch.arange(n)))
+    return {name: part.rows.numpy() for name, part in parts.items()}, division.notes
 
 
 @given(st.integers(10, 500), st.floats(0, 0.4), st.floats(0.01, 0.4), st.integers(0, 99))

@@ -12,8 +12,8 @@ from lvm_lightning import load
 from lvm_lightning.cli.prediction import predict
 from lvm_lightning.data import streams
 from lvm_lightning.data.batches import Batches
-from lvm_lightning.data.block_files import BlockFile
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.files.blocks import BlockFile
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
 from lvm_lightning.errors import InputError
 

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lvm_lightning.data import reading
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.files.read import MAX_TEXT_BYTES
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
 from lvm_lightning.errors import InputError
 
@@ -201,7 +201,7 @@ def test_a_test_file_is_matched_by_name_and_scaled_by_the_training_rows(read, bi
 
 def test_what_is_too_large_or_damaged_is_refused(read, tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(reading.MAX_TEXT_BYTES + 1)
+        file.truncate(MAX_TEXT_BYTES + 1)
     with pytest.raises(InputError, match="the limit is 4"):
         table(MIXED, path=str(tmp_path / "huge.csv"))
     with pytest.raises(InputError, match="limits are 20,000 columns"):

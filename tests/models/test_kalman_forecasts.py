@@ -12,7 +12,7 @@ from scipy.stats import lognorm
 import lvm_lightning as lvm
 from lvm_lightning import StateSpaceModel
 from lvm_lightning.cli.prediction import predict
-from lvm_lightning.data.clock import Clock
+from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.kalman import learning
 from lvm_lightning.functional.kalman.inference import System

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lvm_lightning.data.images import digits
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import Part, Splits
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import VAEModule
 from lvm_lightning.training.evaluation import evaluate

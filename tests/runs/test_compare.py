@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 import lvm_lightning as lvm
-from lvm_lightning.data.splits import Needs, divide
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.comparison import as_text, write_comparison
 from lvm_lightning.runs.ranking import compare
@@ -39,7 +40,7 @@ VAE = "model=vae", "trainer.max_epochs=2", "model.eval_samples=4"
 
 def test_scores_and_errors_against_the_models_themselves(pair, survey):
     (ranking,) = compare(pair).rankings
-    rows = pd.read_csv(survey).drop(columns="yes").iloc[divide(300, Needs(), None, 0.2, 0)[0]["test"]]
+    rows = pd.read_csv(survey).drop(columns="yes")[Division(300, Needs(), Holdout(None, 0.2)).holds("test", 0, 300)]
     worse, better = (lvm.load(folder / "model.ckpt").score_samples(rows) for folder in pair)
     table = ranking.table
     assert list(table["model.latent_dim"]) == [2, 1] and ranking.settings == ["model.latent_dim"]

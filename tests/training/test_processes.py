@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lvm_lightning.data.splits import Needs
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import AmortizedPPCAModule, FactorAnalysisModule, PPCAModule, StateSpaceModule

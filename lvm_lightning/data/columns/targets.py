@@ -6,18 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.columns import MAX_CATEGORIES, categories_of, refuse_respellings
-from lvm_lightning.data.encoding import encode
-from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.data.splits import Needs
-from lvm_lightning.data.table import Table
+from lvm_lightning.data.columns.choice import MAX_CATEGORIES, categories_of, refuse_respellings
+from lvm_lightning.data.columns.encoding import encode
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.errors import InputError
 
 
-def with_target(
-    inputs: Schema, rows: Tensor, table: Table, target: str, noise_std: str | None, needs: Needs
-) -> tuple[Schema, Tensor]:
-    """The schema and the rows of the inputs, with the target's columns from `table` added."""
+def with_target(inputs: Schema, rows: Tensor, source: Table, table: Table, needs: Needs) -> tuple[Schema, Tensor]:
+    """Append the target to the inputs, which came from `source`. `table` holds the target, then any known noise."""
+    target, noise_std = table.frame.columns[0], next(iter(table.frame.columns[1:]), None)
+    if noise_std == target:
+        raise InputError(
+            f"{table.source}: {target!r} cannot be both the target and its noise_std; name another column."
+        )
     cells = table.frame[target]
     if cells.isna().all():
         raise InputError(f"{table.source}: the target {target!r} has no value in any row.")
@@ -28,6 +30,7 @@ def with_target(
     columns = inputs.columns + added
     schema = replace(inputs, shape=(len(columns),), columns=columns, target=target, noise_std=noise_std)
     rows = torch.cat([rows.double(), encode(table, added, [column.name for column in added]).double()], 1)
+    require_inputs(schema, rows, source)
     return schema, rows
 
 

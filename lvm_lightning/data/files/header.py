@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from lvm_lightning.data.table import ReadOptions, tidy
+from lvm_lightning.data.files.options import ReadOptions
+from lvm_lightning.data.text import tidy
 from lvm_lightning.errors import InputError
 
 UNNAMED = "unnamed {}"

@@ -12,8 +12,9 @@ import pandas as pd
 from python_calamine import CalamineWorkbook
 from xlsxwriter.utility import xl_cell_to_rowcol
 
-from lvm_lightning.data.header import column_names, find_header
-from lvm_lightning.data.table import ReadOptions, Table, require_bytes
+from lvm_lightning.data.files.header import column_names, find_header
+from lvm_lightning.data.files.options import ReadOptions
+from lvm_lightning.data.files.table import Table, require_bytes
 from lvm_lightning.errors import InputError
 
 MAX_SHEET_BYTES = 2**30  # unpacked

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lvm_lightning.data.schema import Column
-from lvm_lightning.data.sequences import Sequences
-from lvm_lightning.data.splits import Part
-from lvm_lightning.data.table import listed
+from lvm_lightning.data.schema import Column, Schema
+from lvm_lightning.data.series.sequences import Sequences
+from lvm_lightning.data.series.timeline import Timeline
+from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.data.text import listed
 from lvm_lightning.functional.wild_cells import fences
 
 
@@ -75,3 +76,27 @@ def matrix_warnings(source: str, rows: Tensor) -> list[str]:
         f"{source} looks like a correlation or covariance matrix, and its {size} lines are fitted as if they were "
         f"{size} observations, which does not analyse those correlations. Give the rows that it was computed from."
     ]
+
+
+def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[str]:
+    """For such a gap that is short enough to fit."""
+    rows = np.bincount(line.series)
+    for number in np.flatnonzero((rows >= 10) & (line.lengths > 2 * rows - 2))[:100]:
+        steps = pd.Series(line.step, index)[line.series == number].sort_values()
+        for end, gap in zip((0, -1), np.diff(steps)[[0, -1]], strict=True):
+            if gap > line.lengths[number] / 2:
+                return [
+                    f"{source}, row {steps.index[end]} lies {gap:,} steps from all other times of its series; look "
+                    "for a mistyped time."
+                ]
+    return []
+
+
+def id_notes(schema: Schema, rows: Tensor) -> list[str]:
+    notes = []
+    for column, top in zip(schema.inputs.columns, rows[:1000].T, strict=False):
+        counts_up = len(top) > 10 and bool((top.diff() == 1).all())
+        meant = column.name in schema.keys or len(schema.inputs.columns) == 1
+        if column.kind == "real" and not meant and (counts_up or column.name.lower() == "id"):
+            notes.append(f"{column.name!r} is fitted, but looks like an id or a time; see data.id and data.time.")
+    return notes

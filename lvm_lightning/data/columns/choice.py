@@ -9,14 +9,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.encoding import decode, encode
-from lvm_lightning.data.schema import Column, Schema, Value, center_and_scale, pooled_center_and_scale
-from lvm_lightning.data.splits import Needs, Part
-from lvm_lightning.data.table import ColumnType, Table, fold, tidy
+from lvm_lightning.data.columns.encoding import decode, encode
+from lvm_lightning.data.files.table import ColumnType, Table
+from lvm_lightning.data.schema import Column, Needs, Schema, Value
+from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.scaling import column_sample
 
 MAX_CATEGORIES = 100
-_SAMPLE_CELLS = 500_000
 
 
 class NothingToModel(InputError):
@@ -109,10 +109,6 @@ def refuse_respellings(table: Table, name: str, categories: tuple[Value, ...]) -
             )
 
 
-def _sample(rows: Tensor) -> Tensor:
-    return rows[:: math.ceil(len(rows) / max(1000, _SAMPLE_CELLS // max(1, rows.shape[1])))]
-
-
 def _few_levels(rows: Tensor) -> list[list[float] | None]:
     """Each column's distinct values where they are at most two, else None. A sample rules most columns out."""
 
@@ -121,18 +117,24 @@ def _few_levels(rows: Tensor) -> list[list[float] | None]:
         return low, high, ((block > low) & (block < high)).any(0)
 
     levels: list[list[float] | None] = [None] * rows.shape[1]
-    for j in (~extremes(_sample(rows))[2]).nonzero()[:, 0].tolist():
+    for j in (~extremes(column_sample(rows))[2]).nonzero()[:, 0].tolist():
         low, high, between = (value.item() for value in extremes(rows[:, j].contiguous()))
         levels[j] = None if between else sorted({low, high}) if low <= high else []
     return levels
 
 
-def with_scaling(schema: Schema, train: Part) -> Schema:
-    """Centres and scales only condition the arithmetic, so they come from a sample, unless a column is flat in it."""
-    center, scale = center_and_scale(_sample(train.rows))
-    if (flat := scale == 0).any():
-        center[flat], scale[flat] = pooled_center_and_scale(block[:, flat] for block in train.blocks())
-    if schema.target is not None:  # a constant target has no spread to take its unit from
-        scale[-1] = scale[-1] or center[-1].abs()
-    moments = zip(schema.columns, center.tolist(), scale.tolist(), strict=True)
-    return replace(schema, columns=tuple(replace(column, center=c, scale=s or 1.0) for column, c, s in moments))
+def choose_inputs(
+    table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str]
+) -> tuple[tuple[Column, ...], dict[str, str]]:
+    """Numbers and categories, and why each other column is skipped."""
+    for name in (name for name in offered if table.frame[name].hasnans and table.frame[name].nunique() == 1):
+        raise InputError(  # such as a flag that is 1 or empty, which would pass for a constant
+            f"{table.where(table.frame[name].isna().idxmax(), name)} is missing (NaN), and that input has only one "
+            "value. If its gaps mean 0, fill them in; else leave the column out."
+        )
+    try:
+        schema = choose_columns(table, offered, types, required, Needs(categories=True))[0]
+    except NothingToModel as error:
+        return (), error.reasons
+    columns = tuple(Column(c.name) if c.categories == (0, 1) and c.name not in types else c for c in schema.columns)
+    return columns, schema.skipped | dict.fromkeys(schema.constants, "constant")

@@ -1,12 +1,9 @@
 """Data options that a model, or a kind of file, has no use for. The run goes on without them, and says so."""
 
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
-from lvm_lightning.data.reading import TEXT_SUFFIXES
-from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits import Needs
-from lvm_lightning.data.table import ColumnType, ReadOptions, Table
+from lvm_lightning.data.files.table import ColumnType, Table
+from lvm_lightning.data.schema import Needs, Schema
 
 
 def unused_roles(roles: Mapping[str, str], needs: Needs) -> list[str]:
@@ -37,14 +34,3 @@ def unused_types(table: Table, types: Mapping[str, ColumnType], schema: Schema, 
         elif name in kinds and asked == "count" and name not in counted:
             warnings.append(f"{table.type_option(name, asked)} is not used: this model takes counts as plain numbers.")
     return warnings
-
-
-def unused_reading(path: Path, options: ReadOptions) -> list[str]:
-    suffix = path.suffix.lower()
-    has: Collection[str] = ("sheet", "header_row") if suffix == ".xlsx" else ()
-    has = ("encoding", "delimiter", "header_row") if suffix in TEXT_SUFFIXES else has
-    return [
-        f"data.{name} is not used: it does not apply to a file such as {path.name}."
-        for name in ("encoding", "delimiter", "header_row", "sheet")
-        if name not in has and getattr(options, name) != getattr(ReadOptions, name)
-    ]

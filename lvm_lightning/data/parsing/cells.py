@@ -8,7 +8,9 @@ from numbers import Number
 import numpy as np
 import pandas as pd
 
-from lvm_lightning.data.dates import (
+from lvm_lightning.data.files.options import MISSING, ReadOptions
+from lvm_lightning.data.files.table import ColumnType, Table, as_objects
+from lvm_lightning.data.parsing.dates import (
     MONTH_WITH_POINT,
     Reading,
     date_readings,
@@ -16,8 +18,8 @@ from lvm_lightning.data.dates import (
     in_own_zone,
     plain_first_year,
 )
-from lvm_lightning.data.numbers import Readings
-from lvm_lightning.data.table import MISSING, ColumnType, ReadOptions, Table, as_objects, fold, tidy
+from lvm_lightning.data.parsing.numbers import Readings
+from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
 
 _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", "na", "n/a", "n.a.", "nan", "null", "none", "missing")

@@ -6,11 +6,8 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from lvm_lightning.data import calendars
-from lvm_lightning.data.calendars import DAY, WEEK
-from lvm_lightning.data.dates import in_own_zone
-from lvm_lightning.data.table import Table
-from lvm_lightning.errors import InputError
+from lvm_lightning.data.series import calendars
+from lvm_lightning.data.series.calendars import DAY, WEEK
 
 _EPOCH, _SECOND = pd.Timestamp("1970-01-01"), pd.Timedelta(seconds=1)
 _YEAR = 365.25 * DAY
@@ -129,17 +126,3 @@ class Clock:
         if self.unit == "second":
             return f"{self.step / 86400:g} days" if self.step >= 86400 else f"{self.step:g} seconds"
         return f"{self.step:g}" + ("" if self.unit == "number" else f" {self.unit.removesuffix(' end')}(s)")
-
-
-def times_in(table: Table, name: str) -> pd.Series:
-    times = table.frame[name]
-    if isinstance(times.dtype, pd.PeriodDtype):
-        return times.astype("str") if times.dt.freq.name.startswith("Q") else times.dt.to_timestamp()
-    if times.isna().any():
-        raise InputError(
-            f"{table.where(times.isna().idxmax(), name)}: the time is missing; fill it in, or remove the row."
-        )
-    if times.dtype.kind == "O":
-        dates = pd.to_datetime(times, errors="coerce", format="ISO8601", utc=True)
-        return in_own_zone(dates.dt.tz_localize(None), times.astype("str")) if dates.notna().all() else times
-    return times

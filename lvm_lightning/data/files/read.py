@@ -9,15 +9,15 @@ import pandas as pd
 import pyarrow as pa
 from python_calamine import CalamineError
 
-from lvm_lightning.data.block_files import open_blocks
-from lvm_lightning.data.csv_file import read_csv
-from lvm_lightning.data.header import UNNAMED
-from lvm_lightning.data.table import ReadOptions, Table, require_bytes, require_size
-from lvm_lightning.data.xlsx_file import read_xlsx
+from lvm_lightning.data.files.blocks import open_blocks
+from lvm_lightning.data.files.delimited import read_csv
+from lvm_lightning.data.files.excel import read_xlsx
+from lvm_lightning.data.files.header import UNNAMED
+from lvm_lightning.data.files.options import TEXT_SUFFIXES, ReadOptions
+from lvm_lightning.data.files.table import Table, require_bytes, require_size
 from lvm_lightning.errors import InputError
 
 MAX_TEXT_BYTES = 4 * 2**30
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 
 
 def read_cells(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None = None) -> Table:

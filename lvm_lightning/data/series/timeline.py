@@ -7,12 +7,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.clock import Clock, times_in
-from lvm_lightning.data.encoding import encode
+from lvm_lightning.data.columns.encoding import encode
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.parsing.dates import in_own_zone
 from lvm_lightning.data.schema import Column, Timing
-from lvm_lightning.data.sequences import Sequences
-from lvm_lightning.data.splits import Part
-from lvm_lightning.data.table import Table, tidy
+from lvm_lightning.data.series.clock import Clock
+from lvm_lightning.data.series.sequences import Sequences
+from lvm_lightning.data.text import spell_time, tidy
 from lvm_lightning.errors import InputError
 
 _MOST_ABSENT_STEPS = 1_000_000  # or ten for each row
@@ -73,7 +74,7 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
         readings = before[series] + 1 + pd.Series(series).groupby(series).cumcount().to_numpy()
     else:
         name = table.find(timing.time, "the time")
-        times = times_in(table, name)
+        times = _times_in(table, name)
         if not timing.ends:
             clock = Clock.of(times) if step else Clock.of(times).on_calendar(times)
         readings = clock.readings(times)
@@ -108,26 +109,12 @@ def _require_no_stray_time(table: Table, name: str, series: np.ndarray, steps: n
     )
     if is_stray or absent > max(_MOST_ABSENT_STEPS, 10 * len(steps)):
         row, name = order[at - 1 if 0 < before < after else at], table.find(name, "the time")
-        time = str(table.frame[name].iloc[row]).removesuffix(" 00:00:00")
+        time = spell_time(table.frame[name].iloc[row])
         raise InputError(
             f"{table.where(table.frame.index[row], name)}: {time} lies {gaps[at] + 1:,} steps of "
             f"{clock.step_in_words()} from the nearest other time, which leaves {absent:,} absent steps among "
             f"{len(steps):,} rows; look for a mistyped time, or remove the row."
         )
-
-
-def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[str]:
-    """For such a gap that is short enough to fit."""
-    rows = np.bincount(line.series)
-    for number in np.flatnonzero((rows >= 10) & (line.lengths > 2 * rows - 2))[:100]:
-        steps = pd.Series(line.step, index)[line.series == number].sort_values()
-        for end, gap in zip((0, -1), np.diff(steps)[[0, -1]], strict=True):
-            if gap > line.lengths[number] / 2:
-                return [
-                    f"{source}, row {steps.index[end]} lies {gap:,} steps from all other times of its series; look "
-                    "for a mistyped time."
-                ]
-    return []
 
 
 def _inputs(table: Table, columns: tuple[Column, ...]) -> Tensor | None:
@@ -164,7 +151,7 @@ def _regular(
 
     def refuse(wrong: np.ndarray, problem: str) -> None:
         for j in within[wrong][:1]:
-            time = str(table.frame[name].iloc[order[j + 1]]).removesuffix(" 00:00:00")
+            time = spell_time(table.frame[name].iloc[order[j + 1]])
             raise InputError(f"{table.where(index[order[j + 1]], name)}: {time} {problem.format(index[order[j]])}")
 
     refuse(
@@ -188,27 +175,15 @@ def _regular(
     return clock
 
 
-def split_series(
-    line: Timeline, whole: Part, val_fraction: float | None, test_fraction: float | None, notes: list[str]
-) -> tuple[Timing, dict[str, Part]]:
-    """Held-out parts are the end of each series, and come with the steps before them."""
-    if absent := int(line.lengths.sum()) - len(whole):
-        notes.append(f"Absent times count as missing steps: {absent:,}.")
-    is_empty = whole.rows.isnan().all(1).numpy()
-    if is_empty.any():
-        notes.append(f"Rows without any value count as missing steps: {is_empty.sum():,}.")
-    if line.timing.time or line.timing.group:
-        notes.append(f"{len(line.lengths):,} series, with a step of {line.timing.clock.step_in_words()}.")
-    held = [np.round(line.lengths * (share or 0)).astype(np.int64) for share in (val_fraction, test_fraction)]
-    stops = {"train": line.lengths - held[0] - held[1], "val": line.lengths - held[1], "test": line.lengths}
-    stops = {name: stop.clip(1) for name, stop in stops.items()}
-    parts, start = {}, np.zeros_like(line.lengths)
-    for name, stop in stops.items():
-        inside = (line.step >= start[line.series]) & (line.step < stop[line.series])
-        rows = np.flatnonzero(inside & ~is_empty)
-        if len(rows):
-            parts[name] = replace(whole.take(rows), sequences=line.cut(stop).sequences(whole.rows, rows))
-        elif name == "train" or (stop > start).any() or {"val": val_fraction, "test": test_fraction}[name]:
-            raise InputError(f"The {name} part of the series has no value; change val_fraction or test_fraction.")
-        start = stop
-    return line.cut(stops["train"]).timing, parts
+def _times_in(table: Table, name: str) -> pd.Series:
+    times = table.frame[name]
+    if isinstance(times.dtype, pd.PeriodDtype):
+        return times.astype("str") if times.dt.freq.name.startswith("Q") else times.dt.to_timestamp()
+    if times.isna().any():
+        raise InputError(
+            f"{table.where(times.isna().idxmax(), name)}: the time is missing; fill it in, or remove the row."
+        )
+    if times.dtype.kind == "O":
+        dates = pd.to_datetime(times, errors="coerce", format="ISO8601", utc=True)
+        return in_own_zone(dates.dt.tz_localize(None), times.astype("str")) if dates.notna().all() else times
+    return times

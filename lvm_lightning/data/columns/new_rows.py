@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lvm_lightning.data.encoding import encode, matched
+from lvm_lightning.data.columns.encoding import encode, matched
+from lvm_lightning.data.columns.targets import require_inputs
+from lvm_lightning.data.files.options import Conventions, ReadOptions
+from lvm_lightning.data.files.table import ColumnType, Table
+from lvm_lightning.data.parsing.cells import clean_text, typed
 from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.data.splits import Part
-from lvm_lightning.data.table import ColumnType, Conventions, ReadOptions, Table, fold, listed
-from lvm_lightning.data.targets import require_inputs
-from lvm_lightning.data.values import clean_text, typed
+from lvm_lightning.data.text import fold, listed
 
 
 def conventions_of(values: Table, options: ReadOptions) -> dict[str, Any]:
@@ -85,28 +86,3 @@ def key_columns(table: Table, keys: Collection[str]) -> pd.DataFrame:
     for name in frame.select_dtypes("str"):
         frame[name] = frame[name].str.strip()
     return frame
-
-
-def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Part:
-    labels = None
-    if label is not None and (label := table.named_like(label)) is not None:
-        labels = clean_text(table.frame[label], schema.reading["missing"]).to_numpy(object, na_value="(missing)")
-    return Part(rows, labels, key_columns(table, schema.keys))
-
-
-def empty_rows(rows: Tensor, schema: Schema) -> np.ndarray:
-    """The positions of those without a value, or without a target: they say nothing, and would each score 0."""
-    suspects = rows[:, -1].isnan().nonzero()[:, 0]
-    return (suspects if schema.target else suspects[rows[suspects].isnan().all(1)]).numpy()
-
-
-def set_aside_note(schema: Schema, count: int, part: str, first: int) -> str:
-    what = "a target" if schema.target else "any value"
-    return f"Rows without {what} are set aside: {count:,} of {part}, the first at row {first}."
-
-
-def observed(part: Part, schema: Schema, name: str, notes: list[str]) -> Part:
-    empty = empty_rows(part.rows, schema)
-    if len(empty) and part.keys is not None:
-        notes.append(set_aside_note(schema, len(empty), name, part.keys.index[empty[0]]))
-    return part.take(np.delete(np.arange(len(part)), empty))

@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Column, Schema, Value
-from lvm_lightning.data.table import Table, fold, tidy
+from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
 
 _EPOCH, _DAY = pd.Timestamp("1970-01-01"), pd.Timedelta(days=1)

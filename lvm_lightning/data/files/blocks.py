@@ -11,12 +11,13 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from lvm_lightning.data.files import files_below, natural_order
-from lvm_lightning.data.header import column_names
-from lvm_lightning.data.splits import BLOCK_CELLS
-from lvm_lightning.data.table import Table, listed, require_size
+from lvm_lightning.data.files.disk import files_below, natural_order
+from lvm_lightning.data.files.header import column_names
+from lvm_lightning.data.files.table import Table, require_size
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 
+BLOCK_CELLS = 2**21  # of a stream, at a time
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 

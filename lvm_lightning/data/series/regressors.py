@@ -1,6 +1,5 @@
 """The inputs of a series: choosing their columns, and finding their values for the steps of a forecast."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,30 +7,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.clock import Clock
-from lvm_lightning.data.columns import NothingToModel, choose_columns
-from lvm_lightning.data.schema import Column, Timing
-from lvm_lightning.data.splits import Needs
-from lvm_lightning.data.table import ColumnType, Table, listed
-from lvm_lightning.data.timeline import Timeline, future, lay_out
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.schema import Timing
+from lvm_lightning.data.series.clock import Clock
+from lvm_lightning.data.series.timeline import Timeline, future, lay_out
+from lvm_lightning.data.text import listed, spell_time
 from lvm_lightning.errors import InputError
-
-
-def choose_inputs(
-    table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str]
-) -> tuple[tuple[Column, ...], dict[str, str]]:
-    """Numbers and categories, and why each other column is skipped."""
-    for name in (name for name in offered if table.frame[name].hasnans and table.frame[name].nunique() == 1):
-        raise InputError(  # such as a flag that is 1 or empty, which would pass for a constant
-            f"{table.where(table.frame[name].isna().idxmax(), name)} is missing (NaN), and that input has only one "
-            "value. If its gaps mean 0, fill them in; else leave the column out."
-        )
-    try:
-        schema = choose_columns(table, offered, types, required, Needs(categories=True))[0]
-    except NothingToModel as error:
-        return (), error.reasons
-    columns = tuple(Column(c.name) if c.categories == (0, 1) and c.name not in types else c for c in schema.columns)
-    return columns, schema.skipped | dict.fromkeys(schema.constants, "constant")
 
 
 def future_inputs(table: Table | None, timing: Timing, steps: int) -> Tensor | None:
@@ -59,7 +40,7 @@ def future_inputs(table: Table | None, timing: Timing, steps: int) -> Tensor | N
     values = torch.full((len(timing.groups), steps, len(timing.inputs)), torch.nan, dtype=torch.float64)
     values[series[wanted], line.step[wanted]] = line.inputs[torch.from_numpy(wanted)]
     for absent in values.flatten(0, 1).isnan().any(1).nonzero()[:1, 0].tolist():
-        keys = ", ".join(str(key).removesuffix(" 00:00:00") for key in future(timing, steps).iloc[absent])
+        keys = ", ".join(map(spell_time, future(timing, steps).iloc[absent]))
         raise InputError(f"{table.source} has no inputs for {keys}; add that row, or forecast fewer steps.")
     return values
 

@@ -14,9 +14,10 @@ import xlsxwriter
 from pandas.api.types import infer_dtype
 from pyarrow import parquet
 
-from lvm_lightning.data.files import atomic_write
-from lvm_lightning.data.reading import TEXT_SUFFIXES
-from lvm_lightning.data.table import as_objects
+from lvm_lightning.data.files.disk import atomic_write
+from lvm_lightning.data.files.options import TEXT_SUFFIXES
+from lvm_lightning.data.files.table import as_objects
+from lvm_lightning.data.text import spell_time
 from lvm_lightning.errors import InputError
 
 SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", ".npy")
@@ -106,7 +107,7 @@ def _as_csv(cells: pd.Series, decimal: str | None) -> pd.Series:
 def _cell_text(cell: Any, decimal: str | None) -> str:
     if isinstance(cell, float):
         return str(cell).removesuffix(".0").replace(".", decimal or ".")
-    return str(cell).removesuffix(" 00:00:00") if isinstance(cell, datetime.datetime) else str(cell)
+    return spell_time(cell) if isinstance(cell, datetime.datetime) else str(cell)
 
 
 def _write_xlsx(frame: pd.DataFrame, path: Path, file: BinaryIO) -> None:

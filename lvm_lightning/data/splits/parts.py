@@ -3,8 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -12,27 +11,10 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.sequences import Sequences
-from lvm_lightning.errors import InputError
+from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.functional.sampling import one_in
 
 SAMPLE_ROWS = 10_000  # at least, of the rows that a model starts from
-BLOCK_CELLS = 2**21  # of a stream, at a time
-_RUN = 2**20  # rows
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a model asks of its data."""
-
-    val_fraction: float = 0.0  # held out to stop on, where the user set no fraction
-    categories: bool = False  # it has a likelihood for categories and counts
-    keeps_constant_columns: bool = False
-    target: Literal["real", "categorical"] | None = None  # it predicts one column from the others
-    known_noise: bool = False  # it can use a standard deviation for each row's target
-    time: bool = False  # its rows are the steps of series
-    all_rows: bool = False  # it holds them all at once, so streaming would save nothing
-    labels: bool = True  # its results can show a label for each row
 
 
 class Extremes(NamedTuple):
@@ -122,51 +104,3 @@ class Splits:
             if part.sequences is not None and part.sequences.inputs is not None:
                 digest.update(part.sequences.inputs.numpy().tobytes())
         return digest.hexdigest()[:16]
-
-
-class Division:
-    """Which part each of n rows belongs to. Test rows are drawn first, so that they are the same whatever is held
-    out for validation."""
-
-    def __init__(
-        self, n: int, needs: Needs, val_fraction: float | None, test_fraction: float | None, seed: int
-    ) -> None:
-        fraction = needs.val_fraction if val_fraction is None else val_fraction
-        n_test, n_val = (max(1, round(n * share)) if share else 0 for share in (test_fraction, fraction))
-        self.notes = []
-        if val_fraction is None and n_val:
-            n_val = min(n_val, 5000) if n - n_test > n_val else 0
-            if n_val:
-                self.notes.append(f"{n_val:,} rows are held out to decide when to stop; val_fraction=0 fits them too.")
-        if n - n_test - n_val < 1:
-            raise InputError(f"None of the {n:,} rows is left to train on; lower val_fraction or test_fraction.")
-        self.n, self.seed, self.sizes = n, seed, {"train": n - n_test - n_val, "val": n_val, "test": n_test}
-
-    def holds(self, part: str, start: int, stop: int) -> np.ndarray:
-        """Whether each of these rows is in the part."""
-        if self.sizes["train"] == self.n:
-            return np.full(stop - start, part == "train")
-        runs = range(start - start % _RUN, stop, _RUN)
-        held_out = self.n, self.sizes["val"], self.sizes["test"], self.seed
-        codes = [_codes(first, *held_out)[max(0, start - first) : stop - first] for first in runs]
-        return np.concatenate(codes) == list(self.sizes).index(part)
-
-
-@lru_cache(maxsize=64)
-def _codes(first: int, n: int, n_val: int, n_test: int, seed: int) -> np.ndarray:
-    """Each run of rows gives its share, so that a stream is divided without a permutation of all its rows."""
-    last = min(n, first + _RUN)
-    val, test = (count * last // n - count * first // n for count in (n_val, n_test))
-    order = np.random.default_rng([seed, first] if first else seed).permutation(last - first)
-    codes = np.zeros(last - first, dtype=np.int8)
-    codes[order[:test]], codes[order[test : test + val]] = 2, 1
-    return codes
-
-
-def divide(
-    n: int, needs: Needs, val_fraction: float | None, test_fraction: float | None, seed: int
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Row numbers of each part, in their original order, and what the user should know about them."""
-    division = Division(n, needs, val_fraction, test_fraction, seed)
-    index = {name: np.flatnonzero(division.holds(name, 0, n)) for name, size in division.sizes.items() if size}
-    return index, division.notes

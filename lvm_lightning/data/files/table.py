@@ -1,6 +1,5 @@
 """A table in memory, and the options for reading one from a file."""
 
-import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -8,42 +7,13 @@ from typing import Any, Literal
 import pandas as pd
 import pyarrow as pa
 
+from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
 
 ColumnType = Literal["real", "categorical", "count", "date"]
 
-MISSING = ("NA", "N/A", "n/a", "NaN", "nan", "NAN", "NULL", "null", "#N/A", "<NA>", "NaT", "?", ".")
 MAX_COLUMNS = 20_000
 MAX_CELLS = 500_000_000
-
-
-@dataclass(frozen=True)
-class Conventions:
-    """How the training table was read. A new file follows that wherever its own contents leave the reading open."""
-
-    delimiter: str | None = None
-    decimal: str | None = None
-    dayfirst: bool | None = None
-    header_row: int | None = None
-    sheet: str | None = None
-    first_years: dict[str, int] = field(default_factory=dict)  # of the century around each column of dates
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """What settles an ambiguous file; docs/tables.md describes each."""
-
-    encoding: str = "utf-8-sig"
-    delimiter: str | None = None
-    decimal: str | None = None
-    dayfirst: bool | None = None
-    header_row: int | None = None
-    footer_rows: int | None = None
-    sheet: str | None = None
-    missing: tuple[str, ...] | None = None
-    may_be_empty: bool = False  # for a file that rows are appended to: it keeps its empty columns, too
-    first_year: int | None = None
-    as_in_training: Conventions = field(default_factory=Conventions)
 
 
 @dataclass
@@ -90,16 +60,6 @@ class Table:
         raise InputError(f"{self.source} has no column {name!r}, which {asked_by} needs. Its columns: {shown}.")
 
 
-def tidy(text: str) -> str:
-    """Without the differences that nobody can see."""
-    return unicodedata.normalize("NFC", text).strip().strip("\0\ufeff\u200b")
-
-
-def fold(text: str) -> str:
-    """Equal for two spellings that very likely mean the same. The apostrophe is our own escape for formulas."""
-    return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split()).lstrip("'").rstrip(".")
-
-
 def require_size(source: str, rows: int, columns: int) -> None:
     if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise InputError(
@@ -112,10 +72,6 @@ def require_size(source: str, rows: int, columns: int) -> None:
 def require_bytes(path: Path, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{path} holds {size / 2**30:.1f} GiB, and the limit is {limit // 2**30}; save it as Parquet.")
-
-
-def listed(names: list[str], most: int = 12, separator: str = ", ") -> str:
-    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def as_objects(cells: pd.Series) -> pd.Series:

@@ -14,8 +14,10 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from lvm_lightning.data.header import column_names, find_header, text_of
-from lvm_lightning.data.table import MISSING, ReadOptions, Table, fold, require_size
+from lvm_lightning.data.files.header import column_names, find_header, text_of
+from lvm_lightning.data.files.options import MISSING, ReadOptions
+from lvm_lightning.data.files.table import Table, require_size
+from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
 
 _TOP_ROWS = 100

@@ -1,0 +1,1 @@
+"""The third stage chooses the columns to model, and encodes them as a schema and a tensor."""

@@ -1,0 +1,78 @@
+"""From the columns that the user named, and the cells of all, to a schema."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from lvm_lightning.data.columns.choice import choose_columns, choose_inputs
+from lvm_lightning.data.columns.new_rows import conventions_of
+from lvm_lightning.data.columns.targets import with_target
+from lvm_lightning.data.files.header import UNNAMED
+from lvm_lightning.data.files.options import ReadOptions
+from lvm_lightning.data.files.table import ColumnType, Table
+from lvm_lightning.data.schema import Needs, Schema, Timing
+
+_WHY_ASIDE = {
+    "id": "the id",
+    "label": "the label, which only colours plots",
+    "target": "the target, which this model does not use",
+    "noise_std": "the target's known noise, which this model does not use",
+    "time": "the time, which this model does not use",
+    "group": "the group, which this model does not use",
+}
+
+
+@dataclass
+class Roles:
+    """The options that name columns."""
+
+    single: Mapping[str, str]  # the id, label, target and so on
+    types: Mapping[ColumnType, list[str]]
+    columns: list[str] | None
+    drop: list[str]
+
+
+class Assignment:
+    """What each column of one table is for, given the options and the model."""
+
+    def __init__(self, cells: Table, asked: Roles, needs: Needs) -> None:
+        def find(option: str, names: list[str] | None) -> list[str]:
+            return list(dict.fromkeys(cells.find(name, f"data.{option}") for name in names or ()))
+
+        self.needs, self.roles = needs, {role: cells.find(name, f"data.{role}") for role, name in asked.single.items()}
+        self.chosen = find("columns", asked.columns)
+        self.types = {name: kind for kind, names in asked.types.items() for name in find(kind, names)}
+        if asked.columns is None:
+            self.aside = {name: "without a name" for j, name in enumerate(cells.frame, 1) if name == UNNAMED.format(j)}
+        else:
+            self.aside = {name: "not in data.columns" for name in cells.frame if name not in self.chosen}
+        inputs = ("time", "group") if needs.target else ()
+        self.aside |= dict.fromkeys(find("drop", asked.drop), "in data.drop")
+        self.aside |= {name: _WHY_ASIDE[role] for role, name in self.roles.items() if role not in inputs}
+        self.offered = [name for name in self.chosen or cells.frame if name not in self.aside]
+
+    def to_parse(self) -> dict[str, ColumnType | None]:
+        """Return the columns whose cells must be parsed, each with the type that the user gave it, if any."""
+        used = {"target": self.needs.target or self.needs.time, "noise_std": self.needs.known_noise, "time": True}
+        names = *self.offered, *(name for role, name in self.roles.items() if used.get(role))
+        return {name: self.types.get(name) for name in names}
+
+    def encode(self, values: Table, options: ReadOptions) -> tuple[Schema, Tensor]:
+        """Return the schema of the parsed table, without its scales, and all its rows."""
+        roles, needs = self.roles, self.needs
+        timing = Timing(roles.get("time"), roles.get("group")) if needs.time else None
+        if timing and "target" in roles:
+            schema, rows = choose_columns(values, [roles["target"]], self.types, [roles["target"]], needs)
+            regressors, unusable = choose_inputs(values, self.offered, self.types, self.chosen)
+            schema, timing = replace(schema, skipped=unusable), replace(timing, inputs=regressors)
+        else:
+            schema, rows = choose_columns(values, self.offered, self.types, self.chosen, needs)
+        if needs.target:
+            names = [roles["target"], *([roles["noise_std"]] if needs.known_noise and "noise_std" in roles else [])]
+            schema, rows = with_target(schema, rows, values, replace(values, frame=values.frame[names]), needs)
+        in_use = [*schema.value_names, *(roles.get(role) for role in ("time", "group") if needs.time)]
+        skipped = {name: why for name, why in self.aside.items() if name not in in_use} | schema.skipped
+        keys = tuple(roles[role] for role in ("id", "group", "time") if role in roles)
+        reading = {"missing": options.missing, "conventions": conventions_of(values, options)}
+        return replace(schema, timing=timing, skipped=skipped, keys=keys, reading=reading), rows

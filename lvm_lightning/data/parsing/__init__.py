@@ -1,0 +1,1 @@
+"""The second stage parses cells of text as numbers, dates or categories."""

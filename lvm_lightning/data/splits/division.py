@@ -1,0 +1,90 @@
+"""Rows are assigned to the parts at random, and the steps of a series by their time."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from lvm_lightning.data.schema import Needs, Timing
+from lvm_lightning.data.series.timeline import Timeline
+from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.errors import InputError
+
+_RUN = 2**20  # rows
+
+
+class Holdout(NamedTuple):
+    """The shares of the rows that are held out, and the seed that picks them. None leaves a share to the model."""
+
+    val_fraction: float | None = None
+    test_fraction: float | None = None
+    seed: int = 0
+
+
+class Division:
+    """Which part each of n rows belongs to. Test rows are drawn first, so that they are the same whatever is held
+    out for validation."""
+
+    def __init__(self, n: int, needs: Needs, holdout: Holdout) -> None:
+        val_fraction, test_fraction, seed = holdout
+        fraction = needs.val_fraction if val_fraction is None else val_fraction
+        n_test, n_val = (max(1, round(n * share)) if share else 0 for share in (test_fraction, fraction))
+        self.notes = []
+        if val_fraction is None and n_val:
+            n_val = min(n_val, 5000) if n - n_test > n_val else 0
+            if n_val:
+                self.notes.append(f"{n_val:,} rows are held out to decide when to stop; val_fraction=0 fits them too.")
+        if n - n_test - n_val < 1:
+            raise InputError(f"None of the {n:,} rows is left to train on; lower val_fraction or test_fraction.")
+        self.n, self.seed, self.sizes = n, seed, {"train": n - n_test - n_val, "val": n_val, "test": n_test}
+
+    def holds(self, part: str, start: int, stop: int) -> np.ndarray:
+        """Whether each of these rows is in the part."""
+        if self.sizes["train"] == self.n:
+            return np.full(stop - start, part == "train")
+        runs = range(start - start % _RUN, stop, _RUN)
+        held_out = self.n, self.sizes["val"], self.sizes["test"], self.seed
+        codes = [_codes(first, *held_out)[max(0, start - first) : stop - first] for first in runs]
+        return np.concatenate(codes) == list(self.sizes).index(part)
+
+    def parts_of(self, whole: Part) -> dict[str, Part]:
+        """Divide rows that are in memory. Each part keeps their order."""
+        names = [name for name, size in self.sizes.items() if size]
+        return {name: whole.take(np.flatnonzero(self.holds(name, 0, self.n))) for name in names}
+
+
+@lru_cache(maxsize=64)
+def _codes(first: int, n: int, n_val: int, n_test: int, seed: int) -> np.ndarray:
+    """Each run of rows gives its share, so that a stream is divided without a permutation of all its rows."""
+    last = min(n, first + _RUN)
+    val, test = (count * last // n - count * first // n for count in (n_val, n_test))
+    order = np.random.default_rng([seed, first] if first else seed).permutation(last - first)
+    codes = np.zeros(last - first, dtype=np.int8)
+    codes[order[:test]], codes[order[test : test + val]] = 2, 1
+    return codes
+
+
+def split_series(line: Timeline, whole: Part, holdout: Holdout) -> tuple[Timing, dict[str, Part], list[str]]:
+    """Held-out parts are the end of each series, and come with the steps before them."""
+    (val_fraction, test_fraction, _), notes = holdout, []
+    if absent := int(line.lengths.sum()) - len(whole):
+        notes.append(f"Absent times count as missing steps: {absent:,}.")
+    is_empty = whole.rows.isnan().all(1).numpy()
+    if is_empty.any():
+        notes.append(f"Rows without any value count as missing steps: {is_empty.sum():,}.")
+    if line.timing.time or line.timing.group:
+        notes.append(f"{len(line.lengths):,} series, with a step of {line.timing.clock.step_in_words()}.")
+    held = [np.round(line.lengths * (share or 0)).astype(np.int64) for share in (val_fraction, test_fraction)]
+    stops = {"train": line.lengths - held[0] - held[1], "val": line.lengths - held[1], "test": line.lengths}
+    stops = {name: stop.clip(1) for name, stop in stops.items()}
+    parts, start = {}, np.zeros_like(line.lengths)
+    for name, stop in stops.items():
+        inside = (line.step >= start[line.series]) & (line.step < stop[line.series])
+        rows = np.flatnonzero(inside & ~is_empty)
+        if len(rows):
+            parts[name] = replace(whole.take(rows), sequences=line.cut(stop).sequences(whole.rows, rows))
+        elif name == "train" or (stop > start).any() or {"val": val_fraction, "test": test_fraction}[name]:
+            raise InputError(f"The {name} part of the series has no value; change val_fraction or test_fraction.")
+        start = stop
+    return line.cut(stops["train"]).timing, parts, notes
