@@ -19,8 +19,8 @@ import lvm_lightning as lvm
 from lvm_lightning.cli.hydra_app import CONFIGS
 from lvm_lightning.estimators.lookup import estimator_for
 from lvm_lightning.training import tasks
-from lvm_lightning.training.em import EMModule
 from lvm_lightning.training.fit import fit
+from lvm_lightning.training.iterated import EMModule
 from lvm_lightning.training.save_last import SaveLast
 from lvm_lightning.training.whole import WholeDataModule
 

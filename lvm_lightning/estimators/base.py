@@ -16,6 +16,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from lvm_lightning._docstrings import complete_parameters
 from lvm_lightning._options import Fraction, checked
 from lvm_lightning.data.columns.encoding import encode, matched
 from lvm_lightning.data.files.header import column_names
@@ -51,6 +52,7 @@ class Estimator(BaseEstimator):
         super().__init_subclass__(**kwargs)
         for module in vars(cls).get("_modules", ()):
             ESTIMATORS.setdefault(module, cls)
+        complete_parameters(cls, getattr(cls, "_modules", ()), _MODULE_NAMES)
 
     def _store(self, parameters: dict[str, Any]) -> None:
         """Keep `__init__`'s arguments untouched, as scikit-learn asks."""

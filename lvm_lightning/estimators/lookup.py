@@ -9,7 +9,7 @@ from lvm_lightning.estimators.base import ESTIMATORS, Estimator
 from lvm_lightning.estimators.supervised import Classifies, Regresses
 from lvm_lightning.estimators.verbs import Embeds, Generates, Imputes
 from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.em import EMModule
+from lvm_lightning.training.iterated import EMModule
 from lvm_lightning.training.stored import MODULES
 
 _FIT_OPTIONS = {"batch_size": None, "max_epochs": None, "accelerator": "cpu", "random_state": None, "verbose": False}

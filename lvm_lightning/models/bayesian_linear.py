@@ -15,7 +15,7 @@ from lvm_lightning.functional.moments import Moments
 from lvm_lightning.functional.ridge import FLOOR, Ridge
 from lvm_lightning.models.supervised import Regressor
 from lvm_lightning.nn.features import MOST_FEATURES, FeatureKind, Features
-from lvm_lightning.training.em import EMModule
+from lvm_lightning.training.iterated import EMModule
 
 
 class BayesianLinearModule(Regressor, EMModule):

@@ -1,7 +1,7 @@
 """Factor analysis through time."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -38,6 +38,7 @@ class StateSpaceModule(StateSpaceEM):
     docs/kalman.md has the options.
     """
 
+    exhibits: ClassVar[tuple[str, ...]] = ("kalman",)
     name = "kalman"
     title = "State-space model"
     _latent_title = "states"

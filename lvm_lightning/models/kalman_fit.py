@@ -22,7 +22,7 @@ from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.nn.series_coding import SeriesCoding
 from lvm_lightning.nn.state_space import StateSpace
 from lvm_lightning.training import processes
-from lvm_lightning.training.em import EMModule
+from lvm_lightning.training.iterated import EMModule
 
 _ROUND = 100  # iterations in an epoch
 _CRAWL = 0.8  # an EM step that gains this share of the last one's gain

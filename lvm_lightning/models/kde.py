@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import ClassVar, Literal
 
 import scipy.optimize
 import torch
@@ -27,6 +27,7 @@ class KDEModule(WholeDataModule):
     Where a training row has a gap, its Gaussian is as wide there as the whole column.
     """
 
+    exhibits: ClassVar[tuple[str, ...]] = ("density",)
     name = "kde"
     title = "Kernel density estimate"
     needs = Needs(labels=False)

@@ -1,5 +1,7 @@
 """What the linear family shares: x | z ~ N(W z + mu, D), z ~ N(0, I)."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -13,12 +15,13 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.em import EMModule
+from lvm_lightning.training.iterated import EMModule
 
 
 class LinearModel(LatentModule):
     """The parameters, and the choice of their size and units."""
 
+    exhibits: ClassVar[tuple[str, ...]] = ("linear",)
     gaussian: LinearGaussian
     _latent_title = "components"
     _isotropic = True  # D = sigma^2 I

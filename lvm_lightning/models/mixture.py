@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.nn.standardizer import Standardizer
-from lvm_lightning.training.em import EMModule
+from lvm_lightning.training.iterated import EMModule
 
 Covariance = Literal["full", "diagonal"]
 
@@ -49,6 +49,7 @@ class MixtureModule(EMModule):
     Unless that holds all rows, the search then goes on with a pass for each of its steps.
     """
 
+    exhibits: ClassVar[tuple[str, ...]] = ("mixture",)
     _bound = "elbo"
     _scored_training_rows = 200_000
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -50,6 +50,7 @@ class Supervised(LatentModule):
 class Regressor(Supervised):
     """A subclass gives `predict` and `_leave_one_out`."""
 
+    exhibits: ClassVar[tuple[str, ...]] = ("regression",)
     needs = Needs(categories=True, keeps_constant_columns=True, target="real")
 
     def predict(self, x: Tensor, noise: bool = True) -> tuple[Tensor, Tensor]:
@@ -86,6 +87,7 @@ def _regression_scores(y: Tensor, mean: Tensor, std: Tensor) -> dict[str, Tensor
 class Classifier(Supervised):
     """A subclass gives `predict_log_proba`. A class is its position among the target's categories."""
 
+    exhibits: ClassVar[tuple[str, ...]] = ("classification",)
     needs = Needs(categories=True, keeps_constant_columns=True, target="categorical")
 
     def predict_log_proba(self, x: Tensor) -> Tensor:

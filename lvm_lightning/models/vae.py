@@ -1,6 +1,6 @@
 """The variational autoencoder."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -27,6 +27,7 @@ class VAEModule(AutoencoderModule):
     docs/vae.md describes the options, and what a user's own `encoder` and `decoder` must return.
     """
 
+    exhibits: ClassVar[tuple[str, ...]] = ("vae",)
     name = "vae"
     title = "Variational autoencoder"
     needs = Needs(val_fraction=0.1, categories=True)

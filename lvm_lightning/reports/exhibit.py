@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +16,8 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from PIL import Image
+
+from lvm_lightning._registry import Registry
 
 COLOURS = ["#2a6fb0", "#e08214", "#1b9e77", "#c23b4b", "#8a62b8", "#8c613c", "#d873b8", "#6b7280", "#a6a61c", "#22b0c4"]
 _OTHER_SCRIPTS = (
@@ -36,6 +38,10 @@ class Exhibit:
     picture: Figure | Image.Image | None = None
     table: pd.DataFrame | None = None
     table_on_page: bool = True
+
+
+# A function of a fitted module and its data. A model names those that suit it in its `exhibits`.
+EXHIBITS: Registry[Callable[..., Iterable[Exhibit | None]]] = Registry("exhibit")
 
 
 @cache

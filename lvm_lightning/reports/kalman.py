@@ -12,7 +12,7 @@ from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior
 from lvm_lightning.models import StateSpaceModule
 from lvm_lightning.nn.series_coding import Predictive
-from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
+from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.linear import hinton
 from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
@@ -23,6 +23,7 @@ _LISTED_STEPS = 100_000
 _LAGS = 30
 
 
+@EXHIBITS.named("kalman")
 def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
     assert splits.train.sequences and module.schema.timing
     (posterior, steps, _), timing = module._posterior(splits.train.sequences), module.schema.timing

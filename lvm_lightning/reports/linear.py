@@ -16,7 +16,7 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianPCAModule, PCAModule
 from lvm_lightning.models.factor_analysis import FactorModel
 from lvm_lightning.reports.common import scatter
-from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
+from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training.tasks import latent_names
 
@@ -31,6 +31,7 @@ _ROTATIONS = {
 _INDICES = {"chi_square": "chi-square", "dof": "df", "p_value": "p", "rmsea": "RMSEA", "tli": "TLI", "bic": "BIC"}
 
 
+@EXHIBITS.named("linear")
 def linear_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
     if isinstance(module, FactorModel):
         yield from _factor_exhibits(module, splits)

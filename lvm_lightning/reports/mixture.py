@@ -14,12 +14,13 @@ from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models.mixture import DPMixtureModule, MixtureModule
 from lvm_lightning.reports.common import can_list, listing
-from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
+from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.training import tasks
 
 _PROFILED_COLUMNS = 40
 
 
+@EXHIBITS.named("density")
 def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
     if module.schema.width != 1:
         return
@@ -36,6 +37,7 @@ def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
     yield Exhibit("density", "Density", "The model's density over the training rows.", figure)
 
 
+@EXHIBITS.named("mixture")
 def mixture_exhibits(module: MixtureModule, splits: Splits) -> Iterator[Exhibit]:
     weights, means, covariances = (part.cpu().numpy() for part in module.clusters())
     yield from density_exhibits(module, splits)

@@ -16,7 +16,7 @@ from lvm_lightning.models import BayesianLinearModule, KNNModule
 from lvm_lightning.models.gp import KernelModel
 from lvm_lightning.models.supervised import Classifier, Regressor
 from lvm_lightning.reports.common import LISTED_ROWS, can_list, listing
-from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
+from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
 
@@ -25,6 +25,7 @@ _BARS = 25
 _SHUFFLED_INPUTS = 100
 
 
+@EXHIBITS.named("regression")
 def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
     inputs = module.schema.inputs.columns
     if len(inputs) == 1 and not inputs[0].categories:
@@ -36,6 +37,7 @@ def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
     yield from _shared(module, splits)
 
 
+@EXHIBITS.named("classification")
 def classification_exhibits(module: Classifier, splits: Splits) -> Iterator[Exhibit]:
     rows, classes = thin(splits.shown.rows, module._scored_training_rows), module.schema.columns[-1].categories
     chances, truth = tasks.probabilities(module, rows[:, :-1]), rows[:, -1].long().numpy()

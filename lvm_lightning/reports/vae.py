@@ -8,10 +8,11 @@ from matplotlib.figure import Figure
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import VAEModule
-from lvm_lightning.reports.exhibit import Exhibit
+from lvm_lightning.reports.exhibit import EXHIBITS, Exhibit
 from lvm_lightning.training.tasks import latent_names
 
 
+@EXHIBITS.named("vae")
 def vae_exhibits(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
     kl = module.kl_by_dimension(thin(splits.train.rows, module._scored_training_rows)).cpu().numpy()
     table = pd.DataFrame({"dimension": latent_names(len(kl)), "kl": kl})

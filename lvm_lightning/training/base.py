@@ -27,6 +27,7 @@ class LatentModule(StoredModule):
 
     title: ClassVar[str]
     needs = Needs()
+    exhibits: ClassVar[tuple[str, ...]] = ()  # its own figures in a report, by their names in reports.exhibit.EXHIBITS
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "exact"
     _latent_title: ClassVar[str] = "latent dimensions"
     _default_max_epochs: ClassVar[int] = 1000

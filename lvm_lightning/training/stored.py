@@ -8,13 +8,15 @@ import lightning
 import torch
 from torch import Tensor
 
+from lvm_lightning._docstrings import complete_parameters
+from lvm_lightning._registry import Registry
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints
 from lvm_lightning.training.global_state import seeded
 from lvm_lightning.training.internals import trainer_of
 
-MODULES: dict[str, type[Any]] = {}
+MODULES: Registry[type[Any]] = Registry("model")
 
 _UNFITTED = "It takes its shape from the data, so fit it first, or use load_from_checkpoint."
 
@@ -31,7 +33,8 @@ class StoredModule(lightning.LightningModule):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "name" in vars(cls):
-            MODULES[cls.name] = cls
+            complete_parameters(cls)
+            MODULES.add(cls.name, cls)
 
     def __init__(self) -> None:
         super().__init__()

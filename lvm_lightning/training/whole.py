@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.statistics import Statistics
-from lvm_lightning.training.em import EMModule
+from lvm_lightning.training.iterated import EMModule
 
 
 @dataclass
