@@ -1,0 +1,1 @@
+"""The notes that tell a user what is doubtful about a fitted model."""
