@@ -20,7 +20,14 @@ _RULES = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, al
 
 
 class OptionError(InputError):
-    """An option has a value that its annotation forbids. The message starts with the option's name."""
+    """An option has a value that its annotation forbids."""
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(option, problem)  # pickle rebuilds an error from these
+        self.option, self.problem = option, problem
+
+    def __str__(self) -> str:
+        return f"{self.option} {self.problem}"
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
@@ -36,10 +43,10 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
             if isinstance(name, int):  # given by position
                 name = [*inspect.signature(function).parameters, "An extra argument"][: name + 1][-1]
             if problem["type"] == "unexpected_keyword_argument":
-                raise OptionError(f"{name} is not an option; remove it.") from None
+                raise OptionError(name, "is not an option; remove it.") from None
             if problem["type"].startswith("missing"):
-                raise OptionError(f"{name} must be given.") from None
+                raise OptionError(name, "must be given.") from None
             advice = problem["msg"].replace("Input should", "it should")
-            raise OptionError(f"{name} cannot be {problem['input']!r}: {advice}.") from None
+            raise OptionError(name, f"cannot be {problem['input']!r}: {advice}.") from None
 
     return call

@@ -2,10 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.reports import summary
+from lvm_lightning.training import abilities as can
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 
@@ -26,7 +27,7 @@ def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path,
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
     lines += summary.found_by(module, metrics)
     if module.schema.timing is not None:
-        effects = tasks.coefficients(module).head(_LISTED_EFFECTS).itertuples(index=False)
+        effects = tasks.coefficients(cast(can.HasRegressors, module)).head(_LISTED_EFFECTS).itertuples(index=False)
         lines += [f"effect of {name} on {column}: {mean:.4g} +- {std:.3g}" for column, name, mean, std in effects]
     shown = relative(folder)
     places = [f"report: {shown / 'report.html'}"] * has_report

@@ -94,4 +94,4 @@ def build(group: str, options: dict[str, Any], *args: Any) -> Any:
     try:
         return hydra.utils.get_object(options.pop("_target_"))(*args, **options)
     except OptionError as error:
-        raise InputError(f"{group}.{error}") from None
+        raise InputError(f"{group}.{error.option} {error.problem}") from None

@@ -6,7 +6,7 @@ from datetime import timedelta
 from functools import reduce
 from operator import add
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,7 @@ from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.streams import Streaming, file_to_stream
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.images import picture_grid
+from lvm_lightning.training import abilities as can
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.fit import available
@@ -80,9 +81,9 @@ def predict(
     delimiter = decimal = None
     results: Iterable[Any]
     if input is None and task == "sample":
-        results = [tasks.sample(module, n, seed)]
+        results = [tasks.sample(cast(can.Samples, module), n, seed)]
     elif input is None:
-        results = [tasks.forecast_table(module, steps, uncertainty=uncertainty)]
+        results = [tasks.forecast_table(cast(can.Forecasts, module), steps, uncertainty=uncertainty)]
     else:
         blocks = _reader(module, task, Path(input).expanduser(), **data)
         first = next(blocks()).values

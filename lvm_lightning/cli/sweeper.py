@@ -30,7 +30,7 @@ def tune(sweeper: Any, arguments: list[str]) -> None:
         try:
             tuning = _Tuning(sweeper, arguments, **sweeper.options)
         except OptionError as error:
-            raise InputError(f"hydra.sweeper.{error}") from None
+            raise InputError(f"hydra.sweeper.{error.option} {error.problem}") from None
         tuning.search()
         print(tuning.result())
 

@@ -1,4 +1,4 @@
-"""What every estimator shares: taking data, fitting its module, saving and loading."""
+"""The base of the estimators takes data, fits a module, and saves it."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from lvm_lightning._docstrings import complete_parameters
-from lvm_lightning._options import Fraction, checked
+from lvm_lightning._options import Fraction, OptionError, checked
 from lvm_lightning.data.columns.encoding import encode, matched
 from lvm_lightning.data.files.header import column_names
 from lvm_lightning.data.files.table import ColumnType, Table
@@ -38,7 +38,25 @@ ESTIMATORS: dict[type[LatentModule], type["Estimator"]] = {}
 
 
 class Estimator(BaseEstimator):
-    """A subclass names its modules and lists its parameters; those that a module takes are passed on to it."""
+    """A subclass names its modules and lists its parameters; those that a module takes are passed on to it.
+
+    Parameters
+    ----------
+    val_fraction : float or None
+        The share of the rows that is held out to validate the fit. None lets the model decide.
+    column_types : dict or None
+        The types of named columns, where their values would suggest another; docs/tables.md lists the types.
+    batch_size : int or None
+        The number of rows in a batch. None chooses it from the size of the data.
+    max_epochs : int or None
+        The largest number of passes over the rows. None takes the model's own limit.
+    accelerator : str
+        Where the fit runs: "cpu", "cuda" or "auto".
+    random_state : int, numpy generator or None
+        The seed of the fit and of `sample`. None gives other results each time.
+    verbose : bool
+        Whether the fit shows its progress.
+    """
 
     _modules: ClassVar[tuple[type[LatentModule], ...]]
     _data_options: ClassVar[tuple[str, ...]] = ("val_fraction", "column_types")
@@ -63,11 +81,11 @@ class Estimator(BaseEstimator):
         return self._modules[0]
 
     def _parameters_for(self, module: LatentModule) -> dict[str, Any]:
-        """The parameters that make `_module_class` choose this module's."""
+        """Return the parameters that make `_module_class` choose this module's class."""
         return {}
 
     def _unused_parameter_notes(self) -> list[str]:
-        """For parameters that were set, and that only another of its modules takes."""
+        """Return notes on parameters that were set, and that only another of its modules takes."""
         return []
 
     def __sklearn_tags__(self) -> Any:
@@ -96,6 +114,9 @@ class Estimator(BaseEstimator):
                 enable_progress_bar=bool(self.verbose),
                 **_present(given, "batch_size", "max_epochs"),
             )
+        except OptionError as error:
+            ours = {theirs: ours for ours, theirs in _MODULE_NAMES.items()}.get(error.option, error.option)
+            raise InputError(f"{ours} {error.problem}") from None
         except InputError as error:
             raise InputError(_in_our_words(str(error))) from None
         except SystemExit as error:  # Lightning turns Ctrl-C into an exit, which would end a notebook's kernel
@@ -143,7 +164,7 @@ class Estimator(BaseEstimator):
 
     @classmethod
     def _around(cls, module: LatentModule, options: dict[str, Any]) -> Self:
-        """The estimator whose fit would have given this module."""
+        """Return the estimator whose fit would have given this module."""
         estimator = cls()
         stored = {**module.hparams, **module._fitted_with, **estimator._parameters_for(module), **options}
         stored |= {ours: stored[theirs] for ours, theirs in _MODULE_NAMES.items() if theirs in stored}
@@ -164,7 +185,7 @@ class Estimator(BaseEstimator):
         return as_data(X)
 
     def _read(self, X: Any) -> tuple[Table | None, Tensor]:
-        """New data, as a table where it is one, and as the module's rows."""
+        """Return new data as a table, unless it holds images, and as the module's rows."""
         check_is_fitted(self)
         schema, data = self.module_.schema.inputs, self._as_data(X)
         if not isinstance(data, Table):
@@ -180,7 +201,7 @@ class Estimator(BaseEstimator):
         return data, encode(data, schema.columns, matched(data, schema))
 
     def _as_given(self, rows: pd.DataFrame | np.ndarray) -> Any:
-        """A DataFrame if the model was fitted on named columns, else an array of the fitted width."""
+        """Return a DataFrame if the model was fitted on named columns, else an array of the fitted width."""
         schema = self.module_.schema
         if isinstance(rows, np.ndarray) or schema.named:
             return rows
@@ -193,7 +214,7 @@ class Estimator(BaseEstimator):
 
 
 def as_data(X: Any) -> Table | Tensor:
-    """A table, or images."""
+    """Turn an array, tensor or data frame into a table, or into a tensor of images."""
     if isinstance(X, Tensor):
         X = X.detach().cpu()
         X = (X.float() if X.dtype == torch.bfloat16 else X).numpy()
@@ -227,9 +248,8 @@ def seed_of(random_state: Any) -> int | None:
 
 
 def _in_our_words(message: str) -> str:
-    for ours, theirs in _MODULE_NAMES.items():
-        message = re.sub(rf"^{theirs}(?= cannot)" if theirs == "seed" else rf"\b{theirs}\b", ours, message)
-    return message
+    """Use scikit-learn's name for the number of latent dimensions. A user's quoted column of that name stays."""
+    return re.sub(r"(?<!')\blatent_dim\b", "n_components", message)
 
 
 def _present(given: dict[str, Any], *names: str) -> dict[str, Any]:

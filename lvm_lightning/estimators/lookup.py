@@ -9,14 +9,14 @@ from lvm_lightning.estimators.base import ESTIMATORS, Estimator
 from lvm_lightning.estimators.supervised import Classifies, Regresses
 from lvm_lightning.estimators.verbs import Embeds, Generates, Imputes
 from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.iterated import EMModule
+from lvm_lightning.training.passes import PassModule
 from lvm_lightning.training.stored import MODULES
 
 _FIT_OPTIONS = {"batch_size": None, "max_epochs": None, "accelerator": "cpu", "random_state": None, "verbose": False}
 
 
 def load(path: str | Path, **options: Any) -> Any:
-    """The fitted estimator in a file from `save` or from a training run.
+    """Return the fitted estimator in a file from `save` or from a training run.
 
     `options` carry a user's own `encoder` and `decoder`, or replace a stored option such as `eval_samples`.
     """
@@ -25,7 +25,7 @@ def load(path: str | Path, **options: Any) -> Any:
 
 
 def estimator_for(name: str) -> type[Estimator]:
-    """By its `model=` name."""
+    """Return the estimator of the model with this `model=` name."""
     return ESTIMATORS.get(MODULES[name]) or _derived(MODULES[name])
 
 
@@ -43,8 +43,8 @@ def _derived(module: type[LatentModule]) -> type[Estimator]:
         "__reduce__": lambda self: (_unfitted, (module.name,), self.__getstate__()),  # pickle cannot import the class
         "_modules": (module,),
     }
-    if issubclass(module, EMModule):
-        members["n_iter_"] = property(lambda self: max(1, len(self.module_.history.get(f"train/{module._bound}", ()))))
+    if issubclass(module, PassModule):
+        members["n_iter_"] = property(lambda self: max(1, len(self.module_._curve())))
     return type(module.__name__.removesuffix("Module"), _verbs(module), members)
 
 

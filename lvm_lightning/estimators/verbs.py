@@ -18,14 +18,14 @@ from lvm_lightning.training.base import LatentModule
 
 
 class Embeds(TransformerMixin, Estimator):
-    """For a model with a latent vector."""
+    """The methods of a model with a latent vector."""
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.n_components_: int = self.module_.latent_dim
 
     def transform(self, X: Any, return_std: bool = False) -> Any:
-        """Each row's posterior mean in the latent space, and on request its standard deviation."""
+        """Return each row's posterior mean in the latent space, and on request its standard deviation."""
         rows = self._read(X)[1]
         mean, std = tasks.embed(self.module_, rows)
         if return_std and std is None:
@@ -35,7 +35,7 @@ class Embeds(TransformerMixin, Estimator):
         )
 
     def inverse_transform(self, Z: Any) -> Any:
-        """The expected row at each latent point; for a category, the likeliest one."""
+        """Return the expected row at each latent point. A categorical column gets its likeliest category."""
         check_is_fitted(self)
         z = check_array(Z, dtype=np.float64, order="C", ensure_min_features=0)
         if z.shape[1] != self.n_components_:
@@ -49,12 +49,12 @@ class Embeds(TransformerMixin, Estimator):
 
 
 class Imputes(Estimator):
-    """For a model that can fill gaps."""
+    """The methods of a model that can fill gaps."""
 
     def impute(self, X: Any, return_std: bool = False) -> Any:
-        """X with its gaps filled, as a DataFrame if it was one.
+        """Return X with its gaps filled, as a DataFrame if it was one.
 
-        With `return_std`, also each cell's standard deviation, or for a category its probability. These are 0
+        With `return_std`, also return each cell's standard deviation, or for a category its probability. These are 0
         and 1 for an observed cell, and NaN in a column that is not modelled.
         """
         return self._imputed(X, *self._read(X), return_std)
@@ -75,20 +75,20 @@ class Imputes(Estimator):
 
 
 class Generates(Imputes):
-    """For a model with a likelihood."""
+    """The methods of a model with a likelihood."""
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """The log-likelihood of each row's observed cells, in nats and in the data's own units."""
+        """Return the log-likelihood of each row's observed cells, in nats and in the data's own units."""
         rows = self._read(X)[1]
         return tasks.score(self.module_, rows)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The mean of `score_samples`. Higher is better."""
+        """Return the mean of `score_samples`. Higher is better."""
         return float(self.score_samples(X).mean())
 
     @checked
     def sample(self, n: PositiveInt = 1, random_state: Any = None) -> Any:
-        """New rows. Without a `random_state` the estimator's own is used."""
+        """Draw n new rows. Without a `random_state` the estimator's own is used."""
         check_is_fitted(self)
         seed = seed_of(self.random_state if random_state is None else random_state)
         return self._as_given(tasks.sample(self.module_, n, seed))

@@ -38,7 +38,7 @@ def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
 
 
 @EXHIBITS.named("mixture")
-def mixture_exhibits(module: MixtureModule, splits: Splits) -> Iterator[Exhibit]:
+def mixture_exhibits(module: MixtureModule, splits: Splits) -> Iterator[Exhibit | None]:
     weights, means, covariances = (part.cpu().numpy() for part in module.clusters())
     yield from density_exhibits(module, splits)
     if module.schema.width > 1:

@@ -1,4 +1,4 @@
-"""What all models share: sizing from the data, and scoring."""
+"""The base of all models sizes them from the data, and scores them."""
 
 import inspect
 import warnings
@@ -49,7 +49,7 @@ class LatentModule(StoredModule):
         """Choose starting values from a sample of the training rows."""
 
     def _sample_size(self, width: int) -> int:
-        """The least number of rows in that sample."""
+        """Return the least number of rows that `_initialize` needs."""
         return SAMPLE_ROWS
 
     def _finish(self) -> None:
@@ -59,10 +59,10 @@ class LatentModule(StoredModule):
         """After a fit, add to `notes` whatever the training rows show to be amiss."""
 
     def _review_held_out(self, parts: dict[str, Part]) -> None:
-        """The same for the validation and test parts."""
+        """After a fit, add to `notes` whatever the validation and test rows show to be amiss."""
 
     def _idle_options(self) -> dict[str, str]:
-        """The options that have no effect beside the others, each with the setting in which it has one."""
+        """Return the options that have no effect beside the others, each with the setting in which it has one."""
         return {}
 
     def _unused_option_notes(self) -> list[str]:
@@ -80,14 +80,14 @@ class LatentModule(StoredModule):
         raise NotImplementedError
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
-        """Values for each row, whose means `_summary` turns into the figures of a part of the data."""
+        """Return values for each row. `_summary` turns their means into the scores of a part of the data."""
         return {"log_likelihood": self.log_likelihood(x)}  # type: ignore[operator]
 
     def _summary(self, means: dict[str, float]) -> dict[str, float]:
         return means
 
     def _measure(self) -> str:
-        """What the likelihood is of. Only scores of one measure can be compared."""
+        """Say what the likelihood is a density or probability of. Only scores of one measure can be compared."""
         scored = self.schema.columns[-1:] if self.schema.target else self.schema.columns
         discrete = sorted(column.name for column in scored if column.kind not in ("real", "date"))
         mixed = f"density, and probability for {', '.join(discrete)}"
@@ -95,7 +95,7 @@ class LatentModule(StoredModule):
         return f"{measure} of {self.schema.target}" if self.schema.target else measure
 
     def _figures(self, x: Tensor) -> dict[str, float]:
-        """Figures of the model itself, given training rows."""
+        """Return figures that describe the model itself, given training rows."""
         return dict(self.fit_statistics)
 
     # Lightning's hooks
@@ -134,7 +134,7 @@ class LatentModule(StoredModule):
         self._hands_back = stage == "fit" and internals.is_spawned(self.trainer)
 
     def _detach(self) -> None:
-        """From its Trainer, which would keep the data alive, and end up in a pickle."""
+        """Let go of the Trainer, which would keep the data alive and end up in a pickle."""
         self.trainer = None  # type: ignore[assignment]
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Tensor:
@@ -186,7 +186,7 @@ class LatentModule(StoredModule):
         return Schema.of_tensor(sample)
 
     def _look_at(self, loader: Any) -> tuple[Schema, Tensor]:
-        """The training data's schema, and a sample of its rows."""
+        """Return the training data's schema, and a sample of its rows."""
         if isinstance(loader, Batches):
             return loader.schema, loader.part.sample(self._sample_size(loader.schema.width))
         sample: list[Tensor] = []

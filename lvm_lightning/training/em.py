@@ -24,6 +24,13 @@ class EMModule(PassModule):
 
     The fit has converged when the last four iterations together raised the bound per row by less than `tol`. It
     ends then, or after `max_iter` iterations.
+
+    Parameters
+    ----------
+    max_iter : int
+        The largest number of iterations.
+    tol : float
+        The fit has converged when four iterations together gain less than this, in nats per row.
     """
 
     def __init__(self, max_iter: int, tol: float) -> None:

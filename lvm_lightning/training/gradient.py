@@ -27,6 +27,16 @@ class GradientModule(LatentModule):
 
     The learning rate halves after each third of `patience` epochs without progress. After all of them the fit
     has converged, and it ends with its best weights.
+
+    Parameters
+    ----------
+    lr : float
+        Adam's learning rate. It halves after each third of `patience` without progress.
+    patience : int, "auto" or None
+        The number of epochs without progress after which the fit ends with its best weights. "auto" chooses it from
+        the data, and None never stops early.
+    cuda_graph : bool
+        Whether a step on CUDA is replayed as one graph. A network that cannot be captured runs eagerly, with a note.
     """
 
     _shuffles = True
@@ -43,11 +53,11 @@ class GradientModule(LatentModule):
         self._resumed: dict[str, Any] | None = None
 
     def _objective(self, x: Tensor) -> dict[str, Tensor]:
-        """Means over the batch: "objective", to be maximized, and anything else to log."""
+        """Return means over the batch: "objective", to be maximized, and anything else to log."""
         raise NotImplementedError
 
     def _epoch_scores(self) -> dict[str, float]:
-        """Exact "train/..." figures at an epoch's end, to replace the means over its batches."""
+        """Return exact "train/..." figures at an epoch's end, to replace the means over its batches."""
         return {}
 
     def _objective_is_final(self) -> bool:
@@ -58,7 +68,7 @@ class GradientModule(LatentModule):
         return min(128, max(16, n_rows // 10))
 
     def _auto_patience(self) -> int:
-        """About 500 steps: an epoch of a small table is too short to show progress through the noise."""
+        """Return a patience of about 500 steps. An epoch of a small table is too noisy to show progress."""
         return min(50, max(10, math.ceil(500 / self.trainer.num_training_batches)))
 
     def _patience(self) -> int | None:

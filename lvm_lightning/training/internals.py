@@ -3,7 +3,9 @@
 They were read in Lightning 2.6, which pyproject.toml therefore holds to.
 """
 
+import multiprocessing
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import lightning
@@ -11,10 +13,13 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch import Tensor, nn
+from torch.multiprocessing import ProcessRaisedException
+
+from lvm_lightning.errors import LVMError
 
 
 def trainer_of(module: lightning.LightningModule) -> lightning.Trainer | None:
-    """The public property raises where there is none."""
+    """Return the module's Trainer or None. The public property raises where there is none."""
     return module._trainer
 
 
@@ -24,12 +29,12 @@ def training_loader(trainer: lightning.Trainer) -> Any:
 
 
 def active_loader(trainer: lightning.Trainer, index: int) -> Any:
-    """The DataLoader that is being read, with the sampler that Lightning gave it."""
+    """Return the DataLoader that is being read, with the sampler that Lightning gave it."""
     return trainer._active_loop._combined_loader.flattened[index]  # type: ignore[union-attr]
 
 
 def is_last_batch(trainer: lightning.Trainer) -> bool:
-    """Of whichever loop is running. The public property knows only the training loop."""
+    """Say whether the running loop is at its last batch. The public property knows only the training loop."""
     loop: Any = trainer._active_loop
     return getattr(loop, "epoch_loop", loop).batch_progress.is_last_batch
 
@@ -39,7 +44,7 @@ def batches_this_epoch(trainer: lightning.Trainer) -> int:
 
 
 def checkpoint_of(trainer: lightning.Trainer) -> dict[str, Any]:
-    """What `save_checkpoint` would write."""
+    """Return what `save_checkpoint` would write."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
@@ -90,6 +95,24 @@ class _Launcher(_MultiProcessingLauncher):
         if name == "procs" and value:
             self.on_started()
 
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Raise a process's error here too, if it is one of ours. torch would pass on only its text."""
+        failures = multiprocessing.get_context("spawn").SimpleQueue()
+        try:
+            return super().launch(partial(_reporting, failures, function), *args, **kwargs)
+        except ProcessRaisedException:
+            if failures.empty():
+                raise
+            raise failures.get() from None
+
+
+def _reporting(failures: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except LVMError as error:
+        failures.put(error)
+        raise
+
 
 def when_spawned(trainer: lightning.Trainer, call: Callable[[], object]) -> None:
     """Have the launching process make this call as soon as all the others are started."""
@@ -108,7 +131,7 @@ def has_onednn_product() -> bool:
 
 
 def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a b' + bias."""
+    """Compute a bᵀ + bias with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
 
 

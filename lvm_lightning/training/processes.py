@@ -1,8 +1,7 @@
-"""A fit across processes: starting them, and seeing that every row counts once."""
+"""A fit across processes needs them started, and every row counted exactly once."""
 
 import multiprocessing
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from threadpoolctl import threadpool_limits
-from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+from torch.multiprocessing import ProcessExitedException
 from torch.utils.data import DistributedSampler
 
 from lvm_lightning import errors
@@ -29,7 +28,7 @@ _GRACE = 5  # seconds for a process to end, before it is killed
 
 
 def gathered(share: Any, trainer: lightning.Trainer) -> list[Any]:
-    """Each process's `share`, in order of rank and on this process's device."""
+    """Return each process's `share`, in order of rank and on this process's device."""
     if trainer.world_size == 1:
         return [share]
     shares: list[Any] = [None] * trainer.world_size
@@ -39,7 +38,7 @@ def gathered(share: Any, trainer: lightning.Trainer) -> list[Any]:
 
 
 def sampler_of(trainer: lightning.Trainer, index: int) -> DistributedSampler | None:
-    """What shares out the rows of the user's DataLoader that is being read, if anything does."""
+    """Return the sampler that divides the current DataLoader's rows among the processes, if there is one."""
     if trainer.world_size == 1:
         return None
     sampler = getattr(internals.active_loader(trainer, index), "sampler", None)
@@ -47,7 +46,7 @@ def sampler_of(trainer: lightning.Trainer, index: int) -> DistributedSampler | N
 
 
 def without_padding(batch: Any, trainer: lightning.Trainer, index: int) -> Any:
-    """A DistributedSampler evens out the processes' shares by ending some with a row that another has had."""
+    """Drop the repeated row with which a DistributedSampler makes the processes' shares equally long."""
     if (sampler := sampler_of(trainer, index)) is None:
         return batch
     loader, rows = internals.active_loader(trainer, index), len(sampler.dataset)  # type: ignore[arg-type]
@@ -74,7 +73,7 @@ class Spread(DDPStrategy):
         self.seed, self.one_node, self.spawns = seed, one_node, not launched
 
     def connect(self, model: lightning.LightningModule) -> None:
-        """The first step of a spawned process, which has none of its parent's settings."""
+        """Give a spawned process the settings of its parent. This is the first hook that runs in it."""
         if self.spawns:
             stop_on_signals()
             release_ctrl_c()
@@ -89,7 +88,7 @@ class Spread(DDPStrategy):
 
 @contextmanager
 def supervised(trainer: lightning.Trainer) -> Iterator[None]:
-    """A spawned process's error becomes this one's, and none of them outlives the fit."""
+    """Make sure that no spawned process outlives the fit, and explain one that was killed."""
     if not internals.is_spawned(trainer):
         yield
         return
@@ -101,11 +100,6 @@ def supervised(trainer: lightning.Trainer) -> Iterator[None]:
         hold_ctrl_c()  # the new processes inherit that, and so end without a traceback while they import
         internals.when_spawned(trainer, release_ctrl_c)
         yield
-    except ProcessRaisedException as error:
-        ours = re.findall(r"^lvm_lightning\.(?:errors|_options)\.(\w+): (.+)", str(error), re.MULTILINE)
-        if not ours:
-            raise
-        raise getattr(errors, ours[-1][0], errors.InputError)(ours[-1][1]) from None
     except ProcessExitedException as error:
         raise errors.LVMError(
             f"A process of the fit ended early ({error}); if memory ran out, use fewer devices or data.stream=true."

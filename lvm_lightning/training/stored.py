@@ -22,7 +22,7 @@ _UNFITTED = "It takes its shape from the data, so fit it first, or use load_from
 
 
 class StoredModule(lightning.LightningModule):
-    """It is built from a schema, which the training rows or a checkpoint give."""
+    """A module that is built from a schema, which the training rows or a checkpoint give."""
 
     name: ClassVar[str]  # its `model=` name, by which a checkpoint finds its class
     _free_on_resume: ClassVar[tuple[str, ...]] = ()  # options that a resumed run may change

@@ -1,6 +1,6 @@
-"""A fitted module's answers as named columns. The estimators, predict.py and the report all come through here."""
+"""The tasks turn a fitted module's tensors into named columns, for the estimators, predict.py and the report."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from lvm_lightning.data.series.regressors import future_inputs
 from lvm_lightning.data.series.timeline import Timeline, future
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.memory import require_memory
+from lvm_lightning.training import abilities as can
 from lvm_lightning.training.global_state import seeded
 
 _METHODS = {
@@ -27,7 +28,7 @@ _METHODS = {
 }
 
 
-def supported(module: Any) -> list[str]:
+def supported(module: can.Fitted) -> list[str]:
     tasks = [task for task, method in _METHODS.items() if hasattr(module, method)]
     tasks += ["predict"] if module.schema.target is not None else []
     senseless = {"impute": module.schema.is_image, "embed": not getattr(module, "latent_dim", 0)}
@@ -38,14 +39,14 @@ def latent_names(count: int) -> list[str]:
     return [f"z{j + 1}" for j in range(count)]
 
 
-def embed(module: Any, rows: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
-    """Posterior means, and standard deviations where the model has them."""
+def embed(module: can.Autoencodes, rows: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the posterior means, and the standard deviations where the model has them."""
     mean, std = module.embed(rows)
     return _finite(mean).numpy(), None if std is None else std.cpu().numpy()
 
 
-def score(module: Any, rows: Tensor) -> np.ndarray:
-    """NaN for a row without its target."""
+def score(module: can.Scores, rows: Tensor) -> np.ndarray:
+    """Return each row's log-likelihood, which is NaN for a row that lacks its target."""
     if module.schema.target is None:
         return as_array(module.log_likelihood(rows))
     scores, known = np.full(len(rows), np.nan), ~rows[:, -1].isnan()
@@ -54,36 +55,36 @@ def score(module: Any, rows: Tensor) -> np.ndarray:
     return scores
 
 
-def predict(module: Any, inputs: Tensor, noise: bool) -> tuple[np.ndarray, np.ndarray]:
+def predict(module: can.Regresses, inputs: Tensor, noise: bool) -> tuple[np.ndarray, np.ndarray]:
     mean, std = module.predict(inputs, noise)
     return as_array(mean), as_array(std)
 
 
-def probabilities(module: Any, inputs: Tensor) -> np.ndarray:
+def probabilities(module: can.Classifies, inputs: Tensor) -> np.ndarray:
     return as_array(module.predict_log_proba(inputs).exp())
 
 
-def predictions(module: Any, inputs: Tensor, uncertainty: bool = True) -> pd.DataFrame:
+def predictions(module: can.Regresses | can.Classifies, inputs: Tensor, uncertainty: bool = True) -> pd.DataFrame:
     target = module.schema.columns[-1]
     if target.categories:
-        chances = probabilities(module, inputs)
+        chances = probabilities(cast(can.Classifies, module), inputs)
         columns = {"predicted": pd.Series(target.categories).to_numpy()[chances.argmax(1)]}
         spreads = {f"probability_{label}": values for label, values in zip(target.categories, chances.T, strict=True)}
     else:
-        mean, function_std = predict(module, inputs, noise=False)
+        mean, function_std = predict(cast(can.Regresses, module), inputs, noise=False)
         std = np.sqrt(function_std**2 + module.fit_statistics["noise_variance"])
         columns, spreads = {"predicted": mean}, {"std": std, "function_std": function_std}
     return pd.DataFrame(columns | (spreads if uncertainty else {})).add_prefix(f"{target.name}_")
 
 
-def clusters(module: Any, rows: Tensor, uncertainty: bool = True) -> pd.DataFrame:
+def clusters(module: can.Clusters, rows: Tensor, uncertainty: bool = True) -> pd.DataFrame:
     chances = pd.DataFrame(as_array(module.cluster_probabilities(rows)))
     likeliest = chances.idxmax(axis=1).to_frame("cluster")
     return likeliest.join(chances.add_prefix("probability_")) if uncertainty else likeliest
 
 
 class Forecast(NamedTuple):
-    """Each has a row for every series and step."""
+    """A forecast, as tables that each have a row for every series and step."""
 
     keys: pd.DataFrame  # the group and the time
     mean: pd.DataFrame
@@ -93,16 +94,17 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    module: Any,
+    module: can.Forecasts,
     steps: int,
     rows: Tensor | None = None,
     line: Timeline | None = None,
     inputs: Table | None = None,
     level: float = 0.95,
 ) -> Forecast:
-    """Of the steps after the training series, or after these rows. `inputs` has their regressors."""
+    """Forecast the steps after the training series, or after `rows`. `inputs` holds their regressors."""
     schema, given = module.schema, None if line is None or rows is None else line.sequences(rows)
     timing = schema.timing if line is None else line.timing
+    assert timing is not None
     ahead, z = module._ahead(steps, given, future_inputs(inputs, timing, steps)), norm.ppf(0.5 + level / 2)
     mean, std, lower, upper = (
         _finite(part.flatten(0, 1)) for part in (ahead.mean(), ahead.std(), ahead.quantile(-z), ahead.quantile(z))
@@ -112,8 +114,15 @@ def forecast(
     return Forecast(future(timing, steps), means, spreads, decode(schema, lower), decode(schema, upper))
 
 
-def forecast_table(module: Any, steps: int, *data: Any, uncertainty: bool = True) -> pd.DataFrame:
-    ahead = forecast(module, steps, *data)
+def forecast_table(
+    module: can.Forecasts,
+    steps: int,
+    rows: Tensor | None = None,
+    line: Timeline | None = None,
+    inputs: Table | None = None,
+    uncertainty: bool = True,
+) -> pd.DataFrame:
+    ahead = forecast(module, steps, rows, line, inputs)
     table = beside(ahead.keys, ahead.mean)
     for name in [column.name for column in module.schema.columns if uncertainty and column.kind == "real"]:
         limits = {"std": ahead.std[name], "lower_95": ahead.lower[name], "upper_95": ahead.upper[name]}
@@ -121,22 +130,22 @@ def forecast_table(module: Any, steps: int, *data: Any, uncertainty: bool = True
     return table
 
 
-def coefficients(module: Any) -> pd.DataFrame:
-    """A line for each column of a series and each of its regressors."""
+def coefficients(module: can.HasRegressors) -> pd.DataFrame:
+    """Return a table with a line for each pair of a series' column and a regressor."""
     mean, std = (part.flatten().cpu().numpy() for part in module.coding.in_own_units())
     pairs = pd.MultiIndex.from_product([module.schema.value_names, module.coding.names()], names=["column", "input"])
     return pairs.to_frame(index=False).assign(coefficient=mean, standard_error=std)
 
 
-def reconstruct(module: Any, rows: Tensor) -> pd.DataFrame | np.ndarray:
+def reconstruct(module: can.Autoencodes, rows: Tensor) -> pd.DataFrame | np.ndarray:
     return _as_rows(module, module.reconstruct(rows))
 
 
-def from_latent(module: Any, z: np.ndarray) -> pd.DataFrame | np.ndarray:
+def from_latent(module: can.Autoencodes, z: np.ndarray) -> pd.DataFrame | np.ndarray:
     return _as_rows(module, module.decode(torch.tensor(z)))
 
 
-def sample(module: Any, n: int, seed: int | None) -> pd.DataFrame | np.ndarray:
+def sample(module: can.Samples, n: int, seed: int | None) -> pd.DataFrame | np.ndarray:
     size = getattr(module, "latent_dim", 0)
     cells = 4 * (module.schema.width + size) + (4 * size**2 if module.schema.timing else 0)  # a row's, with its copies
     require_memory(8 * n * cells, module.device, f"A sample of n={n:,} rows", "draw fewer at a time")
@@ -144,8 +153,8 @@ def sample(module: Any, n: int, seed: int | None) -> pd.DataFrame | np.ndarray:
         return _as_rows(module, module.sample(n))
 
 
-def impute(module: Any, table: Table, rows: Tensor) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Values and spreads of the modelled columns, under the table's own names and index.
+def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the values and spreads of the modelled columns, under the table's own names and index.
 
     A spread is a standard deviation (of a date, in days), or the probability of the chosen category.
     """
@@ -166,7 +175,7 @@ def impute(module: Any, table: Table, rows: Tensor) -> tuple[pd.DataFrame, pd.Da
 
 
 def fill_gaps(cells: pd.DataFrame, gaps: pd.DataFrame, values: pd.DataFrame) -> pd.DataFrame:
-    """`cells` with `values` where `gaps` is true. No other cell changes."""
+    """Return `cells` with `values` where `gaps` is true. No other cell changes."""
     filled = cells.copy()
     for name in values.columns[gaps[values.columns].any()]:
         column, gap = cells[name].copy(), gaps[name].to_numpy()
@@ -186,7 +195,7 @@ def fill_gaps(cells: pd.DataFrame, gaps: pd.DataFrame, values: pd.DataFrame) -> 
 
 
 def beside(left: pd.DataFrame, right: pd.DataFrame) -> pd.DataFrame:
-    """Side by side. A new column gives way, by a trailing underscore, to one of the user's of the same name."""
+    """Join two tables side by side. A new column whose name the user has taken gets a trailing underscore."""
     names: list[str] = []
     for name in right:
         while name in left or name in names:
@@ -195,7 +204,7 @@ def beside(left: pd.DataFrame, right: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([left, right.set_axis(names, axis=1).set_axis(left.index)], axis=1)
 
 
-def _as_rows(module: Any, rows: Tensor) -> pd.DataFrame | np.ndarray:
+def _as_rows(module: can.Fitted, rows: Tensor) -> pd.DataFrame | np.ndarray:
     return _finite(rows).numpy() if module.schema.is_image else decode(module.schema, _finite(rows))
 
 

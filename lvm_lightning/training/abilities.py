@@ -1,0 +1,72 @@
+"""What a fitted model may be able to do. Its tasks follow from the methods that it has.
+
+Rows x have shape (n, columns), in the data's own units, with NaN for missing. Latent points z have shape (n, latent).
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.series.sequences import Sequences
+
+
+class Fitted(Protocol):
+    schema: Schema
+    fit_statistics: dict[str, float]
+
+    @property
+    def device(self) -> torch.device: ...
+
+
+class Scores(Fitted, Protocol):
+    def log_likelihood(self, x: Tensor, /) -> Tensor: ...
+
+
+class Autoencodes(Fitted, Protocol):
+    def embed(self, x: Tensor, /) -> tuple[Tensor, Tensor | None]: ...
+    def decode(self, z: Tensor, /) -> Tensor: ...
+    def reconstruct(self, x: Tensor, /) -> Tensor: ...
+
+
+class Imputes(Fitted, Protocol):
+    def impute(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...
+
+
+class Samples(Fitted, Protocol):
+    def sample(self, n: int, /) -> Tensor: ...
+
+
+class Clusters(Fitted, Protocol):
+    def cluster_probabilities(self, x: Tensor, /) -> Tensor: ...
+
+
+class Regresses(Fitted, Protocol):
+    def predict(self, x: Tensor, noise: bool, /) -> tuple[Tensor, Tensor]: ...
+
+
+class Classifies(Fitted, Protocol):
+    def predict_log_proba(self, x: Tensor, /) -> Tensor: ...
+
+
+class Predictive(Protocol):
+    """The distribution of each cell of a forecast, whose shape is (series, steps, columns)."""
+
+    def mean(self) -> Tensor: ...
+    def std(self) -> Tensor: ...
+    def quantile(self, z: float, /) -> Tensor: ...
+
+
+class Forecasts(Fitted, Protocol):
+    def _ahead(self, steps: int, x: Sequences | None, inputs: Tensor | None, /) -> Predictive: ...
+
+
+class Coefficients(Protocol):
+    def names(self) -> list[str]: ...
+    def in_own_units(self) -> tuple[Tensor, Tensor]: ...
+
+
+class HasRegressors(Fitted, Protocol):
+    @property
+    def coding(self) -> Coefficients: ...
