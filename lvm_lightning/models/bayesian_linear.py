@@ -15,10 +15,10 @@ from lvm_lightning.functional.moments import Moments
 from lvm_lightning.functional.ridge import FLOOR, Ridge
 from lvm_lightning.models.supervised import Regressor
 from lvm_lightning.nn.features import MOST_FEATURES, FeatureKind, Features
-from lvm_lightning.training.iterated import EMModule
+from lvm_lightning.training.passes import PassModule
 
 
-class BayesianLinearModule(Regressor, EMModule):
+class BayesianLinearModule(Regressor, PassModule):
     """y = b + w' (phi(x) - its mean) + noise, w ~ N(0, weight_variance I), with a flat prior on b.
 
     One pass gathers the products of the features, at O(n m^2). The variances that are not given are integrated over.
@@ -26,7 +26,7 @@ class BayesianLinearModule(Regressor, EMModule):
 
     name = "bayesian_linear"
     title = "Bayesian linear regression"
-    _bound = "log_marginal_likelihood"
+    _objective_name = "log_marginal_likelihood"
 
     center: Tensor  # of the features and, last, of the target
     weight: Tensor
@@ -46,7 +46,8 @@ class BayesianLinearModule(Regressor, EMModule):
         max_iter: PositiveInt = 200,
         tol: NonNegativeFloat = 1e-12,
     ) -> None:
-        super().__init__(max_iter, tol)
+        super().__init__()
+        self.max_iter, self.tol = max_iter, tol
         self.save_hyperparameters(logger=False)
 
     def _build(self) -> None:
@@ -66,13 +67,10 @@ class BayesianLinearModule(Regressor, EMModule):
     def _design(self, rows: Tensor) -> Tensor:
         return torch.column_stack([self.features(rows[:, :-1]), rows[:, -1].to(self.weight)])
 
-    def _is_over(self) -> bool:
-        return self._state.get("done", False)
-
-    def e_step(self, batch: Tensor) -> Moments:
+    def _summarize(self, batch: Tensor) -> Moments:
         return Moments.of(self._design(batch), self.center, wide=False)
 
-    def m_step(self, statistics: Moments) -> None:
+    def _update(self, statistics: Moments) -> None:
         n, shift, unit = statistics.rows, statistics.total / statistics.rows, self.schema.columns[-1].scale
         ridge = Ridge.of(statistics.products - n * torch.outer(shift, shift), n, unit)
         starts = {"weight_variance": ridge.natural_variance, "noise_variance": 0.5}
@@ -93,7 +91,7 @@ class BayesianLinearModule(Regressor, EMModule):
         }
         if self.hparams["noise_variance"] is None and posterior.noise_variance < 10 * FLOOR:
             self.notes.append("The features explain the target exactly, so the noise variance is at its floor.")
-        self._state["done"], self.converged = True, highest.converged
+        self._state.done, self.converged = True, highest.converged
 
     def _highest_evidence(self, ridge: Ridge, held: list[float | None], starts: list[float], unit: float) -> Maximum:
         """A row, over the variances that are not held: the figure that a Gaussian process reports, too."""

@@ -1,7 +1,7 @@
 """Exact Gaussian processes."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +18,7 @@ from lvm_lightning.models.supervised import Classifier, Regressor
 from lvm_lightning.nn.gaussian_process import Classification, GaussianProcess, Mean, Regression
 from lvm_lightning.nn.gp_starts import other_start, period_candidates
 from lvm_lightning.nn.kernel_syntax import Given, parse_kernel, parse_value
+from lvm_lightning.training.passes import FitState
 from lvm_lightning.training.whole import WholeDataModule
 
 _SEARCHED_ROWS = 400  # the starts are compared on this many rows, and the best goes on with all
@@ -25,16 +26,25 @@ _SEARCH_TOL = 1e-5
 _PRIOR_SD = 1.5  # of a hyperparameter's logarithm, where the data do not decide it
 
 
+@dataclass
+class SearchState(FitState):
+    starts: int = 0
+    best: float = -math.inf
+
+
 class KernelModel(WholeDataModule):
     """Maximizes the marginal likelihood, times any priors, by L-BFGS. Each epoch tries one start."""
 
     process: GaussianProcess
     _cheaper_model: ClassVar[str]
-    _bound = "log_marginal_likelihood"
+    _state: SearchState
+    _state_type = SearchState
+    _objective_name = "log_marginal_likelihood"
     _free_on_resume: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, kernel: str, restarts: int, max_iter: int, tol: float) -> None:
-        super().__init__(max_iter, tol)
+        super().__init__()
+        self.max_iter, self.tol = max_iter, tol
         self._tree, self.restarts = parse_kernel(kernel), restarts
 
     def _observe(self, rows: Tensor) -> None:
@@ -52,9 +62,6 @@ class KernelModel(WholeDataModule):
     def _can_search(self) -> bool:
         return len(self.process.hyperparameters.theta) > 0
 
-    def _is_over(self) -> bool:
-        return self._state.get("done", False)
-
     def _fit(self, rows: Tensor) -> None:
         n, process = len(rows), self.process
         remedy = f"fit a sample of the rows, or use {self._cheaper_model}"
@@ -62,27 +69,27 @@ class KernelModel(WholeDataModule):
         self._observe(rows)
         n = len(process.y)
         if not self._can_search():
-            self._state["done"] = self.converged = True
+            self._state.done = self.converged = True
             return
-        number = self._state.get("starts", 0)
+        number = self._state.starts
         if not number:
             self._start_periods()
         start = other_start(process, number) if number else torch.zeros_like(process.hyperparameters.theta)
         found = self._climb(start, min(n, _SEARCHED_ROWS), max(self.tol, _SEARCH_TOL))
         # Judged on all rows: what a sample cannot resolve, it takes for noise.
         value = self._objective(found.point, slice(None)).item() if n > _SEARCHED_ROWS else found.value
-        self._state["starts"] = number + 1
-        if not number or value > self._state["best"] + 1e-7:
+        self._state.starts = number + 1
+        if not number or value > self._state.best + 1e-7:
             process.set_theta(found.point)
-            self._state["best"] = value
-        self._log_best(self._state["best"])
+            self._state.best = value
+        self._log_best(self._state.best)
         if number == self.restarts:
             found = self._climb(process.hyperparameters.theta, n, self.tol)
             if self._is_undecided(found):
                 process.hyperparameters.add_priors(_PRIOR_SD)
                 found = self._climb(torch.zeros_like(found.point), n, self.tol)
             process.set_theta(found.point)
-            self._state["done"], self.converged = True, found.converged
+            self._state.done, self.converged = True, found.converged
 
     def _start_periods(self) -> None:
         """Each period that the user did not give starts at the best of the cycles that its column shows."""
@@ -141,7 +148,7 @@ class KernelModel(WholeDataModule):
 
     def _log_best(self, value: float) -> None:
         if math.isfinite(value):
-            self._log_iteration(max([value + self._unit_offset(), *self.history.get(f"train/{self._bound}", [])[-1:]]))
+            self._log_iteration(max([value + self._unit_offset(), *self._curve()[-1:]]))
 
     @property
     def kernel(self) -> str:

@@ -39,7 +39,7 @@ class KDEModule(WholeDataModule):
     def __init__(
         self, *, bandwidth: Literal["leave_one_out", "scott", "silverman"] | PositiveFloat = "leave_one_out"
     ) -> None:
-        super().__init__(max_iter=1, tol=0)
+        super().__init__()
         self.save_hyperparameters(logger=False)
 
     def _build(self) -> None:

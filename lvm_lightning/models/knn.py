@@ -33,7 +33,7 @@ class KNNModule(Classifier, WholeDataModule):
 
     @checked
     def __init__(self, *, k: PositiveInt | None = None) -> None:
-        super().__init__(max_iter=1, tol=0)
+        super().__init__()
         self.save_hyperparameters(logger=False)
 
     @property

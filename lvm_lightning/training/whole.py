@@ -1,4 +1,4 @@
-"""The base of models that need all their rows at once, and keep them. A model gives `_fit`."""
+"""The base of models that need all their rows at once, and keep them."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.statistics import Statistics
-from lvm_lightning.training.iterated import EMModule
+from lvm_lightning.training.passes import PassModule
 
 
 @dataclass
@@ -15,18 +15,16 @@ class Rows(Statistics):
     blocks: list[Tensor]
 
 
-class WholeDataModule(EMModule):
-    """An epoch gathers the batches and calls `_fit`. A model that takes several epochs says when it `_is_over`."""
+class WholeDataModule(PassModule):
+    """An epoch gathers all batches and calls `_fit`, until the model sets `converged` or `_state.done`."""
 
-    def __init__(self, max_iter: int, tol: float) -> None:
-        super().__init__(max_iter, tol)
+    def __init__(self) -> None:
+        super().__init__()
         self.needs = replace(self.needs, all_rows=True)
 
     def _fit(self, rows: Tensor) -> None:
+        """Fit the model to all training rows, (n, columns) in float64, or take the next step of that fit."""
         raise NotImplementedError
-
-    def _is_over(self) -> bool:
-        return self.converged
 
     def setup(self, stage: str) -> None:
         self._require_processes(self.trainer.world_size)
@@ -36,8 +34,8 @@ class WholeDataModule(EMModule):
         if count > 1:
             raise InputError(f"{self.name} needs all rows in one process, so it cannot be spread; use one device.")
 
-    def e_step(self, batch: Tensor) -> Rows:
+    def _summarize(self, batch: Tensor) -> Rows:
         return Rows([self.schema.flatten(batch, torch.float64)])
 
-    def m_step(self, statistics: Rows) -> None:
+    def _update(self, statistics: Rows) -> None:
         self._fit(torch.cat(statistics.blocks))
