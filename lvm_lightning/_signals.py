@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as one exception, so that a command cleans up and ends without a traceback."""
+"""Ctrl-C and SIGTERM become one exception, so that a command cleans up and ends without a traceback."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ _repeats: list[threading.Timer] = []
 
 
 class Interrupted(SystemExit):
-    """Ctrl-C or SIGTERM. Its code is the exit status that shells expect, and it ends a whole sweep."""
+    """Ctrl-C or SIGTERM arrived. The code is the exit status that shells expect, and it ends a whole sweep."""
 
 
 def _is_from_a_signal(error: BaseException | None) -> bool:
@@ -49,7 +49,7 @@ def stop_on_signals(first: Callable[[], None] = lambda: None) -> None:
 
 
 def hold_ctrl_c() -> None:
-    """Until `release_ctrl_c`, in this thread and in the processes that it starts."""
+    """Block Ctrl-C until `release_ctrl_c`, in this thread and in the processes that it starts."""
     if sys.platform != "win32":
         resource_tracker.ensure_running()  # its start would release the signal
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -1,4 +1,4 @@
-"""How much a trial at each point promises, and the search for the points that promise most."""
+"""The acquisition function is the log expected improvement. Its maxima are the next trials."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _UCB_WIDTH = 2.0  # standard deviations
 
 
 def log_improvement(z: Tensor) -> Tensor:
-    """log E max(0, z + e) for e ~ N(0, 1), which is log(phi(z) + z Phi(z)), with a slope however low z is."""
+    """Return log E max(0, z + e) = log(phi(z) + z Phi(z)) for e ~ N(0, 1). Its gradient survives at very low z."""
     high, low = z.clamp(min=-1), z.clamp(-1e4, -1)
     direct = torch.exp(-0.5 * high.square()) / math.sqrt(2 * math.pi) + high * torch.special.ndtr(high)
     share = torch.log1p(low * math.sqrt(math.pi / 2) * torch.special.erfcx(-low / math.sqrt(2)))
@@ -28,7 +28,7 @@ def log_improvement(z: Tensor) -> Tensor:
 
 
 def promise(kind: Acquisition, model: Surrogate, generator: torch.Generator) -> Promise:
-    """A trial that fails improves nothing, and is worth as little as the worst one."""
+    """Return the log expected improvement at each point. A trial that fails counts as the worst one so far."""
 
     def expected_improvement(points: Tensor) -> Tensor:
         mean, std = model.predict(points)
@@ -45,7 +45,7 @@ def promise(kind: Acquisition, model: Surrogate, generator: torch.Generator) -> 
 
 
 def candidates(space: Space, function: Promise, model: Surrogate, generator: torch.Generator) -> Tensor:
-    """Points of the space, the most promising first."""
+    """Return points of the space in falling order of their acquisition value."""
     if space.size <= ENUMERATED:
         points = space.grid()
         return points[function(points).argsort(descending=True, stable=True)]
@@ -67,7 +67,7 @@ def candidates(space: Space, function: Promise, model: Surrogate, generator: tor
 
 
 def _climbed(space: Space, function: Promise, starts: Tensor) -> Tensor:
-    """All starts climb at once: the sum's gradient is each one's own."""
+    """Maximize the acquisition function from all starts at once, as their sum separates by start."""
     if not space.numeric:
         return starts
     columns = torch.tensor(space.numeric)

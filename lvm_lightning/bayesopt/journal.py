@@ -1,4 +1,4 @@
-"""Trials as the rows of a CSV file. It only ever gains rows, so whatever its owner has typed into it stays."""
+"""The log holds trials as the rows of a CSV file. It only gains rows, so whatever its owner typed stays."""
 
 import io
 import math
@@ -40,7 +40,7 @@ class Journal:
         self._table = Table(pd.DataFrame(columns=[*self.names, _VERSION]), str(path))
 
     def read(self) -> list[Trial]:
-        """An empty value is pending, and `failed` is a failure."""
+        """Return the trials in the file. An empty value means pending, and `failed` means a failure."""
         if not self.path.exists():
             return []
         try:
@@ -80,7 +80,7 @@ class Journal:
         return Trial(params, value if math.isfinite(value) else math.nan if failed or math.isinf(value) else None)
 
     def append(self, trials: Sequence[Trial]) -> None:
-        """In the file's own column order, delimiter, decimal mark, encoding and line ends."""
+        """Add trials in the file's own column order, delimiter, decimal mark, encoding and line ends."""
         table, old = self._table, self._contents
         results = [t.value if t.value is None or t.succeeded else "failed" for t in trials]
         columns = {name: [trial.params[name] for trial in trials] for name in self.space.dimensions}
@@ -109,7 +109,7 @@ class Journal:
 
 
 def _at_end(contents: bytes) -> io.BytesIO:
-    """There an encoder writes no second byte-order mark."""
+    """Seek to the end of the file, where an encoder writes no second byte-order mark."""
     buffer = io.BytesIO(contents)
     buffer.seek(0, io.SEEK_END)
     return buffer
@@ -133,7 +133,7 @@ def _require_numbers(table: Table, name: str, other_remedy: str) -> None:
 
 
 def _choice(cell: str, dimension: Categorical) -> Any:
-    """A spreadsheet writes true as TRUE, 0.50 as 0.5, and that perhaps as 0,5."""
+    """Find the choice that a cell means. A spreadsheet writes true as TRUE, and 0.50 as 0.5 or 0,5."""
     for spelling in (fold, _as_number):
         if len(alike := [c for c in dimension.choices if spelling(str(c)) == spelling(cell)]) == 1:
             return alike[0]
