@@ -1,35 +1,43 @@
-"""An option is described once, in the Parameters section of one class. Other classes that take it get a copy."""
+"""An option or attribute is described once, in the docstring of one class. Other classes that have it get a copy."""
 
 import inspect
 import re
 from collections.abc import Iterable, Mapping
 
-_PARAMETERS = re.compile(r"^Parameters\n-+\n((?:\w+(?: : .*)?\n(?:    .*\n)+)+)\n?", re.MULTILINE)
+_SECTION = r"^{}\n-+\n((?:\w+(?: : .*)?\n(?:    .*\n)+)+)\n?"
 _ENTRY = re.compile(r"^(\w+)( : .*)?\n((?:    .*\n)+)", re.MULTILINE)
 _HEADING = re.compile(r"^\w[\w ]*\n-+\n|\Z", re.MULTILINE)
 
 
-def complete_parameters(cls: type, sources: Iterable[type] = (), renamed: Mapping[str, str] | None = None) -> None:
-    """Give the docstring of `cls` an entry, with its default, for each argument that it or a source describes.
+def entries(section: str, *classes: type) -> dict[str, tuple[str, str]]:
+    """Return the type and description of each name in a NumPy-style section of these classes and their ancestors."""
+    found: dict[str, tuple[str, str]] = {}
+    for source in filter(_is_ours, (ancestor for cls in classes for ancestor in cls.__mro__)):
+        text = re.search(_SECTION.format(section), inspect.cleandoc(source.__doc__ or "") + "\n", re.MULTILINE)
+        for name, kind, meaning in _ENTRY.findall(text[1] if text else ""):
+            found.setdefault(name, (kind.partition(", default=")[0], meaning))
+    return found
 
-    The sources are its ancestors and those given. `renamed` maps an argument's name to the one that they use.
+
+def complete_docstring(cls: type, sources: Iterable[type] = (), renamed: Mapping[str, str] = {}) -> None:
+    """List every argument of `cls` with its default, and every attribute that it or an ancestor describes.
+
+    Arguments may also be described by `sources`. `renamed` maps an argument's name to the one that they use.
     """
-    text, renamed = inspect.cleandoc(cls.__doc__ or "") + "\n", renamed or {}
-    described: dict[str, tuple[str, str]] = {}
-    for source in (ancestor for each in (cls, *sources) for ancestor in each.__mro__):
-        if source.__module__.startswith(f"{__package__}."):
-            section = _PARAMETERS.search(inspect.cleandoc(source.__doc__ or "") + "\n")
-            for name, kind, meaning in _ENTRY.findall(section[1] if section else ""):
-                described.setdefault(name, (kind.partition(", default=")[0], meaning))
-    entries = ""
+    if not (cls.__doc__ and _is_ours(cls)):  # a user's own sections may be in a form that we would not copy whole
+        return
+    described, parameters = entries("Parameters", cls, *sources), ""
     for name, argument in inspect.signature(cls).parameters.items():
         if found := described.get(name) or described.get(renamed.get(name, "")):
-            default = "" if argument.default is argument.empty else f", default={argument.default!r}"
-            entries += f"{name}{found[0] or ' : object'}{default}\n{found[1]}"
+            parameters += f"{name}{found[0]}, default={argument.default!r}\n{found[1]}"
     for ours, theirs in renamed.items():
-        entries = entries.replace(f"`{theirs}`", f"`{ours}`")
-    # A user's class is left alone: its own section may be in a form that we would not copy whole.
-    if cls.__doc__ and entries and cls.__module__.startswith(f"{__package__}."):
-        text = _PARAMETERS.sub("", text)
-        at = next(_HEADING.finditer(text)).start()
-        cls.__doc__ = f"{text[:at].rstrip()}\n\nParameters\n----------\n{entries}\n{text[at:]}".rstrip()
+        parameters = parameters.replace(f"`{theirs}`", f"`{ours}`")
+    attributes = "".join(name + "\n".join(entry) for name, entry in entries("Attributes", cls).items())
+    text = re.sub(_SECTION.format("(?:Parameters|Attributes)"), "", inspect.cleandoc(cls.__doc__) + "\n", flags=re.M)
+    at, sections = next(_HEADING.finditer(text)).start(), {"Parameters": parameters, "Attributes": attributes}
+    added = "".join(f"{title}\n----------\n{body}\n" for title, body in sections.items() if body)
+    cls.__doc__ = f"{text[:at].rstrip()}\n\n{added}{text[at:]}".rstrip()
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith(f"{__package__}.")

@@ -20,7 +20,7 @@ from lvm_lightning.cli.hydra_app import CONFIGS
 from lvm_lightning.estimators.lookup import estimator_for
 from lvm_lightning.training import tasks
 from lvm_lightning.training.fit import fit
-from lvm_lightning.training.iterated import EMModule
+from lvm_lightning.training.passes import PassModule
 from lvm_lightning.training.save_last import SaveLast
 from lvm_lightning.training.whole import WholeDataModule
 
@@ -47,7 +47,8 @@ MODELS = {
 INVARIANCES = ["check_methods_sample_order_invariance", "check_methods_subset_invariance"]
 SERIES = ["kalman"]  # they fail those, because a step's answer depends on the steps around it
 FLOAT32 = ["vae"]  # on some CPUs they do too: the rounding follows a row's place in its batch, and 1e-9 is asked
-EM = [name for name, model in MODELS.items() if issubclass(model._module_class(), EMModule)]
+NO_OBJECTIVE = ["pca", "knn", "kde"]
+BY_PASSES = [name for name, model in MODELS.items() if issubclass(model._module_class(), PassModule)]
 
 
 @pytest.fixture(scope="module", params=[0, 0.15], ids=["complete", "gaps"])
@@ -134,13 +135,13 @@ def test_an_estimator_has_its_modules_defaults(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_it_runs_alone_and_its_checkpoint_loads(name, run):
     with warnings.catch_warnings(action="error"):  # a mark would give way to the module's
-        folder, metrics = run(f"model={name}", *([] if name in EM else ["trainer.max_epochs=2"]))
+        folder, metrics = run(f"model={name}", *([] if name in BY_PASSES else ["trainer.max_epochs=2"]))
     model = lvm.load(folder / "model.ckpt")
     assert (
         type(model) is type(MODELS[name]) is estimator_for(name)
         and model._module_class() is MODELS[name]._module_class()
     )
-    assert metrics["converged"] == model.converged_ == (name in EM)
+    assert metrics["converged"] == model.converged_ == (name in BY_PASSES)
     assert ("test/log_likelihood" in metrics) == ("score" in tasks.supported(model.module_))
     assert "data:image" in (folder / "report.html").read_text()
 
@@ -171,19 +172,27 @@ def test_a_checkpoint_from_the_middle_or_the_end_loads_and_resumes_to_the_same_f
     refit(model, table, max_epochs=early, callbacks=[SaveLast(last)])
     for _ in ("middle", "end"):
         assert np.isfinite(answers(lvm.load(last), table)).all()
-        epochs = None if name in EM else model.max_epochs
+        epochs = None if name in BY_PASSES else model.max_epochs
         resumed = refit(model, table, max_epochs=epochs, ckpt_path=last, callbacks=[SaveLast(last)])
         np.testing.assert_array_equal(answers(resumed, table), answers(model, table))
         assert resumed.module_.history == model.module_.history
 
 
-@pytest.mark.parametrize("name", EM)
-def test_the_bound_never_falls(name, fitted):
-    module = fitted(name).module_
-    assert module.converged and (np.diff(module.history.get(f"train/{module._bound}", [])) > -1e-11).all()
+@pytest.mark.parametrize("name", [name for name in BY_PASSES if name not in NO_OBJECTIVE])
+def test_the_objective_rises_to_that_of_the_fitted_model(name, fitted, table):
+    """A Gaussian process logs its best value so far, so there only the curve's end can be wrong."""
+    module, rows = fitted(name).module_, splits_for(fitted(name), table).train.rows
+    curve = module._curve()
+    assert module.converged and curve and (np.diff(curve) > -1e-11).all()
+    if module._objective_name == "log_marginal_likelihood":
+        assert curve[-1] == pytest.approx(module.fit_statistics["log_marginal_likelihood"] / len(rows), abs=1e-6)
+    elif module._objective_name == "elbo":  # it pays for the parameters, which a score takes as fitted
+        assert curve[0] < curve[-1] < module.log_likelihood(rows).mean() < curve[-1] + 1
+    else:
+        assert curve[-1] == pytest.approx(module.log_likelihood(rows).mean(), abs=1e-6)
 
 
-@pytest.mark.parametrize("name", EM)
+@pytest.mark.parametrize("name", BY_PASSES)
 def test_one_batch_and_many_agree(name, fitted, table):
     model = fitted(name)
     np.testing.assert_allclose(answers(refit(model, table, batch_size=17), table), answers(model, table), atol=1e-8)
@@ -195,14 +204,14 @@ def test_it_trains_in_a_users_own_trainer(name, fitted, table, scores_of):
     loader = loader_for(model, table)
     module = type(model.module_)(**model.module_.hparams)
     rows = torch.cat([part.rows for part in splits_for(model, table).parts.values()])
-    trainer = own_trainer(200 if name in EM else 2)
+    trainer = own_trainer(200 if name in BY_PASSES else 2)
     trainer.fit(module, loader, loader)
     scores = scores_of(module, rows)
     whole = DataLoader(loader.dataset, len(table))  # a batch of a series would be scored without its past
     tested = trainer.test(module, whole if module.needs.time else loader, verbose=False)[0]
     for key, value in scores.items():  # Lightning averages over batches, which a ratio does not survive
         assert tested[f"test/{key}"] == pytest.approx(value, rel=1e-2 if key == "explained_variance" else 1e-4)
-    if name in EM:
+    if name in BY_PASSES:
         assert scores == pytest.approx(scores_of(model.module_, rows), abs=1e-5)
 
 
@@ -234,7 +243,7 @@ def test_a_users_trainer_saves_tests_resumes_and_fits_again(name, fitted, table,
     for key, values in unbroken.history.items():
         assert resumed.history[key] == pytest.approx(values), key
 
-    if name in EM:  # it starts anew, here in other units and with a column less
+    if name in BY_PASSES:  # it starts anew, here in other units and with a column less
         other = loader_for(model, 1000 * table.drop(columns="b").sub(10) + 10)
         assert_same(fit_new(other, 1, kind.load_from_checkpoint(after)), fit_new(other, 1))
     else:
@@ -246,7 +255,7 @@ def spread(fitted, table, in_two_processes):
     jobs = {}
     for name in MODELS:
         model = fitted(name)
-        settings = {"seed": 0, "batch_size": 40, "max_epochs": None if name in EM else 3}
+        settings = {"seed": 0, "batch_size": 40, "max_epochs": None if name in BY_PASSES else 3}
         jobs[name] = type(model.module_)(**model.module_.hparams), splits_for(model, table), settings
     return in_two_processes(jobs)
 
@@ -259,7 +268,7 @@ def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, s
         return
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
     assert first.history == second.history and first.history.keys() == model.module_.history.keys()
-    if name in EM:
+    if name in BY_PASSES:
         model._adopt(first)
         np.testing.assert_allclose(answers(model, table), answers(fitted(name), table), atol=1e-8, rtol=0)
 
@@ -267,14 +276,17 @@ def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, s
 @pytest.mark.parametrize("name", MODELS)
 def test_a_gpus_routes_give_the_cpus_fit_and_read_no_batch_back(name, fitted, table, as_on_a_gpu):
     model = fitted(name)
-    expected, reads = answers(model, table), as_on_a_gpu(type(model.module_), "e_step" if name in EM else "_objective")
-    again = refit(model, table, max_epochs=None if name in EM else model.max_epochs)
-    np.testing.assert_allclose(answers(again, table), expected, atol=1e-8 if name in EM else 1e-4, rtol=0)
+    expected, reads = (
+        answers(model, table),
+        as_on_a_gpu(type(model.module_), "_summarize" if name in BY_PASSES else "_objective"),
+    )
+    again = refit(model, table, max_epochs=None if name in BY_PASSES else model.max_epochs)
+    np.testing.assert_allclose(answers(again, table), expected, atol=1e-8 if name in BY_PASSES else 1e-4, rtol=0)
     assert reads == ({"__bool__"} if name == "bayesian_linear" else set())  # its one pass checks the inputs
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", EM)
+@pytest.mark.parametrize("name", BY_PASSES)
 def test_cuda_agrees_with_the_cpu(name, fitted, table):
     on_gpu = clone(fitted(name)).set_params(accelerator="cuda").fit(*data_for(fitted(name), table))
     np.testing.assert_allclose(answers(on_gpu, table), answers(fitted(name), table), atol=1e-6)

@@ -1,4 +1,4 @@
-"""The acquisition function is the log expected improvement. Its maxima are the next trials."""
+"""Acquisition functions, which rate a point as the next trial, and the search for their maxima."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from lvm_lightning.bayesopt.surrogate import Surrogate
 from lvm_lightning.functional.lbfgs import maximize
 
 Acquisition = Literal["ei", "ucb", "thompson"]
-Promise = Callable[[Tensor], Tensor]
+AcquisitionFunction = Callable[[Tensor], Tensor]
 
 ENUMERATED = 4096  # a space of no more points is searched whole
 _SPREAD, _NEARBY, _STARTS = 1024, 256, 8
@@ -27,8 +27,11 @@ def log_improvement(z: Tensor) -> Tensor:
     return torch.where(z > -1, direct.log(), share - 0.5 * z.square() - 0.5 * math.log(2 * math.pi))
 
 
-def promise(kind: Acquisition, model: Surrogate, generator: torch.Generator) -> Promise:
-    """Return the log expected improvement at each point. A trial that fails counts as the worst one so far."""
+def acquisition_function(kind: Acquisition, model: Surrogate, generator: torch.Generator) -> AcquisitionFunction:
+    """Return a function of points (n, dimensions) that is highest where the next trial should be.
+
+    It is the log expected improvement, a confidence bound or a posterior draw, each weighed by the chance of success.
+    """
 
     def expected_improvement(points: Tensor) -> Tensor:
         mean, std = model.predict(points)
@@ -40,11 +43,11 @@ def promise(kind: Acquisition, model: Surrogate, generator: torch.Generator) -> 
 
     if kind == "ei":
         return expected_improvement
-    hope, worst = lower_bound if kind == "ucb" else model.sample_path(generator), model.y.max()
-    return lambda points: (worst - hope(points)) * model.log_success(points).exp()
+    optimistic, worst = lower_bound if kind == "ucb" else model.sample_path(generator), model.y.max()
+    return lambda points: (worst - optimistic(points)) * model.log_success(points).exp()
 
 
-def candidates(space: Space, function: Promise, model: Surrogate, generator: torch.Generator) -> Tensor:
+def candidates(space: Space, function: AcquisitionFunction, model: Surrogate, generator: torch.Generator) -> Tensor:
     """Return points of the space in falling order of their acquisition value."""
     if space.size <= ENUMERATED:
         points = space.grid()
@@ -56,17 +59,17 @@ def candidates(space: Space, function: Promise, model: Surrogate, generator: tor
     nearby = space.snapped(nearby)
     # The best trial's neighbourhood would supply every start, and hide the other peaks.
     starts = [points[function(points).topk(k).indices] for points, k in ((spread, _STARTS - 2), (nearby, 2))]
-    peaks = _climbed(space, function, torch.cat(starts))
+    peaks = _maximized(space, function, torch.cat(starts))
     best = peaks[function(peaks).argmax()]
     for j, dimension in enumerate(space.dimensions.values()):  # gradients cannot change a category or round well
         if dimension._size < math.inf:
             line = torch.cat([best[None], space.along(best, j, 256)])
             best, peaks = line[function(line).argmax()], torch.cat([peaks, line])
-    points = torch.cat([_climbed(space, function, best[None]), peaks, nearby, spread])
+    points = torch.cat([_maximized(space, function, best[None]), peaks, nearby, spread])
     return points[function(points).argsort(descending=True, stable=True)]
 
 
-def _climbed(space: Space, function: Promise, starts: Tensor) -> Tensor:
+def _maximized(space: Space, function: AcquisitionFunction, starts: Tensor) -> Tensor:
     """Maximize the acquisition function from all starts at once, as their sum separates by start."""
     if not space.numeric:
         return starts

@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import Seed, checked
-from lvm_lightning.bayesopt.acquisition import ENUMERATED, Acquisition, candidates, promise
+from lvm_lightning.bayesopt.acquisition import ENUMERATED, Acquisition, acquisition_function, candidates
 from lvm_lightning.bayesopt.journal import Journal
 from lvm_lightning.bayesopt.space import Params, Space, Trial
 from lvm_lightning.bayesopt.surrogate import Surrogate
@@ -26,11 +26,38 @@ class ExhaustedError(InputError):
 
 
 class Optimizer:
-    """Proposes where to evaluate a costly function next.
+    """Bayesian optimization by ask and tell: a Gaussian process proposes where to evaluate a costly function next.
 
-    `space` maps each name to a `Real`, `Integer` or `Categorical`, a (low, high) or a list of choices. Unless the
-    function is `noisy`, no point is proposed twice. `log` is a CSV file that is read now, and gains a row with each
-    result.
+    Parameters
+    ----------
+    space : dict
+        Each name with a `Real`, `Integer` or `Categorical`, a (low, high) or a list of choices.
+    maximize : bool, default=False
+        Whether higher values are better.
+    noisy : bool, default=False
+        Whether the function's values vary at one point. Otherwise no point is proposed twice.
+    acquisition : {"ei", "ucb", "thompson"}, default="ei"
+        Expected improvement, a confidence bound, or Thompson sampling.
+    n_initial : int or None, default=None
+        The number of first trials, which are spread over the space. None chooses it from the number of dimensions.
+    seed : int, default=0
+        The seed of all proposals.
+    log : path or None, default=None
+        A CSV file of trials, which is read now and gains a row with each result.
+
+    Attributes
+    ----------
+    trials : list of Trial
+        The trials so far, each with its `params` and its `value`, which is None while it is pending.
+
+    Examples
+    --------
+    >>> optimizer = Optimizer({"x": (-2.0, 2.0)})
+    >>> for _ in range(12):
+    ...     params = optimizer.ask()
+    ...     optimizer.tell(params, (params["x"] - 1) ** 2)
+    >>> round(optimizer.best.params["x"], 1)
+    1.0
     """
 
     @checked
@@ -57,17 +84,17 @@ class Optimizer:
     def ask(self, n: int) -> list[Params]: ...
     @checked
     def ask(self, n: PositiveInt | None = None) -> Params | list[Params]:
-        """The next parameters, or a list of `n`, or of as many as a finite space has left. They become pending."""
+        """Return the next parameters, or a list of `n` or as many as a finite space has left. They become pending."""
         asked: list[Params] = []
         with threads.only("none"):
             model = self._model() if len(self.trials) + (n or 1) > self._n_initial else None
             if model is not None and (pending := [trial for trial in self.trials if trial.value is None]):
-                model.believe(self._space.points(pending))
+                model.condition_on_mean(self._space.points(pending))
             while len(asked) < (n or 1) and (params := self._proposal(model)) is not None:
                 self.trials.append(Trial(params))
                 asked.append(dict(params))
                 if model is not None:
-                    model.believe(self._space.points(self.trials[-1:]))
+                    model.condition_on_mean(self._space.points(self.trials[-1:]))
         if not asked:
             raise ExhaustedError(f"All {self._space.size:,} points of the space have been tried; widen it.")
         return asked[0] if n is None else asked
@@ -108,14 +135,14 @@ class Optimizer:
             points, may_repeat = self._spread(number), False
         else:
             generator = torch.Generator().manual_seed(int(np.random.default_rng([self._seed, number]).integers(2**32)))
-            points = candidates(space, promise(self._acquisition, model, generator), model, generator)
+            points = candidates(space, acquisition_function(self._acquisition, model, generator), model, generator)
             may_repeat = self._noisy
         taken = {tuple(t.params.values()) for t in self.trials if not (may_repeat and t.succeeded)}
         fresh = (params for params in map(space.params, points) if tuple(params.values()) not in taken)
         return next(fresh, space.params(points[0]) if self._noisy else None)
 
     def _spread(self, number: int) -> Tensor:
-        """A scrambled Sobol sequence from its point `number` on, and in a small space the points that it misses."""
+        """Return a scrambled Sobol sequence from its point `number` on, and in a small space the points it misses."""
         sobol = torch.quasirandom.SobolEngine(len(self._space), scramble=True, seed=self._seed)
         points = self._space.of_uniform(sobol.draw(number + 1024, dtype=torch.float64)[number:])
         return torch.cat([points, self._space.grid()]) if self._space.size <= ENUMERATED else points
@@ -131,9 +158,14 @@ def _as_value(value: Any) -> float:
 
 @checked
 def minimize(f: Callable[..., Any], space: Any, n_calls: PositiveInt, **options: Any) -> Optimizer:
-    """Call `f(**params)` until `n_calls` trials have ended, counting those in a `log`. `options` go to `Optimizer`.
+    """Call `f(**params)` until `n_calls` trials have ended, counting those in a `log`, and return the `Optimizer`.
 
-    A call that raises an exception is a failed trial, and gives a warning.
+    `space` and `options` go to `Optimizer`. A call that raises an exception is a failed trial, and gives a warning.
+
+    Examples
+    --------
+    >>> minimize(lambda k: abs(k - 3), {"k": [1, 2, 3, 4]}, n_calls=4).best.params
+    {'k': 3}
     """
     optimizer, failure = Optimizer(space, **options), None
     for _ in range(n_calls - sum(trial.value is not None for trial in optimizer.trials)):

@@ -55,7 +55,7 @@ class Real:
         return f"{type(self).__name__}({self.low:.12g}, {self.high:.12g}{options})"
 
     def _checked(self, value: Any) -> float:
-        """A value outside the range is still knowledge."""
+        """Accept any number, as a result from outside the range still informs the model."""
         if not isinstance(value, Number) or not math.isfinite(value) or (self.log and value <= 0):
             raise InputError(f"{value!r} is not a {'positive' if self.log else 'finite'} number")
         return float(value)
@@ -134,7 +134,7 @@ class Space:
         return len(self.dimensions)
 
     def schema(self) -> Schema:
-        """Of points with a standardized value."""
+        """Return the schema of a table of points and their standardized values."""
         columns = [
             Column(name) if isinstance(dimension, Real) else Column(name, "categorical", categories=dimension.choices)
             for name, dimension in self.dimensions.items()
@@ -169,7 +169,7 @@ class Space:
         }
 
     def snapped(self, points: Tensor) -> Tensor:
-        """The nearest points that may be proposed."""
+        """Return the nearest points that may be proposed."""
         pairs = zip(self.dimensions.values(), points.T, strict=True)
         return torch.column_stack([d._positions(d._values(x)) if isinstance(d, Real) else x for d, x in pairs])
 
@@ -178,7 +178,7 @@ class Space:
         return self.snapped(torch.column_stack([u if isinstance(d, Real) else (u * d._size).floor() for d, u in pairs]))
 
     def along(self, point: Tensor, j: int, most: int) -> Tensor:
-        """Copies of `point` in which parameter j takes all its values, or `most` evenly spread ones."""
+        """Return copies of `point` in which parameter j takes all its values, or `most` evenly spread ones."""
         dimension = list(self.dimensions.values())[j]
         if isinstance(dimension, Categorical):
             positions = torch.arange(dimension._size, dtype=torch.float64)
@@ -192,7 +192,7 @@ class Space:
         return self.snapped(line)
 
     def grid(self) -> Tensor:
-        """Every point of a finite space."""
+        """Return every point of a finite space."""
         origin = torch.zeros(len(self), dtype=torch.float64)
         axes = [self.along(origin, j, int(self.size))[:, j] for j in range(len(self))]
         return torch.cartesian_prod(*axes).view(-1, len(self))

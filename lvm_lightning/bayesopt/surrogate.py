@@ -17,7 +17,7 @@ _FREQUENCIES = 512
 
 
 class Surrogate:
-    """Of a function to be minimized. `first` trials were spread over the space, and show its usual values."""
+    """A Gaussian process for a function to be minimized. The `first` trials were spread out, and show its scale."""
 
     def __init__(self, space: Space, trials: Sequence[Trial], noisy: bool, first: int) -> None:
         self.successes = [trial for trial in trials if trial.succeeded]
@@ -32,10 +32,10 @@ class Surrogate:
         if failed := [trial for trial in trials if trial.value is not None and not trial.succeeded]:
             signs = torch.tensor([1.0] * len(self.x) + [-1.0] * len(failed), dtype=torch.float64)
             self._outcomes = _fitted(space, torch.cat([self.x, space.points(failed)]), signs, _NOISE[True])
-            self.believe(space.points(failed), may_improve=False)
+            self.condition_on_mean(space.points(failed), may_improve=False)
 
-    def believe(self, points: Tensor, may_improve: bool = True) -> None:
-        """Take the mean at these points as observed, so that nothing is left to learn there."""
+    def condition_on_mean(self, points: Tensor, may_improve: bool = True) -> None:
+        """Take the posterior mean at these points as observed, so that none is proposed again."""
         guesses = self.process.marginals(points, with_variance=False)[0]
         self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, guesses])
         self.process.observe(self.x, self.y)
@@ -43,7 +43,7 @@ class Surrogate:
             self.lowest = min(self.lowest, float(guesses.min()))
 
     def predict(self, points: Tensor, held_mean: bool = True) -> tuple[Tensor, Tensor]:
-        """The standardized function's mean and standard deviation.
+        """Return the standardized function's mean and standard deviation.
 
         The search holds the prior mean, whose uncertainty would only draw it further to the corners.
         """
@@ -54,14 +54,14 @@ class Surrogate:
         return self._scale.inverse(values)
 
     def log_success(self, points: Tensor) -> Tensor:
-        """The chance that a regression on +1 for success and -1 for failure is positive."""
+        """Return the log probability that a regression on +1 for success and -1 for failure is positive."""
         if self._outcomes is None:
             return points.new_zeros(len(points))
         mean, variance = self._outcomes.marginals(points, held_mean=True)
         return torch.special.log_ndtr(mean / (variance + self._outcomes.noise_variance()).sqrt())
 
     def sample_path(self, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
-        """One function from the posterior: a prior draw of random Fourier features, pulled onto the data."""
+        """Draw one posterior function: a prior draw of random Fourier features, updated by Matheron's rule."""
         process, values = self.process, self.process.hyperparameters()
         term = process.covariance.terms[0]
 
@@ -77,11 +77,11 @@ class Surrogate:
             return phases.sin() @ weights[0] + phases.cos() @ weights[1]
 
         drawn = prior(process.x) + process.noise_variance().sqrt() * normal(len(self.y))
-        pull = torch.cholesky_solve(drawn[:, None], process.posterior[0].root)[:, 0]
+        correction = torch.cholesky_solve(drawn[:, None], process.posterior[0].cholesky)[:, 0]
 
         def path(points: Tensor) -> Tensor:
             coordinates = process.inputs(points)
-            deviation = prior(coordinates) - process.covariance.between(values, coordinates, process.x) @ pull
+            deviation = prior(coordinates) - process.covariance.between(values, coordinates, process.x) @ correction
             return process.marginals(points, with_variance=False)[0] + deviation
 
         return path
@@ -113,7 +113,7 @@ def _fitted(space: Space, x: Tensor, y: Tensor, noise: Given) -> Regression:
     vector = process.hyperparameters
 
     def log_posterior(theta: Tensor) -> Tensor:
-        return process.log_evidence(theta) + vector.log_prior(theta)
+        return process.log_marginal_likelihood(theta) + vector.log_prior(theta)
 
     # From little noise a search can only explain noise by wiggles, so it also starts from much.
     starts = [vector.theta, vector.theta.clone()]

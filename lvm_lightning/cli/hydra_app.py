@@ -28,7 +28,7 @@ atexit.register(gc.freeze)  # sifting torch's objects for cycles on the way out 
 
 
 def command(main: Callable[[], Any]) -> Callable[[], None]:
-    """An entry point that ends quietly on a signal, prints on any console, and reports a mistake in few words."""
+    """Wrap an entry point, so that it ends quietly on a signal, prints on any console, and reports mistakes briefly."""
 
     @wraps(main)
     def run() -> None:
@@ -55,7 +55,7 @@ def command(main: Callable[[], Any]) -> Callable[[], None]:
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Without the collector, whose sifting of new modules takes a tenth of their time."""
+    """Pause the garbage collector, which would take a tenth of the time of the imports."""
     gc.disable()
     try:
         yield
@@ -75,7 +75,7 @@ def short_errors() -> Iterator[None]:
 
 
 def plain(cfg: DictConfig) -> dict[str, Any]:
-    """The config as plain Python values, interpolated once: nothing reads them as config syntax again."""
+    """Return the config as plain Python values, interpolated once: nothing reads them as config syntax again."""
     try:
         if missing := sorted(OmegaConf.missing_keys(cfg)):
             raise InputError(f"{' and '.join(missing)} must be given, as in {missing[0]}=...")

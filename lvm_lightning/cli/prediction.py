@@ -172,7 +172,7 @@ def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool
 
 
 def _past_and_inputs(given: _Input) -> tuple[Any, Timeline | None, Table | None]:
-    """With regressors, the rows after a series' last value give their future. The rest, if any, is its past."""
+    """Split a file into the series' past, if any, and the future inputs in the rows after their last values."""
     assert given.line is not None
     if not (timing := given.line.timing).inputs:
         return given.rows, given.line, None

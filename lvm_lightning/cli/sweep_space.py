@@ -11,7 +11,7 @@ from lvm_lightning.errors import InputError
 
 
 def fixed_and_searched(arguments: list[str], loader: ConfigLoader) -> tuple[list[str], dict[str, Dimension]]:
-    """A choice stays the text that was typed. Of two overrides of one key, the later counts."""
+    """Divide overrides into fixed and searched ones. A choice stays as it was typed, and the later of two counts."""
     latest = {o.key_or_group: o for o in OverridesParser.create(loader).parse_overrides(arguments)}
     fixed, space = [], {}
     for override in latest.values():

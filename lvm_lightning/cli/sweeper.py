@@ -63,7 +63,7 @@ class _Tuning:
         self.launcher = Plugins.instance().instantiate_launcher(context, sweeper.task_function, config)
 
     def _claim_folder(self, purpose: dict[str, Any]) -> None:
-        """Trials of another sweep would mislead this one. A range may change."""
+        """Refuse a folder with another sweep's trials, which would mislead this one. A range may change."""
         path = self.folder / "sweep.json"
         if self.log.exists():
             try:

@@ -55,7 +55,7 @@ class Batches:
             yield rows.index_select(0, index[own])
 
     def _generator(self, rank: int) -> torch.Generator:
-        """One order for all processes, and noise of its own for each. Both follow from the first's generator, which
+        """The processes share one order, and each has noise of its own. Both follow from the first's generator, which
         is the one that a checkpoint holds."""
         if self.processes == 1:
             return torch.default_generator
@@ -65,7 +65,7 @@ class Batches:
         return torch.Generator().manual_seed(seed[0])
 
     def _rows(self) -> Tensor:
-        """On this process's GPU if they take under half of its free memory, else where they are."""
+        """Return the rows, moved to this process's GPU if they take under half of its free memory."""
         if self._resident is None:
             self._resident = rows = self.part.rows
             if self.device.type == "cuda":

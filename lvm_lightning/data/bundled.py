@@ -21,7 +21,7 @@ from lvm_lightning.errors import InputError
 
 @checked
 def seasons(needs: Needs, *, val_fraction: Fraction | None = None, test_fraction: Fraction | None = 0.2) -> Splits:
-    """Simulated: four noisy sensors that follow a yearly cycle and a slow drift, for twenty years, with gaps."""
+    """Simulate twenty years of four noisy sensors that follow a yearly cycle and a slow drift, with gaps."""
     generator, months = np.random.default_rng(0), np.arange(240)
     drift = scipy.signal.lfilter([1], [1, -0.95], generator.normal(0, 0.3, len(months)))
     causes = np.column_stack([np.sin(np.pi * months / 6), np.cos(np.pi * months / 6), drift])

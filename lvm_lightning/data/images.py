@@ -33,7 +33,7 @@ def digits(
     test_fraction: Fraction | None = 0.1,
     split_seed: Seed = 0,
 ) -> Splits:
-    """The 1,797 digits of 8 x 8 pixels that ship inside scikit-learn."""
+    """Load the 1,797 digits of 8 x 8 pixels that ship inside scikit-learn."""
     from sklearn.datasets import load_digits
 
     bundled = load_digits()
@@ -50,7 +50,7 @@ def torchvision_images(
     val_fraction: Fraction | None = 0.05,
     split_seed: Seed = 0,
 ) -> Splits:
-    """A set found under `root` or else downloaded into it, with its official test part."""
+    """Load a data set with its official test part from `root`, downloading it there if need be."""
     from torchvision import datasets
 
     dataset = getattr(datasets, _TORCHVISION_NAMES[name])

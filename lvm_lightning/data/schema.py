@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.series.clock import Clock
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
@@ -115,9 +116,14 @@ class Schema:
     def value_names(self) -> list[str]:
         return [column.name for column in self.columns] or [f"pixel {j}" for j in range(self.width)]
 
+    def quoted(self, columns: Tensor | list[int]) -> str:
+        """List the names of some columns for a message. They are given by a mask or by their positions."""
+        names = self.value_names
+        return listed([repr(names[j]) for j in torch.arange(len(names))[torch.as_tensor(columns).cpu()]])
+
     @classmethod
     def of_tensor(cls, rows: Tensor) -> Self:
-        """The schema of rows that came without one."""
+        """Return the schema of rows that came without one."""
         if rows.ndim in (3, 4):
             return cls.of_images(rows if rows.ndim == 4 else rows[:, None])
         if rows.ndim != 2:
@@ -141,20 +147,20 @@ class Schema:
         return cls(tuple(images.shape[1:]), pixel_range=limits)
 
     def flatten(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """(n, ...) -> (n, width) in the data's own units. 8-bit pixels are put between 0 and 1, if the model's are."""
+        """Return rows as (n, width) in the data's own units. 8-bit pixels are scaled to 0 to 1, if the model's are."""
         if prod(rows.shape[1:]) != self.width:
             raise InputError(f"The model takes rows of shape {self.shape}, not {tuple(rows.shape[1:])}.")
         flat = rows.reshape(len(rows), self.width).to(dtype)
         return flat.div_(255) if rows.dtype == torch.uint8 and self.is_image and self.pixel_range == (0, 1) else flat
 
     def is_wild(self, rows: Tensor) -> Tensor:
-        """For each cell of (n, width) rows."""
+        """Say for each cell of (n, width) rows whether it is a wild cell, an outlier far beyond all others."""
         limits = [(column.robust.low, column.robust.high) for column in self.columns] or [(-inf, inf)]
         low, high = rows.new_tensor(limits).T
         return (rows < low) | (rows > high)
 
     def is_of_same_data(self, other: Self) -> bool:
-        """Whether both came from the same rows. What older releases did not record does not count."""
+        """Say whether both came from the same rows. What older releases did not record does not count."""
 
         def recorded(schema: Self) -> Self:
             columns = tuple(replace(column, bulk=None) for column in schema.columns)
@@ -165,7 +171,7 @@ class Schema:
         return recorded(self) == recorded(other)
 
     def measured_on(self, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """The sample's `center_and_scale`. A column of which it has under two values keeps its own, from all rows."""
+        """Return the sample's `center_and_scale`. A column with under two values there keeps that of all rows."""
         rows = self.flatten(sample, torch.float64)
         center, scale = center_and_scale(rows)
         too_few = ((~rows.isnan()).sum(0) < min(2, len(rows))).tolist()
@@ -186,7 +192,7 @@ class Schema:
 
 
 def with_bulk(columns: tuple[Column, ...], blocks: list[np.ndarray], train: Tensor) -> tuple[Column, ...]:
-    """The columns, of which those with wild cells in any of the blocks get the bulk of their training cells."""
+    """Give each column that has wild cells in any of the blocks the `Bulk` of its other training cells."""
     marked = list(columns)
     for j, (low, high) in fences(blocks).items():
         if not (column := columns[j]).categories:

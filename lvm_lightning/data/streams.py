@@ -32,7 +32,7 @@ _MIXED_PIECES, _MIXED_CELLS = 16, 2**18  # a shuffled block takes that many cell
 
 
 def file_to_stream(path: Path, stream: Streaming, needs: Needs, options: ReadOptions) -> BlockFile | None:
-    """None where the table is to be read whole."""
+    """Open the file for streaming, or return None where the table is to be read whole."""
     file = open_blocks(path) if stream else None
     obstacles = {
         f"needs a .npy, a .parquet or a folder of those, and {path} is none": file is None,
@@ -46,7 +46,7 @@ def file_to_stream(path: Path, stream: Streaming, needs: Needs, options: ReadOpt
 
 
 def telling_rows(file: BlockFile, asked: Roles, options: ReadOptions) -> Table:
-    """Rows that give the schema of all: an even sample, and those in which a column shows a new one of few values."""
+    """Return rows that give the schema of all: an even sample, and those in which a column shows a new category."""
     step, kept = max(1, file.size // SAMPLE_ROWS), []
     watched: dict[str, set[Any]] = {name: set() for name in file.names}
     limits: dict[str, float] = {}
@@ -67,7 +67,7 @@ def telling_rows(file: BlockFile, asked: Roles, options: ReadOptions) -> Table:
 
 
 def _limits(block: Table, asked: Roles) -> dict[str, float]:
-    """How many of a column's values must be known: all of those that may be categories."""
+    """Return how many of each column's distinct values must be known: all, where they may be categories."""
     limits: dict[str, float] = {}
     by_name = {block.named_like(name) for name in asked.columns or ()}
     categorical = {block.named_like(name) for name in asked.types["categorical"] or ()}
@@ -114,7 +114,7 @@ class _Stream:
         return rows if own.all() else rows[own]
 
     def select(self, block: Table, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Which of a block's rows are this part's, and the positions of those of them that are set aside."""
+        """Return which of a block's rows are this part's, and the positions of those that are set aside."""
         own = self.division.holds(self.part, block.frame.index[0] - 1, block.frame.index[-1])
         empty = empty_rows(rows, self.schema)
         empty = empty[own[empty]]

@@ -4,12 +4,12 @@ import unicodedata
 
 
 def tidy(text: str) -> str:
-    """Without the differences that nobody can see."""
+    """Remove the differences between texts that nobody can see."""
     return unicodedata.normalize("NFC", text).strip().strip("\0\ufeff\u200b")
 
 
 def fold(text: str) -> str:
-    """Equal for two spellings that very likely mean the same. The apostrophe is our own escape for formulas."""
+    """Return a key that is equal for two spellings of one name. The apostrophe is our own escape for formulas."""
     return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split()).lstrip("'").rstrip(".")
 
 

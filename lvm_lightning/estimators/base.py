@@ -16,7 +16,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from lvm_lightning._docstrings import complete_parameters
+from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning._options import Fraction, OptionError, checked
 from lvm_lightning.data.columns.encoding import encode, matched
 from lvm_lightning.data.files.header import column_names
@@ -43,9 +43,9 @@ class Estimator(BaseEstimator):
     Parameters
     ----------
     val_fraction : float or None
-        The share of the rows that is held out to validate the fit. None lets the model decide.
+        The share of the rows that is held out to decide when to stop. None holds out a tenth, at most 5,000 rows.
     column_types : dict or None
-        The types of named columns, where their values would suggest another; docs/tables.md lists the types.
+        A column's name with "real", "categorical", "count" or "date", where its values would suggest another type.
     batch_size : int or None
         The number of rows in a batch. None chooses it from the size of the data.
     max_epochs : int or None
@@ -56,6 +56,17 @@ class Estimator(BaseEstimator):
         The seed of the fit and of `sample`. None gives other results each time.
     verbose : bool
         Whether the fit shows its progress.
+
+    Attributes
+    ----------
+    converged_ : bool
+        Whether the fit ended by converging, and not at a limit.
+    module_ : LightningModule
+        The fitted module.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : array of str
+        The names of those columns, if X had names.
     """
 
     _modules: ClassVar[tuple[type[LatentModule], ...]]
@@ -70,7 +81,7 @@ class Estimator(BaseEstimator):
         super().__init_subclass__(**kwargs)
         for module in vars(cls).get("_modules", ()):
             ESTIMATORS.setdefault(module, cls)
-        complete_parameters(cls, getattr(cls, "_modules", ()), _MODULE_NAMES)
+        complete_docstring(cls, getattr(cls, "_modules", ()), _MODULE_NAMES)
 
     def _store(self, parameters: dict[str, Any]) -> None:
         """Keep `__init__`'s arguments untouched, as scikit-learn asks."""

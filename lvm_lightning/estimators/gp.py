@@ -1,4 +1,4 @@
-"""Gaussian processes and their baselines as estimators. docs/gp.md describes the options and the attributes."""
+"""Gaussian processes and their baselines as estimators."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -19,7 +19,22 @@ from lvm_lightning.training.global_state import seeded
 
 
 class GPRegressor(Regresses):
-    """Exact Gaussian-process regression. `kernel` is an expression such as "rbf + periodic(period=12) * rbf"."""
+    """Exact Gaussian-process regression, with hyperparameters that maximize the marginal likelihood.
+
+    Attributes
+    ----------
+    kernel_ : str
+        The kernel expression with its fitted values.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.linspace(0, 6, 40)[:, None]
+    >>> y = np.sin(x[:, 0]) + np.random.default_rng(0).normal(0, 0.05, 40)
+    >>> mean, std = GPRegressor("rbf").fit(x, y).predict([[1.5]], return_std=True)
+    >>> mean.round(1)
+    array([1.])
+    """
 
     _modules = (models.GPModule,)
 
@@ -41,7 +56,7 @@ class GPRegressor(Regresses):
         self._store(locals())
 
     def fit(self, X: Any, y: Any = None, noise_std: Any = None) -> Self:
-        """`noise_std` is each target's known standard deviation. Rows whose target is NaN are set aside."""
+        """Fit to X and y. `noise_std` is each target's known standard deviation. Rows without y are set aside."""
         return self._fit(X, targets=self._targets(X, y, noise_std))
 
     def _adopt(self, module: LatentModule) -> None:
@@ -49,7 +64,7 @@ class GPRegressor(Regresses):
         self.kernel_: str = self.module_.kernel
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, *, noise: bool = True) -> Any:
-        """The mean, and on request the spread of new observations, or without `noise` of the function."""
+        """Return the mean, and on request the spread of new observations, or without `noise` of the function."""
         if return_std and return_cov:
             raise InputError("Ask for return_std or for return_cov, not both.")
         if return_std:
@@ -60,24 +75,38 @@ class GPRegressor(Regresses):
         return tasks.as_array(self.module_.predict_mean(rows))
 
     def log_likelihood(self, X: Any, y: Any, noise_std: Any = None) -> np.ndarray:
-        """log p(y | x) of each row, in nats and in the target's own units."""
+        """Return log p(y | x) of each row, in nats and in the target's own units."""
         return self._log_likelihood(X, y, noise_std)
 
     @checked
     def sample_y(self, X: Any, n_samples: PositiveInt = 1, random_state: Any = None, *, prior: bool = False) -> Any:
-        """Functions from the posterior, or from the prior, at the rows of X: (rows, n_samples)."""
+        """Draw functions from the posterior, or from the prior, at the rows of X: (rows, n_samples)."""
         rows = self._inputs(X)
         with seeded(seed_of(self.random_state if random_state is None else random_state), self.module_.device):
             return tasks.as_array(self.module_.sample_functions(rows, n_samples, prior))
 
     def leave_one_out(self) -> tuple[np.ndarray, ...]:
-        """The mean and standard deviation of each training target, predicted from the other rows."""
+        """Return the mean and standard deviation of each training target, predicted from the other rows."""
         check_is_fitted(self)
         return tuple(map(tasks.as_array, self.module_._leave_one_out()))
 
 
 class GPClassifier(Classifies):
-    """Gaussian-process classification by the Laplace approximation; with many classes, each against the rest."""
+    """Gaussian-process classification by the Laplace approximation. With many classes, each is set against the rest.
+
+    Attributes
+    ----------
+    kernel_ : str
+        The kernel expression with its fitted values.
+    log_marginal_likelihood_ : float
+        Laplace's approximation to the training classes' log marginal likelihood, in nats for all rows together.
+
+    Examples
+    --------
+    >>> x, y = [[float(i)] for i in range(20)], ["low"] * 10 + ["high"] * 10
+    >>> GPClassifier().fit(x, y).predict([[2.0], [17.0]]).tolist()
+    ['low', 'high']
+    """
 
     _modules = (models.GPClassifierModule,)
 
@@ -102,13 +131,34 @@ class GPClassifier(Classifies):
         self.log_marginal_likelihood_ = module.fit_statistics["log_marginal_likelihood"]
 
     def latent_mean_and_variance(self, X: Any) -> tuple[np.ndarray, ...]:
-        """Of the log-odds: (n,) of the second class where there are two, else (n, classes)."""
+        """Return the log-odds' mean and variance: (n,) for the second of two classes, and else (n, classes)."""
         rows = self._inputs(X)
         return tuple(tasks.as_array(values.squeeze(1)) for values in self.module_.predict_latent(rows))
 
 
 class BayesianLinearRegression(Regresses):
-    """A Gaussian prior on the weights of "linear", "polynomial" or "radial" `features` of standardized inputs."""
+    """Bayesian linear regression, with a Gaussian prior on the weights of fixed features.
+
+    Attributes
+    ----------
+    coef_ : array (features,)
+        The weights' posterior mean. With linear features it is in the inputs' own units.
+    coef_covariance_ : array (features, features)
+        Their posterior covariance.
+    coef_names_ : list of str
+        The features' names.
+    intercept_ : float
+        The intercept's posterior mean.
+    weight_variance_ : float
+        The weights' prior variance, or the geometric mean of its posterior.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.random.default_rng(0).normal(size=(200, 3))
+    >>> BayesianLinearRegression().fit(x[:, :2], x @ [2, -1, 0.1]).coef_.round(1)
+    array([ 2., -1.])
+    """
 
     _modules = (models.BayesianLinearModule,)
 
@@ -144,7 +194,20 @@ class BayesianLinearRegression(Regresses):
 
 
 class KNNClassifier(Classifies):
-    """The vote of the `k` nearest rows in standardized inputs; by default `k_` is chosen by leave-one-out."""
+    """Classification by the vote of the nearest rows in standardized inputs: the baseline for `GPClassifier`.
+
+    Attributes
+    ----------
+    k_ : int
+        The number of neighbours that was given or chosen.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> x, y = load_iris(return_X_y=True)
+    >>> KNNClassifier(5).fit(x, y).predict(x[[0, 60, 120]])
+    array([0, 1, 2])
+    """
 
     _modules = (models.KNNModule,)
 

@@ -1,4 +1,4 @@
-"""The state-space model as an estimator. docs/kalman.md describes the options and the attributes."""
+"""The state-space model as an estimator."""
 
 import warnings
 from dataclasses import replace
@@ -29,9 +29,65 @@ from lvm_lightning.training.base import LatentModule
 
 
 class StateSpaceModel(Embeds, Generates):
-    """A Kalman model of the rows of X as steps in time. Matrices that are given are held, and the others learned.
+    """A Kalman model of the rows of X as steps in time: z_t ~ N(A z_t-1, Q), x_t ~ N(C z_t + B u_t + offset, R).
 
-    `time` and `group` name columns of a long table; an index of dates serves as the time.
+    A parameter that is given, as a number, a diagonal or a matrix, is held. The others are learned by maximum
+    likelihood. Any cell may be missing.
+
+    Parameters
+    ----------
+    time : str or None
+        The column that holds the time. None takes an index of dates, or else the order of the rows.
+    group : str or None
+        The column that tells the series of a long table apart.
+    time_step : float or None
+        The time between two steps, in days for dates. None takes the shortest common gap.
+
+    Attributes
+    ----------
+    transition_matrix_ : array (states, states)
+        The matrix A.
+    transition_covariance_ : array (states, states)
+        The covariance Q.
+    observation_matrix_ : array (columns, states)
+        The matrix C.
+    observation_covariance_ : array (columns, columns)
+        The covariance R.
+    offset_ : array (columns,)
+        The offset of x.
+    initial_mean_ : array (states,)
+        The mean of the state at the first step.
+    initial_covariance_ : array (states, states)
+        The covariance of the state at the first step.
+    components_ : array (states, columns)
+        The transpose of C.
+    noise_variance_ : array (columns,)
+        The diagonal of R.
+    coef_ : array (regressors,) or (columns, regressors)
+        The coefficients B, in the inputs' own units.
+    coef_std_ : array like `coef_`
+        Their standard errors.
+    coef_names_ : list of str
+        The regressors' names.
+    structure_ : str
+        The structure that was given or chosen.
+    season_ : float or None
+        The season that was given or chosen, in steps.
+    logarithm_ : array (columns,) of bool
+        Whether each column is modelled on its logarithm.
+    fit_statistics_ : dict
+        The RMSE and coverage of rolling-origin forecasts, beside those of the seasonal naive rule.
+    n_iter_ : int
+        The number of iterations that the fit took.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> t = np.arange(60.0)[:, None]
+    >>> x = 0.5 * t + np.random.default_rng(0).normal(0, 0.1, t.shape)
+    >>> StateSpaceModel(structure="local_trend").fit(x).forecast(2).round(1)
+    array([[30. ],
+           [30.5]])
     """
 
     _modules = (models.StateSpaceModule,)
@@ -72,7 +128,7 @@ class StateSpaceModel(Embeds, Generates):
         return table
 
     def fit(self, X: Any, y: Any = None, *, inputs: Any = None) -> Self:
-        """X is the series. `inputs` are regressors, with a row for each of X's: numbers or categories, without gaps."""
+        """Fit to the series X. `inputs` are regressors, numbers or categories without gaps, for each of X's rows."""
         if y is not None:
             warnings.warn("y is not used. For a series y with regressors X, call fit(y, inputs=X).", stacklevel=2)
         is_vector = inputs is not None and isinstance(X, np.ndarray) and X.ndim == 1  # the one target of a regression
@@ -143,33 +199,33 @@ class StateSpaceModel(Embeds, Generates):
         return np.array(self.module_.state_names(), dtype=object)
 
     def filter(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
-        """The mean of each row's state given the steps up to it, and on request its spread."""
+        """Return the mean of each row's state given the steps up to it, and on request its spread."""
         rows = self._read(X, inputs)[1]
         return _moments(self.module_.filter(rows), return_std, return_cov)
 
     def smooth(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
-        """The same given its whole series."""
+        """Return the mean of each row's state given its whole series, and on request its spread."""
         rows = self._read(X, inputs)[1]
         return _moments(self.module_.smooth(rows), return_std, return_cov)
 
     def transform(self, X: Any, return_std: bool = False, *, inputs: Any = None) -> Any:
-        """The same as `smooth`."""
+        """Return the smoothed states, as `smooth` does."""
         return self.smooth(X, return_std, inputs=inputs)
 
     def fit_transform(self, X: Any, y: Any = None, *, inputs: Any = None) -> Any:
         return self.fit(X, y, inputs=inputs).transform(X, inputs=inputs)
 
     def impute(self, X: Any, return_std: bool = False, *, inputs: Any = None) -> Any:
-        """X with its gaps filled from the whole series, and on request each cell's standard deviation."""
+        """Return X with its gaps filled from the whole series, and on request each cell's standard deviation."""
         return self._imputed(X, *self._read(X, inputs), return_std)
 
     def score_samples(self, X: Any, *, inputs: Any = None) -> np.ndarray:
-        """The log-likelihood of each row's observed cells given the steps before it."""
+        """Return the log-likelihood of each row's observed cells given the steps before it."""
         rows = self._read(X, inputs)[1]
         return tasks.score(self.module_, rows)
 
     def score(self, X: Any, y: Any = None, *, inputs: Any = None) -> float:
-        """The mean of `score_samples`. Higher is better."""
+        """Return the mean of `score_samples`. Higher is better."""
         return float(self.score_samples(X, inputs=inputs).mean())
 
     def update(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
@@ -191,7 +247,7 @@ class StateSpaceModel(Embeds, Generates):
         interval: Annotated[float, Field(gt=0, lt=1)] | None = None,
         inputs: Any = None,
     ) -> Any:
-        """The steps after the training series, or after X's. Named columns come indexed by their group and time.
+        """Forecast the steps after the training series, or after X's. Named columns come indexed by group and time.
 
         `return_std` adds the standard deviations, and `interval=0.95` the lower and the upper limits. `inputs` are
         the regressors at the future steps; those at X's steps go in X.

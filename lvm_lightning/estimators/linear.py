@@ -1,4 +1,4 @@
-"""The linear family as estimators. docs/linear.md describes the options and the attributes."""
+"""The linear family as estimators."""
 
 import inspect
 from typing import Any
@@ -16,8 +16,20 @@ from lvm_lightning.training.base import LatentModule
 
 
 class _Linear(Embeds):
+    """Attributes have an entry for each column of X. A column that is not modelled has weights of 0.
+
+    Attributes
+    ----------
+    mean_ : array (columns,)
+        The mean mu.
+    components_ : array (components, columns)
+        The weights W', in the data's units.
+    n_iter_ : int
+        The number of iterations or epochs that the fit took.
+    """
+
     def _by_column(self, values: Tensor, otherwise: float = 0.0) -> np.ndarray:
-        """A row for each of X's columns, also for those that are not modelled."""
+        """Give `values` a row for each of X's columns, also for those that are not modelled."""
         schema, frame = self.module_.schema, pd.DataFrame(values.cpu().numpy(), self.module_.schema.value_names)
         spread = frame.reindex(schema.names or frame.index, fill_value=otherwise).to_numpy(copy=True)
         return spread.reshape(len(spread), *values.shape[1:])
@@ -30,11 +42,24 @@ class _Linear(Embeds):
             self.mean_[schema.names.index(name)] = np.nan if isinstance(value, str) else value
         self.components_ = self._by_column(gaussian.unit[:, None] * gaussian.pattern()).T
         noise = gaussian.unit.square() * gaussian.noise
-        self.noise_variance_ = self._by_column(noise) if self.module_._own_scales() else float(noise[0])
+        self.noise_variance_ = self._by_column(noise) if self.module_._scales_by_column() else float(noise[0])
         self.n_iter_ = max(map(len, module.history.values()), default=1)
 
 
 class _ExactOrAmortized(_Linear, Generates):
+    """One estimator for a model's two modules.
+
+    Parameters
+    ----------
+    inference : {"exact", "amortized"}
+        How the model is fitted: by EM, with `max_iter` and `tol`, or by an `encoder` with `lr` and `patience`.
+
+    Attributes
+    ----------
+    noise_variance_ : float or array (columns,)
+        The noise variance in the data's units. It is an array where each column has its own scale.
+    """
+
     inference: str
 
     def _module_class(self) -> type[LatentModule]:
@@ -57,7 +82,23 @@ class _ExactOrAmortized(_Linear, Generates):
 
 
 class PCA(_Linear, Imputes):
-    """Principal components. `components_` are orthonormal, and `explained_variance_` divides by n - 1."""
+    """Principal component analysis, for data with or without gaps. It has no likelihood; PPCA has one.
+
+    Attributes
+    ----------
+    components_ : array (components, columns)
+        The orthonormal directions of most variance.
+    explained_variance_ : array (components,)
+        The variance along each, with n - 1 as the divisor.
+    explained_variance_ratio_ : array (components,)
+        Its share of the total variance.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> PCA(2).fit(load_iris().data).explained_variance_ratio_.round(3)
+    array([0.925, 0.053])
+    """
 
     _modules = (models.PCAModule,)
 
@@ -83,9 +124,14 @@ class PCA(_Linear, Imputes):
 
 
 class PPCA(_ExactOrAmortized):
-    """Probabilistic PCA: x ~ N(mean_, components_.T @ components_ + noise_variance_ I).
+    """Probabilistic PCA by maximum likelihood: x ~ N(mean_, components_.T @ components_ + noise_variance_ I).
 
-    `encoder`, `lr`, `patience`, `batch_size` and `max_epochs` apply to `inference="amortized"`.
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> model = PPCA(2).fit(load_iris().data)
+    >>> model.impute([[5.0, 3.5, float("nan"), 0.2]]).round(1)
+    array([[5. , 3.5, 1.3, 0.2]])
     """
 
     _modules = (models.PPCAModule, models.AmortizedPPCAModule)
@@ -111,10 +157,29 @@ class PPCA(_ExactOrAmortized):
 
 
 class FactorAnalysis(_ExactOrAmortized):
-    """Maximum-likelihood factor analysis, with `rotation` "varimax", "promax" or "oblimin".
+    """Factor analysis by maximum likelihood on all observed cells: x ~ N(mu, W W' + D), with D diagonal.
 
-    It has `loadings_` (standardized, columns x factors), `uniquenesses_`, `factor_correlation_`,
-    `explained_variance_ratio_` and `fit_statistics_`. `transform` gives regression scores of the rotated factors.
+    `transform` gives the regression scores of the rotated factors.
+
+    Attributes
+    ----------
+    loadings_ : array (columns, factors)
+        The standardized loadings after rotation; for oblique factors, the pattern.
+    uniquenesses_ : array (columns,)
+        The share of each column's variance that the factors leave unexplained.
+    factor_correlation_ : array (factors, factors)
+        The factors' correlations.
+    explained_variance_ratio_ : array (factors,)
+        Each factor's share of the standardized columns' variance.
+    fit_statistics_ : dict
+        The `dof` and `bic`, and where the fit can be tested its `chi_square`, `p_value`, `rmsea` and `tli`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> model = FactorAnalysis(3, rotation="oblimin").fit(load_wine().data)
+    >>> model.loadings_.shape, model.fit_statistics_["dof"]
+    ((13, 3), 42)
     """
 
     _modules = (models.FactorAnalysisModule, models.AmortizedFactorAnalysisModule)
@@ -147,7 +212,7 @@ class FactorAnalysis(_ExactOrAmortized):
         self.fit_statistics_ = dict(module.fit_statistics)
 
     def parallel_analysis(self, X: Any) -> pd.DataFrame:
-        """Each eigenvalue of X's correlation matrix, its 95% point for noise, and whether to keep that factor."""
+        """Return each eigenvalue of X's correlation matrix, its 95% point for noise, and whether to keep its factor."""
         rows = self._read(X)[1]
         count, observed, chance = parallel_analysis(self.module_._sample_of(rows))
         columns = {"eigenvalue": observed, "noise": chance, "keep": torch.arange(len(observed)) < count}
@@ -155,9 +220,22 @@ class FactorAnalysis(_ExactOrAmortized):
 
 
 class BayesianPCA(_Linear, Generates):
-    """PPCA that finds its own dimension, `n_components_`. `n_components` is the most that it may use.
+    """Bayesian PCA, which finds its own number of components by automatic relevance determination.
 
-    `noise="column"` gives each column its own noise, which is Bayesian factor analysis.
+    Attributes
+    ----------
+    noise_variance_ : float or array (columns,)
+        The noise variance in the data's units. It is an array where each column has its own scale.
+    elbo_ : float
+        The evidence lower bound, in nats per row and with all its constants.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> random = np.random.default_rng(0)
+    >>> x = random.normal(size=(300, 3)) @ random.normal(size=(3, 10)) + 0.1 * random.normal(size=(300, 10))
+    >>> BayesianPCA().fit(x).n_components_
+    3
     """
 
     _modules = (models.BayesianPCAModule,)

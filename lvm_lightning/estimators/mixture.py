@@ -1,4 +1,4 @@
-"""Mixtures and kernel densities as estimators. docs/mixtures.md describes the options and the attributes."""
+"""Mixtures and kernel densities as estimators."""
 
 from typing import Any
 
@@ -11,6 +11,26 @@ from lvm_lightning.training.base import LatentModule
 
 
 class _Mixture(Generates):
+    """Clusters come in falling order of size, and their attributes are posterior means in the data's units.
+
+    Attributes
+    ----------
+    n_clusters_ : int
+        The number of clusters that hold at least half a row.
+    weights_ : array (clusters,)
+        Their weights. What these lack of 1 belongs to clusters without rows.
+    means_ : array (clusters, modelled columns)
+        Their means.
+    covariances_ : array (clusters, modelled columns, modelled columns)
+        Their covariances; with `covariance="diagonal"`, the diagonals alone.
+    alpha_ : float
+        The concentration that was given or learned.
+    elbo_ : float
+        The evidence lower bound, in nats per row and with all its constants.
+    n_iter_ : int
+        The number of passes over all rows.
+    """
+
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.weights_, self.means_, self.covariances_ = (part.cpu().numpy() for part in self.module_.clusters())
@@ -18,12 +38,12 @@ class _Mixture(Generates):
         self.elbo_, self.alpha_ = module.fit_statistics.get("elbo", np.nan), module.fit_statistics["alpha"]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Each row's probability of each cluster, given its observed cells."""
+        """Return each row's probability of each cluster, given its observed cells."""
         rows = self._read(X)[1]
         return tasks.as_array(self.module_.cluster_probabilities(rows))
 
     def predict(self, X: Any) -> np.ndarray:
-        """Each row's likeliest cluster. Cluster 0 is the largest."""
+        """Return each row's likeliest cluster. Cluster 0 is the largest."""
         return self.predict_proba(X).argmax(1)
 
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
@@ -31,7 +51,15 @@ class _Mixture(Generates):
 
 
 class DPMixture(_Mixture):
-    """A Dirichlet-process Gaussian mixture that finds `n_clusters_` itself. `n_components` is its truncation."""
+    """A Dirichlet-process mixture of Gaussians, which finds its number of clusters itself.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> x, _ = make_blobs(500, centers=4, random_state=1)
+    >>> DPMixture(random_state=0).fit(x).n_clusters_
+    4
+    """
 
     _modules = (models.DPMixtureModule,)
 
@@ -57,7 +85,14 @@ class DPMixture(_Mixture):
 
 
 class FiniteMixture(_Mixture):
-    """A variational Gaussian mixture of `n_components`, under a Dirichlet prior on the weights."""
+    """A variational mixture of a given number of Gaussians, under a Dirichlet prior on the weights.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> FiniteMixture(2, random_state=0).fit(load_iris().data).weights_.round(2)
+    array([0.66, 0.34])
+    """
 
     _modules = (models.FiniteMixtureModule,)
 
@@ -81,7 +116,19 @@ class FiniteMixture(_Mixture):
 
 
 class KernelDensity(Generates):
-    """Gaussian kernels. `bandwidth` is a rule, or a multiple of each column's standard deviation."""
+    """A kernel density estimate with a Gaussian on each row: the baseline for the mixtures.
+
+    Attributes
+    ----------
+    bandwidth_ : array (modelled columns,)
+        The Gaussians' standard deviation in each column's own units.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> KernelDensity().fit(load_iris().data).sample(3).shape
+    (3, 4)
+    """
 
     _modules = (models.KDEModule,)
 

@@ -20,13 +20,21 @@ from lvm_lightning.training.base import LatentModule
 
 
 class _Predicts(Estimator):
+    """The methods of a model that predicts y from X.
+
+    Attributes
+    ----------
+    n_iter_ : int
+        The number of iterations in the search for the hyperparameters.
+    """
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = False
         return tags
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Rows whose target is NaN are set aside, with a warning. Every input must be given."""
+        """Fit to X and y. Rows whose target is NaN are set aside, with a warning. Every input must be given."""
         return self._fit(X, targets=self._targets(X, y))
 
     def _adopt(self, module: LatentModule) -> None:
@@ -67,26 +75,44 @@ class _Predicts(Estimator):
         return tasks.score(self.module_, torch.cat([rows.double(), added.double()], 1))
 
     def log_likelihood(self, X: Any, y: Any) -> np.ndarray:
-        """log p(y | x) of each row, in nats and in the target's own units."""
+        """Return log p(y | x) of each row, in nats and in the target's own units."""
         return self._log_likelihood(X, y)
 
 
 class Regresses(RegressorMixin, _Predicts):
+    """The methods of a regression with a predictive distribution.
+
+    Attributes
+    ----------
+    log_marginal_likelihood_ : float
+        The training targets' log marginal likelihood at the best hyperparameters, in nats for all rows together.
+    noise_variance_ : float
+        The variance of the noise, in the target's units.
+    """
+
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.log_marginal_likelihood_ = module.fit_statistics["log_marginal_likelihood"]
         self.noise_variance_ = module.fit_statistics["noise_variance"]
 
     def predict(self, X: Any, return_std: bool = False, *, noise: bool = True) -> Any:
-        """The mean, and on request the standard deviation of a new observation, or without `noise` of the function."""
+        """Return the mean, and on request the standard deviation of a new observation, or without `noise` of f(x)."""
         rows = self._inputs(X)
         mean, std = tasks.predict(self.module_, rows, noise)
         return (mean, std) if return_std else mean
 
 
 class Classifies(ClassifierMixin, _Predicts):
+    """The methods of a classifier.
+
+    Attributes
+    ----------
+    classes_ : array (classes,)
+        The classes, in the order of `predict_proba`'s columns.
+    """
+
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Rows whose class is missing are set aside, with a warning. Every input must be given."""
+        """Fit to X and y. Rows whose class is missing are set aside, with a warning. Every input must be given."""
         targets = self._targets(X, y)
         if (labels := targets.iloc[:, 0].dropna()).dtype.kind == "f":
             check_classification_targets(labels.to_numpy(float))
@@ -97,7 +123,7 @@ class Classifies(ClassifierMixin, _Predicts):
         self.classes_ = np.array(module.schema.columns[-1].categories)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each of `classes_`."""
+        """Return each row's probability of each of `classes_`."""
         rows = self._inputs(X)
         return tasks.probabilities(self.module_, rows)
 

@@ -12,9 +12,12 @@ from lvm_lightning.models import VAEModule
 class VAE(Embeds, Generates):
     """A variational autoencoder for tables with gaps and categories, and for images (n, channels, height, width).
 
-    The options are `VAEModule`'s, described in docs/vae.md. A tenth of the rows is held out to decide when to
-    stop, unless `val_fraction` says otherwise. `column_types` maps a column's name to "real", "categorical",
-    "count" or "date".
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> x = load_iris().data
+    >>> VAE(2, random_state=0).fit(x).transform(x).shape
+    (150, 2)
     """
 
     _modules = (VAEModule,)

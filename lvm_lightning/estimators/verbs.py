@@ -18,7 +18,13 @@ from lvm_lightning.training.base import LatentModule
 
 
 class Embeds(TransformerMixin, Estimator):
-    """The methods of a model with a latent vector."""
+    """The methods of a model with a latent vector.
+
+    Attributes
+    ----------
+    n_components_ : int
+        The number of latent dimensions.
+    """
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)

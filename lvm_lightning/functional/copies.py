@@ -7,7 +7,7 @@ _FEWEST_DISTINCT = 10  # with fewer inputs than this, a table is a design, and i
 
 
 def distinct_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The positions of the rows to keep, and for every row the place of its original among them.
+    """Return the positions of the rows to keep, and for every row the place of its original among them.
 
     Repeated measurements at one input differ by noise, and tie only through rounding. Where they tie more often than
     that explains, the ties are copies. Otherwise every row is kept.

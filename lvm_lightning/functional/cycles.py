@@ -9,7 +9,7 @@ _MOST_PRODUCTS = 5e7  # of times and frequencies
 
 
 def strongest_cycles(times: np.ndarray, y: np.ndarray, others: np.ndarray, count: int) -> list[float]:
-    """The periods of the highest peaks, once a parabola in time and a plane in the `others` are taken out of y.
+    """Return the periods of the periodogram's peaks, once y is cleared of a quadratic trend and of the `others`.
 
     Irregular times show periods far below their mean spacing: down to twice the shortest gap that is common.
     """

@@ -19,7 +19,7 @@ def standard_normal_log_prob(x: Tensor) -> Tensor:
 
 
 def kl_to_standard_normal(mean: Tensor, log_var: Tensor) -> Tensor:
-    """KL(N(mean, var) || N(0, 1)) = (mean^2 + var - 1 - log var) / 2."""
+    """Return KL(N(mean, var) || N(0, 1)) = (mean^2 + var - 1 - log var) / 2."""
     return 0.5 * (mean.square() + torch.expm1(log_var) - log_var)
 
 
@@ -37,13 +37,13 @@ class _LogSigmoid(torch.autograd.Function):
 
 
 def bernoulli_log_prob(x: Tensor, logits: Tensor) -> Tensor:
-    """log sigmoid(+-logit), the sign by x in {0, 1}."""
+    """Return log sigmoid(logit) where x is 1, and log sigmoid(-logit) where it is 0."""
     signed = logits * (2 * x - 1)
     return _LogSigmoid.apply(signed) if signed.is_cpu else F.logsigmoid(signed)
 
 
 def discretized_logistic_log_prob(x: Tensor, mean: Tensor, log_scale: Tensor) -> Tensor:
-    """Log mass of x's bin, for x in {0, 1/255, ..., 1}. The two outer bins take the tails.
+    """Return log mass of x's bin, for x in {0, 1/255, ..., 1}. The two outer bins take the tails.
 
     sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)), which cancels nothing.
     """
@@ -58,17 +58,17 @@ def discretized_logistic_log_prob(x: Tensor, mean: Tensor, log_scale: Tensor) ->
 
 
 def log_mean_exp(values: Tensor) -> Tensor:
-    """Over the first axis."""
+    """Return log mean exp over the first axis."""
     return torch.logsumexp(values, 0) - math.log(len(values))
 
 
 def negative_binomial_log_prob(x: Tensor, log_mean: Tensor, log_shape: Tensor) -> Tensor:
-    """A Poisson count whose rate is Gamma distributed: variance = mean + mean^2 / shape."""
+    """Return the log mass of a Poisson count with a Gamma rate, whose variance is mean + mean^2 / shape."""
     shape, logit = log_shape.exp(), log_mean - log_shape
     arrangements = torch.lgamma(x + shape) - torch.lgamma(shape) - torch.lgamma(x + 1)
     return arrangements + x * F.logsigmoid(logit) + shape * F.logsigmoid(-logit)
 
 
 def normal_cross_entropy(mean: Tensor, log_var: Tensor, other_mean: Tensor, other_log_var: Tensor) -> Tensor:
-    """-E log N(z; other) for z ~ N(mean, var)."""
+    """Return -E log N(z; other) for z ~ N(mean, var)."""
     return 0.5 * (LOG_2PI + other_log_var + ((mean - other_mean).square() + log_var.exp()) * torch.exp(-other_log_var))

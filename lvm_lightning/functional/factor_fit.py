@@ -1,4 +1,4 @@
-"""How well a factor model fits the data."""
+"""The chi-square test of a factor model against an unrestricted Gaussian, and the fit indices that follow."""
 
 import math
 from collections.abc import Iterator
@@ -14,18 +14,18 @@ _SINGULAR = 1e-11  # an eigenvalue of a correlation matrix that is rounding erro
 
 
 def collinear_columns(covariance: Tensor) -> list[int]:
-    """Those that take part in an exact linear relation. Constant ones do not count."""
+    """Return the columns that take part in an exact linear relation. Constant ones do not count."""
     scale = covariance.diagonal().sqrt()
     correlation = (covariance / torch.outer(scale, scale)).nan_to_num(0, 0, 0).fill_diagonal_(1)
-    root, failed = torch.linalg.cholesky_ex(correlation)
-    if not failed and root.diagonal().min() ** 2 > _SINGULAR:
+    cholesky, failed = torch.linalg.cholesky_ex(correlation)
+    if not failed and cholesky.diagonal().min() ** 2 > _SINGULAR:
         return []
     values, vectors = torch.linalg.eigh(correlation)
     return (vectors[:, values < _SINGULAR].norm(dim=1) > 1e-4).nonzero()[:, 0].tolist()
 
 
 def saturated_log_likelihood(x: Tensor, mean: Tensor, covariance: Tensor) -> float | None:
-    """The maximum over all Gaussians, a row, for rows with gaps: EM from the given start. None if it finds none."""
+    """Return the highest log-likelihood per row of any Gaussian on rows with gaps, or None if EM does not converge."""
     last = -math.inf
     for value, _, _ in saturated_steps(x, mean, covariance):
         if not value - last > 1e-9:
@@ -35,7 +35,7 @@ def saturated_log_likelihood(x: Tensor, mean: Tensor, covariance: Tensor) -> flo
 
 
 def saturated_steps(x: Tensor, mean: Tensor, covariance: Tensor) -> Iterator[tuple[float, Tensor, Tensor]]:
-    """The log-likelihood a row, mean and covariance at each of as many EM steps as are affordable."""
+    """Yield an unrestricted Gaussian's log-likelihood per row, mean and covariance at each affordable EM step."""
     (n, width), gaps = x.shape, x.isnan()
     is_gap, place = gaps.to(x.dtype).topk(int(gaps.sum(1).max()), dim=1)  # each row's gaps, padded with other cells
     pair, both = place[:, :, None] * width + place[:, None], is_gap[:, :, None] * is_gap[:, None]
@@ -60,7 +60,7 @@ def degrees_of_freedom(width: int, factors: int, unseen_pairs: int = 0) -> int:
 def fit_indices(
     n: int, width: int, factors: int, unseen_pairs: int, fitted: float, saturated: float, unrelated: float
 ) -> dict[str, float]:
-    """From the log-likelihoods a row of the model, of any Gaussian, and of independent columns."""
+    """Return the test and indices from log-likelihoods per row: the model's, any Gaussian's, independent columns'."""
 
     def chi_square(log_likelihood: float, k: int) -> float:  # with Bartlett's correction
         return max(0.0, 2 * (saturated - log_likelihood)) * (n - 1 - (2 * width + 5) / 6 - 2 * k / 3)

@@ -20,7 +20,7 @@ _MOST_STARTS, _FEWEST_STARTS = 128, 4
 _PRODUCTS = 2e7  # multiplications that a step of all starts together may take
 _STEPS = (25, 25, 60, 200)  # in each round, after which the better quarter of the distinct starts goes on
 _STEPS_IF_COSTLY = (10, 10)  # with hundreds of columns, which EM then finishes sooner
-_REFINEMENTS = 6  # races among the neighbours of the best maximum, at most
+_REFINEMENTS = 6  # the most searches among the neighbours of the best maximum
 _FAVOURED = 1e-3  # a uniqueness that draws a factor to its column
 _SAME = 1e-6  # nats a row; a smaller difference must not decide, or the rounding of the sums would
 
@@ -43,7 +43,7 @@ class _Starts(NamedTuple):
 
 
 def best_maxima(data: Covariance, first: Parameters, floor: float, count: int = 1) -> list[Parameters]:
-    """Up to `count` distinct local maxima, the best first. `first` is one of the starts, and wins a tie."""
+    """Return up to `count` distinct local maxima, the best first. `first` is one of the starts, and wins a tie."""
     (width, size), generator = first.weight.shape, torch.Generator().manual_seed(0)
     cost = width * size * (width if data.matrix is not None else 2 * data.rows)
     number = min(_MOST_STARTS, 8 * width * size, max(_FEWEST_STARTS, int(_PRODUCTS / cost)))
@@ -51,18 +51,17 @@ def best_maxima(data: Covariance, first: Parameters, floor: float, count: int = 
     # Most local maxima differ in the columns that a factor settles on, so some starts favour a few columns.
     favoured = torch.rand(number, width, generator=generator).topk(size).indices
     shares[1::2] = shares.scatter(1, favoured, _FAVOURED)[1::2]
-    best = _race(data, first.noise[None], first.weight[None], shares, floor, count, generator)
+    best = _successive_halving(data, first.noise[None], first.weight[None], shares, floor, count, generator)
     gained = -1
-    for race in range(_REFINEMENTS if number > _FEWEST_STARTS else 0):
+    for attempt in range(_REFINEMENTS if number > _FEWEST_STARTS else 0):
         before, shares = best.log_likelihood[0], _neighbours(best.noise[0] / data.variance, number, generator)
-        best = _race(data, best.noise, best.weights(), shares, floor, count, generator)
-        gained = race if best.log_likelihood[0] > before + 100 * _SAME else gained
+        best = _successive_halving(data, best.noise, best.weights(), shares, floor, count, generator)
+        gained = attempt if best.log_likelihood[0] > before + 100 * _SAME else gained
         # Several factors on single columns are a sign of many more maxima, and each earns another try.
-        if race - gained > max(0, int((best.noise[0] < _FAVOURED * data.variance).sum()) - 1):
+        if attempt - gained > max(0, int((best.noise[0] < _FAVOURED * data.variance).sum()) - 1):
             break
-    for _ in range(
-        _STEPS[-1] if number > _FEWEST_STARTS else 0
-    ):  # so near a maximum, EM would gain too little to go on
+    # So near a maximum EM would gain too little to go on, so these steps finish the work.
+    for _ in range(_STEPS[-1] if number > _FEWEST_STARTS else 0):
         if (best.next_noise / best.noise - 1).abs().max() < 1e-7:
             break
         best = _step(data, best.next_noise, best.next_span, floor)
@@ -70,14 +69,14 @@ def best_maxima(data: Covariance, first: Parameters, floor: float, count: int = 
 
 
 def best_for_rows(x: Tensor, first: Parameters, floor: float) -> Parameters:
-    """The best maximum for standardized rows, which may have gaps."""
+    """Return the best maximum for standardized rows, which may have gaps."""
     origin = torch.zeros_like(first.mean)
     data = Covariance(Moments.of(x, origin, is_wide(x)), origin, origin + 1)
     return best_start_with_gaps(x, data, first, floor) if x.isnan().any() else best_maxima(data, first, floor)[0]
 
 
 def best_start_with_gaps(x: Tensor, filled: Covariance, first: Parameters, floor: float) -> Parameters:
-    """For rows x with gaps. The maxima of an estimated covariance are each improved on x by EM, and compared there.
+    """Return a start for rows x with gaps. The maxima of an estimated covariance are improved by EM and compared on x.
 
     `filled` is the covariance with each gap at its column's mean, which serves where no better one is affordable.
     """
@@ -96,7 +95,7 @@ def _improved(x: Tensor, trial: Parameters, floor: float) -> tuple[float, Parame
     while len(bounds) < 5 or (len(bounds) < 40 and bounds[-1] - bounds[-5] > 1e-4):
         expected = Expected.of_rows(x, trial)
         if accelerator.accepts(float(expected.log_likelihood) / len(x)):
-            best = linear.maximize(expected, False, floor)
+            best = linear.m_step(expected, False, floor)
             accelerator.add(trial.as_vector(), best.as_vector())
         trial = Parameters.of_vector(accelerator.proposal(), x.shape[1], floor)
         bounds.append(accelerator.bound)
@@ -104,7 +103,7 @@ def _improved(x: Tensor, trial: Parameters, floor: float) -> tuple[float, Parame
 
 
 def _neighbours(shares: Tensor, number: int, generator: torch.Generator) -> Tensor:
-    """Copies of a maximum's uniquenesses. Each favours one column in turn, and favours or releases the small ones."""
+    """Perturb a maximum's uniquenesses. Each copy makes one column's tiny, and resets some of the small ones."""
     shares = shares.nan_to_num(1, 1).cpu().repeat(number, 1)
     chance = torch.rand(shares.shape, generator=generator, dtype=torch.float64)
     is_small = shares < 0.2
@@ -113,7 +112,7 @@ def _neighbours(shares: Tensor, number: int, generator: torch.Generator) -> Tens
     return shares.scatter(1, in_turn[:, None], _FAVOURED)
 
 
-def _race(
+def _successive_halving(
     data: Covariance,
     noise: Tensor,
     weight: Tensor,
@@ -122,7 +121,10 @@ def _race(
     count: int,
     generator: torch.Generator,
 ) -> _Starts:
-    """The best `count` of the given starts and of new ones, whose uniquenesses are `shares` of the variances."""
+    """Optimize the given starts and new ones, drop the worse ones after each round, and return the best `count`.
+
+    The new starts' uniquenesses are `shares` of the columns' variances.
+    """
     fresh = (shares.to(data.variance) * data.variance).clamp(min=floor)
     span = torch.randn(len(fresh), *weight.shape[1:], generator=generator).to(weight) * fresh[..., None].sqrt()
     for _ in range(2):
@@ -138,7 +140,7 @@ def _race(
 
 
 def _times(data: Covariance, columns: Tensor) -> Tensor:
-    """S times each start's (d, k) matrix, as one product."""
+    """Multiply S by each start's (d, k) matrix, as one product."""
     number, width, size = columns.shape
     return data.times(columns.transpose(0, 1).reshape(width, -1)).view(width, number, size).transpose(0, 1)
 
@@ -151,8 +153,8 @@ def _step(data: Covariance, noise: Tensor, span: Tensor, floor: float) -> _Start
     scale = noise.sqrt()[..., None]
     basis = torch.linalg.qr(span / scale).Q
     product = _times(data, basis / scale) / scale
-    eigenvalues, turn = torch.linalg.eigh(basis.mT @ product)
-    directions, product, values = basis @ turn, product @ turn, eigenvalues.clamp(min=1)
+    eigenvalues, rotation = torch.linalg.eigh(basis.mT @ product)
+    directions, product, values = basis @ rotation, product @ rotation, eigenvalues.clamp(min=1)
     shrinkage, diagonal = (1 - 1 / values)[:, None], data.variance / noise
     shrunk = directions * shrinkage
     observed = diagonal + (shrunk * (shrunk * values[:, None] - 2 * product)).sum(2)
@@ -163,7 +165,7 @@ def _step(data: Covariance, noise: Tensor, span: Tensor, floor: float) -> _Start
 
 
 def _ranked(log_likelihood: Tensor) -> Tensor:
-    """Positions from the best to the worst. Of starts that have reached the same value, only the earliest is kept."""
+    """Return positions from the best to the worst. Of starts with the same value, only the earliest is kept."""
     values, order = log_likelihood.nan_to_num(-1e300).sort(descending=True)
     group = torch.cat([values.new_zeros(1), (values.diff() < -_SAME).cumsum(0)]).long()
     return order.new_zeros(int(group[-1]) + 1).scatter_reduce(0, group, order, "amin", include_self=False)

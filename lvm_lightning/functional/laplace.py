@@ -21,9 +21,9 @@ class Mode:
 
     alpha: Tensor
     probability: Tensor
-    root_curvature: Tensor
-    root: Tensor  # L L' = I + W^1/2 K W^1/2
-    log_evidence: Tensor
+    sqrt_curvature: Tensor
+    cholesky: Tensor  # L L' = I + W^1/2 K W^1/2
+    log_marginal_likelihood: Tensor
 
 
 def symmetric(lower: Tensor) -> Tensor:
@@ -31,41 +31,44 @@ def symmetric(lower: Tensor) -> Tensor:
 
 
 def find_mode(kernel: Tensor, y: Tensor, alpha: Tensor | None = None) -> Mode:
-    """Newton's method from `alpha`, halving a step that does not gain. y is 0 or 1."""
+    """Find the posterior mode by Newton's method from `alpha`, halving a step that does not gain. y is 0 or 1.
+
+    At the mode f, log p(y) is about log p(y | f) - f' K^-1 f / 2 - log det(I + W^1/2 K W^1/2) / 2.
+    """
 
     def log_joint(alpha: Tensor, f: Tensor) -> Tensor:
         return F.logsigmoid((2 * y - 1) * f).sum() - 0.5 * alpha @ f
 
     if alpha is None or not log_joint(alpha, kernel @ alpha) > -len(y) * math.log(2):
         alpha = torch.zeros_like(y)
-    f, settled, room = kernel @ alpha, False, torch.empty_like(kernel)
+    f, converged, workspace = kernel @ alpha, False, torch.empty_like(kernel)
     for _ in range(_NEWTON_STEPS):
         probability, value = f.sigmoid(), log_joint(alpha, f)
         weight = (probability * (-f).sigmoid()).sqrt()
-        torch.mul(kernel, weight, out=room).mul_(weight[:, None]).diagonal().add_(1)
-        if (root := linalg.cholesky_(room)) is None:
+        torch.mul(kernel, weight, out=workspace).mul_(weight[:, None]).diagonal().add_(1)
+        if (cholesky := linalg.cholesky_(workspace)) is None:
             break
-        if settled:
-            return Mode(alpha, probability, weight, root, value - 0.5 * linalg.log_det_of_root(root))
-        slope = y - probability - alpha
-        half = linalg.solve_lower(root, (weight * (kernel @ slope))[:, None])
-        step = slope - weight * linalg.solve_lower(root, half, transposed=True)[:, 0]
+        if converged:
+            return Mode(alpha, probability, weight, cholesky, value - 0.5 * linalg.log_det_from_cholesky(cholesky))
+        gradient = y - probability - alpha
+        half = linalg.solve_lower(cholesky, (weight * (kernel @ gradient))[:, None])
+        step = gradient - weight * linalg.solve_lower(cholesky, half, transposed=True)[:, 0]
         move = kernel @ step
-        settled = bool(slope @ move < 1e-10)  # the error after this step is that squared
-        for _ in range(0 if settled else 30):
+        converged = bool(gradient @ move < 1e-10)  # the error after this step is that squared
+        for _ in range(0 if converged else 30):
             if log_joint(alpha + step, f + move) >= value:
                 break
             step, move = step / 2, move / 2
         else:
-            settled = True
+            converged = True
         alpha, f = alpha + step, f + move
     raise DivergedError("The latent function has no mode that can be found; check the kernel's values.")
 
 
-def _slope(kernel: Tensor, mode: Mode) -> Tensor:
-    """d log evidence / d K, with the part that comes from the mode's moving."""
-    weight, alpha = mode.root_curvature, mode.alpha
-    inverse = linalg.cholesky_inverse_(mode.root)
+def _gradient_in_kernel(kernel: Tensor, mode: Mode) -> Tensor:
+    """Return d log p(y) / dK, with the implicit part that comes through the mode's dependence on K."""
+    weight, alpha = mode.sqrt_curvature, mode.alpha
+    inverse = linalg.cholesky_inverse_(mode.cholesky)
     # diag((K^-1 + W)^-1) W = 1 - diag(B^-1), and d W / d f = W (1 - 2 p).
     by_mode = -0.5 * (1 - inverse.diagonal()) * (1 - 2 * mode.probability)
     inverse.mul_(weight).mul_(weight[:, None])
@@ -74,25 +77,28 @@ def _slope(kernel: Tensor, mode: Mode) -> Tensor:
     return inverse.addr_(alpha + moved, alpha, beta=-0.5, alpha=0.5).addr_(alpha, moved, alpha=0.5)
 
 
-def log_evidence(targets: Tensor, alphas: list[Tensor | None]) -> OfMatrix:
-    """Summed over the columns of `targets`. `alphas` carries each mode over to the next call, as its start."""
+def log_marginal_likelihood(targets: Tensor, alphas: list[Tensor | None]) -> OfMatrix:
+    """Return the approximate log p(y) as a function of K, summed over the columns of `targets`.
+
+    `alphas` carries each mode over to the next call, as its start.
+    """
 
     def function(matrix: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
-        kernel, value, slope = symmetric(matrix), targets.new_zeros(()), torch.zeros_like(matrix)
+        kernel, value, gradient = symmetric(matrix), targets.new_zeros(()), torch.zeros_like(matrix)
         for j, y in enumerate(targets.T):
             try:
                 mode = find_mode(kernel, y, alphas[j])
             except DivergedError:  # the search has gone too far, and backs away
-                return targets.new_tensor(-math.inf), slope.zero_
-            alphas[j], value = mode.alpha, value + mode.log_evidence
-            slope += _slope(kernel, mode)
-        return value, lambda: slope
+                return targets.new_tensor(-math.inf), gradient.zero_
+            alphas[j], value = mode.alpha, value + mode.log_marginal_likelihood
+            gradient += _gradient_in_kernel(kernel, mode)
+        return value, lambda: gradient
 
     return function
 
 
 def log_expected_sigmoid(mean: Tensor, std: Tensor) -> Tensor:
-    """log E[sigmoid(f)] for f ~ N(mean, std^2), to about 1e-13.
+    """Return log E[sigmoid(f)] for f ~ N(mean, std^2), to about 1e-13.
 
     It is P(f + t > 0) for a logistic t. The trapezoid rule sums over whichever of the two is narrower.
     """

@@ -25,7 +25,7 @@ def maximize(
     tol: float,
     on_iteration: Callable[[float], object] = lambda value: None,
 ) -> Maximum:
-    """`bounds` is (2, size). It stops when an iteration gains less than `tol` times max(1, |value|)."""
+    """Maximize from `start` within `bounds` (2, size), until an iteration gains under `tol` times max(1, |value|)."""
     worst = -math.inf
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
@@ -33,9 +33,9 @@ def maximize(
         with torch.inference_mode(False), torch.enable_grad():
             point = torch.tensor(values, device=start.device, requires_grad=True)
             value = function(point)
-            if value.isfinite() and (slope := torch.autograd.grad(value, point)[0]).isfinite().all():
+            if value.isfinite() and (gradient := torch.autograd.grad(value, point)[0]).isfinite().all():
                 worst = max(worst, -value.item())
-                return -value.item(), -slope.cpu().numpy()
+                return -value.item(), -gradient.cpu().numpy()
         # The line search backs away from a high finite value, and gives up on an infinite one.
         return (worst + 1 + abs(worst) if math.isfinite(worst) else math.inf), np.zeros_like(values)
 

@@ -13,7 +13,7 @@ _CACHED_CELLS = 2**19
 
 
 def scatter(x: Tensor, center: Tensor) -> tuple[Tensor, Tensor]:
-    """Sums of (x - center) and of its outer products: (n, d) -> (d,), (d, d)."""
+    """Return the sums of (x - center) and of its outer products: (n, d) -> (d,), (d, d)."""
     if not x.is_cpu or x.numel() * x.shape[1] < 2**26:
         centred = x - center
         return centred.sum(0), centred.T @ centred
@@ -38,7 +38,7 @@ def _centred_sums(rows: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _moved_sums(rows: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Centres afterwards, which saves a quarter of the time, and costs one digit within four spreads of 0."""
+    """Centre after summing. That saves a quarter of the time, and costs one digit if the mean is within 4 sd of 0."""
     total = blas.dgemv(1.0, rows.T, np.ones(len(rows))) - len(rows) * center
     return total, blas.dsyr2(-1.0, total + len(rows) / 2 * center, center, a=blas.dsyrk(1.0, rows.T), overwrite_a=True)
 
@@ -48,7 +48,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def top_eigenpairs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The largest eigenvalues of a symmetric matrix in falling order, and their vectors as columns."""
+    """Return the largest eigenvalues of a symmetric matrix in falling order, and their vectors as columns."""
     size = len(matrix)
     if matrix.is_cpu and size > 200 and count < size // 5:
         found = scipy.linalg.eigh(matrix.numpy(), subset_by_index=(size - count, size - 1), check_finite=False)
@@ -59,7 +59,7 @@ def top_eigenpairs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def top_eigenpairs_of_product(times: Callable[[Tensor], Tensor], like: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The same by Lanczos iteration, for a matrix known only by its products with (len(like), 1) vectors."""
+    """Find `top_eigenpairs` by Lanczos iteration, for a matrix known by its products with (len(like), 1) vectors."""
     operator = scipy.sparse.linalg.LinearOperator(
         (len(like), len(like)), lambda v: times(like.new_tensor(v).view(-1, 1)).cpu().numpy(), dtype=np.float64
     )
@@ -69,63 +69,65 @@ def top_eigenpairs_of_product(times: Callable[[Tensor], Tensor], like: Tensor, c
 
 
 def empty_square(diagonal: Tensor) -> Tensor:
-    """Room for a matrix with such a diagonal. NumPy asks for huge pages, which are three times as fast to fill."""
+    """Allocate a matrix with such a diagonal. NumPy asks for huge pages, which are three times as fast to fill."""
     shape = len(diagonal), len(diagonal)
     return torch.from_numpy(np.empty(shape)) if diagonal.is_cpu else diagonal.new_empty(shape)
 
 
 def cholesky_(matrix: Tensor) -> Tensor | None:
-    """L from the lower triangle, which it may overwrite; None where the matrix is not positive definite."""
+    """Return the Cholesky factor of a lower triangle, which it may overwrite, or None if that is not definite."""
     if not matrix.is_cpu:
-        root, failed = torch.linalg.cholesky_ex(matrix)
-        return None if failed else root
+        cholesky, failed = torch.linalg.cholesky_ex(matrix)
+        return None if failed else cholesky
     _, failed = scipy.linalg.lapack.dpotrf(matrix.numpy().T, lower=False, clean=False, overwrite_a=True)
     return None if failed else matrix.tril_()
 
 
-def cholesky_inverse_(root: Tensor) -> Tensor:
-    """The lower triangle of (L L')^-1, which may overwrite L. The rest is zero."""
-    if not root.is_cpu:
-        return torch.cholesky_inverse(root).tril_()
-    return torch.from_numpy(scipy.linalg.lapack.dpotri(root.numpy().T, lower=False, overwrite_c=True)[0].T)
+def cholesky_inverse_(cholesky: Tensor) -> Tensor:
+    """Return the lower triangle of (L L')^-1, which may overwrite L. The upper triangle is zero."""
+    if not cholesky.is_cpu:
+        return torch.cholesky_inverse(cholesky).tril_()
+    return torch.from_numpy(scipy.linalg.lapack.dpotri(cholesky.numpy().T, lower=False, overwrite_c=True)[0].T)
 
 
-def solve_lower(root: Tensor, columns: Tensor, transposed: bool = False) -> Tensor:
-    """L^-1 columns, or L'^-1 columns."""
-    if root.is_cpu and len(root) > 200 and not columns.requires_grad:
+def solve_lower(cholesky: Tensor, columns: Tensor, transposed: bool = False) -> Tensor:
+    """Return L^-1 columns, or with `transposed` L'^-1 columns."""
+    if cholesky.is_cpu and len(cholesky) > 200 and not columns.requires_grad:
         options = {"trans": int(transposed), "lower": True, "check_finite": False}
-        return torch.from_numpy(scipy.linalg.solve_triangular(root.numpy(), columns.numpy(), **options))
-    return torch.linalg.solve_triangular(root.T if transposed else root, columns, upper=transposed)
+        return torch.from_numpy(scipy.linalg.solve_triangular(cholesky.numpy(), columns.numpy(), **options))
+    return torch.linalg.solve_triangular(cholesky.T if transposed else cholesky, columns, upper=transposed)
 
 
 def square_root(matrix: Tensor) -> Tensor:
-    """R with R R' = matrix, also where that is singular."""
+    """Return an R with R R' = matrix, also where that is singular."""
     values, vectors = torch.linalg.eigh(matrix)
     return vectors * values.clamp(min=0).sqrt()[..., None, :]
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """(n, d), (m, d) -> (n, m), as one product. Near 0 the result is rounding error, and may be negative."""
+    """Return all |a_i - b_j|^2 by one product: (n, d), (m, d) -> (n, m). Near 0, rounding can make one negative."""
     ones_a, ones_b = a.new_ones(len(a), 1), b.new_ones(len(b), 1)
     left = torch.cat([a, a.square().sum(1, keepdim=True), ones_a], 1)
     return left @ torch.cat([-2 * b, ones_b, b.square().sum(1, keepdim=True)], 1).T
 
 
 def inverse_and_log_det(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Of small positive definite matrices (..., k, k). A failure gives NaN, and so no wait for the host."""
-    root = torch.linalg.cholesky_ex(matrices).L
-    return inverse_of_root(root), log_det_of_root(root)
+    """Invert small positive definite matrices (..., k, k). A failure gives NaN, so a GPU need not wait for a check."""
+    cholesky = torch.linalg.cholesky_ex(matrices).L
+    return inverse_from_cholesky(cholesky), log_det_from_cholesky(cholesky)
 
 
-def inverse_of_root(root: Tensor) -> Tensor:
-    """(L L')^-1. On a GPU torch's own waits for the host, to check for errors."""
-    if root.is_cpu:
-        return torch.cholesky_inverse(root)
-    return torch.cholesky_solve(torch.eye(root.shape[-1], dtype=root.dtype, device=root.device).expand_as(root), root)
+def inverse_from_cholesky(cholesky: Tensor) -> Tensor:
+    """Return (L L')^-1. On a GPU torch's own function waits for the host, to check for errors."""
+    if cholesky.is_cpu:
+        return torch.cholesky_inverse(cholesky)
+    return torch.cholesky_solve(
+        torch.eye(cholesky.shape[-1], dtype=cholesky.dtype, device=cholesky.device).expand_as(cholesky), cholesky
+    )
 
 
 def small_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverses and log |determinants| of many small matrices (n, k, k), which need not be symmetric."""
+    """Return the inverses and log |determinants| of many small matrices (n, k, k), which need not be symmetric."""
     if matrices.shape[-1] == 1:
         return 1 / matrices, matrices[:, 0, 0].abs().log()
     factors, pivots, _ = torch.linalg.lu_factor_ex(matrices)
@@ -133,12 +135,12 @@ def small_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return torch.linalg.lu_solve(factors, pivots, identity), factors.diagonal(dim1=1, dim2=2).abs().log().sum(1)
 
 
-def log_det_of_root(root: Tensor) -> Tensor:
-    return 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+def log_det_from_cholesky(cholesky: Tensor) -> Tensor:
+    return 2 * cholesky.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
 def each_times(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """Symmetric (m, k, k), or one for all as (1, k, k), times (m, k)."""
+    """Multiply each of m vectors (m, k) by its own symmetric matrix (m, k, k), or all by one (1, k, k)."""
     return vectors @ matrices[0] if len(matrices) == 1 else (matrices @ vectors[..., None])[..., 0]
 
 

@@ -1,4 +1,7 @@
-"""z ~ N(0, I), x | z ~ N(W z + mu, D) with D diagonal. Only k x k systems are solved (Woodbury)."""
+"""The linear-Gaussian model, z ~ N(0, I) and x | z ~ N(W z + mu, D) with D diagonal: its E-step and its M-step.
+
+There are n rows, d columns and k latent dimensions. By Woodbury's identity only k x k systems are solved.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,8 +10,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from lvm_lightning.functional import linalg
 from lvm_lightning.functional.densities import LOG_2PI
-from lvm_lightning.functional.linalg import each_times, inverse_and_log_det, inverse_of_root, log_det_of_root, outer
+from lvm_lightning.functional.linalg import inverse_from_cholesky, log_det_from_cholesky, outer
 from lvm_lightning.functional.moments import Covariance
 from lvm_lightning.functional.statistics import Statistics
 
@@ -25,7 +29,7 @@ class Parameters(NamedTuple):
         return self.weight @ self.weight.T + self.noise.diag()
 
     def as_vector(self) -> Tensor:
-        """The coordinates in which EM is accelerated."""
+        """Return the coordinates in which EM is accelerated."""
         return torch.column_stack([self.mean, 0.5 * self.noise.log(), self.weight]).flatten()
 
     @classmethod
@@ -35,7 +39,7 @@ class Parameters(NamedTuple):
 
 
 class Posterior(NamedTuple):
-    """p(z | a row's observed cells). Complete rows share one covariance."""
+    """The Gaussian p(z | a row's observed cells). Complete rows share one covariance."""
 
     mean: Tensor  # (n, k)
     cov: Tensor  # (n or 1, k, k)
@@ -43,7 +47,7 @@ class Posterior(NamedTuple):
 
 
 def groups(x: Tensor, latent: int) -> Iterator[tuple[Tensor, bool]]:
-    """Row numbers in chunks that bound the memory, and whether those rows have gaps."""
+    """Yield row numbers in chunks that bound the memory, and whether those rows have gaps."""
     gappy = x.sum(1).isnan()
     for has_gaps in (False, True):
         size = _rows_at_once(x.shape[1], latent if has_gaps else 1)
@@ -55,7 +59,10 @@ def _rows_at_once(width: int, latent: int) -> int:
 
 
 def precision(model: Parameters, seen: Tensor | None = None) -> Tensor:
-    """I + sum over observed j of E[w_j w_j'] / D_j, for each row of `seen` or once for complete rows."""
+    """Return z's posterior precision, I + the sum over observed j of E[w_j w_j'] / D_j.
+
+    `seen` (n, d) marks the observed cells. Without it the rows are complete, and share one precision (1, k, k).
+    """
     (width, latent), scaled = model.weight.shape, model.weight / model.noise[:, None]
     if seen is None:
         total = (scaled.T @ model.weight)[None]
@@ -72,14 +79,19 @@ def precision(model: Parameters, seen: Tensor | None = None) -> Tensor:
 
 
 def posterior(x: Tensor, model: Parameters, has_gaps: bool) -> Posterior:
-    root = torch.linalg.cholesky_ex(precision(model, (~x.isnan()).to(x.dtype) if has_gaps else None)).L
-    pull = (x - model.mean).nan_to_num_() @ (model.weight / model.noise[:, None])
-    mean = torch.cholesky_solve(pull[..., None], root)[..., 0] if has_gaps else torch.cholesky_solve(pull.T, root[0]).T
-    return Posterior(mean, inverse_of_root(root), -log_det_of_root(root))
+    """Return p(z | x) = N(V W' D^-1 (x - mu), V), with V = (I + W' D^-1 W)^-1 over each row's observed cells."""
+    cholesky = torch.linalg.cholesky_ex(precision(model, (~x.isnan()).to(x.dtype) if has_gaps else None)).L
+    projected = (x - model.mean).nan_to_num_() @ (model.weight / model.noise[:, None])
+    mean = (
+        torch.cholesky_solve(projected[..., None], cholesky)[..., 0]
+        if has_gaps
+        else torch.cholesky_solve(projected.T, cholesky[0]).T
+    )
+    return Posterior(mean, inverse_from_cholesky(cholesky), -log_det_from_cholesky(cholesky))
 
 
 def log_likelihood(x: Tensor, model: Parameters, z: Posterior) -> Tensor:
-    """log p(x) = log p(x | z) + log p(z) - log p(z | x) at the posterior mean, where nothing cancels."""
+    """Return log p(x) = log p(x | z) + log p(z) - log p(z | x), taken at the posterior mean, where nothing cancels."""
     residual = torch.addmm(x - model.mean, z.mean, model.weight.T, alpha=-1)
     by_cell = torch.addcdiv(model.noise.log() + LOG_2PI, residual.square_(), model.noise)
     return -0.5 * (by_cell.masked_fill_(x.isnan(), 0).sum(1) + z.mean.square().sum(1) - z.log_det)
@@ -87,9 +99,10 @@ def log_likelihood(x: Tensor, model: Parameters, z: Posterior) -> Tensor:
 
 @dataclass
 class Expected(Statistics):
-    """Posterior expectations, summed for each column over the rows where it is observed.
+    """The E-step's sufficient statistics: sums of 1, x, x^2, x E[z], E[z] and E[z z'].
 
-    `seen`, `z` and `zz` have one entry for all columns while no cell is missing.
+    Each column's sums run over the rows where it is observed. While no cell is missing, `seen`, `z` and `zz` have one
+    entry for all columns.
     """
 
     rows: int
@@ -106,6 +119,7 @@ class Expected(Statistics):
 
     @classmethod
     def of_rows(cls, x: Tensor, model: Parameters) -> Self:
+        """Take the E-step on rows x (n, d), with NaN for missing."""
         if x.is_cpu:
             parts = (cls._of_group(x[index], model, has_gaps) for index, has_gaps in groups(x, model.weight.shape[1]))
         else:  # picking out the complete rows would wait for the host
@@ -126,13 +140,17 @@ class Expected(Statistics):
 
     @classmethod
     def of_covariance(cls, data: Covariance, model: Parameters) -> Self:
-        """The same for complete rows, from their mean and covariance alone."""
-        n, root = data.rows, torch.linalg.cholesky_ex(precision(model)[0]).L
-        scaled, offset, log_det = model.weight / model.noise[:, None], data.mean - model.mean, -log_det_of_root(root)
-        gain = torch.cholesky_solve(scaled.T, root).T
+        """Take the E-step on complete rows, from their mean and covariance alone."""
+        n, cholesky = data.rows, torch.linalg.cholesky_ex(precision(model)[0]).L
+        scaled, offset, log_det = (
+            model.weight / model.noise[:, None],
+            data.mean - model.mean,
+            -log_det_from_cholesky(cholesky),
+        )
+        gain = torch.cholesky_solve(scaled.T, cholesky).T
         z, cross = offset @ gain, data.times(gain)
         z_squares = gain.T @ cross
-        zz = n * (inverse_of_root(root) + z_squares + outer(z, z))
+        zz = n * (inverse_from_cholesky(cholesky) + z_squares + outer(z, z))
         # As in `log_likelihood`: the residuals at the posterior mean, then that mean's own square.
         residual = data.variance + (model.weight * (model.weight @ z_squares - 2 * cross)).sum(1)
         if 0 < len(tiny := (model.noise < 1e-4 * data.variance).nonzero()[:, 0]) <= 2 * len(z):  # where that cancels
@@ -145,7 +163,7 @@ class Expected(Statistics):
         return cls(n, z.new_full((1,), n), *with_x, n * z[None], zz[None], n * z, zz, n * log_det, n * likelihood)
 
     def moved(self, shift: Tensor, matrix: Tensor) -> Self:
-        """The expectations of z' = (z - shift) @ matrix."""
+        """Return the statistics of z' = (z - shift) @ matrix."""
 
         def second(zz: Tensor, z: Tensor, count: Tensor | int) -> Tensor:
             return matrix.T @ (zz - outer(z, shift) - outer(shift, z) + count * outer(shift, shift)) @ matrix
@@ -161,22 +179,33 @@ class Expected(Statistics):
         )
 
 
-def maximize(expected: Expected, isotropic: bool, floor: float) -> Parameters:
-    """Regress each column on z. Then fold z's own mean and covariance into mu and W, which speeds EM up."""
+def m_step(expected: Expected, isotropic: bool, floor: float) -> Parameters:
+    """Take the M-step, which regresses each column x_j on z over the rows where it is observed.
+
+        w_j = Cov(z)^-1 Cov(z, x_j)    mu_j = E x_j - w_j' E z    D_j = Var(x_j) - w_j' Cov(z, x_j)
+
+    The moments of z are averages over those rows' posteriors. With `isotropic`, the D_j are pooled into one variance.
+
+    The step is parameter-expanded (Liu, Rubin and Wu, 1998): z's prior is fitted too, as N(m, L L') over all rows, and
+    made standard again by mu <- mu + W m and W <- W L. That has the same fixed points, and needs far fewer steps.
+    """
     seen = expected.seen[:, None]
-    x, z = expected.x / expected.seen, expected.z / seen
-    cross = expected.xz / seen - x[:, None] * z
-    weight = each_times(inverse_and_log_det(expected.zz / seen[..., None] - outer(z, z))[0], cross)
-    noise = expected.xx / expected.seen - x.square() - (weight * cross).sum(1)
+    x_mean, z_mean = expected.x / expected.seen, expected.z / seen
+    xz_cov, z_cov = expected.xz / seen - x_mean[:, None] * z_mean, expected.zz / seen[..., None] - outer(z_mean, z_mean)
+    weight = linalg.each_times(linalg.inverse_and_log_det(z_cov)[0], xz_cov)
+    noise = expected.xx / expected.seen - x_mean.square() - (weight * xz_cov).sum(1)
     if isotropic:
         noise = ((noise * expected.seen).mean() / expected.seen.mean()).expand_as(noise)
-    center = expected.all_z / expected.rows
-    spread = torch.linalg.cholesky_ex(expected.all_zz / expected.rows - outer(center, center)).L
-    return Parameters(x + (weight * (center - z)).sum(1), weight @ spread, noise.clamp(min=floor))
+    prior_mean = expected.all_z / expected.rows
+    prior_cholesky = torch.linalg.cholesky_ex(expected.all_zz / expected.rows - outer(prior_mean, prior_mean)).L
+    return Parameters(x_mean + (weight * (prior_mean - z_mean)).sum(1), weight @ prior_cholesky, noise.clamp(min=floor))
 
 
 def ppca(data: Covariance, values: Tensor, vectors: Tensor, floor: float) -> tuple[Parameters, Tensor]:
-    """W = U (Lambda - sigma^2)^(1/2), with sigma^2 the mean of the other eigenvalues; and its log-likelihood a row."""
+    """Return PPCA's maximum and its log-likelihood per row, from the covariance's leading eigenpairs (Lambda, U).
+
+    W = U (Lambda - sigma^2)^(1/2), and sigma^2 is the mean of the other eigenvalues (Tipping and Bishop, 1999).
+    """
     others, rest = len(vectors) - len(values), (data.variance.sum() - values.sum()).clamp(min=0)
     noise = (rest / others if others else values[-1] / 2).clamp(min=floor)  # with k = d, any less than Lambda fits
     variances = values.maximum(noise)
@@ -185,7 +214,7 @@ def ppca(data: Covariance, values: Tensor, vectors: Tensor, floor: float) -> tup
 
 
 def canonical_axes(model: Parameters) -> Tensor:
-    """The orthogonal Q that makes (W Q)' D^-1 (W Q) diagonal and falling, with each largest weight positive."""
+    """Return the orthogonal Q that makes (W Q)' D^-1 (W Q) diagonal and falling, with each largest weight positive."""
     axes = torch.linalg.eigh((model.weight.T / model.noise) @ model.weight).eigenvectors.flip(1)
     return axes * signs_of_largest(model.weight @ axes)
 

@@ -20,12 +20,12 @@ def free_bytes(device: torch.device) -> int:
 
 
 def require_matrices(count: float, side: int, device: torch.device, what: str, remedy: str) -> None:
-    """Room for `count` float64 matrices of side x side."""
+    """Refuse unless `count` float64 matrices of side x side fit in the device's free memory."""
     require_memory(8 * count * side**2, device, what, remedy)
 
 
 def require_memory(needed: float, device: torch.device, what: str, remedy: str) -> None:
-    """Room for that many bytes."""
+    """Refuse unless that many bytes fit in the device's free memory."""
     if needed > 2**26 and needed > (free := free_bytes(device)):
         raise InputError(
             f"{what} would need {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free; {remedy}."

@@ -44,7 +44,7 @@ class Moments(Statistics):
 
     @property
     def variance(self) -> Tensor:
-        """Of each column's observed cells."""
+        """The variance of each column's observed cells."""
         return (self.squares / self.seen - (self.total / self.seen).square()).clamp(min=0)
 
 
@@ -79,7 +79,7 @@ class Covariance:
         return sum((part.T @ (part @ columns) for part in self._centred()), torch.zeros_like(columns)) / self.rows
 
     def principal(self, count: int) -> tuple[Tensor, Tensor]:
-        """The largest eigenvalues and their vectors."""
+        """Return the largest eigenvalues and their vectors."""
         if self.matrix is not None:
             values, vectors = linalg.top_eigenpairs(self.matrix, count)
         elif self.rows <= LARGEST_SIDE or count >= len(self.mean):  # X X' has the eigenvalues of X'X

@@ -9,7 +9,7 @@ from lvm_lightning.functional.linalg import squared_distances
 
 
 def distance_blocks(x: Tensor, known: Tensor, leave_out: bool = False) -> Iterator[Tensor]:
-    """Squared distances, a block of x's rows at a time. With `leave_out`, row i is infinitely far from known[i]."""
+    """Yield squared distances for blocks of x's rows. With `leave_out`, row i is infinitely far from known[i]."""
     size = max(16, (2**18 if x.is_cpu else 2**25) // len(known))
     for start in range(0, len(x), size):
         part = x[start : start + size]
@@ -20,7 +20,7 @@ def distance_blocks(x: Tensor, known: Tensor, leave_out: bool = False) -> Iterat
 
 
 def nearest(x: Tensor, known: Tensor, count: int, leave_out: bool = False) -> Tensor:
-    """Positions in `known`, the nearest first. Of rows as near to 9 decimals, the earlier one wins."""
+    """Return positions in `known`, the nearest first. Of rows that are as near to 9 decimals, the earlier one wins."""
     order = torch.arange(len(known), device=x.device)
     blocks = (block.mul_(1e9).round_().mul_(len(known)).add_(order) for block in distance_blocks(x, known, leave_out))
     return torch.cat([block.topk(count, largest=False).indices for block in blocks])

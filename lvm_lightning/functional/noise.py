@@ -26,25 +26,25 @@ def _windows(law: Law, width: int, stream: int, device: torch.device) -> Tensor:
 
 
 def row_keys(x: Tensor) -> Tensor:
-    """A hash of each row's float32 values: (n, d) -> (n,)."""
+    """Hash each row's float32 values: (n, d) -> (n,)."""
     bits = (x.float().nan_to_num(nan=math.pi) + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
     weights = (_windows("uniform", x.shape[1], 0, x.device)[0] * 2**16).long() + 1
     return (bits * weights).sum(1) % _WINDOWS
 
 
 def keyed_uniform(keys: Tensor, width: int) -> Tensor:
-    """U(0, 1) draws that the keys fix: (n,) -> (n, width)."""
+    """Return the U(0, 1) draws that the keys fix: (n,) -> (n, width)."""
     return _windows("uniform", width, 1, keys.device).index_select(0, keys)
 
 
 def keyed_normal(keys: Tensor, samples: int, width: int, stream: int = 0) -> Tensor:
-    """N(0, 1) draws that the keys fix: (n,) -> (samples, n, width). Streams are independent."""
+    """Return the N(0, 1) draws that the keys fix: (n,) -> (samples, n, width). Streams are independent."""
     noise = _windows("normal", samples * width, 2 + stream, keys.device).index_select(0, keys)
     return noise.view(len(keys), samples, width).transpose(0, 1)
 
 
 def fresh_uniform(like: Tensor) -> Tensor:
-    """U(0, 1) draws shaped like an (n, d) tensor, new on each call and following torch's generator."""
+    """Return U(0, 1) draws shaped like an (n, d) tensor. They are new on each call, and follow torch's generator."""
     if like.is_cuda:
         return torch.rand_like(like)
     return keyed_uniform(torch.randint(_WINDOWS, (len(like),)), like.shape[1]).to(like.dtype)

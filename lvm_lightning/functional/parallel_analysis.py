@@ -11,7 +11,7 @@ from lvm_lightning.functional.moments import LARGEST_SIDE
 
 
 def parallel_analysis(x: Tensor) -> tuple[int, Tensor, Tensor]:
-    """Horn's count, the correlation matrix's eigenvalues, and their 95% points for noise with the same gaps."""
+    """Return Horn's count, the correlations' eigenvalues, and their 95% points for noise with the same gaps."""
     gaps = x.isnan() | (x.nan_to_num(math.inf).amin(0) >= x.nan_to_num(-math.inf).amax(0))
 
     def normalized(cells: Tensor) -> Tensor:
@@ -36,10 +36,10 @@ def parallel_analysis(x: Tensor) -> tuple[int, Tensor, Tensor]:
 
 
 def _lost_shares(gaps: Tensor) -> Tensor | None:
-    """The share of each correlation that is lost with the gaps at 0: all of it for a pair never observed together.
+    """Return the share by which each correlation shrinks when gaps count as 0; it is 1 for a pair never seen together.
 
-    Gaps that fall together in some columns bend the matrix, and that passes for further factors. Where the gaps of
-    different columns are unrelated they do not, and this gives None.
+    Gaps that fall together in some columns distort the matrix, which looks like further factors. Where the gaps of
+    different columns are unrelated they do not, and this returns None.
     """
     seen = (~gaps).double()
     together = seen.T @ seen
@@ -49,7 +49,7 @@ def _lost_shares(gaps: Tensor) -> Tensor | None:
 
 
 def _completed(correlation: Tensor, lost: Tensor, start: Tensor, size: int) -> Tensor:
-    """The correlations, with their lost shares as `size` factors imply them: by iterated principal axes."""
+    """Fill in the correlations' lost shares as `size` factors imply them, by iterated principal axes."""
     vectors, reduced = top_eigenpairs(start, 2 * size)[1], start
     # Where no column links two sets of columns, each eigenvector lies within one, and would never leave it.
     axes = vectors[:, :size] + 0.5 * vectors[:, -size:]

@@ -36,40 +36,40 @@ class Ridge:
     axes: Tensor  # (m, m), the eigenvectors
     spectrum: Tensor  # (m,), their eigenvalues
     fitted: Tensor  # (m,), the features' products with the target along them
-    left: Tensor  # the target's sum of squares that least squares leaves
+    residual_squares: Tensor  # the target's sum of squares that least squares leaves
 
     @classmethod
     def of(cls, scatter: Tensor, rows: int, unit: float) -> Self:
-        """From the centred products of the features and, last, the target."""
+        """Decompose the centred products of the features and, in the last row and column, the target."""
         spectrum, axes = torch.linalg.eigh(scatter[:-1, :-1])
         spectrum = spectrum.where(spectrum > 1e-14 * spectrum[-1], 0)
         fitted = (spectrum > 0) * (axes.T @ scatter[:-1, -1]) / unit
-        left = scatter[-1, -1] / unit**2 - (fitted.square() / spectrum.where(spectrum > 0, 1)).sum()
-        return cls(rows, axes, spectrum, fitted, left.clamp(min=0))
+        residual_squares = scatter[-1, -1] / unit**2 - (fitted.square() / spectrum.where(spectrum > 0, 1)).sum()
+        return cls(rows, axes, spectrum, fitted, residual_squares.clamp(min=0))
 
     @property
     def natural_variance(self) -> float:
-        """s, above."""
+        """The weight variance s at which the features would explain all of the target's variance."""
         return self.rows / float(self.spectrum.sum() or self.rows)
 
-    def log_evidence(self, ratio: Tensor, noise: Tensor) -> Tensor:
-        """log p(y | tau^2 = ratio * noise, sigma^2 = noise), with the intercept at the targets' mean."""
+    def log_marginal_likelihood(self, ratio: Tensor, noise: Tensor) -> Tensor:
+        """Return log p(y | tau^2 = ratio * noise, sigma^2 = noise), with the intercept at the targets' mean."""
         spread = 1 + ratio[..., None] * self.spectrum
         along = self.fitted.square() / self.spectrum.where(self.spectrum > 0, 1)
-        squares = (along / spread).sum(-1) + self.left
+        squares = (along / spread).sum(-1) + self.residual_squares
         return -0.5 * (squares / noise + spread.log().sum(-1) + self.rows * (2 * math.pi * noise).log())
 
     def posterior(self, weight_variance: float | None, noise_variance: float | None) -> Posterior:
-        """A mixture of Gaussians over a grid of the variances, reduced to its mean and covariance."""
-        ratio, noise, chance = self._grid(weight_variance, noise_variance)
-        shares, gain = chance.sum(1), ratio / (1 + ratio * self.spectrum)
+        """Return the mean and covariance of the weights' posterior, a mixture of Gaussians over a grid of variances."""
+        ratio, noise, probability = self._grid(weight_variance, noise_variance)
+        shares, gain = probability.sum(1), ratio / (1 + ratio * self.spectrum)
         mean = shares @ (means := gain * self.fitted)
         between = torch.linalg.qr(shares.sqrt()[:, None] * (means - mean)).R.T
-        usual_weight, usual_noise = (chance * (ratio * noise).log()).sum().exp(), (chance * noise).sum()
-        return Posterior(mean, (chance * noise).sum(1) @ gain, between, usual_weight.item(), usual_noise.item())
+        usual_weight, usual_noise = (probability * (ratio * noise).log()).sum().exp(), (probability * noise).sum()
+        return Posterior(mean, (probability * noise).sum(1) @ gain, between, usual_weight.item(), usual_noise.item())
 
     def _grid(self, weight: float | None, noise: float | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Ratios (g, 1), noise variances, and their probabilities (g, h). The grid closes in on where the mass is."""
+        """Return ratios (g, 1), noise variances and their probabilities (g, h), on a grid that zooms in on the mass."""
         lowest, highest = math.log(FLOOR), math.log(1e4)
         if weight and noise:
             ratios = (math.log(weight / noise),) * 2
@@ -79,11 +79,14 @@ class Ridge:
             ratios = lowest + math.log(min(1, self.natural_variance)), 2 * -lowest - math.log(noise or 1)
         box = [ratios, (math.log(noise or 1),) * 2 if weight or noise else (lowest, highest)]
         for _ in range(20):
-            logs = [torch.linspace(a, b, _POINTS if a < b else 1, dtype=torch.float64).to(self.left) for a, b in box]
+            logs = [
+                torch.linspace(a, b, _POINTS if a < b else 1, dtype=torch.float64).to(self.residual_squares)
+                for a, b in box
+            ]
             ratio = logs[0].exp()[:, None]
             variance = weight / ratio if weight else logs[1].exp()[None]
             # The logarithms' density. Integrating over the intercept gives back one factor of sigma.
-            density = self.log_evidence(ratio, variance) + variance.log() - variance.log1p()
+            density = self.log_marginal_likelihood(ratio, variance) + variance.log() - variance.log1p()
             if not weight:
                 density -= 0.5 * ((ratio * variance).log() + self.natural_variance / (ratio * variance))
             held = density > density.max() - _NEGLIGIBLE

@@ -13,7 +13,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 def one_in(step: int, count: int, start: int = 0) -> Tensor:
-    """Positions among `count` rows that follow `start` others: one from each run of `step` rows.
+    """Choose one position from each run of `step` rows, among `count` rows that follow `start` others.
 
     Its place in the run varies, because every second row would show only one of two groups that take turns.
     """
@@ -23,7 +23,7 @@ def one_in(step: int, count: int, start: int = 0) -> Tensor:
 
 
 def thin(rows: Rows, limit: int | None) -> Rows:
-    """At most `limit` rows, from all over."""
+    """Return at most `limit` rows, spread evenly over all of them."""
     if limit is None or len(rows) <= limit:
         return rows
     return rows[one_in(math.ceil(len(rows) / limit), len(rows)).numpy()]

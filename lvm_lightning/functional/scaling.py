@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def center_and_scale(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and standard deviation over its observed cells; 0 for both where it has none."""
+    """Return each column's mean and standard deviation over its observed cells, or 0 for both where it has none."""
     rows = rows.double()
     center = rows.nanmean(0).nan_to_num()
     scale = (rows - center).square_().nanmean(0).sqrt().nan_to_num()
@@ -16,7 +16,7 @@ def center_and_scale(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pooled_center_and_scale(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    """`center_and_scale` of all their rows."""
+    """Return the `center_and_scale` of all the blocks' rows together."""
     by_block = (((~block.isnan()).sum(0).double(), *center_and_scale(block)) for block in blocks)
     counts, centers, scales = map(torch.stack, zip(*by_block, strict=True))
     shares = counts / counts.sum(0).clamp(min=1)

@@ -19,7 +19,7 @@ def _blas() -> ThreadpoolController:
 
 @contextmanager
 def only(pool: Pool) -> Iterator[None]:
-    """Meanwhile the other runs on one thread."""
+    """Let one library use its threads, and keep the other to one thread meanwhile."""
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(threads if pool in ("torch", "both") else 1)
@@ -30,5 +30,5 @@ def only(pool: Pool) -> Iterator[None]:
 
 
 def for_matrix(side: int) -> Pool:
-    """For work that alternates between factorizing such a matrix and filling it."""
+    """Choose the pool for work that alternates between filling a matrix of this side and factorizing it."""
     return "none" if side <= 500 else "scipy" if side <= 4000 else "both"

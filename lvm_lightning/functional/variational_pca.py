@@ -13,7 +13,7 @@ from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.linalg import each_times, inverse_and_log_det, outer
 from lvm_lightning.functional.linear import Expected, Parameters
 
-_DEAD = 0.02  # the share of E|w_i|^2 that its mean accounts for
+_PRUNE_BELOW = 0.02  # the share of E|w_i|^2 that its mean accounts for
 
 
 class Priors(NamedTuple):
@@ -30,7 +30,11 @@ class Update(NamedTuple):
 
 
 def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Priors, isotropic: bool) -> Update:
-    """Given q(Z): q(mu), q(W) and q(tau); the best shift and linear map of z; q(alpha); then pruning."""
+    """Take the variational M-step, given the statistics of q(Z).
+
+    It updates q(mu), q(W) and q(tau), shifts and rotates z to the best coordinates, updates q(alpha), and drops the
+    components that have been switched off.
+    """
     width, tau = len(model.mean), 1 / model.noise
     mean_var = 1 / (priors.mean_precision + tau * expected.seen)
     mean = mean_var * tau * (expected.x - (model.weight * expected.z).sum(1))
@@ -66,43 +70,43 @@ def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Pri
         + 0.5 * (expected.rows * len(norms) + expected.log_det - expected.all_zz.trace())
         + 0.5 * (1 + scaled_var.log() - scaled_var - priors.mean_precision * mean.square()).sum()
     )
-    alive = signal > _DEAD * norms
-    return Update(
-        Parameters(mean, weight[:, alive], noise, cov[:, alive][:, :, alive]), mean_var, relevance[alive], elbo
-    )
+    kept = signal > _PRUNE_BELOW * norms
+    return Update(Parameters(mean, weight[:, kept], noise, cov[:, kept][:, :, kept]), mean_var, relevance[kept], elbo)
 
 
 def _squared_errors(expected: Expected, mean: Tensor, mean_var: Tensor, weight: Tensor, cov: Tensor) -> Tensor:
-    """E (x_j - w_j'z - mu_j)^2, summed over the rows for each column."""
+    """Return E (x_j - w_j'z - mu_j)^2, summed over the rows for each column j."""
     without_z = expected.xx - 2 * mean * expected.x + expected.seen * (mean.square() + mean_var)
     with_z = (weight * (each_times(expected.zz, weight) - 2 * (expected.xz - mean[:, None] * expected.z))).sum(1)
     return (without_z + with_z + (cov * expected.zz).sum((1, 2))).clamp(min=0)
 
 
 def _gamma_evidence(counts: Tensor, squares: Tensor, priors: Priors) -> Tensor:
-    """E[counts / 2 log t - t squares / 2] - KL(q(t) || p(t)) for a precision t, at the best q(t)."""
+    """Return E[counts / 2 log t - t squares / 2] - KL(q(t) || p(t)) for a precision t, at the best q(t)."""
     shape, prior = priors.shape + counts / 2, priors.shape * math.log(priors.rate) - math.lgamma(priors.shape)
     return prior + torch.lgamma(shape) - shape * (priors.rate + squares / 2).log()
 
 
 def _best_shift(expected: Expected, mean: Tensor, weight: Tensor, cov: Tensor, tau: Tensor, priors: Priors) -> Tensor:
-    """The b that maximizes the bound under z - b, mu + W b. It is quadratic in b."""
+    """Return the b that maximizes the bound under z - b and mu + W b. The bound is quadratic in b."""
     curvature = priors.mean_precision * weight.T @ weight
     curvature += torch.tensordot(tau * expected.seen, cov.expand(len(tau), -1, -1), 1)
     curvature.diagonal().add_(expected.rows)
-    slope = expected.all_z + tau @ each_times(cov, expected.z.expand_as(weight)) - priors.mean_precision * mean @ weight
-    return torch.linalg.solve_ex(curvature, slope).result
+    gradient = (
+        expected.all_z + tau @ each_times(cov, expected.z.expand_as(weight)) - priors.mean_precision * mean @ weight
+    )
+    return torch.linalg.solve_ex(curvature, gradient).result
 
 
 def _best_map(expected: Expected, shift: Tensor, gram: Tensor, width: int, priors: Priors) -> tuple[Tensor, Tensor]:
-    """The pair (A, A^-T) that maximizes the bound under z A, W A^-T (Luttinen and Ilin, 2010).
+    """Return the pair (A, A^-T) that maximizes the bound under z A and W A^-T (Luttinen and Ilin, 2010).
 
     It whitens z and makes E[W'W] = `gram` diagonal; each component's scale then solves a quadratic.
     """
     n, center = expected.rows, expected.all_z / expected.rows
     second = expected.all_zz / n - outer(center, center) + outer(center - shift, center - shift)
-    root = torch.linalg.cholesky_ex(second).L
-    norms, axes = (part.flip(-1) for part in torch.linalg.eigh(root.T @ gram @ root))
+    cholesky = torch.linalg.cholesky_ex(second).L
+    norms, axes = (part.flip(-1) for part in torch.linalg.eigh(cholesky.T @ gram @ cholesky))
     a, b, c = norms * (n + 2 * priors.shape), 2 * priors.rate * (n - width) - n * norms, 2 * n * priors.rate
     scale = (((b.square() + 4 * a * c).sqrt() - b) / (2 * a)).sqrt()
-    return torch.linalg.solve_triangular(root.T, axes, upper=True) / scale, root @ axes * scale
+    return torch.linalg.solve_triangular(cholesky.T, axes, upper=True) / scale, cholesky @ axes * scale

@@ -11,13 +11,13 @@ _FEWEST_CELLS = 10
 
 
 def fences(blocks: Sequence[np.ndarray]) -> dict[int, tuple[float, float]]:
-    """For each column that has wild cells, the limits beyond which they lie. The blocks are (rows, columns)."""
+    """Return the limits beyond which wild cells lie, for each column that has any. Blocks are (rows, columns)."""
     found = {int(j): _fences_of(np.concatenate([block[:, j] for block in blocks])) for j in _suspects(blocks)}
     return {j: limits for j, limits in found.items() if limits is not None}
 
 
 def _limits(bulk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How far the cells along the last axis reach, with NaN for those left out.
+    """Return the range of plausible values, given the cells along the last axis, with NaN for those left out.
 
     It is 15 standard deviations beyond the outermost, or for a long tail three times that one's distance from the mean.
     """
@@ -43,7 +43,7 @@ def _fences_of(cells: np.ndarray) -> tuple[float, float] | None:
 
 
 def _suspects(blocks: Sequence[np.ndarray]) -> np.ndarray:
-    """The columns whose extremes the bulk of a sample does not reach. Sorting all columns would take too long."""
+    """Return the columns whose extremes lie beyond the limits of a sample. Sorting all would take too long."""
     low, high = _extremes(blocks)
     sample = np.sort(np.ascontiguousarray(thin(max(blocks, key=len), 1000).T, float))
     seen, place = (~np.isnan(sample)).sum(1, keepdims=True), np.arange(sample.shape[1])
@@ -62,7 +62,7 @@ def _suspects(blocks: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _extremes(blocks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """A part at a time, so that the second reduction finds it in the cache."""
+    """Find each column's minimum and maximum a part at a time, so that the second reduction finds it in the cache."""
     low, high = np.full((2, blocks[0].shape[1]), np.nan)
     for block in blocks:
         size = max(64, 2**17 // block.shape[1]) if block.flags.c_contiguous else len(block)

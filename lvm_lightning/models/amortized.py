@@ -14,18 +14,23 @@ from lvm_lightning.functional.densities import kl_to_standard_normal, normal_log
 from lvm_lightning.functional.factor_search import best_for_rows
 from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.models.factor_analysis import FactorModel, Rotation
-from lvm_lightning.models.linear import LinearVerbs
+from lvm_lightning.models.linear import LinearDensity
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.likelihoods import MIN_STD, floored
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.training.gradient import GradientModule, Patience
 
 
-class _Amortized(LinearVerbs, GradientModule):
-    """q(z | x) = N(mu(x), diag sigma^2(x)) and W, mu, D climb the reparameterized ELBO on mini-batches.
+class _Amortized(LinearDensity, GradientModule):
+    """Adam maximizes the reparameterized ELBO over W, mu, D and an encoder q(z | x) = N(m(x), diag s^2(x)).
 
     The likelihood is known, so the amortization gap, log p(x) - ELBO = KL(q || p(z | x)), is logged too. Once the
     model is fitted it answers exactly; `encode` gives the encoder's own answer.
+
+    Parameters
+    ----------
+    encoder : {"linear", "mlp"}
+        The network of amortized inference. The multilayer perceptron suits data with many gaps.
     """
 
     _noise_floor = MIN_STD**2
@@ -68,14 +73,14 @@ class _Amortized(LinearVerbs, GradientModule):
         rows = self._inputs(x)
         mean, log_var = self._encode(rows)
         noise = torch.exp(0.5 * log_var) * torch.randn_like(mean)
-        z = torch.stack([mean + noise, mean - noise])  # a mirrored pair cancels most of the gradient's noise
+        z = torch.stack([mean + noise, mean - noise])  # an antithetic pair cancels most of the gradient's noise
         by_cell = normal_log_prob(rows.nan_to_num(), self.decoder(z).to(rows.dtype), floored(self.raw_log_std)).mean(0)
         elbo = by_cell.masked_fill(rows.isnan(), 0).sum(1) - kl_to_standard_normal(mean, log_var).sum(1)
         return {"objective": elbo.mean()}
 
     @torch.no_grad()
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of the encoder's q(z | x), in the coordinates of `embed`."""
+        """Return the mean and standard deviation of the encoder's q(z | x), in the coordinates of `embed`."""
         mean, log_var = (part.double() for part in self._encode(self._inputs(x.to(self.device))))
         to_reported = torch.linalg.pinv(self.gaussian.weight) @ self.decoder.weight.double()
         to_reported = to_reported.T @ self.gaussian.axes
@@ -83,7 +88,7 @@ class _Amortized(LinearVerbs, GradientModule):
 
     @torch.no_grad()
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
-        """The ELBO in closed form: E (x - w'z)^2 = (x - w'mean)^2 + sum_i w_i^2 var_i."""
+        """The ELBO has a closed form, since E (x - w'z)^2 = (x - w'mean)^2 + sum_i w_i^2 var_i."""
         gaussian, weight = self.gaussian, self.decoder.weight.double()
 
         def elbo(rows: Tensor, has_gaps: bool) -> tuple[Tensor]:
@@ -119,7 +124,17 @@ class _Amortized(LinearVerbs, GradientModule):
 
 
 class AmortizedPPCAModule(_Amortized):
-    """PPCA with an encoder. docs/linear.md describes the options."""
+    """Probabilistic PCA, trained like a VAE: an encoder gives q(z | x), and Adam maximizes the ELBO on mini-batches.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = AmortizedPPCAModule(latent_dim=2)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.encode(rows)[0].shape
+    torch.Size([100, 2])
+    """
 
     name = "amortized_ppca"
     title = "Amortized probabilistic PCA"
@@ -141,7 +156,17 @@ class AmortizedPPCAModule(_Amortized):
 
 
 class AmortizedFactorAnalysisModule(FactorModel, _Amortized):
-    """Factor analysis with an encoder. docs/linear.md describes the options."""
+    """Factor analysis, trained like a VAE: an encoder gives q(z | x), and Adam maximizes the ELBO on mini-batches.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = AmortizedFactorAnalysisModule(latent_dim=2)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.loadings.shape
+    torch.Size([6, 2])
+    """
 
     name = "amortized_fa"
     title = "Amortized factor analysis"
@@ -161,7 +186,7 @@ class AmortizedFactorAnalysisModule(FactorModel, _Amortized):
         self.save_hyperparameters(logger=False)
 
     def _review(self, train: Part) -> None:
-        """Gradient steps follow one start, and crawl where a uniqueness runs to 0, so the exact search checks them."""
+        """Check the fit against the exact search: Adam follows one start, and is slow where a uniqueness runs to 0."""
         super()._review(train)
         if not self.converged:
             return

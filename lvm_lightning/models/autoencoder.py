@@ -19,7 +19,7 @@ from lvm_lightning.training.gradient import GradientModule, Patience
 _VALUES_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # decoder outputs held while scoring
 _ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
 _FEW_ROWS = 100
-_PRACTICE_WEIGHT = 0.1
+_MASKING_WEIGHT = 0.1
 _IMPUTATION_SAMPLES = 1000  # at least
 
 
@@ -48,7 +48,7 @@ class AutoencoderModule(GradientModule):
         self.prior.initialize(features)
 
     def _encode(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and log variance of q(z | x)."""
+        """Return the mean and log variance of q(z | x)."""
         output = self.encoder(features)
         output = output if isinstance(output, Tensor) else torch.cat(tuple(output), -1)
         if output.shape[1:] != (2 * self.latent_dim,):
@@ -60,7 +60,7 @@ class AutoencoderModule(GradientModule):
         return mean, log_var.clamp(-30, 20)
 
     def _decode(self, z: Tensor) -> Tensor:
-        """(..., latent) -> (..., the likelihood's parameters)."""
+        """Return the likelihood's parameters at each z: (..., latent) -> (..., parameters)."""
         output = self.decoder(z.reshape(-1, self.latent_dim))
         if (given := math.prod(output.shape[1:])) != self.likelihood.n_outputs:
             raise InputError(
@@ -72,7 +72,7 @@ class AutoencoderModule(GradientModule):
 
     def _objective(self, x: Tensor) -> dict[str, Tensor]:
         observed = self.likelihood.learned_from(self.likelihood.observe(x, self.dtype))
-        mean, log_var, practice = self._encode_and_practise(observed)
+        mean, log_var, masking_term = self._encode_with_masking(observed)
         if self.training:
             noise = torch.randn(self.importance_samples, *mean.shape, dtype=mean.dtype, device=mean.device)
         else:
@@ -87,19 +87,14 @@ class AutoencoderModule(GradientModule):
             objective = reconstruction - self.kl_weight * kl
         else:
             objective = log_mean_exp(log_px + self.kl_weight * _log_prior_ratio(prior, z, noise, log_var)).mean()
-        if practice is not None:
-            objective = objective + (practice - practice.detach())  # its gradient without its value
+        if masking_term is not None:
+            objective = objective + (masking_term - masking_term.detach())  # its gradient without its value
         if self.free_bits:  # a dimension is charged max(its KL, free_bits)
             objective = objective - self.kl_weight * (self.free_bits - kl_by_dimension).relu().sum()
-        return {
-            "objective": objective,
-            "elbo": reconstruction - kl,
-            "reconstruction": reconstruction,
-            "kl": kl,
-        }
+        return {"objective": objective, "elbo": reconstruction - kl, "reconstruction": reconstruction, "kl": kl}
 
-    def _encode_and_practise(self, observed: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """q(z | x), and for a table in training, how well q given fewer of the row's cells covers it.
+    def _encode_with_masking(self, observed: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return q(z | x), and for a table in training E_q log q(z | x with random cells masked).
 
         New rows may have gaps where the training rows had none. This term teaches the encoder alone to give
         them a posterior that is wide enough to importance-sample from.
@@ -107,17 +102,15 @@ class AutoencoderModule(GradientModule):
         if not (self.training and isinstance(self.likelihood, Columns)):
             return *self._encode(self.likelihood.features(observed)), None
         hidden = torch.rand_like(observed) < torch.rand_like(observed[:, :1]).square()
-        both = torch.cat([observed, observed.masked_fill(hidden, math.nan)])
-        (mean, gappy_mean), (log_var, gappy_log_var) = (
-            v.chunk(2) for v in self._encode(self.likelihood.features(both))
-        )
-        cover = -normal_cross_entropy(mean.detach(), log_var.detach(), gappy_mean, gappy_log_var).sum(1)
-        return mean, log_var, _PRACTICE_WEIGHT * (cover * hidden.any(1)).mean()
+        both = self.likelihood.features(torch.cat([observed, observed.masked_fill(hidden, math.nan)]))
+        (mean, gappy_mean), (log_var, gappy_log_var) = (part.chunk(2) for part in self._encode(both))
+        log_q = -normal_cross_entropy(mean.detach(), log_var.detach(), gappy_mean, gappy_log_var).sum(1)
+        return mean, log_var, _MASKING_WEIGHT * (log_q * hidden.any(1)).mean()
 
     # Using the model
 
     def _posteriors(self, x: Tensor, samples: int = 1) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Observed values and q(z | x), in chunks for which `samples` outputs a row fit in the cache."""
+        """Yield observed values and q(z | x), in chunks for which `samples` outputs per row fit in the cache."""
         for rows in x.split(max(1, self._draws_at_once() // samples)):
             self.likelihood.check(rows)
             observed = self.likelihood.observe(rows.to(self.device), self.dtype)
@@ -127,7 +120,7 @@ class AutoencoderModule(GradientModule):
         return max(1, _VALUES_AT_ONCE.get(self.device.type, 2**20) // max(512, self.likelihood.n_outputs))
 
     def _log_weights(self, x: Tensor) -> Iterator[Tensor]:
-        """log p(x, z) - log q(z | x) for draws from q, as (samples, rows) for each chunk of rows."""
+        """Yield log p(x, z) - log q(z | x) for draws from q, as (samples, rows) for each chunk of rows."""
         prior, at_once = self.prior(self._encode), self._draws_at_once()
         for observed, mean, log_var in self._posteriors(x, min(self.eval_samples, 32)):
             noise = keyed_normal(row_keys(observed), self.eval_samples, self.latent_dim)
@@ -140,18 +133,18 @@ class AutoencoderModule(GradientModule):
 
     @torch.no_grad()
     def log_likelihood(self, x: Tensor) -> Tensor:
-        """log p(x) by importance sampling with `eval_samples` draws from q: (n, ...) -> (n,)."""
+        """Estimate log p(x) by importance sampling with `eval_samples` draws from q: (n, ...) -> (n,)."""
         return torch.cat([log_mean_exp(weights) for weights in self._log_weights(x)])
 
     @torch.no_grad()
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of q(z | x), each (n, latent)."""
+        """Return the mean and standard deviation of q(z | x), each (n, latent)."""
         means, log_vars = zip(*(posterior for _, *posterior in self._posteriors(x)), strict=True)
         return torch.cat(means), torch.exp(0.5 * torch.cat(log_vars))
 
     @torch.no_grad()
     def decode(self, z: Tensor) -> Tensor:
-        """The expected row at each latent point: (n, latent) -> (n, ...)."""
+        """Return the expected row at each latent point: (n, latent) -> (n, ...)."""
         chunks = z.to(self.device, self.dtype).split(self._draws_at_once())
         return torch.cat([self.likelihood.mean(self._decode(part)) for part in chunks]).view(-1, *self.schema.shape)
 
@@ -160,18 +153,18 @@ class AutoencoderModule(GradientModule):
 
     @torch.no_grad()
     def sample_latent(self, n: int) -> Tensor:
-        """Draws from the prior: (n, latent)."""
+        """Draw from the prior: (n, latent)."""
         return self.prior(self._encode).sample(n)
 
     @torch.no_grad()
     def sample(self, n: int) -> Tensor:
-        """New rows, with the likelihood's own noise."""
+        """Draw new rows, with the likelihood's own noise."""
         chunks = self.sample_latent(n).split(self._draws_at_once())
         return torch.cat([self.likelihood.sample(self._decode(z)) for z in chunks]).view(n, *self.schema.shape)
 
     @torch.no_grad()
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """A table's rows with their gaps filled, and each cell's standard deviation or category's probability.
+        """Return a table's rows with their gaps filled, and each cell's standard deviation or category's probability.
 
         p(gap | observed) = E p(gap | z) over p(z | observed), by self-normalized importance sampling. Every
         other draw comes from a wider copy of q, which keeps the weights bounded where q is too narrow.
@@ -202,7 +195,7 @@ class AutoencoderModule(GradientModule):
 
     @torch.no_grad()
     def kl_by_dimension(self, x: Tensor) -> Tensor:
-        """Each latent dimension's share of KL(q || p), averaged over the rows: (latent,)."""
+        """Return each latent dimension's share of KL(q || p), averaged over the rows: (latent,)."""
         prior, shares = self.prior(self._encode), []
         for observed, mean, log_var in self._posteriors(x, 32):
             z = mean + torch.exp(0.5 * log_var) * keyed_normal(row_keys(observed), 8, self.latent_dim)
@@ -246,5 +239,5 @@ class AutoencoderModule(GradientModule):
 
 
 def _log_prior_ratio(prior: Distribution, z: Tensor, noise: Tensor, log_var: Tensor) -> Tensor:
-    """log p(z) - log q(z | x), for z = mean + std * noise."""
+    """Return log p(z) - log q(z | x), for z = mean + std * noise."""
     return prior.log_prob(z) - (standard_normal_log_prob(noise) - 0.5 * log_var).sum(-1)

@@ -19,19 +19,50 @@ from lvm_lightning.training.passes import PassModule
 
 
 class BayesianLinearModule(Regressor, PassModule):
-    """y = b + w' (phi(x) - its mean) + noise, w ~ N(0, weight_variance I), with a flat prior on b.
+    """Bayesian linear regression: y = b + w' phi(x) + noise, with w ~ N(0, weight_variance I) and a flat prior on b.
 
-    One pass gathers the products of the features, at O(n m^2). The variances that are not given are integrated over.
+    With Phi the centred features, w's posterior has the covariance S = (Phi' Phi / noise_variance + I /
+    weight_variance)^-1 and the mean S Phi' y / noise_variance. One pass gathers these products, at O(n m^2).
+
+    Parameters
+    ----------
+    features : {"linear", "polynomial", "radial"}
+        The features phi of the standardized inputs. There can be 5,000 at most.
+    degree : int
+        The highest degree of the products that are polynomial features.
+    centers : int
+        The number of Gaussian bumps that are radial features.
+    width : float or None
+        Their width, in standard deviations of the inputs. None takes twice the usual distance between neighbours.
+    weight_variance : float or None
+        The prior variance of each weight. None integrates over it.
+    noise_variance : float or None
+        The variance of the noise. None integrates over it.
+    max_iter : int
+        The largest number of iterations in the search for the highest marginal likelihood, which is only reported.
+    tol : float
+        That search has converged when an iteration gains less than about this, in nats per row.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> x = torch.linspace(0, 6, 40)[:, None]
+    >>> rows = torch.utils.data.TensorDataset(x, x.sin() + 0.1 * torch.randn(40, 1))
+    >>> module = BayesianLinearModule(features="polynomial", degree=3)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> mean, std = module.predict(x)
+
     """
 
     name = "bayesian_linear"
     title = "Bayesian linear regression"
+    exhibits = ("regression", "feature_weights", "predictions")
     _objective_name = "log_marginal_likelihood"
 
     center: Tensor  # of the features and, last, of the target
     weight: Tensor
     center_variance: Tensor  # of the function at the features' mean
-    weight_root: Tensor  # R R' is the weights' covariance; the first m columns give it for known variances
+    weight_cov_sqrt: Tensor  # R R' is the weights' covariance; the first m columns give it for known variances
 
     @checked
     def __init__(
@@ -52,7 +83,7 @@ class BayesianLinearModule(Regressor, PassModule):
 
     def _build(self) -> None:
         self.features = Features(self.schema, self.hparams["features"], self.hparams["degree"])
-        for name in ("center", "weight", "weight_root"):
+        for name in ("center", "weight", "weight_cov_sqrt"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_buffer("center_variance", torch.zeros((), dtype=torch.float64))
 
@@ -79,11 +110,10 @@ class BayesianLinearModule(Regressor, PassModule):
             held = [given or start for given, start in zip(held, starts.values(), strict=True)]
         posterior = ridge.posterior(*held)
         self.center, self.weight = self.center + shift, unit * ridge.axes @ posterior.mean
-        self.weight_root = unit * torch.cat(
-            [ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between], 1
-        )
+        within, between = ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between
+        self.weight_cov_sqrt = unit * torch.cat([within, between], 1)
         self.center_variance.fill_(posterior.noise_variance * unit**2 / n)
-        highest = self._highest_evidence(ridge, held, list(starts.values()), unit)
+        highest = self._maximize_evidence(ridge, held, list(starts.values()), unit)
         self.fit_statistics = {
             "log_marginal_likelihood": n * highest.value,
             "weight_variance": posterior.weight_variance * unit**2,
@@ -93,11 +123,11 @@ class BayesianLinearModule(Regressor, PassModule):
             self.notes.append("The features explain the target exactly, so the noise variance is at its floor.")
         self._state.done, self.converged = True, highest.converged
 
-    def _highest_evidence(self, ridge: Ridge, held: list[float | None], starts: list[float], unit: float) -> Maximum:
-        """A row, over the variances that are not held: the figure that a Gaussian process reports, too."""
+    def _maximize_evidence(self, ridge: Ridge, held: list[float | None], starts: list[float], unit: float) -> Maximum:
+        """Maximize the log marginal likelihood per row over the variances that are not held, as a GP reports it."""
 
         def evidence(logs: Tensor) -> Tensor:
-            return ridge.log_evidence((logs[0] - logs[1]).exp(), logs[1].exp()) / ridge.rows
+            return ridge.log_marginal_likelihood((logs[0] - logs[1]).exp(), logs[1].exp()) / ridge.rows
 
         lowest, offset = FLOOR * min(1, starts[0]), math.log(unit)
         box = [[given] * 3 if given else [start, lowest, 1e12] for given, start in zip(held, starts, strict=True)]
@@ -116,33 +146,31 @@ class BayesianLinearModule(Regressor, PassModule):
         for part in x.split(8192):
             phi = self.features(part) - self.center[:-1]
             means.append(self.center[-1] + phi @ self.weight)
-            variances.append((phi @ self.weight_root).square().sum(1) + self.center_variance)
+            variances.append((phi @ self.weight_cov_sqrt).square().sum(1) + self.center_variance)
         return torch.cat(means), (torch.cat(variances) + noise * self.fit_statistics["noise_variance"]).sqrt()
 
     def _leave_one_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """At the variances' posterior from all rows."""
+        """The variances keep their posterior from all rows."""
         mean, noise = self.predict(rows[:, :-1])[0], self.fit_statistics["noise_variance"]
-        given_variances = self.weight_root[:, : len(self.weight)]
+        given_variances = self.weight_cov_sqrt[:, : len(self.weight)]
         parts = (self.features(part) - self.center[:-1] for part in rows[:, :-1].split(8192))
-        leverage = (
-            torch.cat([(phi @ given_variances).square().sum(1) for phi in parts]) + self.center_variance
-        ) / noise
-        y, kept = rows[:, -1].to(mean), (1 - leverage).clamp(min=1e-15)
+        variance = torch.cat([(phi @ given_variances).square().sum(1) for phi in parts]) + self.center_variance
+        y, kept = rows[:, -1].to(mean), (1 - variance / noise).clamp(min=1e-15)  # one less the leverage
         return y - (y - mean) / kept, (noise / kept).sqrt()
 
     def coefficients(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The intercept, the weights and their covariance. Linear features are in the inputs' own units."""
+        """Return the intercept, the weights and their covariance. Linear features are in the inputs' own units."""
         intercept, inputs = self.center[-1] - self.center[:-1] @ self.weight, self.features.inputs
         if self.features.kind != "linear":
-            return intercept, self.weight, self.weight_root @ self.weight_root.T
+            return intercept, self.weight, self.weight_cov_sqrt @ self.weight_cov_sqrt.T
         unit = 1 / inputs.scale[inputs.owner]
         intercept = intercept - (inputs.center[inputs.owner] * unit) @ self.weight
         unit = unit * inputs.step()  # a category's weight is what being in it adds
-        root = unit[:, None] * self.weight_root
-        return intercept, unit * self.weight, root @ root.T
+        cov_sqrt = unit[:, None] * self.weight_cov_sqrt
+        return intercept, unit * self.weight, cov_sqrt @ cov_sqrt.T
 
     def contrasts(self) -> pd.DataFrame:
-        """For linear features, each category's difference from its input's first, with the standard deviation."""
+        """For linear features, return each category's difference from its input's first, with its standard error."""
         _, weight, covariance = (part.cpu().numpy() for part in self.coefficients())
         inputs, lines = self.features.inputs, []
         for j, column in enumerate(inputs.columns if self.features.kind == "linear" else ()):

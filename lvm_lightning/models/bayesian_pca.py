@@ -1,7 +1,9 @@
 """Bayesian PCA with automatic relevance determination."""
 
+from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -9,20 +11,53 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.functional import linear, variational_pca
 from lvm_lightning.functional.moments import Covariance
-from lvm_lightning.models.linear import LinearEM, LinearVerbs
+from lvm_lightning.models.linear import LinearDensity, LinearEM, LinearState
+from lvm_lightning.training.em import Iteration
 
 _DEFAULT_MOST = 64
 
 
-class BayesianPCAModule(LinearVerbs, LinearEM):
-    """PPCA with w_i ~ N(0, I / alpha_i), by variational inference. Needless components switch off and are dropped.
+@dataclass
+class RelevanceState(LinearState):
+    relevance: Tensor = field(default_factory=lambda: torch.empty(0))  # 1 / E[alpha] of each component
+    capped: int | None = None  # the first number of components, if the data would have allowed more
 
-    `latent_dim` is the number to start from. The priors apply to centred data in units of its own spread.
+
+class BayesianPCAModule(LinearDensity, LinearEM):
+    """Bayesian PCA: PPCA with a prior w_i ~ N(0, I / alpha_i) on each column of W, by variational inference.
+
+    Each alpha_i is learned, which is automatic relevance determination: a needless component's alpha_i grows without
+    bound, and the component is dropped. The priors apply to centred data in units of its own standard deviation.
+
+    Parameters
+    ----------
+    latent_dim : int or None
+        The number of components to start from. None takes 64, or as many as the data allows.
+    noise : {"shared", "column"}
+        Whether the columns share one noise precision. One for each column is Bayesian factor analysis.
+    prior_shape : float
+        The shape of the Gamma priors on each alpha_i and on the noise precision.
+    prior_rate : float
+        The rate of those priors.
+    mean_precision : float
+        The precision of the Gaussian prior on mu.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = BayesianPCAModule()
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.impute(rows)[0].shape
+    torch.Size([100, 6])
     """
 
     name = "bayesian_pca"
     title = "Bayesian PCA"
-    _bound = "elbo"
+    exhibits = ("weights", "relevance")
+    _objective_name = "elbo"
+    _state: RelevanceState
+    _state_type = RelevanceState
 
     @checked
     def __init__(
@@ -41,33 +76,31 @@ class BayesianPCAModule(LinearVerbs, LinearEM):
         self.save_hyperparameters(logger=False)
         self._priors = variational_pca.Priors(prior_shape, prior_rate, mean_precision)
         self._isotropic = noise == "shared"
-        self.needs = Needs(keeps_constant_columns=not self._own_scales())
+        self.needs = Needs(keeps_constant_columns=not self._scales_by_column())
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
         size = self.hparams["latent_dim"] or _DEFAULT_MOST
-        self._state["capped"] = size if size < min(self.schema.width - 1, n_rows - 2) else None
+        self._state.capped = size if size < min(self.schema.width - 1, n_rows - 2) else None
         return max(1, min(size, self.schema.width - 1, n_rows - 2))
 
     def _start(self, data: Covariance, size: int) -> None:
         model = linear.ppca(data, *data.principal(size), floor=1e-8)[0]
         self.gaussian.set(model)
-        self._state["relevance"] = model.weight.square().mean(0) + model.noise[0] / data.rows
+        self._state.relevance = model.weight.square().mean(0) + model.noise[0] / data.rows
 
-    def _update(self, expected: linear.Expected) -> None:
+    def m_step(self, statistics: linear.Expected) -> Iteration:
         size = self.latent_dim
-        new = variational_pca.update(expected, self._trial(), self._state["relevance"], self._priors, self._isotropic)
+        new = variational_pca.update(statistics, self._trial(), self._state.relevance, self._priors, self._isotropic)
         self.gaussian.set(new.model)
-        self.gaussian.mean_var, self._state["relevance"] = new.mean_var, new.relevance
+        self.gaussian.mean_var, self._state.relevance = new.mean_var, new.relevance
+        elbo = float(new.elbo) / statistics.rows - self._state.jacobian
+        self.fit_statistics = {"n_components": self.latent_dim, "elbo": elbo}
         relevance = {f"relevance/z{j + 1}": value for j, value in enumerate(new.relevance.tolist())}
-        self.fit_statistics = {
-            "n_components": self.latent_dim,
-            "elbo": float(new.elbo) / expected.rows - self._state["jacobian"],
-        }
-        self._iterated(self.fit_statistics["elbo"], relevance, settled=size == self.latent_dim)
+        return Iteration(elbo, relevance, converged=None if size == self.latent_dim else False)
 
     def _finish(self) -> None:
-        self.gaussian.turn(linear.signs_of_largest(self.gaussian.weight).diag())
+        self.gaussian.rotate(linear.signs_of_largest(self.gaussian.weight).diag())
         if not self.latent_dim:
             self.notes.append("No component stands out from the noise: the columns look independent.")
-        elif self.latent_dim == self._state["capped"]:
+        elif self.latent_dim == self._state.capped:
             self.notes.append(f"All {self.latent_dim} components are in use, and there may be more; raise latent_dim.")

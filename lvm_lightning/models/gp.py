@@ -1,8 +1,7 @@
 """Exact Gaussian processes."""
 
-import math
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -10,160 +9,98 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.splits.parts import Part
-from lvm_lightning.functional import laplace, linalg, threads
+from lvm_lightning.functional import laplace, linalg
 from lvm_lightning.functional.copies import distinct_rows
-from lvm_lightning.functional.lbfgs import Maximum, maximize
 from lvm_lightning.functional.memory import require_matrices, require_memory
+from lvm_lightning.models.diagnostics.gp import on_hyperparameters, on_noise
 from lvm_lightning.models.supervised import Classifier, Regressor
 from lvm_lightning.nn.gaussian_process import Classification, GaussianProcess, Mean, Regression
-from lvm_lightning.nn.gp_starts import other_start, period_candidates
+from lvm_lightning.nn.gp_search import Search, SearchState
 from lvm_lightning.nn.kernel_syntax import Given, parse_kernel, parse_value
-from lvm_lightning.training.passes import FitState
 from lvm_lightning.training.whole import WholeDataModule
-
-_SEARCHED_ROWS = 400  # the starts are compared on this many rows, and the best goes on with all
-_SEARCH_TOL = 1e-5
-_PRIOR_SD = 1.5  # of a hyperparameter's logarithm, where the data do not decide it
-
-
-@dataclass
-class SearchState(FitState):
-    starts: int = 0
-    best: float = -math.inf
 
 
 class KernelModel(WholeDataModule):
-    """Maximizes the marginal likelihood, times any priors, by L-BFGS. Each epoch tries one start."""
+    """Holds a `process`, and maximizes its marginal likelihood with one start of the search in each epoch.
+
+    Parameters
+    ----------
+    kernel : str
+        Sums and products of rbf, matern12, matern32, matern52, rq, periodic, linear, constant and white, such as
+        "rbf + periodic(period=12) * rbf". A hyperparameter that is written there is held; the others are learned.
+    ard : bool
+        Whether each input has a lengthscale of its own, which is automatic relevance determination.
+    restarts : int
+        The number of further starts of L-BFGS. With over 400 rows, each start is optimized on a sample of 400, and
+        only the best goes on with all rows.
+    max_iter : int
+        The largest number of iterations from each start.
+    tol : float
+        A start has converged when an iteration gains less than about this, in nats per row.
+    """
 
     process: GaussianProcess
-    _cheaper_model: ClassVar[str]
     _state: SearchState
     _state_type = SearchState
     _objective_name = "log_marginal_likelihood"
     _free_on_resume: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, kernel: str, restarts: int, max_iter: int, tol: float) -> None:
-        super().__init__()
-        self.max_iter, self.tol = max_iter, tol
-        self._tree, self.restarts = parse_kernel(kernel), restarts
+    def _require_memory(self, matrices: float, n: int, cheaper_model: str) -> None:
+        remedy = f"fit a sample of the rows, or use {cheaper_model}"
+        require_matrices(matrices, n, self.device, f"An exact Gaussian process on {n:,} rows", remedy)
 
-    def _observe(self, rows: Tensor) -> None:
-        """Hand the rows to `process`."""
-        raise NotImplementedError
-
-    def _matrices(self) -> float:
-        """How many of n x n a fit holds at once."""
-        raise NotImplementedError
-
-    def _unit_offset(self) -> float:
-        """What the target's unit adds to the log-evidence of a row."""
-        return 0.0
-
-    def _can_search(self) -> bool:
-        return len(self.process.hyperparameters.theta) > 0
-
-    def _fit(self, rows: Tensor) -> None:
-        n, process = len(rows), self.process
-        remedy = f"fit a sample of the rows, or use {self._cheaper_model}"
-        require_matrices(self._matrices(), n, self.device, f"An exact Gaussian process on {n:,} rows", remedy)
-        self._observe(rows)
-        n = len(process.y)
-        if not self._can_search():
+    def _search_hyperparameters(self) -> None:
+        if not len(self.process.hyperparameters.theta) or len(self.process.y) == 1:
             self._state.done = self.converged = True
             return
-        number = self._state.starts
-        if not number:
-            self._start_periods()
-        start = other_start(process, number) if number else torch.zeros_like(process.hyperparameters.theta)
-        found = self._climb(start, min(n, _SEARCHED_ROWS), max(self.tol, _SEARCH_TOL))
-        # Judged on all rows: what a sample cannot resolve, it takes for noise.
-        value = self._objective(found.point, slice(None)).item() if n > _SEARCHED_ROWS else found.value
-        self._state.starts = number + 1
-        if not number or value > self._state.best + 1e-7:
-            process.set_theta(found.point)
-            self._state.best = value
-        self._log_best(self._state.best)
-        if number == self.restarts:
-            found = self._climb(process.hyperparameters.theta, n, self.tol)
-            if self._is_undecided(found):
-                process.hyperparameters.add_priors(_PRIOR_SD)
-                found = self._climb(torch.zeros_like(found.point), n, self.tol)
-            process.set_theta(found.point)
-            self._state.done, self.converged = True, found.converged
-
-    def _start_periods(self) -> None:
-        """Each period that the user did not give starts at the best of the cycles that its column shows."""
-        vector, size = self.process.hyperparameters, min(len(self.process.y), _SEARCHED_ROWS)
-        for at, candidates in period_candidates(self.process):
-            reached = []
-            for period in candidates:
-                vector.start[at] = period
-                reached.append(size * self._climb(torch.zeros_like(vector.theta), size, 1e-4, trial=True).value)
-            # Any multiple of a period fits about as well, so a later candidate must be clearly better.
-            vector.start[at] = next(
-                c for c, value in zip(candidates, reached, strict=True) if value >= max(reached) - 3
-            )
-
-    def _is_undecided(self, found: Maximum) -> bool:
-        """Whether the kernel gains no more over none than chance would give its hyperparameters.
-
-        Its variance then tends to run to 0, which would make the function certain everywhere.
-        """
-        process, slots = self.process, self.process.hyperparameters.slots
-        if not any(slot.learned and slot.given is None and slot.name == "variance" for slot in slots):
-            return False
-        gain = (found.value + self._unit_offset()) * len(process.y) - process.log_evidence_without_kernel()
-        return -math.inf < gain < len(found.point)
-
-    def _note_hyperparameters(self) -> None:
-        vector, n = self.process.hyperparameters, len(self.process.y)
-        learned = [slot for slot in vector.slots if slot.learned and slot.given is None]
-        if any(vector.prior_precision[vector.source[slot.at] - 1].any() for slot in learned):
-            self.notes.append(
-                "The inputs explain the target no better than chance would, so the data cannot decide the "
-                "hyperparameters, and a prior holds them at plausible values."
-            )
-        elif 1 < n < 5 * (count := int((vector.prior_precision == 0).sum())):
-            self.notes.append(
-                f"{n} rows are few for {count} hyperparameters, whose uncertainty the intervals leave out, so expect "
-                "them to be too narrow. Learn fewer, as with ard=false, or give them priors with lognormal(...)."
-            )
-
-    def _objective(self, theta: Tensor, rows: Any) -> Tensor:
-        """A row, and free of the target's unit, so that the tolerance means the same for all data."""
-        log_posterior = self.process.log_evidence(theta, rows) + self.process.hyperparameters.log_prior(theta)
-        return log_posterior / len(self.process.y[rows]) - self._unit_offset()
-
-    def _climb(self, start: Tensor, size: int, tol: float, trial: bool = False) -> Maximum:
-        """On `size` of the rows. A `trial` holds the periods, and is not logged."""
-        n = len(self.process.y)
-        sample = torch.randperm(n, generator=torch.Generator().manual_seed(0))[:size].to(self.device)
-        rows = slice(None) if size == n else sample
-        watch = self._log_best if size == n and not trial else lambda value: None
-        bounds = self.process.hyperparameters.bounds
-        if trial:
-            bounds = bounds.index_fill(1, self.process.hyperparameters.positions("period"), 0)
-        with threads.only(threads.for_matrix(size)):
-            return maximize(lambda theta: self._objective(theta, rows), start, bounds, self.max_iter, tol, watch)
+        search = Search(self.process, self.hparams["max_iter"], self.hparams["tol"], self._log_best)
+        search.try_next_start(self._state)
+        if self._state.starts > self.hparams["restarts"]:
+            self.converged, self._state.done = search.finish(), True
 
     def _log_best(self, value: float) -> None:
-        if math.isfinite(value):
-            self._log_iteration(max([value + self._unit_offset(), *self._curve()[-1:]]))
+        self._log_iteration(max([value, *self._curve()[-1:]]))
 
     @property
     def kernel(self) -> str:
-        """The expression with its fitted values."""
+        """The kernel expression with its fitted values."""
         return self.process.covariance.written(self.process.hyperparameters())
 
 
 class GPModule(Regressor, KernelModel):
-    """y = mean(x) + f(x) + noise, f ~ GP(0, kernel). docs/gp.md describes the options."""
+    """Gaussian-process regression: y = H beta + f(x) + noise, with f ~ GP(0, kernel) and H the basis of the mean.
+
+    The hyperparameters maximize the marginal likelihood. With C = K + noise variance I and r = y - H beta,
+
+        log p(y | x) = -(r' C^-1 r + log det C + n log 2 pi) / 2
+
+    At a new input, whose kernel with the training rows is k, f has the mean k' C^-1 r and the variance k(x, x) -
+    k' C^-1 k. All of this comes from one Cholesky factor of C, so time grows as n^3 and memory as n^2.
+
+    Parameters
+    ----------
+    mean : {"zero", "constant", "linear"}
+        The mean function. The uncertainty of its coefficients, under a flat prior, widens every band.
+    noise_variance : float, str or None
+        A number is held, "about(2)" is a start, and "lognormal(2, 0.5)" is a prior. None learns it, except beside
+        known noise (`noise_std`), to which it adds, and where None means 0.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> x = torch.linspace(0, 6, 40)[:, None]
+    >>> rows = torch.utils.data.TensorDataset(x, x.sin() + 0.1 * torch.randn(40, 1))
+    >>> module = GPModule(kernel="rbf")
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> mean, std = module.predict(x)
+
+    """
 
     name = "gp"
     title = "Gaussian process regression"
     needs = replace(Regressor.needs, known_noise=True)
     process: Regression
-    _cheaper_model = "bayesian_linear with features=radial"
+    exhibits = ("regression", "hyperparameters", "predictions")
 
     @checked
     def __init__(
@@ -177,84 +114,54 @@ class GPModule(Regressor, KernelModel):
         max_iter: PositiveInt = 500,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
-        super().__init__(kernel, restarts, max_iter, tol)
+        super().__init__()
         self.save_hyperparameters(logger=False)
+        self._tree = parse_kernel(kernel)
         self._noise = None if noise_variance is None else parse_value("noise_variance", noise_variance)
 
     def _build(self) -> None:
         noise = self._noise or (Given((0.0,)) if self.schema.noise_std else None)
         self.process = Regression(self.schema, self._tree, self.hparams["ard"], self.hparams["mean"], noise)
 
-    def _observe(self, rows: Tensor) -> None:
-        """Copies agree without noise, so they would take a learned noise variance to 0. They count once."""
+    def _fit(self, rows: Tensor) -> None:
+        self._require_memory(2.2 if rows.is_cpu else 4, len(rows), "bayesian_linear with features=radial")
+        x, y = self._inputs_of(rows), rows[:, -1]
         if self.schema.noise_std or not self.process.noise.learned:
-            self.process.observe(self._inputs_of(rows), rows[:, -1], rows[:, -2] if self.schema.noise_std else None)
-            return
-        kept, places = distinct_rows(self._inputs_of(rows), rows[:, -1])
-        self.process.observe(self._inputs_of(rows)[kept], rows[kept, -1])
-        self.process.kept_row = places
+            self.process.observe(x, y, rows[:, -2] if self.schema.noise_std else None)
+        else:  # copies agree without noise, so they would take a learned noise variance to 0; they count once
+            kept, places = distinct_rows(x, y)
+            self.process.observe(x[kept], y[kept])
+            self.process.kept_row = places
+        self._search_hyperparameters()
 
     def _review(self, train: Part) -> None:
         if len(self.process.y) == len(self.process.kept_row):
             super()._review(train)
 
-    def _matrices(self) -> float:
-        return 2.2 if self.device.type == "cpu" else 4
-
-    def _unit_offset(self) -> float:
-        return -math.log(self.process.unit)
-
-    def _can_search(self) -> bool:
-        return super()._can_search() and len(self.process.y) > 1
-
     def _finish(self) -> None:
-        process = self.process
-        solved, floor = process.posterior
         self.fit_statistics = {
-            "log_marginal_likelihood": solved.log_evidence.item(),
-            "noise_variance": process.noise_variance().item(),
+            "log_marginal_likelihood": self.process.posterior[0].log_marginal_likelihood.item(),
+            "noise_variance": self.process.noise_variance().item(),
         }
-        self._note_hyperparameters()
-        if copies := len(process.kept_row) - len(process.y):
-            self.notes.append(
-                f"{copies:,} repeated rows are exact copies of others, inputs and target, and are counted once. If "
-                "they are separate measurements, give noise_variance."
-            )
-        if len(process.y) == 1 and len(process.hyperparameters.theta):
-            self.notes.append("One row cannot decide the hyperparameters, so they keep their starting values.")
-        elif self.hparams["mean"] != "zero" and len(process.y) > 1 and process.y.std() == 0:
-            self.notes.append("The target is the same in every row, so the model is all but certain of it everywhere.")
-        elif (process.hyperparameters()[process.noise.at] + process.known_noise < floor).any():
-            self.notes.append(
-                f"The noise variance was raised to {floor:.2g}, the least that the arithmetic can resolve."
-            )
-            if self._misses_targets():
-                self.notes.append(
-                    "No function of this kernel passes through all targets; let noise_variance be learned."
-                )
-
-    def _misses_targets(self) -> bool:
-        return bool(
-            (self.process.posterior[0].alpha * self.process.posterior[1]).abs().max() > 1e-3 * self.process.unit
-        )
+        self.notes += [*on_hyperparameters(self.process), *on_noise(self.process)]
 
     def predict(self, x: Tensor, noise: bool = True) -> tuple[Tensor, Tensor]:
         mean, variance = self.process.marginals(x)
         return mean, (variance + noise * self.process.noise_variance()).sqrt()
 
     def predict_mean(self, x: Tensor) -> Tensor:
-        """Without the standard deviation's cost, which grows with the square of the training rows."""
+        """Return the mean alone. That saves the standard deviation's cost, which is quadratic in the training rows."""
         return self.process.marginals(x, with_variance=False)[0]
 
     def predict_joint(self, x: Tensor, noise: bool = True, prior: bool = False) -> tuple[Tensor, Tensor]:
-        """The mean (n,) and the full covariance (n, n), after the training rows or, with `prior`, before them."""
+        """Return the posterior mean (n,) and full covariance (n, n), or with `prior` those of the prior."""
         require_matrices(6, len(x), self.device, f"The covariance of {len(x):,} rows", "ask for fewer at once")
         mean, covariance = self.process.joint(x, prior)
         covariance.diagonal().add_(noise * self.process.noise_variance())
         return mean, covariance
 
     def sample_functions(self, x: Tensor, n: int, prior: bool = False) -> Tensor:
-        """n functions at the rows of x, as (rows, n)."""
+        """Draw n functions at the rows of x, as (rows, n)."""
         require_memory(24 * len(x) * n, self.device, f"{n:,} functions at {len(x):,} rows", "draw fewer at a time")
         mean, covariance = self.predict_joint(x, noise=False, prior=prior)
         return mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()
@@ -270,12 +177,26 @@ class GPModule(Regressor, KernelModel):
 
 
 class GPClassifierModule(Classifier, KernelModel):
-    """p(y = 1 | x) = sigmoid(f(x)), f ~ GP(0, kernel), by the Laplace approximation."""
+    """Gaussian-process classification: p(y = 1 | x) = sigmoid(f(x)), with f ~ GP(0, kernel).
+
+    Laplace's method approximates f's posterior by a Gaussian at its mode, and the hyperparameters maximize the
+    marginal likelihood that follows. With more than two classes, each has a function against the rest.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> x = torch.linspace(0, 6, 40)[:, None]
+    >>> rows = torch.utils.data.TensorDataset(x, (x > 3).long())
+    >>> module = GPClassifierModule()
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.predict_log_proba(x).shape
+    torch.Size([40, 2])
+    """
 
     name = "gp_classifier"
     title = "Gaussian process classification"
     process: Classification
-    _cheaper_model = "knn"
+    exhibits = ("classification", "hyperparameters", "predictions")
 
     @checked
     def __init__(
@@ -287,25 +208,26 @@ class GPClassifierModule(Classifier, KernelModel):
         max_iter: PositiveInt = 500,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
-        super().__init__(kernel, restarts, max_iter, tol)
+        super().__init__()
         self.save_hyperparameters(logger=False)
+        self._tree = parse_kernel(kernel)
 
     def _build(self) -> None:
         self.process = Classification(self.schema, self._tree, self.hparams["ard"])
 
-    def _observe(self, rows: Tensor) -> None:
+    def _fit(self, rows: Tensor) -> None:
+        self._require_memory(max(4, 1 + self.process.classes) + (0.2 if rows.is_cpu else 2), len(rows), "knn")
         self._require_classes(rows[:, -1])
         self.process.observe(self._inputs_of(rows), rows[:, -1])
-
-    def _matrices(self) -> float:
-        return max(4, 1 + self.process.classes) + (0.2 if self.device.type == "cpu" else 2)
+        self._search_hyperparameters()
 
     def _finish(self) -> None:
-        self.fit_statistics = {"log_marginal_likelihood": sum(m.log_evidence.item() for m in self.process.posterior)}
-        self._note_hyperparameters()
+        total = sum(mode.log_marginal_likelihood.item() for mode in self.process.posterior)
+        self.fit_statistics = {"log_marginal_likelihood": total}
+        self.notes += on_hyperparameters(self.process)
 
     def predict_latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and variance of f: (n, 1) for two classes, where it favours the second, else (n, classes)."""
+        """Return f's mean and variance: (n, 1) for two classes, where f favours the second, and else (n, classes)."""
         return self.process.marginals(x)
 
     def predict_log_proba(self, x: Tensor) -> Tensor:

@@ -1,48 +1,104 @@
 """Factor analysis through time."""
 
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.kalman import inference, starts
+from lvm_lightning.functional import threads
+from lvm_lightning.functional.kalman import inference, learning, starts
 from lvm_lightning.functional.kalman.backtest import candidate_seasons, horizon_for
 from lvm_lightning.functional.kalman.choice import choose
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior, System
-from lvm_lightning.functional.kalman.learning import Freedom
-from lvm_lightning.functional.kalman.likelihood import Steps
+from lvm_lightning.functional.kalman.learning import Learnable
+from lvm_lightning.functional.kalman.likelihood import Likelihood, Steps
 from lvm_lightning.functional.memory import require_matrices
 from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
-from lvm_lightning.models.kalman_fit import StateSpaceEM
-from lvm_lightning.models.kalman_review import Record, naive_season, rolling_record
-from lvm_lightning.nn.series_coding import Predictive
-from lvm_lightning.nn.state_space import OPTIONS, Matrix, given_parameters, implied_states
+from lvm_lightning.models.diagnostics import kalman as diagnostics
+from lvm_lightning.nn.series_coding import Predictive, SeriesCoding
+from lvm_lightning.nn.state_space import OPTIONS, Matrix, StateSpace, implied_states, starting_point
+from lvm_lightning.training.em import has_levelled_off
+from lvm_lightning.training.passes import FitState
+from lvm_lightning.training.series import SeriesModule
 
 Series = Tensor | Sequences
 
+_ROUND = 100  # iterations in an epoch
+_SLOW = 0.8  # EM is slow once a step gains this share of the last one's gain
 
-class StateSpaceModule(StateSpaceEM):
-    """z_t ~ N(A z_t-1, Q), x_t ~ N(C z_t + B u_t + offset, R), in the data's own units. u_t are any regressors.
 
-    Its methods take one series (steps, columns), or several (series, steps, columns), and answer step by step.
-    docs/kalman.md has the options.
+@dataclass
+class KalmanState(FitState):
+    uses_lbfgs: bool = False
+    noise_floor: Tensor | None = None
+
+
+class StateSpaceModule(SeriesModule):
+    """A linear-Gaussian state-space model: z_t ~ N(A z_t-1, Q) and x_t ~ N(C z_t + B u_t + offset, R).
+
+    u_t are any regressors. The E-step is the Kalman smoother, and the M-step regresses z_t on z_t-1 and x_t on z_t.
+    A parameter that is given, as a number, a diagonal or a matrix in the data's own units, is held. The methods take
+    one series (steps, columns) or several (series, steps, columns), and answer step by step.
+
+    Parameters
+    ----------
+    latent_dim : int or None
+        The number of states of a dynamic factor model. None takes as many as parallel analysis finds.
+    structure : {"dynamic_factor", "local_level", "local_trend", "auto"}
+        Whether shared factors drive all columns, or each has its own level, or level and slope. "auto" chooses one of
+        the last two, a season and a logarithm, by rolling-origin forecasts.
+    season : float or None
+        The length in steps, such as 12 or 52.18, of a season that is added to a level or a trend.
+    harmonics : int or None
+        The number of waves that make up the season. They share one variance. None takes up to 6.
+    noise : {"diagonal", "full"}
+        The form of a learned R.
+    transition_matrix : number, array or None
+        The matrix A.
+    transition_covariance : number, array or None
+        The covariance Q.
+    observation_matrix : number, array or None
+        The matrix C. If it is given, the offset is 0 unless that is given too.
+    observation_covariance : number, array or None
+        The covariance R.
+    offset : number, array or None
+        The offset of x.
+    initial_mean : number, array or None
+        The mean of the state at the first step.
+    initial_covariance : number, array or None
+        The covariance of the state at the first step.
+    quasi_newton : bool
+        Whether L-BFGS on the exact gradient takes over once EM has become slow.
+    max_iter : int
+        The largest number of iterations of EM and L-BFGS together.
+    tol : float
+        The fit has converged when its iterations gain less than about this, in nats per step of the series.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 1).cumsum(0) + torch.randn(100, 1)
+    >>> module = StateSpaceModule(structure="local_level")
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.forecast(12)[0].shape
+    torch.Size([1, 12, 1])
     """
 
-    exhibits: ClassVar[tuple[str, ...]] = ("kalman",)
+    exhibits = ("kalman",)
     name = "kalman"
     title = "State-space model"
     _latent_title = "states"
-    needs = Needs(time=True, all_rows=True, labels=False)
+    _state: KalmanState
+    _state_type = KalmanState
 
     @checked
     def __init__(
@@ -64,7 +120,8 @@ class StateSpaceModule(StateSpaceEM):
         max_iter: PositiveInt = 2000,
         tol: NonNegativeFloat = 1e-7,
     ) -> None:
-        super().__init__(max_iter, tol)
+        super().__init__()
+        self.max_iter, self.tol = max_iter, tol
         self.save_hyperparameters(logger=False)
         refused = {
             "dynamic_factor": ("season", "harmonics"),
@@ -83,14 +140,14 @@ class StateSpaceModule(StateSpaceEM):
 
     @property
     def structure(self) -> str:
-        """As it was given, or as structure=auto chose it."""
+        """The structure as it was given, or as structure=auto chose it."""
         if not len(self.system.choice):
             return self.hparams["structure"]
         return "local_trend" if self.system.choice[0] else "local_level"
 
     @property
     def season(self) -> float | None:
-        """In steps."""
+        """The season's length in steps."""
         if len(self.system.choice):
             return self.system.choice[1].item() or None
         return self.hparams["season"] and self._clock.in_steps(self.hparams["season"])
@@ -100,7 +157,7 @@ class StateSpaceModule(StateSpaceEM):
         return self.schema.timing.clock if self.schema.timing else Clock()
 
     @property
-    def _parts(self) -> list[tuple[str, Tensor]] | None:
+    def _parts(self) -> list[starts.Component] | None:
         if self.structure == "dynamic_factor":
             return None
         return starts.components(self.structure == "local_trend", self.season, self.hparams["harmonics"])
@@ -111,145 +168,108 @@ class StateSpaceModule(StateSpaceEM):
 
     # The fit
 
-    def _initialize(self, rows: Tensor) -> None:
-        width = self.schema.width
-        require_matrices(
-            20, width, self.device, f"The noise of {width:,} columns", "fit fewer, or their first components"
-        )
+    def _build(self) -> None:
+        self.system, self.coding = StateSpace(), SeriesCoding(self.schema)
 
-    def _choose(self, steps: Steps) -> None:
+    def _initialize(self, rows: Tensor) -> None:
+        what = f"The noise of {self.schema.width:,} columns"
+        require_matrices(20, self.schema.width, self.device, what, "fit fewer, or their first components")
+
+    def _fit(self, series: Sequences) -> None:
+        """Take a round of iterations. In each, the processes smooth their own shares of the series."""
+        if self._in_first_pass:
+            self.coding.measure(series)
+            self._choose_structure(self.coding(series))
+        steps = self.coding(series)
+        likelihood = Likelihood(steps, self.trainer.global_rank, self.trainer.world_size, self._gathered)
+        self._jacobian = self.coding.log_jacobian(steps).sum().item() / likelihood.rows
+        start, learnable = self._start(likelihood)
+        # Most operations are too small to share out.
+        with threads.only("torch" if len(steps.x) * len(start.A) ** 2 > 100_000 else "none"):
+            if not any(free.columns or free.floor is not None for free in learnable):
+                self._log_per_step(likelihood.e_step(start).log_likelihood.item() / likelihood.rows)
+                self.converged = True
+            else:
+                (self._run_lbfgs if self._state.uses_lbfgs else self._run_em)(likelihood, learnable)
+        found = likelihood.coefficients(self.system.get())
+        self.coding.coefficient_mean, self.coding.coefficient_cov_sqrt = found
+        last = [share.posterior(self.system.get(), found).ends() for share in likelihood.shares]
+        self.system.end_mean, self.system.end_covariance = (torch.cat(parts) for parts in zip(*last, strict=True))
+
+    def _run_em(self, likelihood: Likelihood, learnable: list[Learnable]) -> None:
+        for _ in range(_ROUND):
+            expected = likelihood.e_step(system := self.system.get())
+            self._log_per_step(expected.log_likelihood.item() / likelihood.rows)
+            self.converged = has_levelled_off(curve := self._curve(), self.tol)
+            is_slow = len(curve) >= 10 and curve[-1] - curve[-2] > _SLOW * (curve[-2] - curve[-3])
+            if self.hparams["quasi_newton"] and (is_slow or self._is_finished()):
+                self._state.uses_lbfgs, self.converged = True, False
+            if self._state.uses_lbfgs or self._is_finished():
+                return
+            parts = zip(learning.regressions(system), expected.each(), learnable, strict=True)
+            self.system.set(learning.with_regressions(system, [learning.m_step(*part) for part in parts]))
+
+    def _run_lbfgs(self, likelihood: Likelihood, learnable: list[Learnable]) -> None:
+        left = min(_ROUND, self.max_iter - len(self._curve()))
+        system, found = likelihood.quasi_newton(self.system.get(), learnable, left, 0.01 * self.tol, self._log_per_step)
+        self.system.set(system)
+        # L-BFGS may stall because of its coordinates, so only a round that gains next to nothing is the last.
+        self.converged = found.value <= self.tol * (10 if found.converged else left)
+
+    def _log_per_step(self, log_likelihood: float) -> None:
+        self._log_iteration(log_likelihood + self._jacobian)
+
+    def _is_finished(self) -> bool:
+        return self.converged or len(self._curve()) >= self.max_iter
+
+    def _choose_structure(self, steps: Steps) -> None:
         if self.structure == "auto":
-            seasons: list[float | None] = [self.season]
-            seasons += [] if self.season else candidate_seasons(steps, self._clock.seasons())
-            trend, season, self.coding.logged = choose(steps, seasons, self.hparams["harmonics"])
+            with threads.only("none"):
+                seasons = [self.season, *([] if self.season else candidate_seasons(steps, self._clock.seasons()))]
+                trend, season, self.coding.logged = choose(steps, seasons, self.hparams["harmonics"])
             self.system.choice = steps.x.new_tensor([trend, season or 0])
 
-    def _start(self, data: starts.Series, series: int) -> tuple[System, list[Freedom]]:
-        (steps, width), options = data.filled.shape, self.hparams
-        if self._parts:
-            size = width * starts.states_in(self._parts)
-        else:
-            size = options["latent_dim"] or implied_states(options, width) or self._suggested_size()
-        side = size + width * len(self.coding.scale)  # a coefficient takes the room of a state
+    def _start(self, likelihood: Likelihood) -> tuple[System, list[Learnable]]:
+        data, (steps, width), parts = starts.Summary.of(*likelihood.steps), likelihood.steps.x.shape, self._parts
+        size = width * starts.states_in(parts) if parts else self.hparams["latent_dim"] or self._suggested_size()
+        side = size + width * len(self.coding.scale)  # a coefficient takes as much memory as a state
         require_matrices(30 * steps, side, self.device, f"{steps:,} steps of {side:,} states", "use fewer of either")
-        given = given_parameters(options, size, width, self.device)
-        system, ties = (
-            starts.structural(self._parts, data) if self._parts else (starts.dynamic_factor(size, data, given), None)
-        )
-        system = system._replace(**given, diffuse=system.diffuse and "initial_covariance" not in given)
-        floor = starts.NOISE_FLOOR * data.change
-        diagonal = not (system.R - system.R.diag().diag()).any() if "R" in given else options["noise"] == "diagonal"
-        if torch.linalg.cholesky_ex(system.R).info:
-            system = system._replace(R=system.R + floor.diag())
-        states = list(range(size))
-
-        # Where A and C are free to make up for any Q, it stays I and sets the states' scale.
-        learns_q = "Q" not in given and bool(self._parts or "C" in given or ("A" in given and system.A.any()))
-        loadings = [] if self._parts or "C" in given else states + [size] * ("offset" not in given)
-        learns_start = series >= 2 * size + 2 and not system.diffuse  # one series shows nothing of its spread
-        freedom = [
-            Freedom([] if self._parts or "A" in given else states, 1e-9 * system.Q.diag() if learns_q else None, ties),
-            Freedom(
-                loadings, None if "R" in given else floor, torch.arange(width, device=self.device) if diagonal else None
-            ),
-            Freedom(
-                [0] * (learns_start and "initial_mean" not in given),
-                1e-6 * system.initial_covariance.diag() if learns_start and "initial_covariance" not in given else None,
-            ),
-        ]
-        return system._replace(diagonal=diagonal), freedom
+        start, learnable = starting_point(self.hparams, parts, size, data, len(likelihood.steps.lengths))
+        if self._in_first_pass:
+            if names := [repr(self.coding.names()[j]) for j in likelihood.undetermined(start)]:
+                raise InputError(
+                    f"The effect of {listed(names)} cannot be estimated: in the training steps it is constant, or the "
+                    "other inputs, the trend or the season could take its place. Leave it out."
+                )
+            self.system.set(start)
+            self._state.noise_floor = starts.NOISE_FLOOR * data.change
+        return start, learnable
 
     def _suggested_size(self) -> int:
-        return max(1, parallel_analysis(thin(self._sample, 10_000).double())[0]) if self.schema.width > 1 else 1
+        if (size := implied_states(self.hparams, self.schema.width)) or self.schema.width == 1:
+            return size or 1
+        return max(1, parallel_analysis(thin(self._sample, 10_000).double())[0])
 
     def _finish(self) -> None:
-        system, options = self.system.get(), self.hparams
         self.fit_statistics = {"n_components": self.latent_dim}
-        self._note_structure()
-        at_floor = (
-            (system.R.diagonal() / self._state["noise_floor"].to(system.R) - 1).abs() < 0.5 if self._state else []
-        )
-        if names := [name for name, low in zip(self.schema.value_names, at_floor, strict=False) if low]:
-            self.notes.append(f"The states follow {listed(names)} exactly: the observation noise is at its floor.")
-        radius = float(torch.linalg.eigvals(system.A.cpu()).abs().max())
-        if radius > 1.0001 and options["transition_matrix"] is None and not self._parts:
-            self.notes.append(
-                f"The states grow by {radius - 1:.2%} a step, and so do the forecasts; for series with a trend, try "
-                "structure=local_trend, or fit their differences."
-            )
-
-    def _note_structure(self) -> None:
-        season, given = self.season, self.hparams["season"]
-        if len(self.system.choice):
-            logged = [
-                repr(name) for name, is_so in zip(self.schema.value_names, self.coding.logged, strict=True) if is_so
-            ]
-            self.notes.append(
-                f"structure=auto chose a {self.structure.replace('_', ' ')} with "
-                + (f"a season of {season:g} steps" if season else "no season")
-                + (f", on the logarithm of {listed(logged)}." if logged else ", in the data's own units.")
-            )
-        if given and season != given:
-            self.notes.append(f"season={given:g} is taken as {season:g} steps, as the times skip some days or hours.")
-        start = self.system.get().initial_covariance.diagonal()
-        if season and (self.system.end_covariance.diagonal(dim1=1, dim2=2) > 1e9 * start).any():
-            self.notes.append(
-                f"Some steps of the season of {season:g} are never observed in a series, so their forecasts are "
-                "arbitrary. Check the season against the step of the times, or lower harmonics."
-            )
+        self.notes += [*diagnostics.on_structure(self), *diagnostics.on_parameters(self, self._state.noise_floor)]
 
     def _review(self, train: Part) -> None:
         assert train.sequences is not None
         series, known = train.sequences.to(self.device), [*filter(None, [self.season]), *self._clock.seasons()]
-        season = naive_season(self.coding, series, known)
-        horizon = horizon_for(season, max(series.lengths()))
-        self.fit_statistics |= {"naive_season": season, "rolling_horizon": horizon}
-        self._compare_with_naive("train", train)
-        self._note_still_levels(len(train))
-
-    def _note_still_levels(self, steps: int) -> None:
-        system = self.system.get()
-        if self.structure == "local_level" and self.hparams["transition_covariance"] is None and steps < 200:
-            is_still = steps * system.Q.diagonal().view(len(system.C), -1)[:, 0] < 1e-3 * system.R.diagonal()
-            if still := [repr(self.schema.value_names[j]) for j in is_still.nonzero()[:, 0].tolist()]:
-                self.notes.append(
-                    f"The level of {listed(still)} is estimated not to move, which {steps} steps cannot tell from a "
-                    "slow drift. If it does drift, the level's band and the standard errors are too narrow."
-                )
+        season = diagnostics.naive_season(self.coding, series, known)
+        self.fit_statistics |= {"naive_season": season, "rolling_horizon": horizon_for(season, max(series.lengths()))}
+        diagnostics.compare_with_naive(self, "train", train)
+        self.notes += diagnostics.on_still_levels(self, len(train))
 
     def _review_held_out(self, parts: dict[str, Part]) -> None:
         for name, part in parts.items():
-            self._compare_with_naive(name, part)
-
-    def _rolling_record(self, name: str, part: Part) -> Record | None:
-        assert part.sequences is not None
-        season, horizon = (int(self.fit_statistics[key]) for key in ("naive_season", "rolling_horizon"))
-        return rolling_record(
-            self.system.get(), self.coding, part.sequences.to(self.device), name != "train", season, horizon
-        )
-
-    def _compare_with_naive(self, name: str, part: Part) -> None:
-        if (record := self._rolling_record(name, part)) is None:
-            return
-        pooled = zip(record.rmse.square().nanmean(1).sqrt().tolist(), record.coverage.nanmean(1).tolist(), strict=True)
-        for whose, (rmse, coverage) in zip(("rolling", "naive"), pooled, strict=True):
-            self.fit_statistics |= {f"{name}/{whose}_rmse": rmse, f"{name}/{whose}_coverage": coverage}
-        (ours, rule), names = record.rmse, self.schema.value_names
-        is_worse = ours > 1.02 * rule + 1e-6 * ours.new_tensor([column.scale for column in self.schema.columns])
-        if worse := [f"{names[j]!r} ({ours[j]:.3g} against {rule[j]:.3g})" for j in is_worse.nonzero()[:, 0].tolist()]:
-            season, advice = self.fit_statistics["naive_season"], "Try structure=auto."
-            if self.hparams["structure"] == "auto":
-                advice = "structure=auto found nothing better" + " for all columns at once" * (len(names) > 1) + "."
-            self.notes.append(
-                f"On the {'training' if name == 'train' else name} steps this fit forecasts worse than the seasonal "
-                f"naive rule, which repeats the last {f'{season} values' if season > 1 else 'value'}: the RMSE is "
-                f"higher for {listed(worse, 4)}. {advice}"
-            )
+            diagnostics.compare_with_naive(self, name, part)
 
     # The fitted model
 
     def _posterior(self, x: Series, ends: Gaussian | None = None) -> tuple[Posterior, Steps, Tensor]:
-        """Also the coded steps, and which are asked for. With `ends`, the series go on from those states."""
+        """Filter x, from the states `ends` if given. Also return the coded steps, and which of them are asked for."""
         given, system = Sequences.of(x).to(self.system.form.device), self.system.get()
         steps, start = self.coding(given), None
         if ends is not None:
@@ -261,17 +281,17 @@ class StateSpaceModule(StateSpaceEM):
         return Predictive(mean + steps.design @ self.coding.coefficient_mean.T, variance, self.coding.logged)
 
     def log_likelihood(self, x: Series) -> Tensor:
-        """log p(x_t | x_1..t-1) of each step's observed cells, at the coefficients' estimates."""
+        """Return log p(x_t | x_1..t-1) of each step's observed cells, at the coefficients' estimates."""
         posterior, steps, asked = self._posterior(x)
         return (posterior.log_densities() + self.coding.log_jacobian(steps))[asked]
 
     def filter(self, x: Series) -> Gaussian:
-        """The mean and covariance of p(z_t | x_1..t)."""
+        """Return the mean and covariance of p(z_t | x_1..t)."""
         posterior, _, asked = self._posterior(x)
         return Gaussian(*(part[asked] for part in posterior.filtered()))
 
     def smooth(self, x: Series) -> Gaussian:
-        """The mean and covariance of p(z_t | the whole series)."""
+        """Return the mean and covariance of p(z_t | the whole series)."""
         posterior, _, asked = self._posterior(x)
         return Gaussian(*(part[asked] for part in posterior.smoothed))
 
@@ -280,7 +300,7 @@ class StateSpaceModule(StateSpaceEM):
         return states.mean, states.std()
 
     def decode(self, z: Tensor) -> Tensor:
-        """With any inputs at their training mean."""
+        """Return C z + offset, with any inputs at their training mean."""
         system = self.system.get()
         return self.coding.undo(z.to(system.C) @ system.C.T + system.offset)
 
@@ -289,13 +309,13 @@ class StateSpaceModule(StateSpaceEM):
         return self._predictive(steps, *posterior.signal(posterior.smoothed_columns)).quantile(0)[asked]
 
     def impute(self, x: Series) -> tuple[Tensor, Tensor]:
-        """The steps with their gaps filled, and each cell's standard deviation."""
+        """Return the steps with their gaps filled, and each cell's standard deviation."""
         posterior, steps, asked = self._posterior(x)
         cells, given = self._predictive(steps, *posterior.cells()), Sequences.of(x).steps.to(steps.x)
         return cells.mean().where(given.isnan(), given)[asked], cells.std().where(given.isnan(), 0)[asked]
 
     def forecast(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation (series, steps, columns) after the training series, or after x.
+        """Return the mean and standard deviation (series, steps, columns) after the training series, or after x.
 
         A model with regressors needs their future values, as `inputs` (series, steps, inputs).
         """
@@ -304,9 +324,8 @@ class StateSpaceModule(StateSpaceEM):
 
     def _ahead(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> Predictive:
         ends = self.system.ends() if x is None else self._posterior(x)[0].ends()
-        require_matrices(
-            20 * steps * len(ends.mean), self.latent_dim, self.device, "The forecast", "ask for fewer steps"
-        )
+        matrices = 20 * steps * len(ends.mean)
+        require_matrices(matrices, self.latent_dim, self.device, "The forecast", "ask for fewer steps")
         unseen = ends.mean.new_full((len(ends.mean), steps, self.schema.width), torch.nan)
         future = replace(Sequences.of(unseen), inputs=None if inputs is None else inputs.flatten(0, 1))
         posterior, coded, _ = self._posterior(future, ends)
@@ -322,12 +341,10 @@ class StateSpaceModule(StateSpaceEM):
         return Gaussian(*(part[asked] for part in posterior.filtered()))
 
     def sample(self, n: int) -> Tensor:
-        """One series of n steps, with any inputs at their training mean."""
+        """Draw one series of n steps, with any inputs at their training mean."""
         return self.coding.undo(inference.sample(self.system.get(), n))
 
     def state_names(self) -> list[str]:
         if (parts := self._parts) is None:
             return [f"z{j + 1}" for j in range(self.latent_dim)]
-        names = [["level", "slope"] if name in ("level", "trend") else [name, f"{name} ahead"] for name, _ in parts]
-        own = [name for pair, (_, matrix) in zip(names, parts, strict=True) for name in pair[: len(matrix)]]
-        return [f"{column} {name}" for column in self.schema.value_names for name in own]
+        return [f"{column} {name}" for column in self.schema.value_names for part in parts for name in part.states]

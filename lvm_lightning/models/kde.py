@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import Literal
 
 import scipy.optimize
 import torch
@@ -22,12 +22,26 @@ _RANGE = (1e-3, 5.0)  # of a bandwidth chosen by leave-one-out
 
 
 class KDEModule(WholeDataModule):
-    """A Gaussian on each training row, `bandwidth` standard deviations wide in each column.
+    """Kernel density estimation: p(x) is the mean of Gaussians that are centred on the training rows.
 
     Where a training row has a gap, its Gaussian is as wide there as the whole column.
+
+    Parameters
+    ----------
+    bandwidth : float or {"leave_one_out", "scott", "silverman"}
+        The Gaussians' width as a multiple of each column's standard deviation, or the rule that chooses it.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = KDEModule()
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.sample(3).shape
+    torch.Size([3, 6])
     """
 
-    exhibits: ClassVar[tuple[str, ...]] = ("density",)
+    exhibits = ("density",)
     name = "kde"
     title = "Kernel density estimate"
     needs = Needs(labels=False)
@@ -79,11 +93,11 @@ class KDEModule(WholeDataModule):
         return max(16, (2**18 if self.points.is_cpu else 2**25) // len(self.points))
 
     def _kernels(self, width: float) -> tuple[Tensor, Tensor]:
-        """Their means and variances."""
+        """Return the kernels' means and variances, each (training rows, d)."""
         return self.points.nan_to_num(), self.points.isnan().double() + width**2
 
     def _log_kernels(self, x: Tensor, width: float) -> Iterator[Tensor]:
-        """log N(observed cells; each kernel), a block of rows at a time. It is linear in (seen, x, x^2)."""
+        """Yield log N(observed cells; each kernel) for blocks of rows. It is linear in (seen, x, x^2)."""
         mean, variance = self._kernels(width)
         coefficients = torch.cat(
             [-0.5 * (mean.square() / variance + variance.log() + LOG_2PI), mean / variance, -0.5 / variance], 1
@@ -92,12 +106,12 @@ class KDEModule(WholeDataModule):
             yield torch.cat([~part.isnan(), part.nan_to_num(), part.nan_to_num().square()], 1) @ coefficients.T
 
     def log_likelihood(self, x: Tensor) -> Tensor:
-        """The log density of each row's observed cells."""
+        """Return the log density of each row's observed cells."""
         blocks = self._log_kernels(self.standardizer(x), self.fit_statistics["bandwidth"])
         return torch.cat(list(map(_log_sum, blocks))) - math.log(len(self.points)) + self.standardizer.log_jacobian(x)
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows with their gaps filled, and each cell's standard deviation."""
+        """Return the rows with their gaps filled, and each cell's standard deviation."""
         mean, variance = self._kernels(width := self.fit_statistics["bandwidth"])
         moments = torch.cat([mean, variance + mean.square()], 1)
         first, second = torch.cat(
@@ -112,6 +126,6 @@ class KDEModule(WholeDataModule):
 
 
 def _log_sum(block: Tensor) -> Tensor:
-    """logsumexp of each row, in place and short of denormal numbers."""
+    """Return each row's logsumexp, working in place and avoiding denormal numbers, which are slow."""
     top = block.amax(1)
     return block.sub_(top[:, None]).div_(math.log(2)).clamp_(min=-300).exp2_().sum(1).log() + top

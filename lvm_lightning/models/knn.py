@@ -19,13 +19,29 @@ _JUDGED_ROWS = 5000
 
 
 class KNNModule(Classifier, WholeDataModule):
-    """The vote of the k nearest rows in standardized inputs. One more vote is shared out, so that no class has 0.
+    """Classifies by the vote of the k nearest rows in standardized inputs.
 
-    Without a `k`, it is the one with the fewest leave-one-out errors, and among those the best likelihood.
+    One more vote is shared among the classes, so that none has probability 0.
+
+    Parameters
+    ----------
+    k : int or None
+        The number of neighbours. None takes the one up to 50 with the fewest leave-one-out errors.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> x = torch.linspace(0, 6, 40)[:, None]
+    >>> rows = torch.utils.data.TensorDataset(x, (x > 3).long())
+    >>> module = KNNModule(k=3)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.predict_log_proba(x).shape
+    torch.Size([40, 2])
     """
 
     name = "knn"
     title = "Nearest neighbours"
+    exhibits = (*Classifier.exhibits, "neighbours")
     _scored_training_rows = 10_000  # each is compared with every training row
 
     x: Tensor

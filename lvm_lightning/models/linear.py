@@ -1,5 +1,6 @@
 """What the linear family shares: x | z ~ N(W z + mu, D), z ~ N(0, I)."""
 
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -15,27 +16,41 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.iterated import EMModule
+from lvm_lightning.training.em import EMModule, Iteration
+from lvm_lightning.training.passes import FitState
 
 
 class LinearModel(LatentModule):
-    """The parameters, and the choice of their size and units."""
+    """Holds the parameters, and chooses their size and units.
 
-    exhibits: ClassVar[tuple[str, ...]] = ("linear",)
+    Parameters
+    ----------
+    latent_dim : int or None
+        The number of latent dimensions. None takes as many as parallel analysis finds, and at least one.
+    standardize : bool
+        Whether each column is measured by its own standard deviation. Set it when the columns' units differ.
+
+    Attributes
+    ----------
+    latent_dim : int
+        The number of latent dimensions in the fitted model.
+    """
+
+    exhibits: ClassVar[tuple[str, ...]] = ("weights",)
     gaussian: LinearGaussian
     _latent_title = "components"
     _isotropic = True  # D = sigma^2 I
     _noise_floor = 1e-12  # in squared units
 
-    def _own_scales(self) -> bool:
-        """Whether each column is measured by its own standard deviation, and not all by one."""
+    def _scales_by_column(self) -> bool:
+        """Say whether each column is measured by its own standard deviation, and not all by one."""
         return not self._isotropic or self.hparams["standardize"]
 
     def _unit(self, variance: Tensor) -> Tensor:
         common = variance.mean().sqrt()
         if not common > 0:
             raise InputError("No column varies, so there is nothing to model; one row (1 sample) is too few.")
-        return variance.sqrt().where(variance > 0, common) if self._own_scales() else common.repeat(len(variance))
+        return variance.sqrt().where(variance > 0, common) if self._scales_by_column() else common.repeat(len(variance))
 
     def _sample_of(self, rows: Tensor) -> Tensor:
         return self.schema.flatten(thin(rows, 10_000 if self.schema.width <= LARGEST_SIDE else 1000), torch.float64)
@@ -51,7 +66,7 @@ class LinearModel(LatentModule):
         return size
 
     def _finish(self) -> None:
-        self.gaussian.turn(linear.canonical_axes(self.gaussian.get()))
+        self.gaussian.rotate(linear.canonical_axes(self.gaussian.get()))
         if self._isotropic and self.gaussian.noise[0] <= 2 * self._noise_floor:
             self.notes.append(
                 "The components explain the data exactly, so the noise is at its floor and the likelihood is "
@@ -59,26 +74,26 @@ class LinearModel(LatentModule):
             )
 
 
-class LinearVerbs(LinearModel):
-    """Exact answers, by Woodbury's identity."""
+class LinearDensity(LinearModel):
+    """The methods of a model whose rows are N(mu, W W' + D). Their answers are exact."""
 
     def log_likelihood(self, x: Tensor) -> Tensor:
-        """log N(x; mu, W W' + D) of each row's observed cells: (n, d) -> (n,)."""
+        """Return log N(x; mu, W W' + D) of each row's observed cells: (n, d) -> (n,)."""
         return self.gaussian.log_prob(x)
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of p(z | x), each (n, latent)."""
+        """Return the mean and standard deviation of p(z | x), each (n, latent)."""
         return self.gaussian.posterior(x)
 
     def decode(self, z: Tensor) -> Tensor:
-        """The expected row at each latent point."""
+        """Return the expected row W z + mu at each latent point: (n, latent) -> (n, d)."""
         return self.gaussian.decode(z)
 
     def reconstruct(self, x: Tensor) -> Tensor:
         return self.decode(self.embed(x)[0])
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows with their gaps filled, and each cell's standard deviation."""
+        """Return the rows with their gaps filled, and each cell's standard deviation."""
         return self.gaussian.impute(x)
 
     def sample_latent(self, n: int) -> Tensor:
@@ -88,11 +103,23 @@ class LinearVerbs(LinearModel):
         return self.gaussian.sample(n)
 
 
-class LinearEM(LinearModel, EMModule):
-    """Maximum likelihood by accelerated EM, from PPCA's solution.
+@dataclass
+class LinearState(FitState):
+    has_gaps: bool = False
+    jacobian: float = 0.0  # what standardizing adds to the log-likelihood per row
+    accelerator: Anderson = field(default_factory=Anderson)
+    trial: Tensor | None = None  # the accelerator's proposal, as a vector
 
-    The first pass gathers the moments. For complete data they suffice; with gaps each iteration is a pass.
+
+class LinearEM(LinearModel, EMModule):
+    """Maximum likelihood by EM with Anderson acceleration, on standardized rows. A model gives `_maximize`.
+
+    The first pass gathers the rows' mean and covariance, and starts from PPCA's closed form. For complete data those
+    are sufficient, so all iterations follow at once. With gaps, each iteration is a further pass.
     """
+
+    _state: LinearState
+    _state_type = LinearState
 
     @property
     def latent_dim(self) -> int:
@@ -102,7 +129,7 @@ class LinearEM(LinearModel, EMModule):
         self.gaussian = LinearGaussian(self.schema)
 
     def _sample_size(self, width: int) -> int:
-        """With the size given, it need only show whether there are more rows than columns."""
+        """With `latent_dim` given, the sample need only show whether there are more rows than columns."""
         usual = super()._sample_size(width)
         return usual if self.hparams["latent_dim"] is None else min(usual, max(200, 2 * width))
 
@@ -112,25 +139,49 @@ class LinearEM(LinearModel, EMModule):
         for j, column in enumerate(self.schema.columns):
             self.gaussian.center[j] = column.center
 
-    def e_step(self, batch: Tensor) -> Moments | Expected:
-        if self._state.get("has_gaps"):
-            return Expected.of_rows(self.gaussian.standardize(batch), self._trial())
+    def e_step(self, batch: Tensor) -> Expected:
+        return Expected.of_rows(self.gaussian.standardize(batch), self._trial())
+
+    def m_step(self, statistics: Expected) -> float | Iteration:
+        accelerator = self._state.accelerator
+        if accelerator.accepts(float(statistics.log_likelihood) / statistics.rows):
+            before, after = self._trial(), self._maximize(statistics)
+            accelerator.add(before.as_vector(), after.as_vector())
+            self.gaussian.set(after)
+        self._state.trial = accelerator.proposal()
+        return accelerator.bound - self._state.jacobian
+
+    def _maximize(self, expected: Expected) -> Parameters:
+        """Return the parameters that maximize the expected complete-data log-likelihood."""
+        raise NotImplementedError
+
+    def _trial(self) -> Parameters:
+        """Return the parameters of the next E-step. The module keeps the last plain update, which is always good."""
+        if self._state.trial is None:
+            return self.gaussian.get()
+        return Parameters.of_vector(self._state.trial, self.schema.width, self._noise_floor)
+
+    # The first pass
+
+    def _summarize(self, batch: Tensor) -> Moments | Expected:
+        if self._state.has_gaps:
+            return self.e_step(batch)
         rows = self.schema.flatten(batch, torch.float64 if self.schema.is_image else batch.dtype)
         return Moments.of(rows, self.gaussian.center, self._wide)
 
-    def m_step(self, statistics: Moments | Expected) -> None:
+    def _update(self, statistics: Moments | Expected) -> None:
         if isinstance(statistics, Expected):
-            self._update(statistics)
-            return
+            return super()._update(statistics)
         data = self._covariance(statistics)
-        if not self._state:
-            jacobian = float(statistics.seen @ self.gaussian.unit.log()) / data.rows
-            self._state = {"has_gaps": statistics.has_gaps, "jacobian": jacobian}
+        if self._in_first_pass:
+            self._state.has_gaps = statistics.has_gaps
+            self._state.jacobian = float(statistics.seen @ self.gaussian.unit.log()) / data.rows
             self._start(data, self._choose_size(self._sample, data.rows))
-        while not (self._state["has_gaps"] or self._is_over()):
-            self._update(Expected.of_covariance(data, self._trial()))
+        while not (self._state.has_gaps or self._is_finished()):
+            super()._update(Expected.of_covariance(data, self._trial()))
 
     def _covariance(self, moments: Moments) -> Covariance:
+        """Choose the columns' units, and return the covariance in them."""
         names = self.schema.value_names
         for j in (moments.seen == 0).nonzero()[:1, 0].tolist():
             raise InputError(f"The column {names[j]!r} has no value in the training rows; leave it out.")
@@ -143,21 +194,5 @@ class LinearEM(LinearModel, EMModule):
     def _start(self, data: Covariance, size: int) -> None:
         model, log_likelihood = linear.ppca(data, *data.principal(size), self._noise_floor)
         self.gaussian.set(model)
-        if self._isotropic and not self._state["has_gaps"]:
-            self._iterated(float(log_likelihood) - self._state["jacobian"])
-            self.converged = True
-
-    def _trial(self) -> Parameters:
-        """Where the next E-step is taken. The module itself keeps the last plain update, which is always good."""
-        if "trial" not in self._state:
-            return self.gaussian.get()
-        return Parameters.of_vector(self._state["trial"], self.schema.width, self._noise_floor)
-
-    def _update(self, expected: Expected) -> None:
-        accelerator = Anderson(**self._state.get("accelerator", {}))
-        if accelerator.accepts(float(expected.log_likelihood) / expected.rows):
-            before, after = self._trial(), linear.maximize(expected, self._isotropic, self._noise_floor)
-            accelerator.add(before.as_vector(), after.as_vector())
-            self.gaussian.set(after)
-        self._state |= {"accelerator": vars(accelerator), "trial": accelerator.proposal()}
-        self._iterated(accelerator.bound - self._state["jacobian"])
+        if self._isotropic and not self._state.has_gaps:  # the closed form is then the maximum
+            self._end_iteration(Iteration(float(log_likelihood) - self._state.jacobian, converged=True))

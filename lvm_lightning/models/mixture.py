@@ -11,18 +11,19 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.splits.parts import Part
-from lvm_lightning.data.text import listed
 from lvm_lightning.functional import threads
 from lvm_lightning.functional.memory import require_matrices
 from lvm_lightning.functional.mixture import moves, predictive
 from lvm_lightning.functional.mixture.components import VARIANCE_RANGE, Components, Prior
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
-from lvm_lightning.functional.mixture.search import Search, Setting
+from lvm_lightning.functional.mixture.search import MoveKind, Search, Setting
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.statistics import Statistics
+from lvm_lightning.models.diagnostics.mixture import on_discrete_columns, on_outliers
 from lvm_lightning.nn.standardizer import Standardizer
-from lvm_lightning.training.iterated import EMModule
+from lvm_lightning.training.em import EMModule, Iteration
+from lvm_lightning.training.passes import FitState
 
 Covariance = Literal["full", "diagonal"]
 
@@ -38,20 +39,54 @@ class _Census(Statistics):
     log_jacobian: Tensor
 
 
+@dataclass
+class MixtureState(FitState):
+    rows: int = 0
+    log_jacobian: float = 0.0  # what standardizing adds to the ELBO
+    is_complete: bool = False
+    search: Search | None = None  # None in the first pass
+
+
 def _pool(rows: Tensor, must_fill: bool) -> threads.Pool:
     """An E-step's time goes into large products, or where it fills gaps into torch's batched ones."""
     return "none" if rows.numel() <= 50_000 or not rows.is_cpu else "torch" if must_fill else "scipy"
 
 
 class MixtureModule(EMModule):
-    """The first pass counts the rows, and the clusters are sought on a sample of them.
+    """A Gaussian mixture by coordinate-ascent variational inference. A subclass chooses the prior on the weights pi.
 
-    Unless that holds all rows, the search then goes on with a pass for each of its steps.
+    Row x of cluster k is N(mu_k, Sigma_k), with a Normal-Wishart prior on each cluster, in standardized units.
+
+        E-step  r_k = softmax_k(E log pi_k + E log N(x; mu_k, Sigma_k)), summed into each cluster's count and moments
+        M-step  q(pi) from the counts (functional/mixture/weights.py), q(mu, Sigma) from the moments (components.py)
+
+    Both posteriors are closed forms of those sums, so the module stores only the sums. Between the steps it tries to
+    merge, split or delete clusters, and keeps a move that raises the ELBO.
+
+    Parameters
+    ----------
+    covariance : {"full", "diagonal"}
+        The form of each cluster's covariance. Diagonal ones suit hundreds of columns.
+    prior_variance : float or None
+        A cluster's usual variance as a share of its column's: one over the mean of a Wishart prior with d + 2 degrees
+        of freedom. None maximizes the ELBO between 0.001 and 1.
+    mean_precision : float or None
+        How many rows the prior on a cluster's mean is worth. None maximizes the ELBO between 0.0001 and 0.1.
+    memoized : bool
+        Whether the clusters are updated after each batch, from the remembered sums of the others. The result then
+        depends on the batches.
+    max_iter : int
+        The largest number of passes over the rows, those of rejected moves included.
+    tol : float
+        The fit has converged when a pass gains less than this, in nats per row, and no move helps.
     """
 
-    exhibits: ClassVar[tuple[str, ...]] = ("mixture",)
-    _bound = "elbo"
+    exhibits = ("mixture",)
+    _objective_name = "elbo"
     _scored_training_rows = 200_000
+    _state: MixtureState
+    _state_type = MixtureState
+    _weights_title: ClassVar[str] = "Weights"
 
     count: Tensor
     moments: Tensor
@@ -77,15 +112,13 @@ class MixtureModule(EMModule):
 
     def _initialize(self, rows: Tensor) -> None:
         if not self.mixture.diagonal:
-            what, count = (
-                f"Full covariances of {self.schema.width:,} columns",
-                min(self.hparams["n_components"], len(rows)),
-            )
-            require_matrices(12 * count, self.schema.width, rows.device, what, "use covariance=diagonal")
+            count, width = min(self.hparams["n_components"], len(rows)), self.schema.width
+            what = f"Full covariances of {width:,} columns"
+            require_matrices(12 * count, width, rows.device, what, "use covariance=diagonal")
         self.standardizer.measure(rows)
 
     def _sample_size(self, width: int) -> int:
-        """Only many rows for each cell of a covariance can tell which splits deserve a pass."""
+        """Splits are proposed from the sample, which takes many rows for each entry of a full covariance."""
         wanted = 0 if self._at_start.diagonal else min(40 * width**2, _SAMPLE_CELLS // width)
         return max(super()._sample_size(width), wanted)
 
@@ -93,77 +126,84 @@ class MixtureModule(EMModule):
         return max(256, 2**20 // width)
 
     def on_train_epoch_start(self) -> None:
-        self._batch = 0
-        if "search" in self._state:
-            self._search = Search.of_state(self._state["search"])
-            self._assigner = self.mixture.assigner(self._search.current)
+        if self._state.search is not None:
+            self._batch, self._current = 0, self._state.search.current
+            self._assigner = self.mixture.assigner(self._current)
 
-    def e_step(self, batch: Tensor) -> Sums | _Census:
-        if "search" not in self._state:
-            return _Census(len(batch), batch.sum().isnan(), self.standardizer.log_jacobian(batch).sum())
-        must_fill = not self._state.get("is_complete") and self.mixture.must_fill(batch)
+    def e_step(self, batch: Tensor) -> Sums:
+        must_fill = not self._state.is_complete and self.mixture.must_fill(batch)
         with threads.only(_pool(batch, must_fill)):
             sums = self._assigner.sums(self.standardizer(batch), must_fill)
-        if self.hparams["memoized"] and not self._search.on_trial:
+        if self.hparams["memoized"] and self._state.search and not self._state.search.on_trial:
             self._swap_in(sums)
         return sums
 
     def _swap_in(self, sums: Sums) -> None:
         """The batch's new sums replace its old ones at once, so the next batch meets better clusters."""
         if self._batch < len(self._memory):
-            self._search.current += sums + self._memory[self._batch].times(-1)
-            self._assigner = self.mixture.assigner(self._search.current)
+            self._current += sums + self._memory[self._batch].times(-1)
+            self._assigner = self.mixture.assigner(self._current)
         self._memory[self._batch : self._batch + 1], self._batch = [sums], self._batch + 1
 
-    def m_step(self, statistics: Sums | _Census) -> None:
-        sample = self.standardizer(self._sample)
-        setting = Setting(self._at_start, self._learned, self.hparams["n_components"], sample, self.tol)
-        with threads.only(_pool(sample, self.mixture.must_fill(sample))):
-            if isinstance(statistics, _Census):
-                self._state = {"rows": statistics.rows, "log_jacobian": statistics.log_jacobian.item()}
-                self._state["is_complete"] = not statistics.has_gaps
-                self._search_the_sample(setting)
-            else:
-                self._record_step(self._search.observe(statistics, setting))
-                if self._search.current is not statistics:  # the clusters have changed places
-                    self._memory = []
-        self._state["search"] = self._search.state()
+    def m_step(self, statistics: Sums) -> Iteration:
+        search = self._state.search
+        assert search is not None
+        kept = search.observe(statistics, self._setting())
+        if search.current is not statistics:  # the clusters have changed places
+            self._memory = []
+        return self._report(search, kept)
 
-    def _search_the_sample(self, setting: Setting) -> None:
-        """First a few of its rows, if it is large: the search begins with many clusters and takes many steps."""
-        seed, total = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ()))), self._state["rows"]
+    def _setting(self) -> Setting:
+        sample = self.standardizer(self._sample)
+        return Setting(self._at_start, self._learned, self.hparams["n_components"], sample, self.tol)
+
+    def _adopt_best(self, search: Search) -> None:
+        self.count, self.moments = search.best.count, search.best.moments
+        self.fit_statistics = {"prior_variance": search.prior.variance, "mean_precision": search.prior.kappa}
+
+    def _report(self, search: Search, kept: MoveKind | None) -> Iteration:
+        self._adopt_best(search)
+        self.fit_statistics["elbo"] = (search.bound + self._state.log_jacobian) / self._state.rows
+        if kept:
+            self.history.setdefault(f"moves/{kept}", []).append(len(self._curve()) + 1)
+        return Iteration(self.fit_statistics["elbo"], {"clusters": self.n_clusters}, search.done)
+
+    # The first pass counts the rows, and ends with a whole search on a sample of them.
+
+    def _summarize(self, batch: Tensor) -> Statistics:
+        if self._state.search is None:
+            return _Census(len(batch), batch.sum().isnan(), self.standardizer.log_jacobian(batch).sum())
+        return self.e_step(batch)
+
+    def _update(self, statistics: Sums | _Census) -> None:
+        sample = self._sample.flatten(1).to(self.device)
+        with threads.only(_pool(sample, self.mixture.must_fill(sample))):
+            if isinstance(statistics, Sums):
+                return super()._update(statistics)
+            self._state = MixtureState(False, statistics.rows, statistics.log_jacobian.item(), not statistics.has_gaps)
+            self._state.search = self._search_the_sample(self._setting())
+
+    def _search_the_sample(self, setting: Setting) -> Search:
+        """A large sample is first searched in part, as the search begins with many clusters and takes many steps."""
+        seed = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ())))
         few = Part(setting.sample).sample(super()._sample_size(self.schema.width))
         first = moves.start(self.mixture, few, setting.most, seed)
-        self._search = Search(first, first, self._at_start.prior)
+        search = Search(first, first, self._at_start.prior)
         if len(few) < len(setting.sample):
-            self._search_among(replace(setting, sample=few))
-            self._search = self._search.carried_to(len(setting.sample))
-        self._search_among(setting)
-        if len(setting.sample) != total:
-            self._search = self._search.carried_to(total)
-            self._adopt_best()
+            search = self._converge(search, replace(setting, sample=few)).carried_to(len(setting.sample))
+        self._converge(search, setting)
+        if len(setting.sample) != self._state.rows:
+            self._adopt_best(search := search.carried_to(self._state.rows))
+        return search
 
-    def _search_among(self, setting: Setting) -> None:
-        search = self._search
+    def _converge(self, search: Search, setting: Setting) -> Search:
         for _ in range(self.max_iter):
             kept = search.observe(search.model(setting).e_step(setting.sample, search.current), setting)
-            if len(setting.sample) == self._state["rows"]:
-                self._record_step(kept)
+            if len(setting.sample) == self._state.rows:
+                self._end_iteration(self._report(search, kept))
             if search.done:
                 break
-
-    def _adopt_best(self) -> None:
-        best, prior = self._search.best, self._search.prior
-        self.count, self.moments = best.count, best.moments
-        self.fit_statistics = {"prior_variance": prior.variance, "mean_precision": prior.kappa}
-
-    def _record_step(self, kept: str) -> None:
-        self._adopt_best()
-        self.fit_statistics["elbo"] = (self._search.bound + self._state["log_jacobian"]) / self._state["rows"]
-        self.converged = self._search.done
-        steps = len(self._log_iteration(self.fit_statistics["elbo"], {"clusters": self.n_clusters}))
-        if kept:
-            self.history.setdefault(f"moves/{kept}", []).append(steps)
+        return search
 
     def _finish(self) -> None:
         self.fit_statistics |= {"n_clusters": self.n_clusters, "alpha": self.mixture.weights(self.count).alpha}
@@ -175,34 +215,9 @@ class MixtureModule(EMModule):
             )
 
     def _review(self, train: Part) -> None:
-        sizes = self.count.sort(descending=True).values[: self.n_clusters]
-        if len(sizes) > 1 and (lone := (sizes < 1.5).nonzero()[:, 0].tolist()):
-            self._note_outliers(train, lone)
-        if len(sizes) > 1 and not self.schema.is_image:
-            self._note_ruling_columns(thin(train.rows, 2000))
-
-    def _note_outliers(self, train: Part, lone: list[int]) -> None:
-        chances, places = self.cluster_probabilities(train.rows)[:, lone].max(0)
-        index = range(1, len(train) + 1) if train.keys is None else train.keys.index
-        found = zip(lone, chances.tolist(), places.tolist(), strict=True)
-        named = [f"cluster {k}" + f" (row {index[place]})" * (chance > 0.5) for k, chance, place in found]
-        self.notes.append(
-            f"A cluster of one row is an outlier, not a group: {listed(named)}. The other rows form "
-            f"{self.n_clusters - len(lone)} cluster(s)."
-        )
-
-    def _note_ruling_columns(self, rows: Tensor) -> None:
-        """A cluster that sits on one value of a column has a density without bound, which outweighs the others."""
-        labels = self.cluster_probabilities(rows).argmax(1).cpu()
-        on_one_value = torch.zeros(self.schema.width)
-        for own in (rows[labels == k] for k in (labels.bincount() >= 5).nonzero()[:, 0]):
-            is_flat = (own == own.nanmedian(0).values).sum(0) >= 0.97 * (~own.isnan()).sum(0).clamp(min=1)
-            on_one_value += is_flat * len(own) / len(rows)
-        if ruling := [repr(self.schema.columns[j].name) for j in (on_one_value > 0.25).nonzero()[:, 0].tolist()]:
-            self.notes.append(
-                f"The clusters follow single values of {listed(ruling)}, as they do when a column has few distinct "
-                "values, and may say little about the other columns. Leave it out, or give it as data.label."
-            )
+        if self.n_clusters > 1:
+            self.notes += on_outliers(self, train)
+            self.notes += [] if self.schema.is_image else on_discrete_columns(self, thin(train.rows, 2000))
 
     # The fitted model. Its clusters come in order of size.
 
@@ -211,43 +226,42 @@ class MixtureModule(EMModule):
         return max(1, int((self.count >= _LEAST_ROWS).sum()))
 
     def _predictive(self) -> tuple[Tensor, Components]:
-        """Weights and components. The last is the prior, for a row that opens a new cluster."""
+        """Return the weights and the components. The last is the prior, for a row that opens a new cluster."""
         order = self.count.argsort(descending=True, stable=True)
         weights = self.count.new_tensor(self.mixture.weights(self.count).expected)[order]
         moments = F.pad(self.moments[order], (0, 0, 0, 0, 0, 0, 0, 1))
-        return torch.cat([weights, (1 - weights.sum()).clamp(min=0)[None]]), Components.given(
-            moments, self.mixture.prior
-        )
+        left_over = (1 - weights.sum()).clamp(min=0)[None]
+        return torch.cat([weights, left_over]), Components.given(moments, self.mixture.prior)
 
     def _joint(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, predictive.Predicted]]:
-        """Positions of rows, and their log p(row, cluster) as (clusters, n), in standardized units."""
+        """Yield positions of rows, and their log p(row, cluster) as (clusters, n), in standardized units."""
         weights, components = self._predictive()
         for start in range(0, len(x), _CHUNK):
             for part in predictive.predicted(self.standardizer(x[start : start + _CHUNK]), components):
                 yield start + part.rows, part.log_density + weights.log()[:, None], part
 
     def log_likelihood(self, x: Tensor) -> Tensor:
-        """The posterior predictive of each row's observed cells: a mixture of Student-t densities."""
+        """Return the log posterior predictive density of each row's observed cells, a mixture of Student-t's."""
         scores = torch.cat([self.standardizer.log_jacobian(part) for part in x.split(_CHUNK)])
         for rows, joint, _ in self._joint(x):
             scores[rows] += joint.logsumexp(0)
         return scores
 
     def cluster_probabilities(self, x: Tensor) -> Tensor:
-        """(n, n_clusters)."""
+        """Return each row's probability of each cluster: (n, d) -> (n, n_clusters)."""
         clusters = self.n_clusters
-        chances = self.count.new_empty(len(x), clusters)
+        probabilities = self.count.new_empty(len(x), clusters)
         for rows, joint, _ in self._joint(x):
-            chances[rows] = joint[:clusters].softmax(0).T
-        return chances
+            probabilities[rows] = joint[:clusters].softmax(0).T
+        return probabilities
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows with their gaps filled, and each cell's standard deviation."""
+        """Return the rows with their gaps filled, and each cell's standard deviation."""
         mean, variance = self.count.new_empty(2, *x.shape)
         for rows, joint, part in self._joint(x):
-            shares = joint.softmax(0)[..., None]
-            mean[rows] = (shares * part.mean).sum(0)
-            variance[rows] = (shares * (part.variance + (part.mean - mean[rows]).square())).sum(0)
+            responsibility = joint.softmax(0)[..., None]
+            mean[rows] = (responsibility * part.mean).sum(0)
+            variance[rows] = (responsibility * (part.variance + (part.mean - mean[rows]).square())).sum(0)
         return self.standardizer.filled(x, mean, variance)
 
     def sample(self, n: int) -> Tensor:
@@ -255,20 +269,43 @@ class MixtureModule(EMModule):
         return self.standardizer.undo(predictive.sample(components, weights.multinomial(n, replacement=True)))
 
     def clusters(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Expected weights, means and covariances in the data's units. Diagonal covariances are (clusters, d)."""
+        """Return the expected weights, means and covariances in the data's units. Diagonal ones are (clusters, d)."""
         (weights, components), unit, kept = self._predictive(), self.standardizer.unit, slice(self.n_clusters)
-        covariance = components.covariance()[kept]
-        covariance = (
-            covariance.flatten(1) * unit**2 if self.mixture.diagonal else covariance[:, 0] * unit * unit[:, None]
-        )
+        full = components.covariance()[kept]
+        covariance = full.flatten(1) * unit**2 if self.mixture.diagonal else full[:, 0] * unit * unit[:, None]
         return weights[kept], self.standardizer.undo(components.mean[kept].flatten(1)).flatten(1), covariance
 
 
 class DPMixtureModule(MixtureModule):
-    """Weights by stick-breaking, with rows in at most `n_components` clusters. docs/mixtures.md has the options."""
+    """A Dirichlet-process mixture of Gaussians, which finds its number of clusters, by variational inference.
+
+    The weights come from stick-breaking: pi_k = V_k prod_{j<k} (1 - V_j), with V_k ~ Beta(1, alpha). Given the
+    clusters' expected sizes N_k, the sticks' update is q(V_k) = Beta(1 + N_k, alpha + sum_{j>k} N_j).
+
+    Parameters
+    ----------
+    n_components : int
+        The truncation: the most clusters that may hold rows. The fit warns when all do.
+    alpha : float or None
+        The concentration. Higher values favour more clusters. None learns it.
+    alpha_shape : float
+        The shape of the Gamma prior on a learned `alpha`.
+    alpha_rate : float
+        The rate of that prior.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = DPMixtureModule()
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> weights, means, covariances = module.clusters()
+
+    """
 
     name = "dp_mixture"
     title = "Dirichlet-process mixture"
+    _weights_title = "Stick weights"
 
     @checked
     def __init__(
@@ -301,7 +338,24 @@ class DPMixtureModule(MixtureModule):
 
 
 class FiniteMixtureModule(MixtureModule):
-    """`n_components` weights under a Dirichlet(alpha, ..., alpha) prior."""
+    """A mixture of a given number of Gaussians, with pi ~ Dirichlet(alpha, ..., alpha), by variational inference.
+
+    Parameters
+    ----------
+    n_components : int
+        The number of components. The fit warns when some stay empty.
+    alpha : float
+        The concentration of the Dirichlet prior, for each weight.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = FiniteMixtureModule(n_components=2)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> weights, means, covariances = module.clusters()
+
+    """
 
     name = "finite_mixture"
     title = "Finite Gaussian mixture"

@@ -9,7 +9,8 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import linear
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance
-from lvm_lightning.models.linear import LinearEM, LinearVerbs
+from lvm_lightning.models.linear import LinearDensity, LinearEM
+from lvm_lightning.training.em import Iteration
 
 
 class _IsotropicEM(LinearEM):
@@ -26,22 +27,54 @@ class _IsotropicEM(LinearEM):
         self.save_hyperparameters(logger=False)
         self.needs = Needs(keeps_constant_columns=not standardize)
 
+    def _maximize(self, expected: linear.Expected) -> linear.Parameters:
+        return linear.m_step(expected, isotropic=True, floor=self._noise_floor)
 
-class PPCAModule(LinearVerbs, _IsotropicEM):
-    """x ~ N(mu, W W' + sigma^2 I): a closed form for complete data, and EM where cells are missing."""
+
+class PPCAModule(LinearDensity, _IsotropicEM):
+    """Probabilistic PCA: z ~ N(0, I) and x | z ~ N(W z + mu, sigma^2 I), by maximum likelihood.
+
+    For complete data W = U (Lambda - sigma^2 I)^(1/2), from the covariance's leading eigenpairs, and sigma^2 is the
+    mean of its other eigenvalues. With gaps it is fitted by the EM of factor analysis, with one pooled noise variance.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = PPCAModule(latent_dim=2)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.embed(rows)[0].shape
+    torch.Size([100, 2])
+    """
 
     name = "ppca"
     title = "Probabilistic PCA"
 
 
 class PCAModule(_IsotropicEM):
-    """The covariance's leading eigenvectors: PPCA's limit as sigma -> 0, so it has no likelihood.
+    """Principal component analysis: the covariance's leading eigenvectors.
 
-    Where cells are missing, PPCA supplies the covariance and their expected values.
+    It is PPCA's limit as sigma -> 0, so it has no likelihood. Where cells are missing, PPCA supplies the covariance and
+    their expected values.
+
+    Parameters
+    ----------
+    latent_dim : int or None
+        The number of components. None takes all; with gaps, as many as parallel analysis finds.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = PCAModule(latent_dim=2)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.embed(rows)[0].shape
+    torch.Size([100, 2])
     """
 
     name = "pca"
     title = "Principal component analysis"
+    exhibits = ("principal_components",)
 
     directions: Tensor  # (d, k), orthonormal
     variances: Tensor  # along them, with n - 1 as the divisor
@@ -53,7 +86,7 @@ class PCAModule(_IsotropicEM):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
-        if self.hparams["latent_dim"] is not None or self._state["has_gaps"]:
+        if self.hparams["latent_dim"] is not None or self._state.has_gaps:
             return super()._choose_size(sample, n_rows)
         if (size := min(n_rows, self.schema.width)) > LARGEST_SIDE:
             raise InputError(f"This table has {size:,} components, too many to compute them all; set latent_dim.")
@@ -62,13 +95,14 @@ class PCAModule(_IsotropicEM):
     def _start(self, data: Covariance, size: int) -> None:
         values, vectors = data.principal(size)
         self.gaussian.set(linear.ppca(data, values, vectors, self._noise_floor)[0])
-        self.fit_statistics, self.converged = {"rows": data.rows}, not self._state["has_gaps"]
+        self.fit_statistics, self.converged = {"rows": data.rows}, not self._state.has_gaps
         self._set_components(values, vectors, data.variance.sum())
 
-    def _update(self, expected: linear.Expected) -> None:
-        super()._update(expected)
+    def m_step(self, statistics: linear.Expected) -> float | Iteration:
+        bound = super().m_step(statistics)
         (vectors, lengths, _), noise = torch.linalg.svd(self.gaussian.weight, full_matrices=False), self.gaussian.noise
         self._set_components(lengths.square() + noise[0], vectors, lengths.square().sum() + noise.sum())
+        return bound
 
     def _set_components(self, values: Tensor, vectors: Tensor, total: Tensor) -> None:
         factor = self._score_unit().square() / (1 - 1 / self.fit_statistics["rows"])
@@ -77,12 +111,12 @@ class PCAModule(_IsotropicEM):
 
     def _score_unit(self) -> Tensor:
         """Standardized scores are in sample standard deviations, so that each column's variance counts as 1."""
-        if self._own_scales():
+        if self._scales_by_column():
             return self.gaussian.unit.new_tensor(1 - 1 / self.fit_statistics["rows"]).sqrt()
         return self.gaussian.unit[0]
 
     def _finish(self) -> None:
-        if self._state["has_gaps"]:
+        if self._state.has_gaps:
             self.notes.append("Cells are missing, so the components and their variances are those of PPCA.")
 
     def _completed(self, rows: Tensor, has_gaps: bool) -> Tensor:
@@ -90,7 +124,7 @@ class PCAModule(_IsotropicEM):
         return filled - self.gaussian.mean
 
     def embed(self, x: Tensor) -> tuple[Tensor, None]:
-        """The scores (n, latent). There is no posterior, so no standard deviation."""
+        """Return the scores (n, latent). There is no posterior, so there is no standard deviation."""
         to_scores = self.directions * self._score_unit()
         return self.gaussian.by_rows(x, lambda rows, gaps: (self._completed(rows, gaps) @ to_scores,))[0], None
 
@@ -102,7 +136,7 @@ class PCAModule(_IsotropicEM):
         return self.decode(self.embed(x)[0])
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows with their gaps filled by PPCA, and each cell's standard deviation."""
+        """Return the rows with their gaps filled by PPCA, and each cell's standard deviation."""
         return self.gaussian.impute(x)
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:

@@ -50,22 +50,22 @@ class Supervised(LatentModule):
 class Regressor(Supervised):
     """A subclass gives `predict` and `_leave_one_out`."""
 
-    exhibits: ClassVar[tuple[str, ...]] = ("regression",)
+    exhibits: ClassVar[tuple[str, ...]] = ("regression", "predictions")
     needs = Needs(categories=True, keeps_constant_columns=True, target="real")
 
     def predict(self, x: Tensor, noise: bool = True) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of a new observation, or without `noise` of the function."""
+        """Return the mean and standard deviation of a new observation, or without `noise` of the function."""
         raise NotImplementedError
 
     def _leave_one_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The same for each training row's target, given the other rows."""
+        """Return the mean and standard deviation of each training row's target, given the other rows."""
         raise NotImplementedError
 
     def _observations(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self.predict(self._inputs_of(rows))
 
     def log_likelihood(self, rows: Tensor) -> Tensor:
-        """log p(y | x) of rows that end in their target."""
+        """Return log p(y | x) of rows that end in their target."""
         return self._row_scores(rows)["log_likelihood"]
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
@@ -87,11 +87,11 @@ def _regression_scores(y: Tensor, mean: Tensor, std: Tensor) -> dict[str, Tensor
 class Classifier(Supervised):
     """A subclass gives `predict_log_proba`. A class is its position among the target's categories."""
 
-    exhibits: ClassVar[tuple[str, ...]] = ("classification",)
+    exhibits: ClassVar[tuple[str, ...]] = ("classification", "predictions")
     needs = Needs(categories=True, keeps_constant_columns=True, target="categorical")
 
     def predict_log_proba(self, x: Tensor) -> Tensor:
-        """(n, inputs) -> (n, classes)."""
+        """Return the log probability of each class: (n, inputs) -> (n, classes)."""
         raise NotImplementedError
 
     def _schema_of(self, sample: Tensor) -> Schema:
@@ -108,7 +108,7 @@ class Classifier(Supervised):
             )
 
     def log_likelihood(self, rows: Tensor) -> Tensor:
-        """log p(y | x) of rows that end in their class."""
+        """Return log p(y | x) of rows that end in their class."""
         return self._row_scores(rows)["log_likelihood"]
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """The variational autoencoder."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -14,20 +14,66 @@ from lvm_lightning.models.autoencoder import AutoencoderModule
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.likelihoods import Bernoulli, Discretized, Gaussian, Likelihood
-from lvm_lightning.nn.priors import MixturePrior, Prior, VampPrior
+from lvm_lightning.nn.priors import PRIORS
 from lvm_lightning.training.gradient import Patience
 
 _PIXELS_TO_BINARIZE = 256  # a smaller picture is hard to recognize in black and white
 
 
 class VAEModule(AutoencoderModule):
-    """z ~ p(z), x ~ p(x | decoder(z)), with q(z | x) = N(mu(x), diag sigma^2(x)) from an encoder.
+    """A variational autoencoder: z ~ p(z) and x ~ p(x | decoder(z)), with q(z | x) = N(mu(x), diag sigma^2(x)).
 
-    ELBO = E_q log p(x | z) - KL(q || p). The networks are sized from the data when fitting starts.
-    docs/vae.md describes the options, and what a user's own `encoder` and `decoder` must return.
+    Adam maximizes ELBO = E_q log p(x | z) - KL(q || p). The networks are sized from the data when the fit starts.
+
+    Parameters
+    ----------
+    latent_dim : int or None
+        The number of latent dimensions. None takes one for each column or each 12 pixels, and at most 20.
+    likelihood : {"auto", "bernoulli", "gaussian", "discretized"}
+        The distribution p(x | z). "auto" chooses by the kind of image, and gives each column of a table its own.
+    variance : {"shared", "decoder"}
+        Whether a Gaussian likelihood's variance is learned once (for each column of a table), or by the decoder.
+    network : {"auto", "mlp", "conv"}
+        The kind of the networks. "auto" is convolutional for images of more than 1,024 values.
+    hidden : list of int or None
+        The widths or channels of the hidden layers. None sizes them from the data.
+    activation : {"silu", "relu", "tanh"}
+        The nonlinearity of the hidden layers.
+    encoder : torch.nn.Module or None
+        Your own encoder, which returns the means and log variances of q(z | x). docs/vae.md gives the shapes.
+    decoder : torch.nn.Module or None
+        Your own decoder, which returns the likelihood's parameters.
+    prior : {"standard", "mixture", "vamp"}
+        The prior p(z): N(0, I), a learned mixture of Gaussians, or the VampPrior.
+    prior_components : int
+        The number of components of a learned prior.
+    beta : float
+        The weight of the KL term.
+    warmup_epochs : int
+        The number of epochs over which that weight rises to `beta`.
+    free_bits : float
+        The KL divergence, in nats, that each latent dimension may have without a penalty.
+    importance_samples : int
+        The number of draws of z in training. Above 1, the objective is the importance-weighted bound.
+    eval_samples : int
+        The number of draws that estimate a row's log-likelihood.
+
+    Attributes
+    ----------
+    latent_dim : int
+        The number of latent dimensions in the fitted model.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> rows = torch.randn(100, 2) @ torch.randn(2, 6) + torch.randn(100, 6)
+    >>> module = VAEModule(latent_dim=2)
+    >>> lightning.Trainer(max_epochs=10, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 100))
+    >>> module.embed(rows)[0].shape
+    torch.Size([100, 2])
     """
 
-    exhibits: ClassVar[tuple[str, ...]] = ("vae",)
+    exhibits = ("vae",)
     name = "vae"
     title = "Variational autoencoder"
     needs = Needs(val_fraction=0.1, categories=True)
@@ -75,18 +121,14 @@ class VAEModule(AutoencoderModule):
         sized = max(2, self.schema.width // 12) if self.schema.is_image else self.schema.width
         self.latent_dim = options["latent_dim"] or min(20, sized)
         self.likelihood = self._choose_likelihood()
-        self._require_room()
+        self._require_memory()
         encoder, decoder = self._make_networks()
         self.encoder = self.encoder if "encoder" in self._own_parts else encoder
         self.decoder = self.decoder if "decoder" in self._own_parts else decoder
-        self.prior = Prior(self.latent_dim)
-        if options["prior"] == "mixture":
-            self.prior = MixturePrior(self.latent_dim, options["prior_components"])
-        elif options["prior"] == "vamp":
-            self.prior = VampPrior(self.latent_dim, options["prior_components"], self.likelihood.input_shape)
+        self.prior = PRIORS[options["prior"]](self.latent_dim, options["prior_components"], self.likelihood.input_shape)
 
-    def _require_room(self) -> None:
-        """For the weights with their gradients, Adam's moments and the best copy, and for the draws of z."""
+    def _require_memory(self) -> None:
+        """Count the weights with their gradients, Adam's moments and the best copy, and the draws of z."""
         with torch.device("meta"):
             weights = sum(weight.numel() for network in self._make_networks() for weight in network.parameters())
         options, widest = self.hparams, max(self.latent_dim, self.likelihood.n_outputs, *(self.hparams["hidden"] or ()))
@@ -138,7 +180,7 @@ class VAEModule(AutoencoderModule):
         return idle
 
     def _auto_patience(self) -> int:
-        """An image's many pixels make its score steady enough to judge sooner."""
+        """Return the early-stopping patience. Images need less, as their validation score is less noisy."""
         return min(15, super()._auto_patience()) if self.schema.is_image else super()._auto_patience()
 
     def on_train_epoch_start(self) -> None:

@@ -46,11 +46,11 @@ class _Block(nn.Module):
         raise NotImplementedError
 
     def moments(self, output: Tensor) -> Tensor:
-        """Expectations that `summary` needs. Those of a mixture are the weighted mean of its parts'."""
+        """Return the expectations that `summary` needs. A mixture's are the weighted mean of its parts'."""
         raise NotImplementedError
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
-        """Each cell's best value in the user's units, and its standard deviation or probability."""
+        """Return each cell's best value in the user's units, and its standard deviation or probability."""
         mean, square = moments.double().chunk(2, -1)
         return mean, (square - mean.square()).clamp(min=0).sqrt()
 
@@ -209,7 +209,7 @@ class Columns(Likelihood):
         return observed.masked_fill((observed < self.fences[0]) | (observed > self.fences[1]), math.nan)
 
     def features(self, observed: Tensor) -> Tensor:
-        """The cells, with 0 in the gaps, then a flag for each gap."""
+        """Return the cells, with 0 in the gaps, then a flag for each gap."""
         observed = self.learned_from(observed)
         gaps = observed.isnan()
         values = torch.cat([block.features(cells) for block, cells in self._cells(observed.nan_to_num())], 1)
@@ -227,11 +227,11 @@ class Columns(Likelihood):
         return self._in_order([block.sample(part) for block, part in self._outputs(output)])
 
     def mean(self, output: Tensor) -> Tensor:
-        """For a category, the likeliest one."""
+        """Return each cell's expected value, or for a category the likeliest one."""
         return self._in_order([block.summary(block.moments(part))[0] for block, part in self._outputs(output)])
 
     def mixture(self, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Best values and their spread under a mixture of (draws, n, outputs) with (draws, n) weights."""
+        """Return best values and their spread under a mixture of (draws, n, outputs) with (draws, n) weights."""
         summaries = [b.summary((weights[..., None] * b.moments(part)).sum(0)) for b, part in self._outputs(output)]
         return self._in_order([value for value, _ in summaries]), self._in_order([spread for _, spread in summaries])
 

@@ -108,7 +108,7 @@ class Covariance:
         raise InputError(f"The kernel names the column {asked!r}, and the inputs are {listed(names, 30)}.")
 
     def between(self, values: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """For different rows: (n, m)."""
+        """Return k between two sets of different rows: (n, m)."""
 
         def of(term: Bound) -> Tensor:
             unit = term.kernel.between(term.scaled(values, a), term.scaled(values, b), **term.keywords(values))
@@ -127,7 +127,7 @@ class Covariance:
         return ((matrix + matrix.T) / 2).diagonal_scatter(self.diagonal(values, a))
 
     def written(self, values: Tensor) -> str:
-        """The expression that holds these values."""
+        """Return the expression that holds these values."""
 
         def options(term: Bound) -> Iterator[str]:
             for slot in filter(None, (term.variance, term.length, *term.others)):

@@ -1,4 +1,4 @@
-"""A Gaussian process with its training rows: the evidence for any hyperparameters, and the posterior for its own."""
+"""A Gaussian process with its training rows: the marginal likelihood of any hyperparameters, and its posterior."""
 
 import math
 from functools import cached_property
@@ -23,6 +23,7 @@ NOISE_FLOOR = 1e-12  # of the prior variance, for each 100 rows: about what a Ch
 class GaussianProcess(NoticesMoves):
     """What regression and classification share. `posterior` is factorized on first use, and kept."""
 
+    unit = 1.0  # the target's standard deviation, where it has one
     x: Tensor  # coordinates
     y: Tensor
 
@@ -34,11 +35,11 @@ class GaussianProcess(NoticesMoves):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_load_state_dict_post_hook(_forget)
 
-    def log_evidence(self, theta: Tensor, rows: Any = slice(None)) -> Tensor:
-        """log p(y | x, theta) of the training rows, or of some of them."""
+    def log_marginal_likelihood(self, theta: Tensor, rows: Any = slice(None)) -> Tensor:
+        """Return log p(y | x, theta) of the training rows, or of some of them. It is differentiable in theta."""
         raise NotImplementedError
 
-    def log_evidence_without_kernel(self) -> float:
+    def log_likelihood_without_kernel(self) -> float:
         raise NotImplementedError
 
     def set_theta(self, theta: Tensor) -> None:
@@ -93,14 +94,14 @@ class Regression(GaussianProcess):
         prior = self.covariance.diagonal(values, self.x[rows])
         return prior + torch.maximum(values[self.noise.at] + self.known_noise[rows], self._floor(prior))
 
-    def log_evidence(self, theta: Tensor, rows: Any = slice(None)) -> Tensor:
+    def log_marginal_likelihood(self, theta: Tensor, rows: Any = slice(None)) -> Tensor:
         values, x = self.hyperparameters(theta), self.x[rows]
-        function = gp.log_evidence(self.y[rows], self._basis(x))
-        return gp.of_kernel(function, self._block(x), values, self._diagonal(values, rows))
+        function = gp.log_marginal_likelihood(self.y[rows], self._basis(x))
+        return gp.with_kernel_gradient(function, self._block(x), values, self._diagonal(values, rows))
 
     @cached_property
     def posterior(self) -> tuple[gp.Solved, Tensor]:
-        """Also the least noise variance that the factorization took: its floor, and any jitter."""
+        """The factorization, and the least noise variance that it took: the floor, and any jitter."""
         with torch.inference_mode(False):
             values = self.hyperparameters()
             diagonal = self._diagonal(values, slice(None))
@@ -116,7 +117,7 @@ class Regression(GaussianProcess):
         return self.offset + self._basis(x) @ self.posterior[0].beta
 
     def marginals(self, x: Tensor, with_variance: bool = True, held_mean: bool = False) -> tuple[Tensor, Tensor]:
-        """The function's mean k' C^-1 y and variance k(x, x) - k' C^-1 k at each row.
+        """Return the function's posterior mean k' C^-1 y and variance k(x, x) - k' C^-1 k at each row.
 
         The uncertainty of the mean's coefficients adds to that variance, unless they are `held_mean`.
         """
@@ -125,39 +126,39 @@ class Regression(GaussianProcess):
             cross, variance = self.covariance.between(values, part, self.x), self.covariance.diagonal(values, part)
             means.append(self._prior_mean(part) + cross @ solved.alpha)
             if with_variance:
-                half = linalg.solve_lower(solved.root, cross.T)
-                variance = (variance - half.square().sum(0)).clamp(min=0)
+                whitened = linalg.solve_lower(solved.cholesky, cross.T)
+                variance = (variance - whitened.square().sum(0)).clamp(min=0)
                 if not held_mean:
-                    variance += gp.mean_effect(solved, self._basis(part), half).square().sum(1)
+                    variance += gp.mean_effect(solved, self._basis(part), whitened).square().sum(1)
             variances.append(variance)
         return torch.cat(means), torch.cat(variances)
 
     def joint(self, x: Tensor, prior: bool = False) -> tuple[Tensor, Tensor]:
-        """The function's mean and full covariance."""
+        """Return the function's mean and full covariance, under the posterior or the prior."""
         solved, values, points = self.posterior[0], self.hyperparameters(), self.inputs(x)
         mean, covariance = self._prior_mean(points), self.covariance.among(values, points)
         if prior:
             return mean, covariance
         cross = self.covariance.between(values, points, self.x)
-        half = linalg.solve_lower(solved.root, cross.T)
-        covariance -= half.T @ half
+        whitened = linalg.solve_lower(solved.cholesky, cross.T)
+        covariance -= whitened.T @ whitened
         covariance.diagonal().clamp_(min=0)
-        effect = gp.mean_effect(solved, self._basis(points), half)
+        effect = gp.mean_effect(solved, self._basis(points), whitened)
         return mean + cross @ solved.alpha, covariance.addmm_(effect, effect.T)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         mean, variance = gp.leave_one_out(self.posterior[0], self.y)
         return self.offset + mean[self.kept_row], variance[self.kept_row]
 
-    def log_evidence_without_kernel(self) -> float:
-        """That of the mean and independent noise."""
+    def log_likelihood_without_kernel(self) -> float:
+        """Return the highest log-likelihood of a model with the mean and independent noise alone."""
         basis = self._basis(self.x)
         left = self.y - basis @ (torch.linalg.pinv(basis, rtol=1e-10) @ self.y)
         return -0.5 * len(left) * (1 + (2 * math.pi * left.square().mean()).log().item())
 
 
 class Classification(GaussianProcess):
-    """One latent function for two classes; for more, one for each against the rest, all with one kernel."""
+    """Has one latent function for two classes. For more it has one for each against the rest, all with one kernel."""
 
     def __init__(self, schema: Schema, kernel: Term | Combination, ard: bool) -> None:
         super().__init__(schema, kernel, ard, variance=4.0)
@@ -169,13 +170,14 @@ class Classification(GaussianProcess):
         self._warm = {}
         _forget(self)
 
-    def log_evidence(self, theta: Tensor, rows: Any = slice(None)) -> Tensor:
+    def log_marginal_likelihood(self, theta: Tensor, rows: Any = slice(None)) -> Tensor:
         values, x = self.hyperparameters(theta), self.x[rows]
-        function = laplace.log_evidence(self.y[rows], self._warm.setdefault(len(x), [None] * self.y.shape[1]))
-        return gp.of_kernel(function, self._block(x), values, self.covariance.diagonal(values, x))
+        modes = self._warm.setdefault(len(x), [None] * self.y.shape[1])
+        function = laplace.log_marginal_likelihood(self.y[rows], modes)
+        return gp.with_kernel_gradient(function, self._block(x), values, self.covariance.diagonal(values, x))
 
-    def log_evidence_without_kernel(self) -> float:
-        """That of the classes' shares alone."""
+    def log_likelihood_without_kernel(self) -> float:
+        """Return the log-likelihood of a model that knows only the classes' shares."""
         shares = self.y.mean(0)
         return len(self.y) * float((shares.xlogy(shares) + (1 - shares).xlogy(1 - shares)).sum())
 
@@ -187,12 +189,12 @@ class Classification(GaussianProcess):
         return [laplace.find_mode(kernel, y) for y in self.y.T]
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The latent functions' means and variances, each (n, functions)."""
+        """Return the latent functions' means and variances, each (n, functions)."""
         values, means, variances = self.hyperparameters(), [], []
         for part in self._chunks(x):
             cross = self.covariance.between(values, part, self.x)
-            halves = (linalg.solve_lower(mode.root, (cross * mode.root_curvature).T) for mode in self.posterior)
-            explained = torch.column_stack([half.square().sum(0) for half in halves])
+            whitened = (linalg.solve_lower(mode.cholesky, (cross * mode.sqrt_curvature).T) for mode in self.posterior)
+            explained = torch.column_stack([each.square().sum(0) for each in whitened])
             means.append(torch.column_stack([cross @ mode.alpha for mode in self.posterior]))
             variances.append((self.covariance.diagonal(values, part)[:, None] - explained).clamp(min=0))
         return torch.cat(means), torch.cat(variances)

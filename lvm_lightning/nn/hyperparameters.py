@@ -10,7 +10,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.nn.kernel_syntax import Given
 
 # How far each kind may move from its start, down and up, as powers of ten.
-_REACH = {"variance": (-12, 6), "noise_variance": (-11, 4), "lengthscale": (-5, 5)}
+_RANGE = {"variance": (-12, 6), "noise_variance": (-11, 4), "lengthscale": (-5, 5)}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Hyperparameters(nn.Module):
         learned: bool = True,
         tied: bool = False,
     ) -> Slot:
-        """`tied` values move together, by one factor."""
+        """Append a hyperparameter with one value or several. `tied` values are learned as one common factor."""
         size = len(default)
         if given is not None and len(given.values) not in (1, size):
             raise InputError(f"{name} of {term} has {len(given.values)} values; give one, or {size}.")
@@ -59,31 +59,31 @@ class Hyperparameters(nn.Module):
         count = (1 if tied else size) * learned
         source = (len(self.theta) + 1 + torch.arange(count)).expand(size) if learned else self.source.new_zeros(size)
         precision = given.prior_sd**-2 if given is not None and given.prior_sd else 0.0
-        reach = math.log(10) * self.start.new_tensor(_REACH.get(name, (-5, 5)))
+        limits = math.log(10) * self.start.new_tensor(_RANGE.get(name, (-5, 5)))
         self.slots.append(
             Slot(term, name, columns or [], slice(len(self.start), len(self.start) + size), given, learned)
         )
         self.start, self.source = torch.cat([self.start, start]), torch.cat([self.source, source])
         self.theta = torch.cat([self.theta, self.theta.new_zeros(count)])
         self.prior_precision = torch.cat([self.prior_precision, self.theta.new_full((count,), precision)])
-        self.bounds = torch.cat([self.bounds, reach[:, None].expand(2, count)], 1)
+        self.bounds = torch.cat([self.bounds, limits[:, None].expand(2, count)], 1)
         return self.slots[-1]
 
     def forward(self, theta: Tensor | None = None) -> Tensor:
         return self.start * nn.functional.pad(self.theta if theta is None else theta, (1, 0))[self.source].exp()
 
     def log_prior(self, theta: Tensor) -> Tensor:
-        """Of the logarithms, without its constant."""
+        """Return the log prior density of theta, without its constant."""
         return -0.5 * (self.prior_precision * theta.square()).sum()
 
     def add_priors(self, sd: float) -> None:
-        """Log-normal ones, for a weak function in much noise, on what the user said nothing about, periods aside."""
+        """Put log-normal priors for a weak function in much noise on all that the user left open, periods aside."""
         for slot in self.slots:
             if slot.learned and slot.given is None and slot.name != "period":
                 self.start[slot.at] *= {"variance": 0.3, "noise_variance": 10}.get(slot.name, 1)
                 self.prior_precision[self.source[slot.at] - 1] = sd**-2
 
     def positions(self, *names: str) -> Tensor:
-        """Where in theta the learned hyperparameters of these names are."""
+        """Return the positions in theta of the learned hyperparameters with these names."""
         sources = [self.source[slot.at] for slot in self.slots if slot.name in names and slot.learned]
         return torch.cat([self.source[:0], *sources]).unique() - 1

@@ -9,7 +9,7 @@ from lvm_lightning.errors import InputError
 
 
 class Inputs(nn.Module):
-    """Numbers and dates, centred, in their own units. Categories become corners, each at distance 1 from the others."""
+    """Centres numbers and dates in their own units. Categories become one-hot, scaled to be at distance 1."""
 
     center: Tensor
     scale: Tensor  # of each column
@@ -42,11 +42,11 @@ class Inputs(nn.Module):
         return self(x) / self.scale[self.owner]
 
     def step(self) -> Tensor:
-        """How far each coordinate moves with one unit of a number, or on entering a category."""
+        """Return how far each coordinate moves with one unit of a number, or on entering a category."""
         return self.scale.new_tensor([0.5**0.5 if n else 1 for n in self._corners])[self.owner]
 
     def names(self) -> list[str]:
-        """Of the coordinates."""
+        """Return the coordinates' names."""
         labels = [
             [f"={c}" for c in column.categories] if n else [""]
             for column, n in zip(self.columns, self._corners, strict=True)

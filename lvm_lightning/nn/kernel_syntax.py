@@ -57,7 +57,7 @@ def parse_value(option: str, value: float | str) -> Given:
 
 
 def hyperparameters(kernel: type[Kernel]) -> list[str]:
-    """The variance, then the one in the inputs' units if any, then those without a unit."""
+    """Name a kernel's hyperparameters: the variance, any that is in the inputs' units, then those without a unit."""
     in_units = ["period" if "lengthscale" in kernel.starts else "lengthscale"] if kernel._reads_inputs else []
     return ["variance", *in_units, *kernel.starts]
 

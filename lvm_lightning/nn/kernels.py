@@ -6,16 +6,32 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lvm_lightning._registry import Registry
 from lvm_lightning.functional.linalg import squared_distances
 
-KERNELS: dict[str, type["Kernel"]] = {}
+KERNELS: Registry[type["Kernel"]] = Registry("kernel")
 
 
 class Kernel:
-    """Subclass it with a `name`, and that name can be used in a kernel expression. Gradients come from autograd.
+    """The base of all kernels. A subclass's `name` can be used in a kernel expression, and must be new.
 
-    Every kernel has a `variance` and a `lengthscale`. `starts` lists further positive hyperparameters, with their
-    starting values, and they reach the methods as keywords.
+    Every kernel has a `variance` and a `lengthscale`, which are applied for it. Gradients come from autograd.
+
+    Attributes
+    ----------
+    name : str
+        The kernel's name in an expression.
+    starts : dict of str to float
+        Further positive hyperparameters with their starting values. They reach the methods as keywords.
+
+    Examples
+    --------
+    >>> class Quadratic(Kernel):
+    ...     name = "quadratic"
+    ...     starts = {"offset": 1.0}
+    ...
+    ...     def between(self, a, b, offset):
+    ...         return (offset + a @ b.T) ** 2
     """
 
     name: ClassVar[str]
@@ -24,10 +40,10 @@ class Kernel:
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            KERNELS[cls.name] = cls
+            KERNELS.add(cls.name.lower(), cls)  # an expression may write it in either case
 
     def between(self, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """k(a_i, b_j) at variance 1: (n, d), (m, d) -> (n, m)."""
+        """Return k(a_i, b_j) at variance 1, for inputs in lengthscales: (n, d), (m, d) -> (n, m)."""
         raise NotImplementedError
 
     def diagonal(self, a: Tensor, **values: Tensor) -> Tensor:
@@ -35,7 +51,16 @@ class Kernel:
 
 
 class Stationary(Kernel):
-    """A kernel of the distance alone. Subclass it with `of_squared_distance`."""
+    """A kernel of the distance alone. A subclass gives `of_squared_distance(r2)`, with r in lengthscales.
+
+    Examples
+    --------
+    >>> class InverseMultiquadric(Stationary):
+    ...     name = "inverse_multiquadric"
+    ...
+    ...     def of_squared_distance(self, r2):
+    ...         return (1 + r2) ** -0.5
+    """
 
     _smooth: ClassVar[bool] = False  # in r^2 at 0, so that rounding error in r^2 does no harm
 
@@ -56,13 +81,13 @@ class Stationary(Kernel):
 
 
 def _floor_(x: Tensor, least: float) -> Tensor:
-    """In place, and hidden from autograd, whose mask would cost as much as the kernel and change nothing visible."""
+    """Clamp in place and unseen by autograd, whose mask would cost as much as the kernel and change nothing visible."""
     x.detach().clamp_min_(least)
     return x
 
 
 def _decay(x: Tensor, rate: Tensor | float = 1.0) -> Tensor:
-    """exp(-rate x), stopped at 1e-100: products of less are denormal numbers, which slow a CPU severalfold."""
+    """Return exp(-rate x), but at least 1e-100: products of less are denormal numbers, which slow a CPU severalfold."""
     return _floor_(x * (-rate / math.log(2)), -332).exp2_()  # exp2 is up to three times as fast as exp
 
 
@@ -147,7 +172,7 @@ class Constant(Stationary):
 
 
 class White(Constant):
-    """Independent for each row, also for rows with equal inputs."""
+    """Noise that is independent for each row, also for rows with equal inputs."""
 
     name = "white"
 

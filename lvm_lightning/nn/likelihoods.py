@@ -19,7 +19,7 @@ MIN_STD = 1e-3  # of a pixel's range, or of a column's standard deviation
 
 
 def floored(raw_log_std: Tensor) -> Tensor:
-    """log(exp(raw) + MIN_STD): without a floor, a value that never varies has unbounded likelihood."""
+    """Return log(exp(raw) + MIN_STD): without a floor, a value that never varies has unbounded likelihood."""
     return math.log(MIN_STD) + F.softplus(raw_log_std - math.log(MIN_STD))
 
 
@@ -43,15 +43,15 @@ class Likelihood(nn.Module):
             raise InputError("Pixels cannot be missing or infinite; give such data as a table, a column for each.")
 
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """The values that are scored."""
+        """Return the values that are scored."""
         return self.schema.flatten(x, dtype)
 
     def learned_from(self, observed: Tensor) -> Tensor:
-        """Those of them that the networks are trained on."""
+        """Return the part of the observed values that the networks are trained on."""
         return observed
 
     def features(self, observed: Tensor) -> Tensor:
-        """The encoder's input."""
+        """Return the encoder's input."""
         return observed.view(len(observed), *self.input_shape)
 
     def initialize(self, observed: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class Likelihood(nn.Module):
         raise NotImplementedError
 
     def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        """log p(x | z), summed over the row."""
+        """Return log p(x | z), summed over the row."""
         raise NotImplementedError
 
     def mean(self, output: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Likelihood(nn.Module):
         raise NotImplementedError
 
     def at_floor(self, output: Tensor) -> list[str]:
-        """What has a standard deviation that the floor holds up."""
+        """Name the columns or pixels whose standard deviation is at its floor."""
         return []
 
 

@@ -40,7 +40,7 @@ class LinearGaussian(nn.Module):
         self.weight_cov = self.mean.new_zeros(0) if model.weight_cov is None else model.weight_cov
         self.axes = torch.eye(model.weight.shape[1]).to(model.weight)
 
-    def turn(self, orthogonal: Tensor) -> None:
+    def rotate(self, orthogonal: Tensor) -> None:
         """Choose other coordinates for z. The model stays the same."""
         self.weight = self.weight @ orthogonal
         if len(self.weight_cov):
@@ -53,7 +53,7 @@ class LinearGaussian(nn.Module):
         return torch.addcmul(self.center, self.unit, standardized).view(-1, *self.schema.shape)
 
     def by_rows(self, x: Tensor, answer: Callable[[Tensor, bool], tuple[Tensor, ...]]) -> list[Tensor]:
-        """`answer` for chunks of standardized rows, with and without gaps, put back into the rows' order."""
+        """Apply `answer` to chunks of standardized rows, with and without gaps, and restore the rows' order."""
         results: list[Tensor] = []
         size = max(1, 2**20 // self.schema.width)
         for start in range(0, len(x), size):
@@ -85,7 +85,7 @@ class LinearGaussian(nn.Module):
         return mean, std
 
     def pattern(self) -> Tensor:
-        """The weights of the reported latent coordinates: (d, k)."""
+        """Return the weights of the reported latent coordinates: (d, k)."""
         return torch.linalg.solve(self.axes, self.weight.T).T
 
     def decode(self, z: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class LinearGaussian(nn.Module):
         return rows + (self.unit * self.noise.sqrt()).view(self.schema.shape) * torch.randn_like(rows)
 
     def predict_gaps(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and variance that each standardized cell would have, were it missing."""
+        """Return the mean and variance of each standardized cell, were it missing, given its row's observed cells."""
         z = linear.posterior(rows, self.get(), has_gaps=True)
         if len(rows) < self.weight.shape[1]:  # the smaller intermediate
             variance = self.noise + (self.weight @ z.cov * self.weight).sum(2)

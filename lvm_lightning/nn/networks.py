@@ -13,12 +13,12 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {"silu": nn.SiLU, "relu": nn.ReLU, "ta
 
 
 def default_widths(n_inputs: int) -> list[int]:
-    """Two layers, twice as wide as the data within 128 to 512."""
+    """Return the widths of two layers: twice the data's, but between 128 and 512."""
     return [min(512, max(128, 2 ** math.ceil(math.log2(2 * n_inputs))))] * 2
 
 
 def default_channels(height: int, width: int) -> list[int]:
-    """As many halvings as bring the longer side to 7 or less."""
+    """Return the channels of as many layers as halve the longer side to 7 or less."""
     halvings = max(1, math.ceil(math.log2(max(height, width) / 7)))
     return [min(256, 32 * 2**level) for level in range(halvings)]
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lvm_lightning.functional.densities import (
-    LOG_2PI,
-    kl_to_standard_normal,
-    normal_log_prob,
-    standard_normal_log_prob,
-)
+from lvm_lightning._registry import Registry
+from lvm_lightning.functional import densities
+from lvm_lightning.functional.densities import LOG_2PI
 
 Encode = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+# Each is built from (latent_dim, the number of components, the shape of the encoder's input).
+PRIORS: Registry[type["Prior"]] = Registry("prior")
 
 
 class StandardNormal:
@@ -22,11 +22,11 @@ class StandardNormal:
         self.latent_dim, self.like = latent_dim, like
 
     def log_prob(self, z: Tensor) -> Tensor:
-        return standard_normal_log_prob(z).sum(-1)
+        return densities.standard_normal_log_prob(z).sum(-1)
 
     def kl(self, mean: Tensor, log_var: Tensor, z: Tensor, by_dimension: bool = True) -> Tensor:
-        """KL(q || p) in closed form, by row and dimension."""
-        return kl_to_standard_normal(mean, log_var)
+        """Return KL(q || p) in closed form, by row and dimension."""
+        return densities.kl_to_standard_normal(mean, log_var)
 
     def sample(self, n: int) -> Tensor:
         return torch.randn(n, self.latent_dim, dtype=self.like.dtype, device=self.like.device)
@@ -48,7 +48,7 @@ class GaussianMixture:
         return log_joint.logsumexp(-1).to(z.dtype)
 
     def kl(self, mean: Tensor, log_var: Tensor, z: Tensor, by_dimension: bool = True) -> Tensor:
-        """KL(q || p) from q's entropy and the draws z (samples, n, latent).
+        """Estimate KL(q || p) from q's entropy and the draws z (samples, n, latent).
 
         Dimension j's share uses p(z_j | z_<j), so the shares add up to the whole. Without `by_dimension`
         the whole is returned as one column, which is cheaper.
@@ -56,7 +56,7 @@ class GaussianMixture:
         entropy = 0.5 * (log_var + LOG_2PI + 1)
         if not by_dimension:
             return (-entropy.sum(-1) - self.log_prob(z).mean(0))[:, None]
-        by_component = normal_log_prob(z[..., None, :], self.mean, 0.5 * self.log_var).cumsum(-1)
+        by_component = densities.normal_log_prob(z[..., None, :], self.mean, 0.5 * self.log_var).cumsum(-1)
         up_to = (by_component + self.log_weights[:, None]).logsumexp(-2)
         return -entropy - up_to.diff(prepend=torch.zeros_like(up_to[..., :1])).mean(0)
 
@@ -68,12 +68,13 @@ class GaussianMixture:
 Distribution = StandardNormal | GaussianMixture
 
 
+@PRIORS.named("standard")
 class Prior(nn.Module):
     """N(0, I), and the base of the learned priors. Calling one gives its current distribution."""
 
     anchor: Tensor
 
-    def __init__(self, latent_dim: int) -> None:
+    def __init__(self, latent_dim: int, components: int = 1, input_shape: tuple[int, ...] = ()) -> None:
         super().__init__()
         self.latent_dim = latent_dim
         self.register_buffer("anchor", torch.zeros(0), persistent=False)  # follows device and dtype
@@ -85,10 +86,11 @@ class Prior(nn.Module):
         return StandardNormal(self.latent_dim, self.anchor)
 
 
+@PRIORS.named("mixture")
 class MixturePrior(Prior):
     """A mixture with free weights, means and variances."""
 
-    def __init__(self, latent_dim: int, components: int) -> None:
+    def __init__(self, latent_dim: int, components: int, input_shape: tuple[int, ...] = ()) -> None:
         super().__init__(latent_dim)
         self.logits = nn.Parameter(torch.zeros(components))
         self.mean = nn.Parameter(0.5 * torch.randn(components, latent_dim))
@@ -98,6 +100,7 @@ class MixturePrior(Prior):
         return GaussianMixture(self.logits, self.mean, self.log_var)
 
 
+@PRIORS.named("vamp")
 class VampPrior(Prior):
     """The mean of q(z | u_m) over learned pseudo-inputs u_m (Tomczak and Welling, 2018)."""
 

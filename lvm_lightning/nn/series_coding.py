@@ -26,7 +26,7 @@ class Predictive(NamedTuple):
         return (self.mean() * self.variance.expm1().sqrt()).where(self.logged, self.variance.sqrt())
 
     def quantile(self, z: float) -> Tensor:
-        """At the probability that the standard normal has below z."""
+        """Return the quantile at the probability that the standard normal has below z."""
         limit = self.location + z * self.variance.sqrt()
         return limit.exp().where(self.logged, limit)
 
@@ -38,7 +38,7 @@ class SeriesCoding(nn.Module):
     center: Tensor  # of each regressor
     scale: Tensor
     coefficient_mean: Tensor
-    coefficient_root: Tensor
+    coefficient_cov_sqrt: Tensor
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
@@ -46,11 +46,11 @@ class SeriesCoding(nn.Module):
         self.register_buffer("logged", torch.zeros(schema.width, dtype=torch.bool))
         size = len(self.names())
         shapes = {"center": (size,), "scale": (size,), "coefficient_mean": (schema.width, size)}
-        for name, shape in (shapes | {"coefficient_root": (schema.width, size, schema.width * size)}).items():
+        for name, shape in (shapes | {"coefficient_cov_sqrt": (schema.width, size, schema.width * size)}).items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def names(self) -> list[str]:
-        """Of the regressors."""
+        """Return the regressors' names."""
         levels = ([f"={level} vs {c.categories[0]}" for level in c.categories[1:]] or [""] for c in self.inputs)
         return [column.name + level for column, own in zip(self.inputs, levels, strict=True) for level in own]
 
@@ -86,15 +86,15 @@ class SeriesCoding(nn.Module):
         return Steps(x, series.lengths(), design.nan_to_num())
 
     def log_jacobian(self, steps: Steps) -> Tensor:
-        """What the logarithms add to each step's log density."""
+        """Return what the logarithms add to each step's log density."""
         return -steps.x[:, self.logged].nansum(1)
 
     def undo(self, x: Tensor) -> Tensor:
         return x.exp().where(self.logged, x)
 
     def get(self) -> Coefficients:
-        return Coefficients(self.coefficient_mean, self.coefficient_root)
+        return Coefficients(self.coefficient_mean, self.coefficient_cov_sqrt)
 
     def in_own_units(self) -> tuple[Tensor, Tensor]:
-        """The coefficients and their standard errors for one unit of each input: both (columns, regressors)."""
-        return self.coefficient_mean / self.scale, self.coefficient_root.norm(dim=2) / self.scale
+        """Return the coefficients and their standard errors for one unit of each input, both (columns, regressors)."""
+        return self.coefficient_mean / self.scale, self.coefficient_cov_sqrt.norm(dim=2) / self.scale

@@ -17,7 +17,7 @@ class Standardizer(nn.Module):
         self.register_buffer("unit", torch.ones(schema.width, dtype=torch.float64))
 
     def measure(self, rows: Tensor) -> None:
-        """Wild cells do not count. A column that is flat in these rows keeps the schema's scale, which has seen all."""
+        """Measure the columns without their wild cells. One that is constant here keeps the schema's scale."""
         rows = self.schema.flatten(rows, torch.float64)
         self.center, spread = self.schema.measured_on(rows.masked_fill(self.schema.is_wild(rows), torch.nan))
         known = spread.new_tensor([column.robust.scale for column in self.schema.columns] or [1.0])
@@ -27,14 +27,14 @@ class Standardizer(nn.Module):
         return (self.schema.flatten(x.to(self.center.device), torch.float64) - self.center).div_(self.unit)
 
     def log_jacobian(self, x: Tensor) -> Tensor:
-        """What the units add to the log density of each row's observed cells."""
+        """Return what the units add to the log density of each row's observed cells."""
         return -(~x.isnan()).to(self.unit).flatten(1) @ self.unit.log()
 
     def undo(self, rows: Tensor) -> Tensor:
         return (self.center + self.unit * rows).view(len(rows), *self.schema.shape)
 
     def filled(self, x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """x with its gaps filled from standardized moments, and each cell's standard deviation."""
+        """Return x with its gaps filled from standardized moments, and each cell's standard deviation."""
         x = x.to(mean)
         return self.undo(mean).view_as(x).where(x.isnan(), x), (self.unit * variance.clamp(min=0).sqrt()).where(
             x.isnan(), 0

@@ -1,4 +1,4 @@
-"""A state-space model's parameters, and those of them that a user gives."""
+"""A state-space model's parameters: those that a user gives, where the others start, and which of them are learned."""
 
 from typing import Annotated, Any
 
@@ -8,7 +8,9 @@ from pydantic import BeforeValidator
 from torch import Tensor, nn
 
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.kalman import starts
 from lvm_lightning.functional.kalman.inference import Gaussian, System
+from lvm_lightning.functional.kalman.learning import Learnable
 
 Matrix = Annotated[
     float | list[float] | list[list[float]],
@@ -28,7 +30,7 @@ OPTIONS = {
 
 
 class StateSpace(nn.Module):
-    """With the last state of each training series."""
+    """Stores a `System`, and the last state of each training series."""
 
     form: Tensor  # whether R is diagonal, and whether the start is diffuse
     choice: Tensor  # of structure=auto: 1 for a trend, and the season or 0
@@ -54,7 +56,7 @@ class StateSpace(nn.Module):
 
 
 def implied_states(options: Any, channels: int) -> int | None:
-    """The state's size, where a given vector or matrix shows it."""
+    """Return the state's size, where a given vector or matrix shows it."""
     for option, axes in OPTIONS.values():
         if "k" in axes and isinstance(value := options[option], list) and value:
             if isinstance(value[0], list):
@@ -63,7 +65,30 @@ def implied_states(options: Any, channels: int) -> int | None:
     return channels if options["observation_matrix"] is not None else None
 
 
-def given_parameters(options: Any, states: int, channels: int, device: torch.device) -> dict[str, Any]:
+def starting_point(
+    options: Any, parts: list[starts.Component] | None, size: int, data: starts.Summary, series: int
+) -> tuple[System, list[Learnable]]:
+    """Return the first system, and what may be learned of the transition, the observation and the initial state."""
+    width, device, states = len(data.change), data.change.device, list(range(size))
+    given = _given_parameters(options, size, width, device)
+    system, ties = starts.structural(parts, data) if parts else (starts.dynamic_factor(size, data, given), None)
+    system = system._replace(**given, diffuse=system.diffuse and "initial_covariance" not in given)
+    floor = starts.NOISE_FLOOR * data.change
+    diagonal = not (system.R - system.R.diag().diag()).any() if "R" in given else options["noise"] == "diagonal"
+    if torch.linalg.cholesky_ex(system.R).info:
+        system = system._replace(R=system.R + floor.diag())
+    # Where A and C are free to make up for any Q, it stays I and sets the states' scale.
+    learns_q = "Q" not in given and bool(parts or "C" in given or ("A" in given and system.A.any()))
+    transition = Learnable([] if parts or "A" in given else states, 1e-9 * system.Q.diag() if learns_q else None, ties)
+    loadings = [] if parts or "C" in given else states + [size] * ("offset" not in given)
+    noise = None if "R" in given else floor, torch.arange(width, device=device) if diagonal else None
+    learns_start = series >= 2 * size + 2 and not system.diffuse  # one series shows nothing of its spread
+    spread = 1e-6 * system.initial_covariance.diag() if learns_start and "initial_covariance" not in given else None
+    initial = Learnable([0] * (learns_start and "initial_mean" not in given), spread)
+    return system._replace(diagonal=diagonal), [transition, Learnable(loadings, *noise), initial]
+
+
+def _given_parameters(options: Any, states: int, channels: int, device: torch.device) -> dict[str, Any]:
     """A number stands for itself in every entry of a vector or of a diagonal, and a vector for a diagonal."""
     given = {}
     for name, (option, axes) in OPTIONS.items():

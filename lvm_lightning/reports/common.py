@@ -22,6 +22,7 @@ from lvm_lightning.training.global_state import seeded
 _PLOTTED_ROWS = 2000
 LISTED_ROWS = 100_000
 _PANELS = 12
+_MOVE_MARKERS = {"merge": "v", "split": "^", "delete": "x"}
 _CURVES = {"elbo": "ELBO", "log_likelihood": "log-likelihood", "log_marginal_likelihood": "log marginal likelihood"}
 
 
@@ -36,18 +37,17 @@ def learning_curve(module: Any) -> Exhibit | None:
     for key in sorted(curves):
         part, quantity = key.split("/")
         axes.plot(range(1, len(curves[key]) + 1), curves[key], label=f"{PARTS[part]} {_CURVES[quantity]}")
-    for kind, marker in {"merge": "v", "split": "^", "delete": "x"}.items():
-        if steps := [int(step) for step in module.history.get(f"moves/{kind}", ())]:
-            axes.plot(steps, [curves["train/elbo"][step - 1] for step in steps], marker, markersize=5, label=kind)
+    moves = {kind: steps for kind in _MOVE_MARKERS if (steps := module.history.get(f"moves/{kind}"))}
+    for kind, steps in moves.items():
+        reached = [curves["train/elbo"][int(step) - 1] for step in steps]
+        axes.plot(steps, reached, _MOVE_MARKERS[kind], markersize=5, label=kind)
     later = np.concatenate([values[len(values) // 20 :] for values in curves.values()])
-    if np.ptp(later) > 0 and not any(
-        key.startswith("moves/") for key in module.history
-    ):  # the first steps are often far below the rest
+    if np.ptp(later) > 0 and not moves:  # the first steps are often far below the rest
         axes.set_ylim(later.min() - 0.1 * np.ptp(later), later.max() + 0.1 * np.ptp(later))
     axes.set(xlabel=module._history_unit, ylabel="nats a row")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(loc="lower right")
-    return Exhibit("training", "Training", "Higher is better. A curve that still climbs has not converged.", figure)
+    return Exhibit("training", "Training", "Higher is better. A curve that still rises has not converged.", figure)
 
 
 def embedding(module: Any, splits: Splits) -> Exhibit:
@@ -63,9 +63,7 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     points = z[drawn][:, shown] if len(shown) == 2 else np.column_stack([drawn, z[drawn]])
     scatter(axes, points, None if labels is None else labels[drawn])
     axes.set(xlabel=names[shown[0]] if len(shown) == 2 else "row", ylabel=names[shown[-1]])
-    caption = "Each point is a row, placed by the model" + (
-        ", on its two most used dimensions." if len(names) > 2 else "."
-    )
+    caption = "Each point is a row, placed by the model" + ", on its two most used dimensions" * (len(names) > 2) + "."
     if not listed:
         return Exhibit("embedding", "Latent space", f"{caption} predict.py task=embed lists all rows.", figure)
     table = listing(splits, pd.DataFrame(z, columns=names))
@@ -82,7 +80,7 @@ def can_list(splits: Splits) -> bool:
 
 
 def listing(splits: Splits, results: pd.DataFrame) -> pd.DataFrame:
-    """Results for the rows of all parts, beside their ids and in the file's order."""
+    """Put the results for the rows of all parts beside their ids, in the file's order."""
     keys = [pd.DataFrame(index=range(len(part))) if part.keys is None else part.keys for part in splits.parts.values()]
     ids = pd.concat(keys)
     own = pd.DataFrame({"part": np.repeat(list(splits.parts), list(map(len, keys)))})
@@ -96,7 +94,7 @@ def listing(splits: Splits, results: pd.DataFrame) -> pd.DataFrame:
 
 
 def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray | None) -> None:
-    """Coloured by label: a scale for many numbers, else a legend of the commonest."""
+    """Draw points coloured by label: on a scale for many numbers, and else with a legend of the commonest."""
     look: dict[str, Any] = {"s": 18 if len(points) < 600 else 8, "linewidths": 0, "alpha": 0.8}
     if labels is None:
         axes.scatter(*points.T, **look)

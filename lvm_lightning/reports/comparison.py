@@ -66,7 +66,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
 
 
 def _names(settings: list[str]) -> dict[str, str]:
-    """Without their group, where that leaves them distinct."""
+    """Return the settings' names, without their config group where that leaves them distinct."""
     last = [key.rpartition(".")[2] for key in settings]
     taken = [*last, "rank", "model", "kind", "seeds"]
     return {key: name if taken.count(name) == 1 else key for key, name in zip(settings, last, strict=True)}

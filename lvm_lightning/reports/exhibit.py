@@ -73,7 +73,7 @@ def style() -> Iterator[None]:
 
 
 def short(name: object, most: int = 28) -> str:
-    """A name fit for an axis: one line, without the control characters that SVG forbids."""
+    """Return a name fit for an axis: one line, without the control characters that SVG forbids."""
     text = " ".join("".join(c if c.isprintable() else " " for c in str(name)).split())
     return text if len(text) <= most else text[: most - 1] + "…"
 

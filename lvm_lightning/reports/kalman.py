@@ -11,6 +11,7 @@ from lvm_lightning.data.series.timeline import keys_of
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior
 from lvm_lightning.models import StateSpaceModule
+from lvm_lightning.models.diagnostics.kalman import rolling_record
 from lvm_lightning.nn.series_coding import Predictive
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.linear import hinton
@@ -37,9 +38,8 @@ def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibi
         future = later.inputs[length : length + ahead].expand(len(posterior.lengths), -1, -1)
     offsets = np.arange(shown.start + 1 - length, ahead + 1)
     times = keys_of(timing, np.zeros_like(offsets), offsets).iloc[:, -1]
-    times = (
-        pd.PeriodIndex(times, freq="Q").to_timestamp() if timing.clock.unit == "quarter" else pd.Index(times)
-    ).values
+    is_quarterly = timing.clock.unit == "quarter"
+    times = (pd.PeriodIndex(times, freq="Q").to_timestamp() if is_quarterly else pd.Index(times)).values
     which = f" The series {timing.groups[0]!r} is shown." if len(timing.groups) > 1 else ""
     states = Gaussian(*(part[shown] for part in posterior.smoothed))
     signal = module._predictive(steps, *posterior.signal(posterior.smoothed_columns))
@@ -58,7 +58,7 @@ def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibi
 
 
 def _continues(splits: Splits) -> bool:
-    """Whether the held-out steps follow the training ones, and are not a file of other series."""
+    """Say whether the held-out steps follow the training ones, and are not a file of other series."""
     train, later = splits.train.sequences, splits.shown.sequences
     assert train and later
     length = train.lengths()[0]
@@ -95,9 +95,8 @@ def _series(
         if ahead is not None:
             fan = [[ahead.quantile(side)[0, :, j].cpu().numpy() for side in (-z, z)] for z in (0.674, 1.282, 1.96)]
             _band(axes, times[past:], ahead.mean()[0, :, j].cpu().numpy(), fan, COLOURS[1], "forecast")
-        axes.scatter(
-            times[: len(data)], data[:, j], s=5 if past < 500 else 1, color="#1f2933", linewidths=0, label="data"
-        )
+        size = 5 if past < 500 else 1
+        axes.scatter(times[: len(data)], data[:, j], s=size, color="#1f2933", linewidths=0, label="data")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
     caption = "The signal with its 95% band"
     caption += ", then the forecast with its 50, 80 and 95% bands." if ahead else ". A forecast needs future inputs."
@@ -110,7 +109,7 @@ def _series(
 def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
     lines = []
     for name, part in splits.parts.items():
-        if (record := module._rolling_record(name, part)) is not None:
+        if (record := rolling_record(module, name, part)) is not None:
             (rmse, naive_rmse), (coverage, naive_coverage) = (field.cpu().numpy() for field in record)
             figures = {"RMSE": rmse, "naive RMSE": naive_rmse, "coverage": coverage, "naive coverage": naive_coverage}
             lines.append(pd.DataFrame({"part": PARTS[name], "column": module.schema.value_names} | figures))
@@ -128,11 +127,10 @@ def _states(module: StateSpaceModule, posterior: Posterior, times: np.ndarray, s
     names, (mean, covariance) = module.state_names(), (part.cpu().numpy() for part in states)
     views = dict(zip(names, np.eye(len(names)), strict=True))
     if module.season:  # its waves are shown as their sum
-        is_wave = np.array([name.split()[-1] not in ("level", "slope") for name in names])
+        is_wave = np.tile([part.is_wave for part in module._parts or () for _ in part.states], module.schema.width)
         seasons = zip(module.schema.value_names, module.system.get().C.cpu().numpy() * is_wave, strict=True)
-        views = {name: view for name, view in views.items() if not view @ is_wave} | {
-            f"{n} season": v for n, v in seasons
-        }
+        views = {name: view for name, view in views.items() if not view @ is_wave}
+        views |= {f"{name} season": view for name, view in seasons}
         views = dict(sorted(views.items(), key=lambda item: item[1].argmax()))
     figure, panels = _panels(list(views)[:_PANELS], 1.2)
     for axes, view in zip(panels, views.values(), strict=False):
@@ -142,10 +140,9 @@ def _states(module: StateSpaceModule, posterior: Posterior, times: np.ndarray, s
     if len(posterior.x) <= _LISTED_STEPS and module.schema.timing:
         offsets = np.concatenate([np.arange(1 - length, 1) for length in posterior.lengths])
         keys = keys_of(module.schema.timing, posterior.series.cpu().numpy(), offsets)
-        table = tasks.beside(keys, pd.DataFrame(posterior.smoothed.mean.cpu().numpy(), columns=names))
-        table = tasks.beside(
-            table, pd.DataFrame(posterior.smoothed.std().cpu().numpy(), columns=names).add_suffix("_std")
-        )
+        smoothed = posterior.smoothed.mean, posterior.smoothed.std()
+        means, stds = (pd.DataFrame(values.cpu().numpy(), columns=names) for values in smoothed)
+        table = tasks.beside(tasks.beside(keys, means), stds.add_suffix("_std"))
     which += " The states are those of the logarithm, where that is modelled." * bool(module.coding.logged.any())
     which += " They are for inputs at their training mean." * bool(module.coding.inputs)
     return Exhibit("states", "States", f"Smoothed, with 95% bands.{which}", figure, table, table_on_page=False)
@@ -182,6 +179,5 @@ def _autocorrelation(module: StateSpaceModule, posterior: Posterior) -> Exhibit:
         axes.bar(lags, table.iloc[:, j], 0.5)
     panels[-1].set_xlabel("lag, in steps")
     caption = "Of the one-step errors. Bars well outside the grey band show structure that the model misses."
-    return Exhibit(
-        "autocorrelation", "Autocorrelation", caption, figure, tasks.beside(pd.DataFrame({"lag": lags}), table), False
-    )
+    table = tasks.beside(pd.DataFrame({"lag": lags}), table)
+    return Exhibit("autocorrelation", "Autocorrelation", caption, figure, table, table_on_page=False)

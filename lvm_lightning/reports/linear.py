@@ -15,6 +15,7 @@ from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianPCAModule, PCAModule
 from lvm_lightning.models.factor_analysis import FactorModel
+from lvm_lightning.models.linear import LinearModel
 from lvm_lightning.reports.common import scatter
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.images import picture_grid
@@ -31,35 +32,33 @@ _ROTATIONS = {
 _INDICES = {"chi_square": "chi-square", "dof": "df", "p_value": "p", "rmsea": "RMSEA", "tli": "TLI", "bic": "BIC"}
 
 
-@EXHIBITS.named("linear")
-def linear_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
-    if isinstance(module, FactorModel):
-        yield from _factor_exhibits(module, splits)
-    elif isinstance(module, PCAModule):
-        yield _explained_variance(module.variances, module.total_variance)
-        if module.latent_dim > 1 and not module.schema.is_image:
-            yield _biplot(module, splits)
-        yield _weights(module, module.directions, "components", "Components", "The direction of each component.")
-    elif module.latent_dim:
-        gaussian = module.gaussian
-        variances = gaussian.weight.square().sum(0)
+@EXHIBITS.named("principal_components")
+def principal_components(module: PCAModule, splits: Splits) -> Iterator[Exhibit]:
+    yield _explained_variance(module.variances, module.total_variance)
+    if module.latent_dim > 1 and not module.schema.is_image:
+        yield _biplot(module, splits)
+    yield _weights(module, module.directions, "components", "Components", "The direction of each component.")
+
+
+@EXHIBITS.named("weights")
+def weights(module: LinearModel, splits: Splits) -> Iterator[Exhibit]:
+    gaussian, variances = module.gaussian, module.gaussian.weight.square().sum(0)
+    if len(variances):
         yield _explained_variance(variances, variances.sum() + gaussian.noise.sum())
         exhibit = _weights(module, gaussian.weight, "weights", "Weights", "W: how each component moves each column.")
         exhibit.table = _by_column(module, gaussian.unit[:, None] * gaussian.weight)
         exhibit.table["noise_sd"] = (gaussian.unit * gaussian.noise.sqrt()).cpu().numpy()
         yield exhibit
-    if isinstance(module, BayesianPCAModule):
-        yield _relevance(module)
 
 
-def _by_column(module: Any, matrix: Tensor) -> pd.DataFrame:
+def _by_column(module: LinearModel, matrix: Tensor) -> pd.DataFrame:
     table = pd.DataFrame(matrix.cpu().numpy(), columns=latent_names(matrix.shape[1]))
     table.insert(0, "column", module.schema.value_names)
     return table
 
 
-def _weights(module: Any, matrix: Tensor, name: str, title: str, caption: str) -> Exhibit:
-    """Pictures for images, curves for a spectrum's many columns, and otherwise a Hinton diagram."""
+def _weights(module: LinearModel, matrix: Tensor, name: str, title: str, caption: str) -> Exhibit:
+    """Draw weights as pictures for images, as curves for a spectrum's many columns, or else as a Hinton diagram."""
     table, names, values = _by_column(module, matrix), module.schema.value_names, matrix[:, :_SHOWN].cpu()
     if module.schema.is_image:
         pictures = (0.5 + 0.5 * values / values.abs().amax(0).clamp(min=1e-300)).T.reshape(-1, *module.schema.shape)
@@ -130,7 +129,8 @@ def _biplot(module: PCAModule, splits: Splits) -> Exhibit:
     return Exhibit("biplot", "Biplot", caption, figure)
 
 
-def _factor_exhibits(module: FactorModel, splits: Splits) -> Iterator[Exhibit]:
+@EXHIBITS.named("factors")
+def factors(module: FactorModel, splits: Splits) -> Iterator[Exhibit]:
     figures = {title: module.fit_statistics[key] for key, title in _INDICES.items() if key in module.fit_statistics}
     caption = "Against any covariance, with Bartlett's correction. RMSEA under 0.06 and TLI over 0.95 are good."
     caption = caption if "RMSEA" in figures else "There is no chi-square test for this fit."
@@ -165,7 +165,8 @@ def _scree(rows: Tensor) -> Exhibit:
     return Exhibit("parallel_analysis", "Parallel analysis", caption, figure, table, table_on_page=False)
 
 
-def _relevance(module: BayesianPCAModule) -> Exhibit:
+@EXHIBITS.named("relevance")
+def relevance(module: BayesianPCAModule, splits: Splits) -> Iterator[Exhibit]:
     figure = Figure((7.5, 3.2))
     axes, curves = figure.subplots(), [curve for key, curve in module.history.items() if key.startswith("relevance/")]
     for j, curve in enumerate(curves):
@@ -180,4 +181,4 @@ def _relevance(module: BayesianPCAModule) -> Exhibit:
     if curves:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     caption = f"The prior variance of each component's weights. Components that remain: {module.latent_dim}."
-    return Exhibit("relevance", "Relevance", caption, figure)
+    yield Exhibit("relevance", "Relevance", caption, figure)

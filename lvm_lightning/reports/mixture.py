@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
-from lvm_lightning.models.mixture import DPMixtureModule, MixtureModule
+from lvm_lightning.models.mixture import MixtureModule
 from lvm_lightning.reports.common import can_list, listing
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.training import tasks
@@ -76,9 +76,8 @@ def _ellipses(
     across, up = ((points - origin) @ view).T
     axes.scatter(across, up, c=list(map(_colour, labels)), s=12, linewidths=0, alpha=0.7)
     for k, (center, covariance) in enumerate(zip((means - origin) @ view, covariances, strict=True)):
-        variances, turn = np.linalg.eigh(
-            view.T @ (covariance[:, None] * view if covariance.ndim == 1 else covariance @ view)
-        )
+        projected = view.T @ (covariance[:, None] * view if covariance.ndim == 1 else covariance @ view)
+        variances, turn = np.linalg.eigh(projected)
         angle, lengths = np.degrees(np.arctan2(turn[1, 0], turn[0, 0])), 2 * np.sqrt(-2 * np.log(0.05) * variances)
         axes.add_patch(Ellipse(center, *lengths, angle=angle, fill=False, color=_colour(k)))
         badge = {"boxstyle": "circle,pad=0.2", "facecolor": "w", "edgecolor": _colour(k)}
@@ -97,9 +96,7 @@ def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
     axes.set(xlabel="cluster", ylabel="weight", xlim=(-0.6, max(len(weights), 8) - 0.4))
     axes.set_xticks(range(0, len(weights), 1 + len(weights) // 31))
     caption = f"{max(0, 1 - weights.sum()):.2%} is left for clusters that have no row yet."
-    return Exhibit(
-        "weights", "Stick weights" if isinstance(module, DPMixtureModule) else "Weights", caption, figure, table
-    )
+    return Exhibit("weights", module._weights_title, caption, figure, table)
 
 
 def _profiles(module: MixtureModule, means: np.ndarray, covariances: np.ndarray) -> Exhibit:

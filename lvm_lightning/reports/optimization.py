@@ -75,7 +75,7 @@ def _progress(optimizer: Optimizer, rows: Sequence[int], objective: str) -> Exhi
 
 
 def effect(optimizer: Optimizer, model: Surrogate, best: Trial, j: int) -> pd.DataFrame:
-    """The expected value and a 95% band, along parameter j with the others as in the best trial."""
+    """Return the expected value and a 95% band, along parameter j with the others as in the best trial."""
     space = optimizer._space
     line = space.along(space.points([best])[0], j, 100)
     mean, std = model.predict(line, held_mean=False)

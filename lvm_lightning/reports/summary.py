@@ -23,7 +23,7 @@ def size_of(splits: Splits) -> str:
 
 
 def data_facts(splits: Splits) -> list[str]:
-    """What was understood: the columns used, those skipped and why, and the gaps."""
+    """Describe how the table was understood: the columns used, those skipped and why, and the gaps."""
     schema, facts = splits.schema, []
     for kind, title in _KINDS.items():
         if names := [column.name for column in schema.inputs.columns if column.kind == kind]:
@@ -46,7 +46,7 @@ def data_facts(splits: Splits) -> list[str]:
 
 
 def column_table(splits: Splits) -> pd.DataFrame:
-    """A line for each modelled column. The statistics are the training rows'."""
+    """Return a line for each modelled column. The statistics are the training rows'."""
     lines = []
     for column, cells, gaps in zip(splits.schema.columns, splits.train.rows.T, _missing(splits), strict=True):
         line: dict[str, Any] = {"column": column.name, "type": column.kind, "missing": gaps}
@@ -71,7 +71,7 @@ def ending_of(module: LatentModule, metrics: dict[str, Any]) -> str:
 
 
 def found_by(module: LatentModule, metrics: dict[str, Any]) -> list[str]:
-    """The sizes that the fit has, whether it found them or was given them."""
+    """Return the sizes that the fit has, whether it found them or was given them."""
     sizes = {title: metrics[key] for key, title in _SIZES.items() if key in metrics}
     if hasattr(module, "latent_dim"):
         sizes = {module._latent_title: module.latent_dim} | sizes

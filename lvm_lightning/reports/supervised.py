@@ -31,10 +31,10 @@ def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
     if len(inputs) == 1 and not inputs[0].categories:
         yield _curve(module, splits)
     held_out = splits.shown is not splits.train
-    rows = thin(splits.shown.rows, None if isinstance(module, KernelModel) else LISTED_ROWS)
+    rows = thin(splits.shown.rows, None if module.needs.all_rows else LISTED_ROWS)
     mean, std = (v.cpu().numpy() for v in (module._observations if held_out else module._leave_one_out)(rows))
     yield _agreement(module, rows[:, -1].numpy(), mean, std, "Held-out rows." if held_out else "Each row, left out.")
-    yield from _shared(module, splits)
+    yield from _relevance(module, splits)
 
 
 @EXHIBITS.named("classification")
@@ -45,8 +45,12 @@ def classification_exhibits(module: Classifier, splits: Splits) -> Iterator[Exhi
     which = which if splits.shown is splits.train else "Held-out rows."
     yield _reliability(chances, truth, which)
     yield _confusion(chances.argmax(1), truth, [str(label) for label in classes], which)
-    yield from _shared(module, splits)
-    if isinstance(module, KNNModule) and len(accuracy := module.history["leave_one_out/accuracy"]) > 1:
+    yield from _relevance(module, splits)
+
+
+@EXHIBITS.named("neighbours")
+def neighbours(module: KNNModule, splits: Splits) -> Iterator[Exhibit]:
+    if len(accuracy := module.history["leave_one_out/accuracy"]) > 1:
         figure = Figure((7.5, 2.6))
         axes = figure.subplots()
         axes.plot(range(1, len(accuracy) + 1), accuracy, marker=".")
@@ -55,23 +59,22 @@ def classification_exhibits(module: Classifier, splits: Splits) -> Iterator[Exhi
         yield Exhibit("neighbours", "The number of neighbours", f"k = {module.k} was chosen.", figure)
 
 
-def _shared(module: Any, splits: Splits) -> Iterator[Exhibit]:
-    if len(module.schema.inputs.columns) > 1:
-        yield _relevance(module, module._inputs_of(thin(splits.train.rows, 400)))
-    if isinstance(module, KernelModel):
-        yield _hyperparameters(module)
-    if isinstance(module, BayesianLinearModule):
-        intercept, weights, covariance = (part.cpu().numpy() for part in module.coefficients())
-        table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
-        unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
-        caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module.contrasts()
-        caption += " The data decide only the differences between an input's categories: see Contrasts." * len(
-            contrasts[:1]
-        )
-        yield Exhibit("weights", "Weights", caption, table=table)
-        if len(contrasts):
-            caption = "What a category adds to the target over its reference, with the other inputs held."
-            yield Exhibit("contrasts", "Contrasts", caption, table=contrasts)
+@EXHIBITS.named("feature_weights")
+def feature_weights(module: BayesianLinearModule, splits: Splits) -> Iterator[Exhibit]:
+    intercept, weights, covariance = (part.cpu().numpy() for part in module.coefficients())
+    table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
+    unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
+    caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module.contrasts()
+    if len(contrasts):
+        caption += " The data decide only the differences between an input's categories: see Contrasts."
+    yield Exhibit("weights", "Weights", caption, table=table)
+    if len(contrasts):
+        caption = "What a category adds to the target over its reference, with the other inputs held."
+        yield Exhibit("contrasts", "Contrasts", caption, table=contrasts)
+
+
+@EXHIBITS.named("predictions")
+def predictions(module: Any, splits: Splits) -> Iterator[Exhibit]:
     if can_list(splits) and len(splits.train) <= (module._scored_training_rows or LISTED_ROWS):
         rows, target = torch.cat([part.rows for part in splits.parts.values()]), module.schema.columns[-1]
         observed = pd.Series(target.categories).to_numpy()[rows[:, -1].long()] if target.categories else rows[:, -1]
@@ -123,11 +126,13 @@ def _agreement(module: Regressor, y: np.ndarray, mean: np.ndarray, std: np.ndarr
     return Exhibit("calibration", "Predicted against observed, and calibration", caption, figure, table, False)
 
 
-def _relevance(module: Any, x: Tensor) -> Exhibit:
+def _relevance(module: Any, splits: Splits) -> Iterator[Exhibit]:
+    x, classifies = module._inputs_of(thin(splits.train.rows, 400)), module.needs.target == "categorical"
+    if x.shape[1] == 1:
+        return
+
     def answer(inputs: Tensor) -> np.ndarray:
-        if isinstance(module, Classifier):
-            return tasks.probabilities(module, inputs)
-        return tasks.predict(module, inputs, noise=False)[0]
+        return tasks.probabilities(module, inputs) if classifies else tasks.predict(module, inputs, noise=False)[0]
 
     order, before, changes = np.random.default_rng(0).permutation(len(x)), answer(x), []
     names, tried = module.schema.inputs.value_names, np.arange(x.shape[1])
@@ -146,28 +151,23 @@ def _relevance(module: Any, x: Tensor) -> Exhibit:
     figure = Figure((7.5, 0.9 + 0.22 * len(top)))
     axes = figure.subplots()
     axes.barh(range(len(top)), top["relevance"], tick_label=[short(name) for name in top["input"]])
-    axes.set_xlabel("change in " + ("probability" if isinstance(module, Classifier) else short(module.schema.target)))
+    axes.set_xlabel("change in " + ("probability" if classifies else short(module.schema.target)))
     caption = "How far predictions move, as a root mean square, when one input is shuffled among the rows."
     caption += f" Only the {len(tried)} inputs that correlate most with them are tried." * (len(tried) < len(names))
-    return Exhibit("relevance", "Relevance of the inputs", caption, figure, table, table_on_page=False)
+    yield Exhibit("relevance", "Relevance of the inputs", caption, figure, table, table_on_page=False)
 
 
-def _hyperparameters(module: KernelModel) -> Exhibit:
+@EXHIBITS.named("hyperparameters")
+def hyperparameters(module: KernelModel, splits: Splits) -> Iterator[Exhibit]:
     vector = module.process.hyperparameters
-    values = vector()
     lines = [
-        {
-            "term": slot.term,
-            "name": slot.name,
-            "input": column,
-            "value": value,
-            "how": "learned" if slot.learned else "held",
-        }
+        (slot.term, slot.name, column, value, "learned" if slot.learned else "held")
         for slot in vector.slots
-        for column, value in zip(slot.columns or [""], values[slot.at].tolist(), strict=True)
+        for column, value in zip(slot.columns or [""], vector()[slot.at].tolist(), strict=True)
     ]
+    table = pd.DataFrame(lines, columns=["term", "name", "input", "value", "how"])
     caption = "In the data's own units; a date's is the day. The function hardly changes within a lengthscale."
-    return Exhibit("hyperparameters", "Hyperparameters", caption, table=pd.DataFrame(lines))
+    yield Exhibit("hyperparameters", "Hyperparameters", caption, table=table)
 
 
 def _reliability(chances: np.ndarray, truth: np.ndarray, which: str) -> Exhibit:
@@ -195,15 +195,10 @@ def _confusion(predicted: np.ndarray, truth: np.ndarray, classes: list[str], whi
     for (i, j), count in np.ndenumerate(counts if size <= 20 else counts[:0]):
         axes.text(j, i, f"{count:,}", ha="center", va="center", color="w" if count > 0.6 * counts.max() else "k")
     ticks = range(0, size, 1 + size // 41)
-    axes.set_xticks(
-        ticks,
-        [short(classes[j], 16) for j in ticks],
-        rotation=0 if size <= 2 else 45,
-        ha="center" if size <= 2 else "right",
-    )
-    axes.set_yticks(ticks, [short(classes[j], 16) for j in ticks])
+    names = [short(classes[j], 16) for j in ticks]
+    axes.set_xticks(ticks, names, rotation=0 if size <= 2 else 45, ha="center" if size <= 2 else "right")
+    axes.set_yticks(ticks, names)
     axes.set(xlabel="predicted", ylabel="observed")
-    table = tasks.beside(
-        pd.DataFrame({"observed": classes}), pd.DataFrame(counts, columns=classes).add_prefix("predicted_")
-    )
+    table = pd.DataFrame(counts, columns=classes).add_prefix("predicted_")
+    table = tasks.beside(pd.DataFrame({"observed": classes}), table)
     return Exhibit("confusion", "Confusion matrix", which, figure, table, table_on_page=False)

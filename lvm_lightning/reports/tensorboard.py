@@ -32,7 +32,7 @@ class RunLogger(TensorBoardLogger):
         super().log_metrics(metrics, step)
 
     def save(self) -> None:
-        """No hparams.yaml: Hydra has stored the config."""
+        """Write no hparams.yaml, as Hydra has stored the config."""
 
     def __enter__(self) -> Self:
         return self

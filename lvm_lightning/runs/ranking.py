@@ -103,7 +103,7 @@ def _is_test(fingerprint: tuple[str, str]) -> bool:
 
 
 def _typed(record: Record) -> str:
-    """Enough of its overrides to know a run by."""
+    """Return enough of a run's overrides to tell it from the others."""
     flat = flat_settings(record.settings)
     own = [f"{key}={flat[key]}" for key in record.overridden if key in flat and not key.startswith("data.")]
     return " ".join([f"model={record.model}"] * bool(record.model) + own) or "the run"
@@ -142,13 +142,13 @@ def _ranking(runs: list[Run]) -> Ranking:
 
 
 def _one_for_each_seed(runs: list[Run]) -> list[Run]:
-    """A repeat with the same seed is no new evidence."""
+    """Keep one run for each seed, as a repeat with the same seed is no new evidence."""
     seeds = _grouped(runs, lambda run: run.folder if (seed := run.record.settings["seed"]) is None else seed)
     return [same[-1] for same in seeds]
 
 
 def _differing(runs: list[Run]) -> list[str]:
-    """Not the options that differ only because each model has its own default."""
+    """Return the settings that differ between runs, except those where each model just has its own default."""
     values: dict[str, dict[str | None, set[Any]]] = defaultdict(lambda: defaultdict(set))
     for run in runs:
         for key, value in flat_settings(run.record.settings).items():
@@ -189,5 +189,5 @@ def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], 
 
 
 def _error(values: np.ndarray, count: int | None = None) -> float:
-    """Of the mean of `count` values, of which these are all or a sample."""
+    """Return the standard error of the mean of `count` values, of which these are all or a sample."""
     return float(values.std(ddof=1) / math.sqrt(count or len(values))) if len(values) > 1 else math.nan

@@ -68,7 +68,7 @@ def write_scores(folder: Path, metrics: dict[str, Any], by_row: dict[str, Any]) 
 
 
 def read_scores(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A finished run's metrics, and each held-out part's log-likelihoods by row."""
+    """Return a finished run's metrics, and each held-out part's log-likelihoods by row."""
     try:
         with np.load(folder / _SCORES) as by_row:
             return json.loads((folder / METRICS).read_bytes()), dict(by_row)
@@ -77,7 +77,7 @@ def read_scores(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def flat_settings(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Keyed as overrides are. A list becomes its text."""
+    """Flatten settings to the keys that overrides use. A list becomes its text."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict):
@@ -99,7 +99,7 @@ def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) 
 
 
 def job_folder(sweep: Path, number: int, settings: dict[str, Any]) -> str:
-    """Where a sweep's job belongs: where it ran before, though the sweep has grown since, and never on another's."""
+    """Return a sweep job's folder: the one where it ran before, even if the sweep has grown, and never another's."""
     own = sweep / str(number)
     for folder in (own, *sorted(path.parent for path in sweep.glob(f"*/{RECORD}"))):
         if (record := Record.read(folder)) is not None and record.is_of(settings):

@@ -27,7 +27,7 @@ def write(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The file's contents, in the current format."""
+    """Return the file's contents, in the current format."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint file at {path}; a run's folder holds model.ckpt and last.ckpt.")
     with _reading(path):
@@ -38,7 +38,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def adopt(checkpoint: dict[str, Any], path: str) -> None:
-    """The checks and upgrades of `read`, in place, for what another reader has loaded, perhaps from a URL."""
+    """Check and upgrade in place, as `read` does, what another reader has loaded, perhaps from a URL."""
     if Path(path).is_file():
         with _reading(path):
             _verify_checksums(path)
@@ -57,7 +57,7 @@ def _reading(path: str | Path) -> Iterator[None]:
 
 
 def _verify_checksums(path: str | Path) -> None:
-    """torch does not look at them."""
+    """Verify the archive's checksums, which torch does not look at."""
     with zipfile.ZipFile(path) as archive:
         if archive.testzip() is not None:
             raise zipfile.BadZipFile

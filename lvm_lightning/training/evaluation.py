@@ -53,7 +53,7 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
 
 
 def _scored_values(schema: Schema, rows: Tensor) -> bytes:
-    """The same whatever the order of the columns, and for a model that predicts, whatever its inputs."""
+    """Return the scored values in a form that ignores the columns' order and, beside a target, the inputs."""
     if not schema.is_image:
         order = [-1] if schema.target else sorted(range(schema.width), key=schema.value_names.__getitem__)
         rows = rows[:, order].double().nan_to_num(math.inf)

@@ -37,7 +37,7 @@ def fit(
     ckpt_path: Path | None = None,
     **trainer_options: Any,
 ) -> None:
-    """Train through a Lightning Trainer. Prints and writes only what `trainer_options` ask for."""
+    """Train a module through a Lightning Trainer. It prints and writes only what `trainer_options` ask for."""
     module._fitted_with = {"seed": seed, "batch_size": batch_size, "max_epochs": max_epochs}
     max_epochs = max_epochs or module._default_max_epochs
     if ckpt_path is not None:

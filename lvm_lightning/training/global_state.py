@@ -26,7 +26,7 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Without Lightning's banners, tips, and advice on things that are deliberate here."""
+    """Silence Lightning's banners, tips, and advice on things that are deliberate here."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = [logger.level for logger in loggers]
     try:

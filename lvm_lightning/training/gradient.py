@@ -61,7 +61,7 @@ class GradientModule(LatentModule):
         return {}
 
     def _objective_is_final(self) -> bool:
-        """False while a schedule still changes the objective, so that epochs cannot be compared."""
+        """Say whether epochs can be compared, which they cannot while a schedule still changes the objective."""
         return True
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
@@ -78,7 +78,7 @@ class GradientModule(LatentModule):
         return torch.optim.Adam(self.parameters(), lr=self.lr, fused=not self._clips_scaled_gradients())
 
     def _clips_scaled_gradients(self) -> bool:
-        """Lightning refuses that with a fused optimizer."""
+        """Say whether gradients are both scaled and clipped, which Lightning refuses with a fused optimizer."""
         return bool(self.trainer.gradient_clip_val) and "mixed" in self.trainer.precision
 
     # A step

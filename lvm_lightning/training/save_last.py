@@ -25,7 +25,7 @@ class SaveLast(Checkpoint):
         return self.path.stat().st_mtime_ns if self.path.exists() else None
 
     def latest(self) -> Path | None:
-        """Where this fit goes on from. The file at `path` may be another's, in a folder that is used again."""
+        """Return the checkpoint that this fit would resume from. The file at `path` may be an earlier run's."""
         return self._resumed if self._stamp() == self._found else self.path
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:

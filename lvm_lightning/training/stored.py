@@ -8,7 +8,7 @@ import lightning
 import torch
 from torch import Tensor
 
-from lvm_lightning._docstrings import complete_parameters
+from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning._registry import Registry
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
@@ -22,7 +22,19 @@ _UNFITTED = "It takes its shape from the data, so fit it first, or use load_from
 
 
 class StoredModule(lightning.LightningModule):
-    """A module that is built from a schema, which the training rows or a checkpoint give."""
+    """A module that is built from a schema, which the training rows or a checkpoint give.
+
+    Attributes
+    ----------
+    converged : bool
+        Whether the fit ended by converging, and not at a limit.
+    notes : list of str
+        What the user should know about the fit, such as a floor that took effect.
+    history : dict of str to list of float
+        The objective and other figures after each iteration or epoch.
+    fit_statistics : dict of str to float
+        Figures of the fit that only the training rows can give.
+    """
 
     name: ClassVar[str]  # its `model=` name, by which a checkpoint finds its class
     _free_on_resume: ClassVar[tuple[str, ...]] = ()  # options that a resumed run may change
@@ -33,15 +45,15 @@ class StoredModule(lightning.LightningModule):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "name" in vars(cls):
-            complete_parameters(cls)
+            complete_docstring(cls)
             MODULES.add(cls.name, cls)
 
     def __init__(self) -> None:
         super().__init__()
         self.converged = False
-        self.notes: list[str] = []  # what the user should know about the fit
+        self.notes: list[str] = []
         self.history: dict[str, list[float]] = {}
-        self.fit_statistics: dict[str, float] = {}  # figures that only the training rows can give
+        self.fit_statistics: dict[str, float] = {}
         self._fitted_with: dict[str, Any] = {}  # the seed and the like, for an estimator's parameters
         self._own_parts: list[str] = []  # the user's networks, which a checkpoint cannot hold
         self._hands_back = False
@@ -159,7 +171,7 @@ class StoredModule(lightning.LightningModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, **options: Any
     ) -> Self:
-        """The fitted model, in evaluation mode and on the CPU unless `map_location` names a device.
+        """Return the fitted model, in evaluation mode and on the CPU unless `map_location` names a device.
 
         `options` carry a user's own networks, and replace stored ones that the parameters do not depend on.
         Lightning's method of this name would import a function that the file names.

@@ -30,7 +30,7 @@ class Tally:
         self.sums.add_(values, alpha=rows)
 
     def pop(self, gather: Callable[[Any], list[Any]] = lambda share: [share]) -> dict[str, float]:
-        """The means, after which the tally starts again. `gather` gives every process's share."""
+        """Return the means, and start again. `gather` gives every process's share."""
         sums = {}
         if self.sums is not None:
             sums = dict(zip(self.names, self.sums.tolist(), strict=True))

@@ -31,8 +31,22 @@ def _from_version_1(described: dict[str, Any], weights: dict[str, Any]) -> None:
         weights["process.kept_row"] = torch.arange(len(weights["process.y"]))
 
 
+def _from_version_2(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Version 3 renames some buffers and fields, and stores a mixture's moves as records and not as text."""
+    for old in weights.keys() & {"weight_root", "coding.coefficient_root"}:
+        weights[old.replace("_root", "_cov_sqrt")] = weights.pop(old)
+    resume = described.get("resume", {})
+    if "crawls" in resume:
+        resume["uses_lbfgs"] = resume.pop("crawls")
+    if search := resume.get("search"):
+        texts = search["on_trial"], *search["failed"]
+        moves = [dict(zip(("kind", "clusters"), text.split(" ", 1), strict=True)) if text else None for text in texts]
+        search["on_trial"], *search["failed"] = moves
+        search["costly_passes"], search["learns_prior"] = search.pop("frugal"), search.pop("learning")
+
+
 # Each step takes a file's description and weights from its version to the next, in place.
-STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {1: _from_version_1}
+STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {1: _from_version_1, 2: _from_version_2}
 FORMAT_VERSION = max(STEPS) + 1
 
 

@@ -41,7 +41,7 @@ def ours(x: np.ndarray, y: np.ndarray, device: str) -> Callable[[], float]:
     def step() -> float:
         theta = process.hyperparameters.theta.clone().requires_grad_()
         with threads.only(threads.for_matrix(len(x))):
-            value = process.log_evidence(theta)
+            value = process.log_marginal_likelihood(theta)
             torch.autograd.grad(value, theta)[0].cpu()
         return value.item()
 

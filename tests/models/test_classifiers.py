@@ -39,7 +39,7 @@ def test_laplace_agrees_with_scikit_learn(rows):
     free = GPClassifier("rbf(variance=about(3), lengthscale=about([0.8, 2]))", restarts=0, max_iter=1).fit(x, y)
     theta = torch.zeros(3, dtype=torch.float64, requires_grad=True)
     np.testing.assert_allclose(
-        torch.autograd.grad(free.module_.process.log_evidence(theta), theta)[0], gradient, atol=1e-7
+        torch.autograd.grad(free.module_.process.log_marginal_likelihood(theta), theta)[0], gradient, atol=1e-7
     )
 
 

@@ -70,7 +70,9 @@ def test_everything_agrees_with_scikit_learn(expression, rows):
     )
     process = free.fit(x, y).module_.process
     theta = torch.zeros_like(process.hyperparameters.theta, requires_grad=True)
-    np.testing.assert_allclose(torch.autograd.grad(process.log_evidence(theta), theta)[0], gradient, atol=1e-8, rtol=0)
+    np.testing.assert_allclose(
+        torch.autograd.grad(process.log_marginal_likelihood(theta), theta)[0], gradient, atol=1e-8, rtol=0
+    )
 
 
 @pytest.mark.parametrize("rows", [60, 450])
@@ -255,9 +257,9 @@ def test_gaps_are_counted_or_named():
 def test_the_factor_is_kept_but_not_stored():
     x, y = wavy(300, 1)
     model = GPRegressor("rbf(variance=1, lengthscale=1)", noise_variance=0.1).fit(x, y)
-    factor = model.module_.process.posterior[0].root
+    factor = model.module_.process.posterior[0].cholesky
     model.predict(x, return_std=True)
-    assert model.module_.process.posterior[0].root is factor and len(pickle.dumps(model)) < factor.nbytes / 10
+    assert model.module_.process.posterior[0].cholesky is factor and len(pickle.dumps(model)) < factor.nbytes / 10
 
 
 @pytest.mark.parametrize("mean", ["constant", "linear"])

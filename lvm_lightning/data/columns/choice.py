@@ -26,7 +26,7 @@ class NothingToModel(InputError):
 def choose_columns(
     table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str], needs: Needs
 ) -> tuple[Schema, Tensor]:
-    """The schema, yet unscaled, and all rows. `required` columns were asked for by name, and are not skipped."""
+    """Return the unscaled schema and all rows. `required` columns were asked for by name, and are not skipped."""
     columns, skipped = [], {}
     dtypes = table.frame.dtypes.to_dict()
     for name in offered:
@@ -64,7 +64,7 @@ def choose_columns(
 
 
 def _describe(table: Table, name: str, asked: ColumnType | None, required: bool, needs: Needs) -> Column | str:
-    """The column, or why it is skipped."""
+    """Return the column's description, or the reason why it is skipped."""
     cells = table.frame[name]
     if asked in ("real", "count"):
         return Column(name, asked if needs.categories else "real")
@@ -110,7 +110,7 @@ def refuse_respellings(table: Table, name: str, categories: tuple[Value, ...]) -
 
 
 def _few_levels(rows: Tensor) -> list[list[float] | None]:
-    """Each column's distinct values where they are at most two, else None. A sample rules most columns out."""
+    """Return each column's distinct values if they are at most two, else None. A sample rules most columns out."""
 
     def extremes(block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         low, high = block.nan_to_num(math.inf).amin(0), block.nan_to_num(-math.inf).amax(0)
@@ -126,7 +126,7 @@ def _few_levels(rows: Tensor) -> list[list[float] | None]:
 def choose_inputs(
     table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str]
 ) -> tuple[tuple[Column, ...], dict[str, str]]:
-    """Numbers and categories, and why each other column is skipped."""
+    """Return the columns of numbers and categories, and the reason why each other column is skipped."""
     for name in (name for name in offered if table.frame[name].hasnans and table.frame[name].nunique() == 1):
         raise InputError(  # such as a flag that is 1 or empty, which would pass for a constant
             f"{table.where(table.frame[name].isna().idxmax(), name)} is missing (NaN), and that input has only one "

@@ -18,7 +18,7 @@ _LARGEST = 1e150  # its square is still finite
 
 
 def matched(table: Table, schema: Schema) -> list[str]:
-    """The table's name for each modelled column: by name where both sides have names, else by position."""
+    """Return the table's name for each modelled column: by name where both sides have names, else by position."""
     if table.named and schema.named:
         return [table.find(column.name, "the model") for column in schema.columns]
     given, modelled = list(table.frame.columns), [column.name for column in schema.columns]
@@ -34,7 +34,7 @@ def matched(table: Table, schema: Schema) -> list[str]:
 
 
 def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Tensor:
-    """(rows, columns), with NaN for missing. An array of floats is used as it is, without a copy."""
+    """Return a tensor (rows, columns), with NaN for missing. An array of floats is used without a copy."""
     frame = table.frame if list(table.frame.columns) == list(names) else table.frame[list(names)]
     if {column.kind for column in columns} == {"real"} and set(frame.dtypes) in ({np.dtype("f8")}, {np.dtype("f4")}):
         matrix = frame.to_numpy()
@@ -73,7 +73,7 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
 
 
 def _position(value: Value, categories: tuple[Value, ...]) -> float:
-    """Files differ in how they store a category: 1, 1.0 and "1", or True and "TRUE"."""
+    """Find a category's position. Files differ in how they store one: 1, 1.0 and "1", or True and "TRUE"."""
     if (exact := tidy(value) if isinstance(value, str) else value) in categories:
         return categories.index(exact)
     alike = [code for code, category in enumerate(categories) if _spelling(category) == _spelling(value)]
@@ -97,7 +97,7 @@ def _refuse_infinite(table: Table, rows: Tensor, names: Sequence[str]) -> None:
 
 
 def decode(schema: Schema, rows: Tensor, index: pd.Index | None = None) -> pd.DataFrame:
-    """Named columns in the user's units, categories and order, with the constant ones put back."""
+    """Return named columns in the user's units, categories and order, with the constant ones put back."""
     names = [column.name for column in schema.columns]
     frame = pd.DataFrame(rows.double().cpu().numpy(), index, names, copy=False)
     for column in schema.columns:

@@ -18,7 +18,7 @@ from lvm_lightning.data.text import fold, listed
 
 
 def conventions_of(values: Table, options: ReadOptions) -> dict[str, Any]:
-    """What the options and the contents of a training table settled, as `Schema.reading` keeps it."""
+    """Return what the options and the contents of a training table settled, as `Schema.reading` keeps it."""
     frame, decimal = values.frame, values.decimal
     if (
         decimal is None
@@ -39,7 +39,7 @@ def as_in_training(schema: Schema, options: ReadOptions) -> ReadOptions:
 
 
 def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table, Tensor]:
-    """The cells typed, and their rows."""
+    """Return the table with its cells typed, and its rows as a tensor."""
     options = as_in_training(schema, options)
     names = matched(cells, schema)
     types: dict[str, ColumnType | None] = {}
@@ -62,12 +62,12 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
 
 
 def _with_likelier_mark(values: Table, cells: Table, columns: dict[str, Column], options: ReadOptions) -> Table:
-    """The training table's decimal mark stands, unless only the other gives the cells that table's size."""
+    """Keep the training table's decimal mark, unless only the other gives the cells that table's magnitude."""
     open_names, mark = [name for name in values.by_convention if name in columns], "." if values.decimal == "," else ","
     other = typed(cells, dict.fromkeys(values.by_convention, "real"), replace(options, decimal=mark, footer_rows=0))
 
     def distance(table: Table) -> float:
-        """Of the cells' size from the training cells', as the logarithm of their ratio."""
+        """Return how far the cells' magnitude is from the training cells', as the logarithm of their ratio."""
         pairs = ((table.frame[name].abs().median(), columns[name].robust) for name in open_names)
         return sum(abs(np.log(size / np.hypot(bulk.center, bulk.scale))) for size, bulk in pairs if size > 0)
 
@@ -81,7 +81,7 @@ def _with_likelier_mark(values: Table, cells: Table, columns: dict[str, Column],
 
 
 def key_columns(table: Table, keys: Collection[str]) -> pd.DataFrame:
-    """Those of `keys` that the table has: a new file need not bring its ids."""
+    """Return those of `keys` that the table has: a new file need not bring its ids."""
     frame = table.frame[[name for key in keys if (name := table.named_like(key)) is not None]].copy()
     for name in frame.select_dtypes("str"):
         frame[name] = frame[name].str.strip()

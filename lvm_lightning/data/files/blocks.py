@@ -39,7 +39,7 @@ class BlockFile:
         raise NotImplementedError
 
     def read(self, piece: Piece, rows: int) -> Iterator[Table]:
-        """At most `rows` at a time, numbered from 1 through all the files."""
+        """Yield at most `rows` rows at a time, numbered from 1 through all the files."""
         raise NotImplementedError
 
     def whole(self) -> Table:
@@ -54,7 +54,7 @@ class BlockFile:
 
 
 def open_blocks(path: Path) -> BlockFile | None:
-    """None for a file of another kind."""
+    """Open a .npy or Parquet source for reading in blocks. Return None for a file of another kind."""
     kind = _Parquet if path.is_dir() else {".npy": _Npy, ".parquet": _Parquet}.get(path.suffix.lower())
     if kind is None or not path.exists():
         return None
@@ -82,7 +82,7 @@ class _Npy(BlockFile):
         self.names = column_names(str(path), None, width)
 
     def _mapped(self) -> np.ndarray:
-        """Anew for each block: pages of a mapping that stayed open would count as the process's memory."""
+        """Map the file anew for each block: pages of a mapping that stayed open would count as used memory."""
         with _reading(self.path):
             array = np.lib.format.open_memmap(self.path, mode="r")
         if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
@@ -165,7 +165,7 @@ class _Parquet(BlockFile):
 
 
 def _lossless(kind: pa.DataType) -> Any:
-    """Whole numbers with gaps would turn into floats, and long ids lose digits; the others would lose their type."""
+    """Keep Arrow's type where pandas would lose something, as the digits of long ids in a column with gaps."""
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         return pd.array(np.empty(0, kind.to_pandas_dtype())).dtype
     is_bytes = "binary" in str(kind) and not pa.types.is_dictionary(kind)

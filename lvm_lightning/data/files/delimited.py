@@ -27,7 +27,7 @@ _PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})?(\.\d*)?(e[-+]?\d+)?", re.IG
 
 
 def read_csv(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None) -> Table:
-    """Cells as text. Columns of plain numbers that are not in `keep_as_text` arrive parsed; None keeps all."""
+    """Read cells as text, except columns of plain numbers that are not in `keep_as_text`. None keeps all as text."""
     try:
         "".encode(options.encoding)
     except LookupError as error:
@@ -94,7 +94,7 @@ def _read(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None
 
 
 def _as_in_training(lines: list[str], usual: str | None) -> str | None:
-    """The delimiter that training was told, if every line has it, or the names show a single column."""
+    """Return the delimiter that training was told, if every line has it, or the names show a single column."""
     filled = [line for line in lines if line.strip()]
     if usual is None or not filled:
         return None
@@ -130,7 +130,7 @@ def _require_matching_header(
 
 
 def _plain_columns(names: list[str], body: list[list[str]], missing: list[str]) -> list[str]:
-    """Columns whose first cells are all plain numbers; none if a comma anywhere might be a decimal mark."""
+    """Return columns whose first cells are all plain numbers; none if a comma anywhere might be a decimal mark."""
     columns = list(zip(*(row for row in body if len(row) == len(names)), strict=True))
     if any(re.search(r"\d,\d", cell) for cells in columns for cell in cells):
         return []
@@ -144,7 +144,7 @@ def _plain_columns(names: list[str], body: list[list[str]], missing: list[str]) 
 def _parse(
     path: Path, layout: dict[str, Any], delimiter: str, numeric: list[str], missing: list[str], careful: bool
 ) -> tuple[pd.DataFrame, list[int]]:
-    """The cells, and the numbers of blank rows that were passed over. Only a `careful` parse knows row numbers."""
+    """Return the cells, and the numbers of the blank rows that were skipped. Only a `careful` parse numbers rows."""
     blank_rows: list[Any] = []
     ragged: list[Any] = []
 

@@ -14,7 +14,7 @@ from lvm_lightning.errors import InputError
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` once it is complete. It lies beside `path`: only then is the move atomic."""
+    """Open a file that replaces `path` once it is complete. It lies beside `path`, so that the move is atomic."""
     target = path.resolve()  # a link stays a link
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -35,7 +35,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def files_below(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Also those behind symbolic links, which `rglob` passes over, but not hidden ones, nor any round a loop."""
+    """List the files, also behind symbolic links, which `rglob` skips. Hidden files and loops are left out."""
     if (real := folder.resolve()) in _above:
         return
     try:
@@ -49,11 +49,11 @@ def files_below(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those that a killed process left."""
+    """Remove the unfinished files that a killed process left."""
     for draft in folder.glob(f"**/.{'[0-9a-f]' * 32}.tmp"):
         draft.unlink(missing_ok=True)
 
 
 def natural_order(name: object) -> str:
-    """A key by which part-2 comes before part-10."""
+    """Return a key by which part-2 comes before part-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))

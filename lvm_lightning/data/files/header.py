@@ -14,12 +14,12 @@ _VALUE = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}( 
 
 
 def text_of(cell: Any) -> str:
-    """A sheet stores 2024 as 2024.0."""
+    """Return a header cell as text. A sheet stores 2024 as 2024.0."""
     return tidy(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell))
 
 
 def find_header(source: str, top: Sequence[Sequence[Any]], options: ReadOptions) -> tuple[int, list[str]]:
-    """The header's row number, from 1 or 0 for none, and what to tell the user. `top` is the first rows.
+    """Return the header's row number, from 1 or 0 for none, and what to tell the user. `top` is the first rows.
 
     A title fills a cell or two; the header is the first row that fills most of the table's width.
     """

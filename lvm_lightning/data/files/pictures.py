@@ -19,7 +19,7 @@ MAX_BYTES = 8 * 2**30
 
 
 def read_pictures(folder: Path, height: int, width: int, mode: str, resize: str) -> tuple[Table, Tensor]:
-    """All pictures below `folder`, in the order of their names, and what the user should know."""
+    """Read all pictures below `folder`, in the order of their names. Also return notes for the user."""
     pictures, others = _list_files(folder)
     if (needed := len(pictures) * 3 * height * width) > MAX_BYTES:
         raise InputError(
@@ -49,7 +49,7 @@ def read_pictures(folder: Path, height: int, width: int, mode: str, resize: str)
 
 
 def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Pictures and other files, without the hidden ones that operating systems leave about."""
+    """List pictures and other files, without the hidden ones that operating systems leave behind."""
     if not folder.is_dir():
         raise InputError(f"data.root={folder} is not a folder; point it at the folder that holds the pictures.")
     files = [file for file in files_below(folder) if file.is_file()]
@@ -60,7 +60,7 @@ def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _open(file: Path, size: tuple[int, int], resize: str) -> Image.Image:
-    """Upright, 8-bit RGB, with anything transparent laid over white."""
+    """Open a picture as upright 8-bit RGB, with anything transparent laid over white."""
     try:
         with Image.open(file) as stored:
             stored.draft(None, (2 * max(size),) * 2)  # a JPEG then decodes at a fraction of its size

@@ -21,7 +21,7 @@ MAX_TEXT_BYTES = 4 * 2**30
 
 
 def read_cells(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None = None) -> Table:
-    """Everything but the title, and rows and unnamed columns that are empty."""
+    """Read everything but the title, the empty rows, and the empty columns without a name."""
     suffix = path.suffix.lower()
     if not path.exists():
         raise InputError(f"There is no file at {path}; check the path.")

@@ -38,14 +38,14 @@ class Table:
         return f"{self.source}, row {row}, column {column!r}"
 
     def type_option(self, column: str, kind: str) -> str:
-        """How the user sets a column's type, as they would type it."""
+        """Return the option that sets a column's type, as the user would type it."""
         if not self.from_file:
             return f"column_types={{{column!r}: {kind!r}}}"
         quoted = column if column.isascii() and column.isidentifier() else f'"{column}"'
         return f"'data.{kind}=[{quoted}]'"
 
     def named_like(self, name: str) -> str | None:
-        """The column of that name, or the only one that differs from it just in case or spacing."""
+        """Return the column of that name, or the only one that differs from it just in case or spacing."""
         names = self.frame.columns
         if name in names:
             return name
@@ -75,7 +75,7 @@ def require_bytes(path: Path, size: int, limit: int) -> None:
 
 
 def as_objects(cells: pd.Series) -> pd.Series:
-    """Python's values for a column that has one of Arrow's own types, with bytes in hexadecimal."""
+    """Return python's values for a column that has one of Arrow's own types, with bytes in hexadecimal."""
     if not isinstance(cells.dtype, pd.ArrowDtype):
         return cells
     values = pa.array(cells).to_pylist()

@@ -29,7 +29,7 @@ _SHEET_ROWS, _SHEET_COLUMNS, _CELL_LENGTH = 1_048_575, 16_384, 32_767
 def write_table(
     table: pd.DataFrame | Iterable[pd.DataFrame], path: Path, delimiter: str | None = None, decimal: str | None = None
 ) -> int:
-    """Whole, or in blocks of rows; returns their number. `delimiter` and `decimal` apply to text files."""
+    """Write a table, whole or in blocks, and return its number of rows. `delimiter` and `decimal` apply to text."""
     suffix, lengths = path.suffix.lower(), []
 
     def blocks() -> Iterator[pd.DataFrame]:

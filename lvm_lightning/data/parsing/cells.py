@@ -27,7 +27,7 @@ _WITH_UNIT = r"[-+(]?([$€£¥₹]|[A-Z]{3} |[A-Z]{1,2}[$]) ?-?\d[\d.,]*\)?|[-+
 
 
 def typed(cells: Table, types: Mapping[str, ColumnType | None], options: ReadOptions) -> Table:
-    """The table with the columns of `types` parsed, each as that type or, for None, as what it holds."""
+    """Return the table with the columns of `types` parsed, each as that type or, for None, as what it holds."""
     parser = _Parser(cells, options)
     dtypes = cells.frame.dtypes.to_dict()
     parsed = {name: parser.parse(name, kind) for name, kind in types.items() if dtypes[name].kind == "O"}
@@ -49,7 +49,7 @@ def typed(cells: Table, types: Mapping[str, ColumnType | None], options: ReadOpt
 
 
 def clean_text(cells: pd.Series, missing: tuple[str, ...] | None) -> pd.Series:
-    """Text without its invisible differences, and NaN where it is missing."""
+    """Return text without its invisible differences, and NaN where it is missing."""
     text = as_objects(cells).astype("str").str.strip()
     if not text.str.isascii()[text.notna()].all() or text.str.contains("\0", regex=False).any():
         text = text.map({cell: tidy(cell) for cell in text.dropna().unique()}).astype("str")
@@ -191,7 +191,7 @@ class _Parser:
 
 
 def _stored_numbers(cells: pd.Series) -> pd.Series:
-    """The cells that a sheet or a Parquet file holds as numbers or durations, and NaN for the others."""
+    """Return the cells that a sheet or a Parquet file holds as numbers or durations, and NaN for the others."""
     if cells.dtype != object:
         return pd.Series(np.nan, cells.index)
     numbers = [cell / datetime.timedelta(days=1) if isinstance(cell, datetime.timedelta) else cell for cell in cells]

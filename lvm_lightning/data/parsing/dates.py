@@ -35,7 +35,7 @@ class Reading(NamedTuple):
 
 
 def date_readings(text: pd.Series, dayfirst: bool | None) -> list[Reading]:
-    """The distinct best readings of a column: none if it holds no dates, two if day and month could swap."""
+    """Return the distinct best readings of a column: none if it holds no dates, two if day and month could swap."""
     examples = text.dropna().iloc[:100]
     examples = examples[examples.str.fullmatch(_LOOKS_LIKE_DATE)]
     if examples.empty:
@@ -67,7 +67,7 @@ def _parse(text: pd.Series, form: str) -> pd.Series:
 
 
 def plain_first_year(reading: Reading) -> int | None:
-    """The first of the hundred years that two-digit years lie in, or None where that is open to doubt.
+    """Return the first of the hundred years that two-digit years lie in, or None where that is open to doubt.
 
     They are taken as one run of years, which must end between 1969 and next year.
     """
@@ -90,7 +90,7 @@ def from_first_year(dates: pd.Series, first_year: int) -> pd.Series:
 
 
 def in_own_zone(utc: pd.Series, text: pd.Series) -> pd.Series:
-    """Times that were written with offsets, in a zone that gives each its offset, or else at the latest offset."""
+    """Put times that were written with offsets in a zone that has those offsets, or else at the latest one."""
     written = text.str.extract(_OFFSET)[0] if text.dropna().iloc[:1].str.contains(":").any() else text[:0]
     if not written.count() or written.count() < utc.count():
         return utc
@@ -111,7 +111,7 @@ def in_own_zone(utc: pd.Series, text: pd.Series) -> pd.Series:
 
 
 def _zones() -> list[zoneinfo.ZoneInfo]:
-    """Those that are named for their offsets, such as CET and EST5EDT, come first: they claim no place."""
+    """List the time zones. Those named for their offsets, such as CET, come first, as they claim no place."""
     names = sorted(
         zoneinfo.available_timezones() - {"localtime"}, key=lambda name: (not name.isupper() or len(name) < 3, name)
     )

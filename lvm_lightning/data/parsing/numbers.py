@@ -18,14 +18,14 @@ def _grammar(decimal: str) -> str:
 
 
 def _parse(text: pd.Series, decimal: str) -> np.ndarray:
-    """NaN where a cell is no number under this mark."""
+    """Parse cells as numbers, with NaN where a cell is no number under this decimal mark."""
     digits = text.where(text.str.fullmatch(_grammar(decimal)))
     digits = digits.str.replace(f"[{_GROUP_MARK[decimal]}{_SPACERS}]", "", regex=True).str.replace(decimal, ".")
     return pa.array(digits).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _without_money_marks(text: pd.Series) -> pd.Series:
-    """Without a currency sign, if the column has only one, and with a minus for an accountant's (2.27) or 2.27-."""
+    """Remove a currency sign, if the column has only one, and turn an accountant's (2.27) or 2.27- into -2.27."""
     signs = [sign for sign in CURRENCIES if text.str.contains(sign, regex=False).any()]
     if len(signs) == 1:
         text = text.str.replace(f" ?[{signs[0]}] ?", "", n=1, regex=True)
@@ -54,10 +54,10 @@ class Readings:
         return ~(np.isnan(self.by_mark["."]) & np.isnan(self.by_mark[","]))
 
     def votes(self, mark: str) -> int:
-        """How many cells are numbers under this mark alone."""
+        """Count the cells that are numbers under this decimal mark alone."""
         return int((~np.isnan(self.by_mark[mark]) & np.isnan(self.by_mark[_GROUP_MARK[mark]])).sum())
 
     def is_ambiguous(self) -> np.ndarray:
-        """Cells such as 1,234."""
+        """Say whether the cells are numbers under both decimal marks, as 1,234 is."""
         point, comma = self.by_mark["."], self.by_mark[","]
         return ~np.isnan(point) & ~np.isnan(comma) & (point != comma)

@@ -8,12 +8,12 @@ DAY_NAMES = "Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"
 
 
 def week_and_slot(seconds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Seconds since 1970 as whole weeks, and the seconds after Monday 00:00."""
+    """Split seconds since 1970 into whole weeks and the seconds after Monday 00:00."""
     return np.divmod(seconds + _FROM_MONDAY, WEEK)
 
 
 def count_steps(seconds: np.ndarray, slots: tuple[float, ...]) -> np.ndarray:
-    """NaN for a time that the calendar skips."""
+    """Return each time's number of steps on the calendar, or NaN for a time that the calendar skips."""
     week, slot = week_and_slot(seconds)
     place = np.searchsorted(slots, slot).clip(max=len(slots) - 1)
     return np.where(np.take(slots, place) == slot, week * len(slots) + place, np.nan)
@@ -25,7 +25,7 @@ def seconds_of(steps: np.ndarray, slots: tuple[float, ...]) -> np.ndarray:
 
 
 def weekly_slots(seconds: np.ndarray) -> tuple[float, ...]:
-    """The calendar that these wall-clock times keep, or nothing where an even step describes them as well."""
+    """Return the calendar that these wall-clock times keep, or nothing where an even step describes them as well."""
     seconds = np.unique(seconds)
     if len(seconds) < 6 or (seconds % 1).any():
         return ()

@@ -27,7 +27,7 @@ class Clock:
 
     @classmethod
     def of(cls, times: pd.Series) -> Self:
-        """The clock that fits these times, yet without its step."""
+        """Return the clock that fits these times, yet without its step."""
         if times.dtype.kind in "iuf":
             return cls()
         if times.dtype.kind != "M":
@@ -42,7 +42,7 @@ class Clock:
         return cls("second", zone=zone, wall=daily)
 
     def on_calendar(self, times: pd.Series) -> Self:
-        """This clock, or one that skips the days and hours that these times skip in every week."""
+        """Return this clock, or one that skips the days and hours that these times skip in every week."""
         wall = replace(self, wall=True)
         readings = wall.readings(times)
         counts_days = self.unit == "number" and (readings % 1 == 0).all()  # it may, as a sheet's serial dates do
@@ -50,7 +50,7 @@ class Clock:
         return replace(wall, slots=slots) if slots else self
 
     def seasons(self) -> list[float]:
-        """The lengths in steps of a day, a week and a year, as far as this clock knows them."""
+        """Return the lengths in steps of a day, a week and a year, as far as this clock knows them."""
         if self.slots:
             return [steps for steps in self._calendar_seasons().values() if steps >= 2]
         cycles = {"second": (DAY, WEEK, _YEAR), "quarter": (4,), "number": (1,)}.get(self.unit, (12,))
@@ -61,7 +61,7 @@ class Clock:
         return {DAY: int(in_a_day), WEEK: len(self.slots), _YEAR: round(len(self.slots) * _YEAR / WEEK, 2)}
 
     def in_steps(self, season: float) -> float:
-        """A season that counts a day, a week or a year with its skipped times, as 7 for weekdays, leaves those out."""
+        """Convert a season that counts skipped times too, such as 7 for a week of business days, into steps."""
         if not self.slots or season in self.seasons():
             return season
         seconds = season * np.gcd.reduce(np.diff([*self.slots, self.slots[0] + WEEK]).astype(np.int64))
@@ -69,7 +69,7 @@ class Clock:
         return next((steps for cycle, steps in cycles if abs(seconds / cycle - 1) < 1e-3 and steps >= 2), season)
 
     def readings(self, times: pd.Series) -> np.ndarray:
-        """NaN for what this clock cannot read."""
+        """Return the times as numbers on this clock, with NaN for those that it cannot read."""
         if self.unit == "quarter":
             year, quarter = times.astype("str").str.extract(_QUARTER).to_numpy(float, na_value=np.nan).T
             return 4 * year + quarter - 1
@@ -111,7 +111,7 @@ class Clock:
         return dates.tz_localize(self.zone if self.wall else "UTC", True, "shift_forward").tz_convert(self.zone)
 
     def _without_rounding_error(self, readings: np.ndarray) -> np.ndarray:
-        """Twelfths of a year and the like were written to a few decimals, and are put back on whole or half steps."""
+        """Put times that were rounded to a few decimals, such as twelfths of a year, back on whole or half steps."""
         parts, halves = round(1 / self.step), 2 * readings / self.step
         if abs(parts * self.step - 1) < 1e-9 and 10**9 % parts and (np.abs(halves - halves.round()) < 0.04).all():
             readings = halves.round() / (2 * parts)

@@ -16,7 +16,7 @@ from lvm_lightning.errors import InputError
 
 
 def future_inputs(table: Table | None, timing: Timing, steps: int) -> Tensor | None:
-    """(series, steps, inputs) for the steps after `timing`'s ends: by their times, or without those in order."""
+    """Return (series, steps, inputs) after `timing`'s ends. Rows are matched by their times, or else by order."""
     if not timing.inputs:
         if table is not None:
             raise InputError("This model was fitted without inputs; leave them out.")
@@ -46,6 +46,6 @@ def future_inputs(table: Table | None, timing: Timing, steps: int) -> Tensor | N
 
 
 def is_ahead(line: Timeline, rows: Tensor) -> np.ndarray:
-    """Whether each row comes after the last value of its series."""
+    """Say whether each row comes after the last value of its series."""
     observed = pd.Series(np.where(rows.isnan().all(1), -1, line.step))
     return line.step > observed.groupby(line.series).transform("max").to_numpy()

@@ -35,6 +35,6 @@ class Sequences:
         return type(self)(moved, self.starts.to(moved.device), self.asked.to(moved.device), inputs)
 
     def lengths(self) -> list[int]:
-        """The first step opens a series in any case."""
+        """Return each series' number of steps. The first step always opens a series."""
         opening = (self.starts[1:].nonzero()[:, 0] + 1).tolist()
         return [stop - start for start, stop in zip([0, *opening], [*opening, len(self.starts)], strict=True)]

@@ -29,7 +29,7 @@ class Timeline:
     inputs: Tensor | None = None  # of each row
 
     def cut(self, lengths: np.ndarray) -> "Timeline":
-        """The same series, ending earlier."""
+        """Return the same series, ending earlier."""
         ends = np.array(self.timing.ends) - (self.lengths - lengths) * self.timing.clock.step
         return replace(self, timing=replace(self.timing, ends=tuple(ends.tolist())), lengths=lengths)
 
@@ -51,20 +51,20 @@ class Timeline:
 
 
 def future(timing: Timing, steps: int) -> pd.DataFrame:
-    """The group and the time of the steps after each series' end."""
+    """Return the group and the time of the steps after each series' end."""
     count = len(timing.ends)
     return keys_of(timing, np.repeat(np.arange(count), steps), np.tile(np.arange(1, steps + 1), count))
 
 
 def keys_of(timing: Timing, series: np.ndarray, offsets: np.ndarray) -> pd.DataFrame:
-    """The group and the time of steps that are counted from their series' end."""
+    """Return the group and the time of steps that are counted from their series' end."""
     times = timing.clock.times(np.array(timing.ends)[series] + offsets * timing.clock.step)
     groups = {timing.group: np.array(timing.groups, dtype=object)[series]} if timing.group else {}
     return pd.DataFrame(groups | {timing.time or "step": times})
 
 
 def lay_out(table: Table, timing: Timing, step: float | None = None, continues: bool = False) -> Timeline:
-    """A `timing` without ends gets its clock from the table. With `continues`, the rows follow those ends."""
+    """Place rows in time. A `timing` without ends gets its clock here; with `continues`, rows follow its ends."""
     series, groups = _groups(table, timing.group)
     ends = dict(zip(timing.groups, timing.ends, strict=True))
     if continues and (unknown := [group for group in groups if group not in ends]):
@@ -144,7 +144,7 @@ def _groups(table: Table, group: str | None) -> tuple[np.ndarray, tuple[str, ...
 def _regular(
     table: Table, name: str, series: np.ndarray, readings: np.ndarray, clock: Clock, step: float | None, known: bool
 ) -> Clock:
-    """The clock with its step, once every gap between times is a whole number of steps."""
+    """Return the clock with its step, once every gap between times is a whole number of steps."""
     order = np.lexsort((readings, series))
     within = np.flatnonzero(np.diff(series[order]) == 0)
     gaps, index, option = np.diff(readings[order])[within], table.frame.index, "data." * table.from_file

@@ -40,7 +40,7 @@ class Division:
         self.n, self.seed, self.sizes = n, seed, {"train": n - n_test - n_val, "val": n_val, "test": n_test}
 
     def holds(self, part: str, start: int, stop: int) -> np.ndarray:
-        """Whether each of these rows is in the part."""
+        """Say whether each of these rows is in the part."""
         if self.sizes["train"] == self.n:
             return np.full(stop - start, part == "train")
         runs = range(start - start % _RUN, stop, _RUN)

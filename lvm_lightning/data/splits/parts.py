@@ -33,7 +33,7 @@ class Stream(Protocol):
     extremes: list[Extremes]
 
     def blocks(self, generator: torch.Generator | None = None) -> Iterator[Tensor]:
-        """All rows: in order, or shuffled by `generator`."""
+        """Yield all rows in blocks: in order, or shuffled by `generator`."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Part:
         return iter([self.rows]) if self.stream is None else self.stream.blocks()
 
     def sample(self, least: int) -> Tensor:
-        """Between that many rows and twice as many, or all. A stream is read again, unless its sample serves."""
+        """Return between that many rows and twice as many, or all. A stream is read again unless its sample serves."""
         step, picked, seen = max(1, self.size // least), [], 0
         if len(self) == len(one_in(step, self.size)):
             return self.rows
@@ -95,7 +95,7 @@ class Splits:
         return self.parts.get("test") or self.parts.get("val") or self.train
 
     def fingerprint(self) -> str:
-        """Of the rows in memory, and the number of those on disk."""
+        """Return a hash of the rows in memory and of the number of those on disk."""
         digest = hashlib.sha256()
         for part in self.parts.values():
             digest.update(str(part.size).encode())

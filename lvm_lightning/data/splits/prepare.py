@@ -36,7 +36,7 @@ def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Pa
 
 
 def empty_rows(rows: Tensor, schema: Schema) -> np.ndarray:
-    """The positions of those without a value, or without a target: they say nothing, and would each score 0."""
+    """Return the positions of rows without a value, or without a target. They say nothing, and would score 0."""
     suspects = rows[:, -1].isnan().nonzero()[:, 0]
     return (suspects if schema.target else suspects[rows[suspects].isnan().all(1)]).numpy()
 

@@ -15,7 +15,7 @@ from lvm_lightning.functional.wild_cells import fences
 
 
 def cells_of(parts: Collection[Part]) -> list[np.ndarray]:
-    """Those in memory, and of a stream also the extremes of each block."""
+    """Return the cells that are in memory, and for a stream also the extremes of each block."""
     extremes = [part.stream.extremes for part in parts if part.stream is not None]
     return [*(part.rows.numpy() for part in parts), *(np.concatenate([own.cells for own in each]) for each in extremes)]
 
@@ -65,7 +65,7 @@ def _wild_warning(source: str, beyond: str, places: list[str]) -> str:
 
 
 def matrix_warnings(source: str, rows: Tensor) -> list[str]:
-    """Papers print the matrix whole, or one triangle of it."""
+    """Warn of a table that looks like a correlation or covariance matrix, whole or as one triangle."""
     size, matrix = len(rows), rows.numpy()
     if size < 3 or matrix.shape != (size, size) or not (matrix.diagonal() > 0).all():
         return []
@@ -79,7 +79,7 @@ def matrix_warnings(source: str, rows: Tensor) -> list[str]:
 
 
 def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[str]:
-    """For such a gap that is short enough to fit."""
+    """Warn of a time that lies far from the others, where the gap is still short enough to fit."""
     rows = np.bincount(line.series)
     for number in np.flatnonzero((rows >= 10) & (line.lengths > 2 * rows - 2))[:100]:
         steps = pd.Series(line.step, index)[line.series == number].sort_values()

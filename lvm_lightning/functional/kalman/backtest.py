@@ -27,32 +27,31 @@ class Forecasts(NamedTuple):
 
 
 def horizon_for(season: float, length: int, seasons: int = 1) -> int:
-    """That many seasons, of at least 12 steps, where the series are long enough."""
+    """Return a horizon of that many seasons, each of at least 12 steps, where the series are long enough."""
     return max(1, min(seasons * max(round(season), 12), _LONGEST_HORIZON, length // 4))
 
 
 def later_half(lengths: list[int], warm_up: int) -> Tensor:
-    """Origins in the later half of each series, and with at least `warm_up` steps behind them."""
+    """Choose origins in the later half of each series, with at least `warm_up` steps behind them."""
     place, length = _places(lengths)
     return thin(((place + 1 >= (length // 2).clamp(min=warm_up)) & (place + 1 < length)).nonzero()[:, 0], _ORIGINS)
 
 
 def before(asked: Tensor, lengths: list[int], warm_up: int) -> Tensor:
-    """Origins from which the first step ahead is one of those asked for."""
+    """Choose origins from which the first step ahead is one of those asked for."""
     asked = asked.cpu().sort().values
     return thin(asked[_places(lengths)[0][asked] >= warm_up] - 1, _ORIGINS)
 
 
 def _places(lengths: list[int]) -> tuple[Tensor, Tensor]:
-    """Each step's place in its series, and that series' length."""
+    """Return each step's place in its series, and that series' length."""
     sizes = torch.tensor(lengths)
-    return torch.arange(sum(lengths)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes), sizes.repeat_interleave(
-        sizes
-    )
+    first = (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+    return torch.arange(sum(lengths)) - first, sizes.repeat_interleave(sizes)
 
 
 def _ahead(steps: Steps, origins: Tensor, horizon: int) -> tuple[Tensor, Tensor]:
-    """The positions (origins, horizon) of the steps that follow, and their values."""
+    """Return the positions (origins, horizon) of the steps that follow, and their values."""
     (place, length), lead = _places(steps.lengths), torch.arange(1, horizon + 1)
     inside = place[origins, None] + lead < length[origins, None]
     positions = (origins[:, None] + lead * inside).to(steps.x.device)
@@ -60,7 +59,7 @@ def _ahead(steps: Steps, origins: Tensor, horizon: int) -> tuple[Tensor, Tensor]
 
 
 def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor, horizon: int) -> Forecasts:
-    """The regressors count as known ahead."""
+    """Forecast with the model, taking the regressors as known ahead."""
     posterior = steps.posterior(system, found)
     state = Gaussian(*(part[origins] for part in posterior.filtered_columns()))
     positions, truth = _ahead(steps, origins, horizon)
@@ -75,7 +74,7 @@ def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor,
 
 
 def of_seasonal_naive(steps: Steps, season: int, origins: Tensor, horizon: int) -> Forecasts:
-    """The last value at the same point of the season. Each season ahead adds the variance of a season's change."""
+    """Forecast the last value at the same point of the season. Each season ahead adds a season's variance of change."""
     (place, _), x = _places(steps.lengths), pd.DataFrame(steps.x.cpu().numpy())
     series = (place == 0).cumsum(0).numpy()
     phases = x.groupby([series, place.numpy() % season])
@@ -91,7 +90,7 @@ def of_seasonal_naive(steps: Steps, season: int, origins: Tensor, horizon: int) 
 
 
 def candidate_seasons(steps: Steps, known: list[float]) -> list[float]:
-    """Those of the `known` lengths that the longest series shows twice, and those that its values suggest."""
+    """Return the `known` lengths that the longest series shows twice, and those that its values suggest."""
     x = steps.latest(5000)
     x = pd.DataFrame(x.x[: x.lengths[0], :8].cpu().numpy()).interpolate(limit_direction="both").dropna(axis=1)
     seasons = [season for season in known if 2 <= season <= max(steps.lengths) / 2]
@@ -104,7 +103,7 @@ def candidate_seasons(steps: Steps, known: list[float]) -> list[float]:
 
 
 def _repeats(x: np.ndarray) -> list[float]:
-    """The lag at which the changes repeat, which suits a sharp season, and the strongest wave, for a smooth one."""
+    """Return the changes' autocorrelation peak, for a sharp season, and the periodogram's, for a smooth one."""
     n, changes = len(x), np.diff(x, axis=0)
     changes = (changes - changes.mean(0)) / changes.std(0)
     correlation = scipy.signal.fftconvolve(changes, changes[::-1], axes=0)[n - 2 :][: n // 3 + 2].mean(1) / (n - 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lvm_lightning.functional.densities import normal_log_prob
 from lvm_lightning.functional.kalman import backtest, starts
-from lvm_lightning.functional.kalman.learning import Freedom
+from lvm_lightning.functional.kalman.learning import Learnable
 from lvm_lightning.functional.kalman.likelihood import Likelihood, Steps
 from lvm_lightning.functional.sampling import thin
 
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 
 def choose(steps: Steps, seasons: list[float | None], harmonics: int | None) -> Choice:
-    """The best of the candidates by the mean log density of their rolling-origin forecasts, in the data's own units.
+    """Return the candidate whose rolling-origin forecasts have the highest mean log density, in the data's own units.
 
     All columns share the structure. Each that is positive throughout may take the logarithm.
     """
@@ -45,7 +45,7 @@ def choose(steps: Steps, seasons: list[float | None], harmonics: int | None) -> 
 
     @cache
     def scores(kind: int, column: int) -> tuple[float, float]:
-        """Of the values and of their logarithm. A column is fitted alone, as the cost grows with the states' cube."""
+        """Score a column and its logarithm. It is fitted alone, as the cost grows with the cube of the states."""
         own, parts = steps._replace(x=steps.x[:, column, None]), kinds[kind][2]
         logged = _score(own, parts, True, origins, horizon) - _MARGIN if positive[column] else -math.inf
         return _score(own, parts, False, origins, horizon), logged
@@ -60,19 +60,18 @@ def choose(steps: Steps, seasons: list[float | None], harmonics: int | None) -> 
     return Choice(*kinds[best][:2], positive.new_tensor(logged))
 
 
-def _score(steps: Steps, parts: list[tuple[str, Tensor]], logged: bool, origins: Tensor, horizon: int) -> float:
-    """Of one column."""
+def _score(steps: Steps, parts: list[starts.Component], logged: bool, origins: Tensor, horizon: int) -> float:
+    """Fit one column, and return the mean log density of its forecasts."""
     if steps.x.isnan().all():
         return 0.0
     steps = steps._replace(x=steps.x.log()) if logged else steps
-    data, likelihood = starts.Series.of(*steps), Likelihood(steps)
+    data, likelihood = starts.Summary.of(*steps), Likelihood(steps)
     system, ties = starts.structural(parts, data)
     if likelihood.undetermined(system):
         return -math.inf
-    noise = Freedom([], starts.NOISE_FLOOR * data.change, ties.new_zeros(1))
-    system = likelihood.quasi_newton(system, [Freedom([], 1e-9 * system.Q.diag(), ties), noise, Freedom([])], 40, 1e-5)[
-        0
-    ]
+    noise = Learnable([], starts.NOISE_FLOOR * data.change, ties.new_zeros(1))
+    learnable = [Learnable([], 1e-9 * system.Q.diag(), ties), noise, Learnable([])]
+    system = likelihood.quasi_newton(system, learnable, 40, 1e-5)[0]
     truth, mean, variance = backtest.of_model(system, likelihood.coefficients(system), steps, origins, horizon)
     log_density = normal_log_prob(truth, mean, 0.5 * variance.log()) - truth * logged
     # Forecasts h steps ahead share their errors with h of their neighbours, so each counts for 1 / h.

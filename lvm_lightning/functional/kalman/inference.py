@@ -31,7 +31,7 @@ class System(NamedTuple):
     initial_mean: Tensor
     initial_covariance: Tensor
     diagonal: bool = True  # of R
-    diffuse: bool = False  # then B is the root of initial_covariance's diagonal
+    diffuse: bool = False  # then B is the square root of initial_covariance's diagonal
 
 
 class Gaussian(NamedTuple):
@@ -56,11 +56,12 @@ def _apply(state: Parts, step: Parts, ahead: Tensor | None = None) -> Parts:
 
 
 def _join(first: Parts, second: Parts) -> Parts:
+    """Compose two steps of the filter into one (Sarkka and Garcia-Fernandez, 2021)."""
     (A, b, Q, h, J), (next_A, _, _, next_h, next_J) = first, second
-    shrink = linalg.small_inverse(_one_plus(Q, next_J))[0]
-    ahead, back = next_A @ shrink, (shrink @ A).mT
-    pulled = h.baddbmm(back, next_h.baddbmm(next_J, b, alpha=-1))
-    return ahead @ A, *_apply((b, Q), second, ahead), pulled, symmetric(J.baddbmm(back @ next_J, A))
+    contraction = linalg.small_inverse(_one_plus(Q, next_J))[0]
+    ahead, back = next_A @ contraction, (contraction @ A).mT
+    joined_h = h.baddbmm(back, next_h.baddbmm(next_J, b, alpha=-1))
+    return ahead @ A, *_apply((b, Q), second, ahead), joined_h, symmetric(J.baddbmm(back @ next_J, A))
 
 
 class Posterior:
@@ -84,17 +85,16 @@ class Posterior:
         self._A, b, Q, initial = self._moves(start)
         mean, covariance = (part[:-1] for part in scan((self._A, b, Q, h, self._J), initial, _join, _apply))
         self._predicted = Gaussian(mean, covariance)
-        self._shrink, self._log_det = linalg.small_inverse(_one_plus(covariance, self._J))
-        self._pull = self._shrink.mT @ h.baddbmm(self._J, mean, alpha=-1)  # C' F^-1 times the one-step error
-        self._filtered = Gaussian(mean.baddbmm(covariance, self._pull), symmetric(self._shrink @ covariance))
+        # With P the predicted covariance, (I + P J)^-1 is the textbook's I - K C, and the score is C' F^-1 v.
+        self._contraction, self._log_det = linalg.small_inverse(_one_plus(covariance, self._J))
+        self._score = self._contraction.mT @ h.baddbmm(self._J, mean, alpha=-1)
+        self._filtered = Gaussian(mean.baddbmm(covariance, self._score), symmetric(self._contraction @ covariance))
 
     def _moves(self, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Parts]:
-        """From each step to the next. After a series' last step, the state forgets it and starts anew."""
+        """Return each step's transition (A, b, Q), and the first state. A series' end leads to the next's start."""
         system, steps, count, k = self.system, len(self.x), len(self.lengths), len(self.system.A)
-        mean, covariance = (
-            system.initial_mean.expand(count, k)[..., None],
-            system.initial_covariance.expand(count, k, k),
-        )
+        mean = system.initial_mean.expand(count, k)[..., None]
+        covariance = system.initial_covariance.expand(count, k, k)
         mean = F.pad(mean, (0, self._columns - 1)) if start is None else torch.cat([mean, start], 2)
         if system.diffuse:
             mean = torch.cat([mean, covariance.diagonal(dim1=1, dim2=2).sqrt().diag_embed()], 2)
@@ -106,24 +106,22 @@ class Posterior:
 
     @cached_property
     def _squares(self) -> Tensor:
-        """Of the whitened one-step errors, as a quadratic form in (1, e, delta). Both terms are positive."""
+        """The squared whitened one-step errors, as a quadratic form in (1, e, delta). Both terms are positive."""
         left = self._data - _each(self.system.C, self._filtered.mean)
-        return (left.mT @ self.noise.times(left)).baddbmm_(self._pull.mT, self._filtered.mean - self._predicted.mean)
+        return (left.mT @ self.noise.times(left)).baddbmm_(self._score.mT, self._filtered.mean - self._predicted.mean)
 
     def _delta(self, squares: Tensor) -> tuple[Gaussian, Tensor]:
-        """Its posterior, and what integrating it out adds to the log-likelihood."""
+        """Return delta's posterior, and what integrating it out adds to the log-likelihood."""
         split = self._columns
         precision, cross = squares[:, split:, split:].clone(), squares[:, split:, :split]
         precision.diagonal(dim1=1, dim2=2).mul_(1 + 1e-14).add_(1 / _FLAT)
-        root = torch.linalg.cholesky_ex(precision).L
-        covariance, mean = linalg.inverse_of_root(root), -torch.cholesky_solve(cross, root)
+        cholesky = torch.linalg.cholesky_ex(precision).L
+        covariance, mean = linalg.inverse_from_cholesky(cholesky), -torch.cholesky_solve(cross, cholesky)
         # The flat prior has density (2 pi)^(-1/2) for each state that the data have decided, in the state's unit.
         open_states = (covariance.diagonal(dim1=1, dim2=2).sum(1) / _FLAT).round().clamp(max=self.extra)
         units = (1 - open_states / self.extra) * self.system.initial_covariance.diagonal().log().sum()
-        fit = (mean * cross)[..., 0].sum(1)
-        return Gaussian(mean, covariance), 0.5 * (
-            units - fit - linalg.log_det_of_root(root) - open_states * math.log(_FLAT)
-        )
+        fit, log_det = (mean * cross)[..., 0].sum(1), linalg.log_det_from_cholesky(cholesky)
+        return Gaussian(mean, covariance), 0.5 * (units - fit - log_det - open_states * math.log(_FLAT))
 
     @cached_property
     def _series_squares(self) -> Tensor:
@@ -135,7 +133,7 @@ class Posterior:
         return self._delta(self._series_squares)
 
     def squares(self) -> Tensor:
-        """The sum of the squared errors as a quadratic form in (1, e): at delta = 0, and with delta integrated out."""
+        """Return the summed squared errors as a quadratic form in (1, e): at delta = 0, and with delta integrated."""
         squares, split = self._series_squares, self._columns
         before = squares[:, :split, :split]
         after = before.baddbmm(squares[:, :split, split:], self._delta_at_end[0].mean) if self.extra else before
@@ -145,8 +143,8 @@ class Posterior:
     def _delta_so_far(self) -> tuple[Gaussian, Tensor]:
         return self._delta(torch.cat([part.cumsum(0) for part in self._squares.split(self.lengths)]))
 
-    def _settled(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:
-        """With delta integrated out; by default, given each whole series. The mean keeps its columns for e."""
+    def _without_delta(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:
+        """Integrate delta out, by default given each whole series. The mean keeps its columns for e."""
         if not self.extra:
             return state
         delta = delta or Gaussian(*(part[self.series] for part in self._delta_at_end[0]))
@@ -161,73 +159,73 @@ class Posterior:
         return self._log_densities().sum() + (self._delta_at_end[1].sum() if self.extra else 0)
 
     def log_densities(self) -> Tensor:
-        """log p(x_t | x_1..t-1) of each step."""
+        """Return log p(x_t | x_1..t-1) of each step."""
         if not self.extra:
             return self._log_densities()
         so_far = self._delta_so_far[1]
         return self._log_densities() + so_far - so_far.roll(1).index_fill_(0, self.first, 0)
 
     def filtered(self) -> Gaussian:
-        """p(z_t | x_1..t)."""
+        """Return p(z_t | x_1..t)."""
         return marginal(self.filtered_columns())
 
     def filtered_columns(self) -> Gaussian:
-        return self._settled(self._filtered, self._delta_so_far[0] if self.extra else None)
+        return self._without_delta(self._filtered, self._delta_so_far[0] if self.extra else None)
 
     def predicted(self) -> Gaussian:
-        """p(z_t | x_1..t-1)."""
+        """Return p(z_t | x_1..t-1)."""
         return marginal(self.predicted_columns())
 
     def predicted_columns(self) -> Gaussian:
         if not self.extra:
-            return self._settled(self._predicted)
+            return self._without_delta(self._predicted)
         mean, covariance = (part.roll(1, 0) for part in self._delta_so_far[0])
         mean[self.first], covariance[self.first] = 0, _FLAT * torch.eye(self.extra).to(mean)
-        return self._settled(self._predicted, Gaussian(mean, covariance))
+        return self._without_delta(self._predicted, Gaussian(mean, covariance))
 
     def ends(self) -> Gaussian:
-        """Each series' last state, with its columns for e."""
+        """Return each series' last filtered state, with its columns for e."""
         last = Gaussian(*(part[self.last] for part in self._filtered))
-        return self._settled(last, self._delta_at_end[0] if self.extra else None)
+        return self._without_delta(last, self._delta_at_end[0] if self.extra else None)
 
     @cached_property
     def _backward(self) -> Parts:
         """Durbin and Koopman's r and N at each predicted state, and 0 after the last. Q need not be invertible."""
-        steps = (self._A @ self._shrink).mT, self._pull, self._shrink.mT @ self._J
-        after_all = torch.zeros_like(self._pull[0]), torch.zeros_like(self._J[0])
-        matrix, shift, spread = (part.flip(0) for part in steps)
-        return tuple(part.flip(0) for part in affine(matrix, shift, spread, after_all))
+        steps = (self._A @ self._contraction).mT, self._score, self._contraction.mT @ self._J
+        after_all = torch.zeros_like(self._score[0]), torch.zeros_like(self._J[0])
+        matrix, shift, information = (part.flip(0) for part in steps)
+        return tuple(part.flip(0) for part in affine(matrix, shift, information, after_all))
 
-    def slopes(self) -> Gaussian:
-        """The log-likelihood's gradient r in each predicted mean, with its columns for e, and the curvature N."""
-        return self._settled(Gaussian(*(part[:-1] for part in self._backward)), sign=-1)
+    def gradients(self) -> Gaussian:
+        """Return the log-likelihood's gradient r in each predicted mean, with its columns for e, and curvature N."""
+        return self._without_delta(Gaussian(*(part[:-1] for part in self._backward)), sign=-1)
 
-    def carried(self) -> Tensor:
-        """Cov(z_t+1, z_t | x_1..t) at a known delta."""
+    def cross_covariance(self) -> Tensor:
+        """Return Cov(z_t+1, z_t | x_1..t) at a known delta."""
         return self._A @ self._filtered.covariance
 
     @cached_property
     def smoothed(self) -> Gaussian:
-        """p(z_t | the whole series)."""
+        """The smoothed states, p(z_t | the whole series)."""
         return marginal(self.smoothed_columns)
 
     @cached_property
     def smoothed_columns(self) -> Gaussian:
-        (r, N), (mean, covariance), carried = self._backward, self._filtered, self.carried()
-        narrowed = symmetric(covariance.baddbmm(carried.mT @ N[1:], carried, alpha=-1))
-        return self._settled(Gaussian(mean.baddbmm(carried.mT, r[1:]), narrowed))
+        (r, N), (mean, covariance), cross_covariance = self._backward, self._filtered, self.cross_covariance()
+        smoothed = symmetric(covariance.baddbmm(cross_covariance.mT @ N[1:], cross_covariance, alpha=-1))
+        return self._without_delta(Gaussian(mean.baddbmm(cross_covariance.mT, r[1:]), smoothed))
 
     def residuals(self, state: Gaussian) -> Tensor:
-        """x - C z - offset with its columns for e, (steps, d, columns). A missing x counts as the offset."""
+        """Return x - C z - offset with its columns for e, (steps, d, columns). A missing x counts as the offset."""
         return self._data[..., : self._columns] - _each(self.system.C, state.mean)
 
     def signal(self, state: Gaussian) -> tuple[Tensor, Tensor]:
-        """The mean and variance of x without its noise, for states with their columns for e."""
+        """Return the mean and variance of x without its noise, for states with their columns for e."""
         mean, variance = observed(self.system, Gaussian(state.mean[..., 0], state.covariance))
         return mean, variance + self.residuals(state)[..., 1:].square().sum(2)
 
     def cells(self) -> tuple[Tensor, Tensor]:
-        """The mean and variance of each missing cell, given the whole series."""
+        """Return the mean and variance of each missing cell, given the whole series."""
         state, C = self.smoothed_columns, self.system.C
         signal, variance = self.signal(state)
         if not self.system.diagonal:  # a step's other residuals tell about the noise in its gaps
@@ -240,26 +238,24 @@ class Posterior:
 
 
 def marginal(state: Gaussian) -> Gaussian:
-    """With e integrated out of a mean that has columns for it."""
-    effect = state.mean[..., 1:]
-    return Gaussian(
-        state.mean[..., 0], state.covariance.baddbmm(effect, effect.mT) if effect.numel() else state.covariance
-    )
+    """Integrate e out of a state whose mean has columns for it."""
+    (mean, covariance), effect = state, state.mean[..., 1:]
+    return Gaussian(mean[..., 0], covariance.baddbmm(effect, effect.mT) if effect.numel() else covariance)
 
 
 def _each(matrix: Tensor, columns: Tensor) -> Tensor:
-    """(a, b) times each of (steps, b, c), as one product."""
+    """Multiply a matrix (a, b) by each of (steps, b, c), as one product."""
     return (columns.mT.flatten(0, 1) @ matrix.T).view(len(columns), -1, len(matrix)).mT
 
 
 def observed(system: System, state: Gaussian) -> tuple[Tensor, Tensor]:
-    """The mean and variance of C z + offset, each (steps, d)."""
+    """Return the mean and variance of C z + offset, each (steps, d)."""
     variance = state.covariance.flatten(1) @ linalg.outer(system.C, system.C).flatten(1).T
     return state.mean @ system.C.T + system.offset, variance.clamp(min=0)
 
 
 def continued(system: System, ends: Gaussian) -> System:
-    """The system whose series start one step after these states."""
+    """Return the system whose series start one step after these states."""
     covariance = system.A @ ends.covariance @ system.A.T + system.Q
     return system._replace(initial_mean=ends.mean @ system.A.T, initial_covariance=covariance, diffuse=False)
 
@@ -267,11 +263,8 @@ def continued(system: System, ends: Gaussian) -> System:
 def sample(system: System, steps: int) -> Tensor:
     def noise(covariance: Tensor, n: int) -> Tensor:
         scale = covariance.diagonal().sqrt().clamp(min=1e-150)  # an eigenvalue of the smallest channel must survive
-        return (
-            covariance.new_empty(n, len(scale)).normal_()
-            @ linalg.square_root(covariance / scale / scale[:, None]).T
-            * scale
-        )
+        correlation_sqrt = linalg.square_root(covariance / scale / scale[:, None])
+        return covariance.new_empty(n, len(scale)).normal_() @ correlation_sqrt.T * scale
 
     def apply(state: Parts, step: Parts) -> Parts:
         return (step[1].baddbmm(step[0], state[0]),)

@@ -22,7 +22,7 @@ class Regression(NamedTuple):
     covariance: Tensor
 
 
-class Freedom(NamedTuple):
+class Learnable(NamedTuple):
     """What a fit may change in one regression."""
 
     columns: list[int]  # of the coefficient
@@ -64,26 +64,30 @@ def with_regressions(system: System, parts: list[Regression]) -> System:
     return system._replace(**changes)
 
 
-def expect(posterior: Posterior) -> Expected:
-    """Means have a column for each entry of e ~ N(0, I), so the expectation of a product is its sum over columns."""
-    noise, (mean, covariance), (r, N) = posterior.noise, posterior.smoothed_columns, posterior.slopes()
+def e_step(posterior: Posterior) -> Expected:
+    """Take the E-step: return the log-likelihood, and for each regression its gradients and the sums of E[u u'].
+
+    Means have a column for each entry of e ~ N(0, I), so the expectation of a product is its sum over columns.
+    """
+    noise, (mean, covariance), (r, N) = posterior.noise, posterior.smoothed_columns, posterior.gradients()
     u = F.pad(mean, (0, 0, 0, 1))
     u[:, -1, 0] = 1
     second = F.pad(covariance, (0, 1, 0, 1)) + (u * u.mT if u.shape[2] == 1 else u @ u.mT)
     goes_on = torch.ones_like(u[:, 0, 0]).index_fill_(0, posterior.last, 0)
     next_r, next_N = goes_on[:, None, None] * r.roll(-1, 0), goes_on[:, None, None] * N.roll(-1, 0)
     transition = RegressionSums(
-        _products(next_r, mean) - torch.einsum("tij,tjk->ik", next_N, posterior.carried()),  # delta comes with a held A
+        # This leaves delta's part out, which is right because a diffuse start comes with a held A.
+        _products(next_r, mean) - torch.einsum("tij,tjk->ik", next_N, posterior.cross_covariance()),
         0.5 * (_products(next_r, next_r) - next_N.sum(0)),
         torch.tensordot(goes_on, second, 1)[None, :-1, :-1],
         goes_on.sum()[None],
     )
     weighted = noise.times(posterior.residuals(posterior.smoothed_columns))
-    by_loading, spread = noise.expected(covariance)
+    by_loading, by_noise = noise.expected(covariance)
     gram = noise.sums(second)
     observation = RegressionSums(
         _products(weighted, u) - F.pad(by_loading, (0, 1)),
-        0.5 * (_products(weighted, weighted) + spread),
+        0.5 * (_products(weighted, weighted) + by_noise),
         gram,
         gram[:, -1, -1],
     )
@@ -94,11 +98,11 @@ def expect(posterior: Posterior) -> Expected:
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor:
-    """The sum of a b' over steps and columns."""
+    """Sum a b' over steps and columns."""
     return a.mT.flatten(0, 1).T @ b.mT.flatten(0, 1)
 
 
-def _gram_root(sums: RegressionSums, columns: list[int]) -> Tensor:
+def _gram_cholesky(sums: RegressionSums, columns: list[int]) -> Tensor:
     gram = sums.gram[:, columns][:, :, columns]
     return torch.linalg.cholesky_ex(gram + (1e-12 * gram.diagonal(dim1=1, dim2=2) + 1e-300).diag_embed()).L
 
@@ -107,13 +111,17 @@ def _by_tie(values: Tensor, ties: Tensor) -> Tensor:
     return values.new_zeros(len(ties)).index_add(0, ties, values.expand(len(ties)))[ties]
 
 
-def maximized(now: Regression, sums: RegressionSums, free: Freedom) -> Regression:
-    """The M-step."""
+def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression:
+    """Take the M-step of one regression, which is least squares written in terms of the gradients G.
+
+    With S the covariance, the sum of E[error u'] is S G_coefficient, and that of E[error error'] is 2 S G_S S + n S.
+    The coefficient moves by sum E[error u'] (sum E[u u'])^-1, and S becomes the mean square of the new errors.
+    """
     coefficient, covariance = now.coefficient.clone(), now.covariance
     squares = 2 * covariance @ sums.by_covariance @ covariance + sums.count * covariance
     if free.columns:
         cross = covariance @ sums.by_coefficient[:, free.columns]
-        change = torch.cholesky_solve(cross[..., None], _gram_root(sums, free.columns))[..., 0]
+        change = torch.cholesky_solve(cross[..., None], _gram_cholesky(sums, free.columns))[..., 0]
         coefficient[:, free.columns] += change
         squares -= change @ cross.T
     if free.floor is not None and free.ties is not None:
@@ -126,28 +134,28 @@ def maximized(now: Regression, sums: RegressionSums, free: Freedom) -> Regressio
     return Regression(coefficient, covariance)
 
 
-def chart(
-    now: Regression, sums: RegressionSums, free: Freedom, surprise: Tensor
+def local_coordinates(
+    now: Regression, sums: RegressionSums, free: Learnable, error_covariance: Tensor
 ) -> tuple[int, Callable[[Tensor], Regression]]:
-    """Coordinates around `now` in which the likelihood is about round, and a variance can reach its floor.
+    """Return a number of coordinates for L-BFGS, and the map from them to a regression, with `now` at their origin.
 
-    `surprise` is the size of the outputs' errors, which sets how well the coefficient is known.
+    They are scaled so that the likelihood's Hessian is near a multiple of I, and they let a variance reach its floor.
+    `error_covariance` is that of the outputs' one-step errors, which sets how well the coefficient is known.
     """
     size, count = len(now.covariance), sums.count.clamp(min=1)
     split = size * len(free.columns)
     floor = torch.zeros_like(now.covariance) if free.floor is None else free.floor.diag()
-    root, above = _root(surprise), now.covariance - floor
-    above = _root(above) if free.ties is None else above.diagonal().clamp(min=0)
-    whitening = torch.linalg.inv_ex(_gram_root(sums, free.columns)).inverse
+    error_sqrt, above = _scaled_sqrt(error_covariance), now.covariance - floor
+    above = _scaled_sqrt(above) if free.ties is None else above.diagonal().clamp(min=0)
+    whitening = torch.linalg.inv_ex(_gram_cholesky(sums, free.columns)).inverse
 
     def at(theta: Tensor) -> Regression:
         coefficient, covariance, rest = now.coefficient.clone(), now.covariance, theta[split:]
         if free.columns:
-            coefficient[:, free.columns] += root @ (theta[:split].view(size, 1, -1) @ whitening)[:, 0]
+            coefficient[:, free.columns] += error_sqrt @ (theta[:split].view(size, 1, -1) @ whitening)[:, 0]
         if free.floor is not None and free.ties is not None:
-            covariance = (
-                floor + (above * (1 + rest[free.ties] / (2 * _by_tie(count, free.ties)).sqrt()).square()).diag()
-            )
+            factor = 1 + rest[free.ties] / (2 * _by_tie(count, free.ties)).sqrt()
+            covariance = floor + (above * factor.square()).diag()
         elif free.floor is not None:
             moved = above + above @ symmetric(rest.view(size, size)) / (2 * count).sqrt()
             covariance = floor + moved @ moved.T
@@ -156,15 +164,15 @@ def chart(
     return split + (0 if free.floor is None else size if free.ties is not None else size**2), at
 
 
-def _root(covariance: Tensor) -> Tensor:
-    """The one that a change of units only rescales."""
+def _scaled_sqrt(covariance: Tensor) -> Tensor:
+    """Return the square root of a covariance that a change of units only rescales."""
     scale = covariance.diagonal().clamp(min=1e-300).sqrt()[:, None]
     values, vectors = torch.linalg.eigh(covariance / scale / scale.T)
     return scale * (vectors * values.clamp(min=0).sqrt()) @ vectors.T
 
 
 def with_gradient(expected: Expected, parts: list[Regression]) -> Tensor:
-    """The log-likelihood, tied to `parts` so that autograd finds its gradient."""
+    """Return the log-likelihood, tied to `parts` so that autograd finds its gradient."""
     value = expected.log_likelihood
     for (coefficient, covariance), sums in zip(parts, expected.each(), strict=True):
         value = value + (sums.by_coefficient * (coefficient - coefficient.detach())).sum()

@@ -16,17 +16,17 @@ from torch import Tensor
 from lvm_lightning.functional import linalg
 from lvm_lightning.functional.kalman import learning
 from lvm_lightning.functional.kalman.inference import Posterior, System
-from lvm_lightning.functional.kalman.learning import Expected, Freedom
+from lvm_lightning.functional.kalman.learning import Expected, Learnable
 from lvm_lightning.functional.lbfgs import Maximum, maximize
 
 _SHARE_STEPS = 20_000
 
 
 class Coefficients(NamedTuple):
-    """B = mean + root e, with e ~ N(0, I)."""
+    """B = mean + cov_sqrt e, with e ~ N(0, I)."""
 
     mean: Tensor  # (columns, regressors)
-    root: Tensor  # (columns, regressors, columns * regressors)
+    cov_sqrt: Tensor  # (columns, regressors, columns * regressors)
 
 
 class Steps(NamedTuple):
@@ -37,21 +37,21 @@ class Steps(NamedTuple):
     design: Tensor  # (steps, regressors), u
 
     def posterior(self, system: System, coefficients: Coefficients, start: Tensor | None = None) -> Posterior:
-        """Of x less the regressors' part. `start` is the effect of e on each series' initial state."""
+        """Filter x less the regressors' part. `start` is the effect of e on each series' initial state."""
         if not self.design.shape[1]:
             return Posterior(system, self.x, self.lengths)
-        effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.root)
+        effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.cov_sqrt)
         return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start)
 
     def shares(self) -> list["Steps"]:
-        """Runs of whole series. They do not depend on the number of processes, and so neither does the rounding."""
+        """Split into runs of whole series. These do not depend on the number of processes, and so nor does rounding."""
         count = min(len(self.lengths), max(2, len(self.x) // _SHARE_STEPS))
         runs = [run.tolist() for run in torch.tensor(self.lengths).tensor_split(count)]
         sizes = [sum(run) for run in runs]
         return [Steps(*share) for share in zip(self.x.split(sizes), runs, self.design.split(sizes), strict=True)]
 
     def latest(self, most: int) -> "Steps":
-        """The ends of the longest series, with about that many steps in all."""
+        """Return the ends of the longest series, with about `most` steps in all."""
         stops = torch.tensor(self.lengths).cumsum(0).tolist()
         pieces: list[Tensor] = []
         for length, stop in sorted(zip(self.lengths, stops, strict=True), key=lambda pair: -pair[0]):
@@ -83,17 +83,18 @@ class Likelihood:
         return self._sum(lambda share: share.posterior(system, Coefficients(0 * identity[..., 0], identity)).squares())
 
     def coefficients(self, system: System) -> Coefficients:
-        """Their posterior, by generalized least squares on the one-step errors."""
+        """Return the coefficients' posterior, by generalized least squares on the one-step errors."""
         width, size = self.steps.x.shape[1], self.steps.design.shape[1]
         if not size:
             return Coefficients(system.A.new_zeros(width, 0), system.A.new_zeros(width, 0, 0))
         squares = self._squares(system)[1]
-        factor = torch.linalg.cholesky_ex(squares[1:, 1:]).L
-        root = torch.linalg.solve_triangular(factor.T, torch.eye(len(factor)).to(factor), upper=True)
-        return Coefficients(-(root @ (root.T @ squares[1:, 0])).view(width, size), root.reshape(width, size, -1))
+        cholesky = torch.linalg.cholesky_ex(squares[1:, 1:]).L
+        cov_sqrt = torch.linalg.solve_triangular(cholesky.T, torch.eye(len(cholesky)).to(cholesky), upper=True)
+        mean = -(cov_sqrt @ (cov_sqrt.T @ squares[1:, 0]))
+        return Coefficients(mean.view(width, size), cov_sqrt.reshape(width, size, -1))
 
     def undetermined(self, system: System) -> list[int]:
-        """The regressors of which the others, or the states, could take the place."""
+        """Return the regressors that the others, or the states, could replace."""
         if not (size := self.steps.design.shape[1]):
             return []
         before, after = self._squares(system)[:, 1:, 1:]
@@ -101,34 +102,34 @@ class Likelihood:
         values, vectors = torch.linalg.eigh(after / linalg.outer(scale, scale))
         return ((vectors[:, values < 1e-9].norm(dim=1) > 1e-3).nonzero()[:, 0] % size).unique().tolist()
 
-    def expect(self, system: System) -> Expected:
+    def e_step(self, system: System) -> Expected:
         found = self.coefficients(system)
-        expected = self._sum(lambda share: learning.expect(share.posterior(system, found)))
-        log_volume = found.root.flatten(0, 1).diagonal().log().sum()
+        expected = self._sum(lambda share: learning.e_step(share.posterior(system, found)))
+        log_volume = found.cov_sqrt.flatten(0, 1).diagonal().log().sum()
         return replace(expected, log_likelihood=expected.log_likelihood + log_volume)
 
     def quasi_newton(
         self,
         system: System,
-        freedom: list[Freedom],
+        learnable: list[Learnable],
         max_iter: int,
         tol: float,
         on_iteration: Callable[[float], object] = lambda value: None,
     ) -> tuple[System, Maximum]:
-        """L-BFGS on the exact gradient. The maximum's value is the gain a step."""
-        here = self.expect(system)
+        """Run L-BFGS on the exact gradient. The value of the returned maximum is the gain in nats per step."""
+        here = self.e_step(system)
         errors = system.Q, system.R + system.C @ system.Q @ system.C.T, system.initial_covariance
-        parts = zip(learning.regressions(system), here.each(), freedom, errors, strict=True)
-        sizes, charts = zip(*(learning.chart(*part) for part in parts), strict=True)
+        parts = zip(learning.regressions(system), here.each(), learnable, errors, strict=True)
+        sizes, maps = zip(*(learning.local_coordinates(*part) for part in parts), strict=True)
         before = here.log_likelihood.item()
 
         def at(theta: Tensor) -> list[learning.Regression]:
-            return [chart(own) for chart, own in zip(charts, theta.split(sizes), strict=True)]
+            return [to_regression(own) for to_regression, own in zip(maps, theta.split(sizes), strict=True)]
 
         def gain(theta: Tensor) -> Tensor:
             moved = at(theta)
             with torch.no_grad():
-                expected = self.expect(learning.with_regressions(system, moved))
+                expected = self.e_step(learning.with_regressions(system, moved))
             return (learning.with_gradient(expected, moved) - before) / self.rows
 
         origin = system.A.new_zeros(sum(sizes))

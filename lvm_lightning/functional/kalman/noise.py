@@ -15,23 +15,23 @@ class DiagonalNoise:
         self.log_det = self.seen @ (2 * math.pi * variances).log()
 
     def information(self) -> Tensor:
-        """C' W_t C: (steps, k, k)."""
+        """Return the information C' W_t C of each step: (steps, k, k)."""
         return torch.tensordot(self.weight, linalg.outer(self.loadings, self.loadings), 1)
 
     def times(self, columns: Tensor) -> Tensor:
         return self.weight[..., None] * columns
 
     def expected(self, covariance: Tensor) -> tuple[Tensor, Tensor]:
-        """Sums over steps of W C P and of W C P C' W - W, for states of covariance P. Only diagonals count."""
+        """Return the sums over steps of W C P and of the diagonal of W C P C' W - W, for states of covariance P."""
         by_loading = linalg.each_times(torch.tensordot(self.weight.T, covariance, 1), self.loadings)
         return by_loading, ((by_loading * self.loadings).sum(1) / self.variances - self.weight.sum(0)).diag()
 
     def sums(self, values: Tensor) -> Tensor:
-        """For each channel, over the steps that bear on it."""
+        """Sum `values` for each column, over the steps that bear on it."""
         return torch.tensordot(self.seen.T, values, 1)
 
     def completed(self, residuals: Tensor) -> Tensor:
-        """Each cell's expected noise, given the step's observed residuals."""
+        """Return each cell's expected noise, given the step's observed residuals."""
         return self.seen[..., None] * residuals
 
     def gap_variance(self) -> Tensor:
@@ -60,8 +60,8 @@ class FullNoise:
     def expected(self, covariance: Tensor) -> tuple[Tensor, Tensor]:
         by_pattern = covariance.new_zeros(len(self.weight), *covariance.shape[1:]).index_add_(0, self.which, covariance)
         by_loading, counts = self.weighted @ by_pattern, self.which.bincount().to(covariance)
-        spread = torch.einsum("pik,pjk->ij", by_loading, self.weighted) - torch.tensordot(counts, self.weight, 1)
-        return by_loading.sum(0), spread
+        by_noise = torch.einsum("pik,pjk->ij", by_loading, self.weighted) - torch.tensordot(counts, self.weight, 1)
+        return by_loading.sum(0), by_noise
 
     def sums(self, values: Tensor) -> Tensor:
         return values.sum(0, keepdim=True)

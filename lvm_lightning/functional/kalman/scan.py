@@ -10,7 +10,10 @@ Parts = tuple[Tensor, ...]
 def scan(
     steps: Parts, first: Parts, join: Callable[[Parts, Parts], Parts], apply: Callable[[Parts, Parts], Parts]
 ) -> Parts:
-    """The n + 1 states that n steps lead through. `join` makes two steps one, and `apply` takes a state through one."""
+    """Return the n + 1 states that n steps lead through, by an associative scan.
+
+    `join` composes two steps into one, and `apply` takes a state through a step.
+    """
     n = len(steps[0])
     if not n:
         return tuple(part[None] for part in first)
@@ -30,10 +33,10 @@ def symmetric(matrices: Tensor) -> Tensor:
     return (matrices + matrices.mT).mul_(0.5)
 
 
-def affine(matrix: Tensor, shift: Tensor, spread: Tensor, first: Parts) -> Parts:
-    """The states of (m, P) -> (matrix m + shift, matrix P matrix' + spread)."""
+def affine(matrix: Tensor, shift: Tensor, noise: Tensor, first: Parts) -> Parts:
+    """Return the states of the recursion (m, P) -> (matrix m + shift, matrix P matrix' + noise)."""
 
     def apply(state: Parts, step: Parts) -> Parts:
         return step[1].baddbmm(step[0], state[0]), step[2].baddbmm(step[0] @ state[1], step[0].mT)
 
-    return scan((matrix, shift, spread), first, lambda a, b: (b[0] @ a[0], *apply(a[1:], b)), apply)
+    return scan((matrix, shift, noise), first, lambda a, b: (b[0] @ a[0], *apply(a[1:], b)), apply)

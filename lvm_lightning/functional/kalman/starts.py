@@ -14,7 +14,7 @@ NOISE_FLOOR = 1e-6  # of a channel's change from one value to the next; with les
 _MOST_HARMONICS = 6
 
 
-class Series(NamedTuple):
+class Summary(NamedTuple):
     """Rough facts about the training data."""
 
     filled: Tensor  # each gap holds the last value before it
@@ -22,8 +22,8 @@ class Series(NamedTuple):
     change: Tensor  # each channel's mean squared change
 
     @classmethod
-    def of(cls, x: Tensor, lengths: list[int], design: Tensor) -> "Series":
-        """About what is left of x once the regressors in `design` have explained its changes."""
+    def of(cls, x: Tensor, lengths: list[int], design: Tensor) -> "Summary":
+        """Summarize what is left of x once the regressors in `design` have explained its changes."""
         steps, seen = torch.arange(len(x), device=x.device)[:, None], ~x.isnan()
         first_seen = seen.byte().argmax(0)
         filled = x.gather(0, torch.where(seen, steps, first_seen).cummax(0).values)
@@ -41,22 +41,31 @@ class Series(NamedTuple):
         return cls(filled, goes_on, change.where(change > 0, spread.where(spread > 0, 1)))
 
 
-def components(trend: bool, season: float | None, harmonics: int | None) -> list[tuple[str, Tensor]]:
-    """One channel's parts, each with its transition. A season is a sum of waves, each a turning pair of states."""
-    parts = [("trend", [[1.0, 1.0], [0.0, 1.0]]) if trend else ("level", [[1.0]])]
+class Component(NamedTuple):
+    """A level, a trend or one wave of a season."""
+
+    states: tuple[str, ...]  # their names
+    transition: list[list[float]]
+    is_wave: bool = False
+
+
+def components(trend: bool, season: float | None, harmonics: int | None) -> list[Component]:
+    """Return the components of one column. A season is a sum of waves, each a rotating pair of states."""
+    parts = [Component(("level", "slope"), [[1.0, 1.0], [0.0, 1.0]]) if trend else Component(("level",), [[1.0]])]
     for j in range(1, 1 + min(int((season or 0) // 2), harmonics or _MOST_HARMONICS)):
         cos, sin = (wave(2 * math.pi * j / (season or 1)) for wave in (math.cos, math.sin))
-        parts.append((f"wave {j}", [[-1.0]] if 2 * j == season else [[cos, sin], [-sin, cos]]))
-    return [(name, torch.tensor(matrix, dtype=torch.float64)) for name, matrix in parts]
+        transition = [[-1.0]] if 2 * j == season else [[cos, sin], [-sin, cos]]
+        parts.append(Component((f"wave {j}", f"wave {j} ahead")[: len(transition)], transition, is_wave=True))
+    return parts
 
 
-def states_in(parts: list[tuple[str, Tensor]]) -> int:
-    return sum(len(matrix) for _, matrix in parts)
+def states_in(parts: list[Component]) -> int:
+    return sum(len(part.states) for part in parts)
 
 
-def structural(parts: list[tuple[str, Tensor]], data: Series) -> tuple[System, Tensor]:
-    """Each channel has its own copy of the parts. Also which of Q's variances are tied: those of a season."""
-    change, blocks = data.change, [matrix.to(data.change) for _, matrix in parts]
+def structural(parts: list[Component], data: Summary) -> tuple[System, Tensor]:
+    """Return a start in which each column has its own components, and the ties of Q: a season has one variance."""
+    change, blocks = data.change, [data.change.new_tensor(part.transition) for part in parts]
     shown = torch.cat([torch.eye(len(block))[0] for block in blocks]).to(change)
     kind = torch.tensor([*range(len(blocks[0])), *[2] * (len(shown) - len(blocks[0]))], device=change.device)
     shares, identity = change.new_tensor([0.3, 0.003, 0.001])[kind], torch.eye(len(change)).to(change)
@@ -71,13 +80,12 @@ def structural(parts: list[tuple[str, Tensor]], data: Series) -> tuple[System, T
         change.repeat_interleave(len(shown)).diag(),
         diffuse=True,
     )
-    return system, (3 * torch.arange(len(change), device=kind.device)[:, None] + kind).flatten().unique(
-        return_inverse=True
-    )[1]
+    ties = 3 * torch.arange(len(change), device=kind.device)[:, None] + kind
+    return system, ties.flatten().unique(return_inverse=True)[1]
 
 
-def dynamic_factor(size: int, data: Series, given: dict[str, Any]) -> System:
-    """From factor analysis and a regression of each step's factors on the last's. `given` parameters are kept."""
+def dynamic_factor(size: int, data: Summary, given: dict[str, Any]) -> System:
+    """Start from factor analysis and a regression of each step's factors on the last's. `given` parameters are kept."""
     x, identity = data.filled, torch.eye(size).to(data.filled)
     if "C" in given:
         C, offset, noise = given["C"], given.get("offset", torch.zeros_like(x[0])), 0.3 * data.change
@@ -92,38 +100,35 @@ def dynamic_factor(size: int, data: Series, given: dict[str, Any]) -> System:
     Q = (errors.T @ errors + _positive(errors.square().sum(0) / max(1, len(errors))).diag()) / (len(errors) + 1)
     if "C" not in given:  # the states have no scale of their own, so they take the one in which Q is as given, or I
         wanted = given.get("Q", identity)
-        turn = (
-            torch.linalg.cholesky(wanted + 1e-9 * _positive(wanted.diagonal()).diag())
-            @ torch.linalg.cholesky(Q).inverse()
-        )
-        C, Q, A = C @ turn.inverse(), wanted, A if "A" in given else turn @ A @ turn.inverse()
-    system = System(A, Q, C, offset, noise.maximum(0.01 * data.change).diag(), identity[0] * 0, identity)._replace(
-        **given
-    )
+        wanted_cholesky = torch.linalg.cholesky(wanted + 1e-9 * _positive(wanted.diagonal()).diag())
+        to_states = wanted_cholesky @ torch.linalg.cholesky(Q).inverse()
+        C, Q, A = C @ to_states.inverse(), wanted, A if "A" in given else to_states @ A @ to_states.inverse()
+    system = System(A, Q, C, offset, noise.maximum(0.01 * data.change).diag(), identity[0] * 0, identity)
+    system = system._replace(**given)
     if "initial_covariance" in given:
         return system
     radius = float(torch.linalg.eigvals(A.cpu()).abs().max())
     if "A" in given and radius > 1 - 1e-6:
         first = given.get("initial_mean", states[0] if "C" in given else system.initial_mean)
         return system._replace(initial_mean=first, initial_covariance=_positive(Q.diagonal()).diag(), diffuse=True)
-    settled = _settled_covariance(A / max(1, radius), system.Q, 2**30 if "A" in given else len(x))
-    # A multiple of I favours no direction, so it does not tug at the factors' rotation, which is otherwise free.
-    return system._replace(initial_covariance=settled if "A" in given else settled.diagonal().max() * identity)
+    stationary = _stationary_covariance(A / max(1, radius), system.Q, 2**30 if "A" in given else len(x))
+    # A multiple of I favours no direction, so it leaves the factors' rotation free.
+    return system._replace(initial_covariance=stationary if "A" in given else stationary.diagonal().max() * identity)
 
 
 def _positive(variances: Tensor) -> Tensor:
     return variances.where(variances > 0, variances.max() if variances.any() else 1)
 
 
-def _settled_covariance(A: Tensor, Q: Tensor, steps: int) -> Tensor:
-    """Of the state after about that many steps from a known one, by doubling."""
+def _stationary_covariance(A: Tensor, Q: Tensor, steps: int) -> Tensor:
+    """Return the state's covariance about that many steps after a known state, by doubling."""
     for _ in range(steps.bit_length()):
         A, Q = A @ A, Q + A @ Q @ A.T
     return (Q + Q.T) / 2
 
 
 def _factors(x: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Loadings, means, noise variances and scores. Where channels are too few, the next steps join them."""
+    """Return loadings, means, noise variances and scores. Where columns are too few, the next steps' join them."""
     width, center, unit = x.shape[1], x.mean(0), _positive(x.var(0, correction=0)).sqrt()
     rows, steps = (x - center) / unit, torch.arange(len(x), device=x.device)
     rows = torch.cat([rows[(steps + lag).clamp(max=len(x) - 1)] for lag in range(size // width + 1)], 1)
@@ -131,7 +136,7 @@ def _factors(x: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     data = Covariance(Moments.of(rows, zero, wide=False), zero, zero + 1)
     model = linear.ppca(data, *data.principal(size), floor=1e-4)[0]
     for _ in range(20):
-        model = linear.maximize(linear.Expected.of_covariance(data, model), isotropic=False, floor=1e-4)
+        model = linear.m_step(linear.Expected.of_covariance(data, model), isotropic=False, floor=1e-4)
     weight = model.weight * linear.signs_of_largest(model.weight)
     scaled = weight / model.noise[:, None]
     scores = rows @ torch.linalg.solve(torch.eye(size).to(x) + scaled.T @ weight, scaled.T).T

@@ -37,6 +37,7 @@ class Components:
 
     @classmethod
     def given(cls, moments: Tensor, prior: Prior) -> Self:
+        """Update q(mu, Sigma) from the clusters' moments, which is the conjugate Normal-Wishart update."""
         seen, total, size = moments[..., 0, 0], moments[..., 1:, 0], moments.shape[-1] - 1
         kappa = prior.kappa + seen
         mean = total / kappa[..., None]
@@ -52,34 +53,34 @@ class Components:
         return (nu[..., None] - torch.arange(self.size, device=nu.device)) / 2
 
     def inverse_scatter(self) -> tuple[Tensor, Tensor]:
-        """With the scatter's log determinant."""
+        """Return the scatter's inverse and the scatter's log determinant."""
         if self.size == 1:
             return 1 / self.scatter, self.scatter[..., 0, 0].log()
         return linalg.inverse_and_log_det(self.scatter)
 
     def expected_log_density(self) -> tuple[Tensor, Tensor]:
-        """E log N(x; mu, Sigma) = offset - (x - mean)' precision (x - mean) / 2, for each block."""
+        """Return each block's offset and precision in E log N(x) = offset - (x - mean)' precision (x - mean) / 2."""
         inverse, log_det = self.inverse_scatter()
         log_det_precision = self._halves(self.nu).digamma().sum(-1) + self.size * math.log(2) - log_det
         offset = 0.5 * (log_det_precision - self.size * (1 / self.kappa + math.log(2 * math.pi)))
         return offset, self.nu[..., None, None] * inverse
 
     def log_evidence(self, prior: Prior) -> Tensor:
-        """log p(the cluster's rows), with mu and Sigma integrated out: (clusters,)."""
+        """Return log p(each cluster's rows), with mu and Sigma integrated out: (clusters,)."""
         size, nu = self.size, self.nu.new_tensor(self.size + 2)
-        root = self.scatter.sqrt() if size == 1 else torch.linalg.cholesky_ex(self.scatter).L
+        cholesky = self.scatter.sqrt() if size == 1 else torch.linalg.cholesky_ex(self.scatter).L
         gammas = (self._halves(self.nu).lgamma() - self._halves(nu).lgamma()).sum(-1)
-        spreads = nu * size * math.log((size + 2) * prior.variance) - self.nu * linalg.log_det_of_root(root)
+        spreads = nu * size * math.log((size + 2) * prior.variance) - self.nu * linalg.log_det_from_cholesky(cholesky)
         rest = size * ((prior.kappa / self.kappa).log() - (self.nu - nu) * math.log(math.pi))
         return (gammas + 0.5 * (spreads + rest)).sum(-1)
 
     def best_prior(self) -> Prior:
-        """The one under which this posterior has the highest ELBO."""
+        """Return the prior under which this posterior has the highest ELBO."""
         precision = self.expected_log_density()[1]
         distance = (linalg.outer(self.mean, self.mean) * precision).sum((-2, -1)) / self.size + 1 / self.kappa
         variance, kappa = 1 / precision.diagonal(dim1=-2, dim2=-1).mean(), 1 / distance.mean()
         return Prior(float(variance.clamp(*VARIANCE_RANGE)), float(kappa.clamp(*KAPPA_RANGE)))
 
     def covariance(self) -> Tensor:
-        """E Sigma."""
+        """Return the posterior mean of Sigma."""
         return self.scatter / (self.nu - self.size - 1)[..., None, None]

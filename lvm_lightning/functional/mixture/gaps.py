@@ -11,7 +11,7 @@ _CELLS = 2**19
 
 
 class Conditioned(NamedTuple):
-    """For K Gaussians and n rows that each lack m cells."""
+    """K Gaussians, conditioned on n rows that each lack m cells."""
 
     rows: Tensor  # (n,), their positions
     missing: Tensor  # (n, m), columns
@@ -22,7 +22,7 @@ class Conditioned(NamedTuple):
 
 
 def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
-    """In chunks. Only the m x m part of the precision is inverted, once for each pattern of gaps."""
+    """Yield the conditionals in chunks. Only the m x m part of the precision is inverted, once for each pattern."""
     gaps = x.isnan()
     lacking, clusters = gaps.sum(1), len(mean)
     for m in lacking.unique().tolist():
@@ -34,7 +34,7 @@ def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditio
                 patterns, which = missing.unique(dim=0, return_inverse=True)
                 inverse, log_dets = linalg.inverse_and_log_det(precision[:, patterns[:, :, None], patterns[:, None]])
                 covariance, log_det, at = inverse[:, which], -log_dets[:, which], missing.expand(clusters, -1, -1)
-                pull = (deviation @ precision).gather(2, at)
-                deviation.scatter_(2, at, -(covariance * pull[..., None, :]).sum(-1))
+                coupling = (deviation @ precision).gather(2, at)
+                deviation.scatter_(2, at, -(covariance * coupling[..., None, :]).sum(-1))
             distance = (deviation @ precision).mul_(deviation).sum(2)
             yield Conditioned(rows, missing, deviation, distance, covariance, log_det)

@@ -1,4 +1,8 @@
-"""Coordinate ascent: assignments given the components, and the ELBO of their sums."""
+"""The mixture's E-step and ELBO.
+
+A row's responsibilities are r_k = softmax_k(E log pi_k + E log N(x; mu_k, Sigma_k)). The three routes below give the
+same sums: for few columns, for many, and for rows with gaps.
+"""
 
 import math
 from collections.abc import Iterator
@@ -19,11 +23,13 @@ from lvm_lightning.functional.statistics import Statistics
 
 _WIDEST_QUADRATIC = 30  # columns; above, a row's d^2 / 2 products cost more than they save
 _MEMBER_ROWS = 4096
-_NO_SHARE = 1e-17  # of a row: lost in rounding
+_NEGLIGIBLE = 1e-17  # of a row: lost in rounding
 
 
 @dataclass
 class Sums(Statistics):
+    """The sufficient statistics: each cluster's sums of r_k and of r_k u u', with u = (1, x)."""
+
     count: Tensor  # (clusters,)
     moments: Tensor
     entropy: Tensor  # of q(assignments, missing cells)
@@ -50,22 +56,22 @@ class Mixture:
         return Components.given(moments, self.prior).log_evidence(self.prior)
 
     def elbo(self, sums: Sums) -> float:
-        """At the best q(parameters) for these sums, where all expectations collapse into evidences."""
+        """Return the ELBO at the best q(parameters) for these sums: the log evidences plus the assignments' entropy."""
         return float(self.log_evidence(sums.moments).sum() + sums.entropy) + self.weights(sums.count).log_evidence
 
     def sums_of(self, x: Tensor, labels: Tensor) -> Sums:
-        """Of complete rows that are assigned outright. It has no empty clusters."""
+        """Return the sums of complete rows that are assigned outright. There are no empty clusters among them."""
         parts = [x[labels == label] for label in labels.unique()]
         blocks = (F.pad(rows.T[..., None] if self.diagonal else rows[None], (1, 0), value=1) for rows in parts)
         moments = torch.stack([u.mT @ u for u in blocks])
         return Sums(moments[:, 0, 0, 0], moments, x.new_zeros(()))
 
     def e_step(self, x: Tensor, current: Sums, labels: Tensor | None = None) -> Sums:
-        """The sums of x's best assignments under the posterior of `current`. It fills `labels` with the likeliest."""
+        """Return the sums of x under the posterior of `current`, and fill `labels` with the likeliest clusters."""
         return self.assigner(current).sums(x, self.must_fill(x), labels)
 
     def must_fill(self, x: Tensor) -> bool:
-        """Whether x has gaps that its other cells tell about."""
+        """Say whether x has gaps that its other cells tell about."""
         return not self.diagonal and bool(x.sum().isnan())
 
     def assigner(self, current: Sums) -> "Assigner":
@@ -90,21 +96,21 @@ class Assigner(NamedTuple):
 
 
 def _assign(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Responsibilities (clusters, n), which stop short of denormal numbers, and their entropy."""
+    """Return the responsibilities (clusters, n) and their entropy. They are kept above the slow denormal numbers."""
     logits = (logits - logits.amax(0)).clamp_(min=-200)
-    shares = (logits / math.log(2)).exp2_()
-    whole = shares.sum(0)
-    shares /= whole
-    return shares, whole.log().sum() - shares.flatten() @ logits.flatten()
+    responsibility = (logits / math.log(2)).exp2_()
+    whole = responsibility.sum(0)
+    responsibility /= whole
+    return responsibility, whole.log().sum() - responsibility.flatten() @ logits.flatten()
 
 
 def _by_features(
     x: Tensor, log_weight: Tensor, mean: Tensor, offset: Tensor, precision: Tensor, labels: Tensor | None
 ) -> Sums:
     """The log density is linear in u u', so a chunk of rows costs two matrix products."""
-    (clusters, blocks, size), pull = mean.shape, (precision @ mean[..., None])[..., 0]
+    (clusters, blocks, size), information = mean.shape, (precision @ mean[..., None])[..., 0]
     form = F.pad(-precision, (1, 0, 1, 0))
-    form[..., 0, 1:], form[..., 0, 0] = pull, 2 * offset - (pull * mean).sum(-1)
+    form[..., 0, 1:], form[..., 0, 0] = information, 2 * offset - (information * mean).sum(-1)
     form.diagonal(dim1=-2, dim2=-1).div_(2)
     first, second = torch.triu_indices(size + 1, size + 1, device=x.device)
     coefficients = form[..., first, second].flatten(1)
@@ -112,18 +118,18 @@ def _by_features(
     step = max(64, (2**18 if x.is_cpu else 2**25) // max(coefficients.shape))
     for start in range(0, len(x), step):
         features = _products(x[start : start + step].T.contiguous().view(blocks, size, -1))
-        shares, own_entropy = _assign(linalg.product(coefficients, features).add_(log_weight[:, None]))
-        totals += linalg.product(shares, features.T)
-        count, entropy = count + shares.sum(1), entropy + own_entropy
+        responsibility, own_entropy = _assign(linalg.product(coefficients, features).add_(log_weight[:, None]))
+        totals += linalg.product(responsibility, features.T)
+        count, entropy = count + responsibility.sum(1), entropy + own_entropy
         if labels is not None:
-            labels[start : start + step] = shares.max(0).indices
+            labels[start : start + step] = responsibility.max(0).indices
     moments = torch.empty_like(form)
     moments[..., first, second] = moments[..., second, first] = totals.view(clusters, blocks, -1)
     return Sums(count, moments, entropy)
 
 
 def _products(x: Tensor) -> Tensor:
-    """The upper triangle of u u': (blocks, size, n) -> (features, n). A block of one cell drops out where missing."""
+    """Return the upper triangle of u u': (blocks, size, n) -> (features, n). A missing block of one cell gives 0."""
     blocks, size, n = x.shape
     features, at = x.new_empty(blocks, (size + 1) * (size + 2) // 2, n), size + 1
     features[:, 0], x = (~x[:, 0].isnan(), x.nan_to_num()) if size == 1 else (1, x)
@@ -136,24 +142,24 @@ def _products(x: Tensor) -> Tensor:
 
 def _by_members(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, labels: Tensor | None) -> Iterator[Sums]:
     """Among many columns a row belongs to few clusters, and only those sum its products."""
-    root = torch.linalg.cholesky_ex(precision).L
-    whitening = torch.cat([-mean[:, None] @ root, root], 1).transpose(0, 1).flatten(1)
+    cholesky = torch.linalg.cholesky_ex(precision).L
+    whitening = torch.cat([-mean[:, None] @ cholesky, cholesky], 1).transpose(0, 1).flatten(1)
     for start in range(0, len(x), _MEMBER_ROWS):
         u = F.pad(x[start : start + _MEMBER_ROWS], (1, 0), value=1)
         white = (linalg.product(part, whitening) for part in u.split(max(256, 2**18 // mean.numel())))
         length = torch.cat([torch.linalg.vector_norm(part.view(-1, *mean.shape), dim=2) for part in white])
-        shares, entropy = _assign(offset[:, None] - 0.5 * length.T.contiguous().square_())
+        responsibility, entropy = _assign(offset[:, None] - 0.5 * length.T.contiguous().square_())
         moments = u.new_empty(len(mean), 1, u.shape[1], u.shape[1])
         if x.is_cpu:
-            for k, own in enumerate(shares):
-                members = (own > _NO_SHARE).nonzero()[:, 0]
+            for k, own in enumerate(responsibility):
+                members = (own > _NEGLIGIBLE).nonzero()[:, 0]
                 weighted = u.index_select(0, members).mul_(own[members, None].sqrt_())
                 moments[k] = linalg.product(weighted.T, weighted)
         else:  # picking them out would wait for the host
-            moments[:, 0] = (u.T * shares[:, None]) @ u
+            moments[:, 0] = (u.T * responsibility[:, None]) @ u
         if labels is not None:
-            labels[start : start + len(u)] = shares.max(0).indices
-        yield Sums(shares.sum(1), moments, entropy)
+            labels[start : start + len(u)] = responsibility.max(0).indices
+        yield Sums(responsibility.sum(1), moments, entropy)
 
 
 def _by_rows(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, labels: Tensor | None) -> Iterator[Sums]:
@@ -161,14 +167,12 @@ def _by_rows(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, labels:
     side = x.shape[1] + 1
     for part in conditioned(x, mean, precision):
         log_volume = 0.5 * (part.log_det + part.missing.shape[1] * math.log(2 * math.pi))
-        shares, entropy = _assign(offset[:, None] + log_volume - 0.5 * part.distance)
+        responsibility, entropy = _assign(offset[:, None] + log_volume - 0.5 * part.distance)
         u = F.pad(part.deviation + mean[:, None], (1, 0), value=1)
-        moments = (u * shares[..., None]).mT @ u
-        cells = (
-            linalg.outer(part.missing + 1, torch.full_like(part.missing, side)) + part.missing[:, None] + 1
-        ).flatten()
-        moments.view(len(mean), -1).index_add_(1, cells, (shares[..., None, None] * part.covariance).flatten(1))
+        moments = (u * responsibility[..., None]).mT @ u
+        cells = (side * (part.missing[:, :, None] + 1) + part.missing[:, None] + 1).flatten()
+        moments.view(len(mean), -1).index_add_(1, cells, (responsibility[..., None, None] * part.covariance).flatten(1))
         if labels is not None:
-            labels[part.rows] = shares.max(0).indices
-        entropy += (shares * log_volume).sum() + 0.5 * part.missing.numel()
-        yield Sums(shares.sum(1), moments[:, None], entropy)
+            labels[part.rows] = responsibility.max(0).indices
+        entropy += (responsibility * log_volume).sum() + 0.5 * part.missing.numel()
+        yield Sums(responsibility.sum(1), moments[:, None], entropy)

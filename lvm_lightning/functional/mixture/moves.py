@@ -25,7 +25,7 @@ class _Split(NamedTuple):
 
 
 def start(model: Mixture, x: Tensor, most: int, seed: int) -> Sums:
-    """Too many clusters, around rows that lie far apart: merging is easier than finding a split."""
+    """Start with too many clusters, around k-means++ centres, because merging is easier than finding a split."""
     x = x.nan_to_num()
     count = min(most, max(2, len(x) // 10), len(x))
     centers = x.new_tensor(kmeans_plusplus(x.cpu().numpy(), count, random_state=seed)[0])
@@ -34,7 +34,7 @@ def start(model: Mixture, x: Tensor, most: int, seed: int) -> Sums:
 
 
 def merge_gains(model: Mixture, sums: Sums) -> list[tuple[float, int, int]]:
-    """What merging each pair adds to the ELBO, less the entropy that it loses, which is not known. The best first."""
+    """Return (gain in the ELBO, j, k) for merging each pair, the best first. The gain omits the lost entropy."""
     own, pairs = model.log_evidence(sums.moments), torch.triu_indices(len(sums.count), len(sums.count), 1)
     found: list[tuple[float, int, int]] = []
     for j, k in pairs.to(own.device).split(max(1, 2**22 // sums.moments[0].numel()), 1):
@@ -58,10 +58,10 @@ def joined(a: Sums, b: Sums) -> Sums:
 
 
 def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums | None:
-    """The halves from the best of a few cuts through a cluster's rows, unless they have no prospect.
+    """Return the sums of the best split of a cluster's rows in two, or None if no split promises to raise the ELBO.
 
-    A cut is refined on some of the rows. A cluster has a price that only many rows can pay, so what the others add
-    to the cut's gain is extrapolated to all of the cluster's rows.
+    Each candidate is refined on some of the rows. A new cluster has a fixed cost in the ELBO that only many rows can
+    repay, so the gain per row on the others is extrapolated to all of the cluster's rows.
     """
     if len(rows) < 4:
         return None
@@ -77,8 +77,8 @@ def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums 
         whole_bound = model.elbo(whole + model.e_step(others, cluster))
         for place, (gain, halves) in enumerate(found):
             halves += model.e_step(others, halves)
-            slope = max(0.0, _elbo_by_size(model, halves) - whole_bound - gain) / len(others)
-            found[place] = _Split(gain + slope * (float(cluster.count[0]) - len(some)), halves)
+            gain_per_row = max(0.0, _elbo_by_size(model, halves) - whole_bound - gain) / len(others)
+            found[place] = _Split(gain + gain_per_row * (float(cluster.count[0]) - len(some)), halves)
     best = max(found, key=lambda cut: round(cut.gain, 6), default=None)
     return best.halves.times(cluster.count[0] / len(rows)) if best and best.gain > _HOPELESS else None
 
@@ -88,7 +88,10 @@ def _elbo_by_size(model: Mixture, sums: Sums) -> float:
 
 
 def _cuts(rows: Tensor) -> list[Tensor]:
-    """Along the longest axis, and those of least and most kurtosis: two even lumps give one, a small lump the other."""
+    """Cut the rows in two along the principal axis, and along the directions of least and of most kurtosis.
+
+    Two groups of equal size show as low kurtosis, and a small group beside a large one as high kurtosis.
+    """
     left, lengths, _ = torch.linalg.svd(rows - rows.mean(0), full_matrices=False)
     white = left[:, lengths > 1e-7][:, : min(30, len(rows) // 3)]
     if not white.shape[1]:
@@ -104,7 +107,7 @@ def _cuts(rows: Tensor) -> list[Tensor]:
 
 
 def _flattest(white: Tensor, axes: Tensor) -> Tensor:
-    """The rows along the direction of least kurtosis, by FastICA's fixed point from each of the axes."""
+    """Project the rows on the direction of least kurtosis, found by FastICA's fixed point from each of the axes."""
     for _ in range(10):
         axes = F.normalize(3 * axes - len(white) * white.T @ (white @ axes) ** 3, dim=0)
     lines = white @ axes

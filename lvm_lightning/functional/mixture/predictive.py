@@ -12,7 +12,7 @@ from lvm_lightning.functional.mixture.gaps import conditioned
 
 
 class Predicted(NamedTuple):
-    """For K clusters and n rows."""
+    """The predictive of K clusters at n rows."""
 
     rows: Tensor
     log_density: Tensor  # (K, n), of the observed cells
@@ -21,43 +21,43 @@ class Predicted(NamedTuple):
 
 
 def _student(components: Components) -> tuple[Tensor, Tensor]:
-    """The degrees of freedom, and the factor from the scatter to the t's scale matrix."""
-    freedom = components.nu - components.size + 1
-    return freedom, (components.kappa + 1) / (components.kappa * freedom)
+    """Return the degrees of freedom, and the factor from the scatter to the t's scale matrix."""
+    dof = components.nu - components.size + 1
+    return dof, (components.kappa + 1) / (components.kappa * dof)
 
 
-def _log_t(distance: Tensor, log_det: Tensor, freedom: Tensor, size: int) -> Tensor:
-    constant = ((freedom + size) / 2).lgamma() - (freedom / 2).lgamma() - size / 2 * (math.pi * freedom).log()
-    return constant - 0.5 * (log_det + (freedom + size) * torch.log1p(distance / freedom))
+def _log_t(distance: Tensor, log_det: Tensor, dof: Tensor, size: int) -> Tensor:
+    constant = ((dof + size) / 2).lgamma() - (dof / 2).lgamma() - size / 2 * (math.pi * dof).log()
+    return constant - 0.5 * (log_det + (dof + size) * torch.log1p(distance / dof))
 
 
 def predicted(x: Tensor, components: Components) -> Iterator[Predicted]:
-    (freedom, factor), mean = _student(components), components.mean
+    (dof, factor), mean = _student(components), components.mean
     if components.size == 1:
-        scale, mean, freedom = (factor * components.scatter[..., 0, 0])[:, None], mean.mT, freedom[:, None]
+        scale, mean, dof = (factor * components.scatter[..., 0, 0])[:, None], mean.mT, dof[:, None]
         for rows in torch.arange(len(x), device=x.device).split(max(16, 2**19 // mean.numel())):
-            cells = _log_t((x[rows] - mean).square() / scale, scale.log(), freedom, 1)
-            variance = scale * freedom / (freedom - 2)
+            cells = _log_t((x[rows] - mean).square() / scale, scale.log(), dof, 1)
+            variance = scale * dof / (dof - 2)
             yield Predicted(rows, cells.nansum(2), mean.expand_as(cells), variance.expand_as(cells))
         return
     inverse, log_det = components.inverse_scatter()
     log_det = log_det + components.size * factor.log()
     for part in conditioned(x, mean[:, 0], inverse[:, 0] / factor[..., None]):
         seen = components.size - part.missing.shape[1]
-        widening = (freedom + part.distance) / (freedom + seen - 2)
+        widening = (dof + part.distance) / (dof + seen - 2)
         spreads = widening[..., None] * part.covariance.diagonal(dim1=-2, dim2=-1)
         variance = torch.zeros_like(part.deviation).scatter_(2, part.missing.expand_as(spreads), spreads)
-        log_density = _log_t(part.distance, log_det - part.log_det, freedom, seen)
+        log_density = _log_t(part.distance, log_det - part.log_det, dof, seen)
         yield Predicted(part.rows, log_density, part.deviation + mean, variance)
 
 
 def sample(components: Components, clusters: Tensor) -> Tensor:
-    """A row from each of `clusters`."""
-    freedom, factor = _student(components)
-    root = torch.linalg.cholesky(factor[..., None, None] * components.scatter)
+    """Draw a row from each of `clusters`."""
+    dof, factor = _student(components)
+    cholesky = torch.linalg.cholesky(factor[..., None, None] * components.scatter)
     rows = components.mean[clusters]
-    stretch = (freedom[clusters] / torch.distributions.Chi2(freedom[clusters]).sample()).sqrt()
+    stretch = (dof[clusters] / torch.distributions.Chi2(dof[clusters]).sample()).sqrt()
     noise = torch.randn_like(rows) * stretch[..., None]
     for k in clusters.unique().tolist():
-        rows[clusters == k] += torch.einsum("bij,nbj->nbi", root[k], noise[clusters == k])
+        rows[clusters == k] += torch.einsum("bij,nbj->nbi", cholesky[k], noise[clusters == k])
     return rows.flatten(1)

@@ -1,4 +1,4 @@
-"""Priors on a mixture's weights. They work on the clusters' expected sizes, a short array on the host."""
+"""Priors on a mixture's weights. They need only the clusters' expected sizes N_k, a short array on the host."""
 
 import math
 from dataclasses import dataclass
@@ -17,23 +17,33 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Sticks:
-    """V_k ~ Beta(1, alpha), and alpha ~ Gamma(shape, rate) where it is None. Later sticks keep their prior."""
+    """Stick-breaking: pi_k = V_k prod_{j<k} (1 - V_j), with V_k ~ Beta(1, alpha).
+
+    Where `alpha` is None it is learned under alpha ~ Gamma(shape, rate). Sticks beyond the clusters keep their prior.
+    """
 
     alpha: float | None
     shape: float = 1.0
     rate: float = 1.0
 
     def given(self, counts: np.ndarray) -> Weights:
+        """Update the sticks: q(V_k) = Beta(a_k, b_k), with a_k = 1 + N_k and b_k = alpha + sum_{j>k} N_j.
+
+            E log pi_k = E log V_k + sum_{j<k} E log(1 - V_j), where E log V = digamma(a) - digamma(a + b)
+
+        Their part of the ELBO is then sum_k (log B(a_k, b_k) + E log alpha) - KL(q(alpha) || p(alpha)), as the prior's
+        normalizer is 1 / B(1, alpha) = alpha (Blei and Jordan, 2006).
+        """
         later = np.append(np.cumsum(counts[:0:-1])[::-1], 0)
         alpha, log_alpha, divergence = self._concentration(counts, later)
         a, b = 1 + counts, alpha + later
-        log_left = np.append(0, np.cumsum(digamma(b) - digamma(a + b))[:-1])
-        left = np.append(1, np.cumprod(b / (a + b))[:-1])
+        log_remaining = np.append(0, np.cumsum(digamma(b) - digamma(a + b))[:-1])
+        remaining = np.append(1, np.cumprod(b / (a + b))[:-1])
         log_evidence = float((betaln(a, b) + log_alpha).sum()) - divergence
-        return Weights(log_evidence, digamma(a) - digamma(a + b) + log_left, a / (a + b) * left, alpha)
+        return Weights(log_evidence, digamma(a) - digamma(a + b) + log_remaining, a / (a + b) * remaining, alpha)
 
     def _concentration(self, counts: np.ndarray, later: np.ndarray) -> tuple[float, float, float]:
-        """E alpha, E log alpha and KL(q(alpha) || p(alpha))."""
+        """Update q(alpha) = Gamma(shape + K, rate - sum E log(1 - V_k)). Return E alpha, E log alpha and its KL."""
         if self.alpha is not None:
             return self.alpha, math.log(self.alpha), 0.0
         shape, alpha = self.shape + len(counts), 1.0
@@ -55,6 +65,7 @@ class Dirichlet:
     size: int
 
     def given(self, counts: np.ndarray) -> Weights:
+        """Update the weights: q(pi) = Dirichlet(alpha + N_k)."""
         own, whole = self.alpha + counts, self.size * self.alpha + counts.sum()
         log_evidence = (gammaln(own) - gammaln(self.alpha)).sum() + gammaln(self.size * self.alpha) - gammaln(whole)
         return Weights(float(log_evidence), digamma(own) - digamma(whole), own / whole, self.alpha)

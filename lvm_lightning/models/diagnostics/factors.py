@@ -1,0 +1,109 @@
+"""The checks of a fitted factor model: Heywood cases, identification, and the chi-square test of its fit."""
+
+import math
+from collections.abc import Iterable
+from functools import reduce
+from operator import add
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.functional import factor_fit, linear
+from lvm_lightning.functional.densities import LOG_2PI
+from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance, Moments, is_wide
+
+if TYPE_CHECKING:
+    from lvm_lightning.models.factor_analysis import FactorModel
+
+
+def note_if_undetermined(model: "FactorModel", unseen_pairs: int = 0) -> None:
+    width, factors = model.gaussian.weight.shape
+    if factor_fit.degrees_of_freedom(width, factors, unseen_pairs) < 0:
+        model.notes.append(
+            f"{factors} factors are more than {width} columns can determine, so other loadings would fit as well; "
+            "lower latent_dim."
+        )
+
+
+def note_heywood_cases(model: "FactorModel") -> None:
+    """A small uniqueness may be true. It is a Heywood case if a factor has become that column."""
+    _, weight, noise, _ = fitted = model.gaussian.get()
+    own_share = (weight @ torch.linalg.inv(linear.precision(fitted)[0]) * weight).sum(1) / noise
+    is_case = (noise <= 2 * model._noise_floor) | ((model.uniquenesses < 0.005) & (own_share > 0.98))
+    if is_case.any():
+        model.notes.append(
+            f"Heywood case: the uniqueness runs to 0 for {model.schema.quoted(is_case)}. Too many factors, or columns "
+            "that nearly repeat each other, are the usual causes."
+        )
+
+
+def assess_fit(model: "FactorModel", train: Part, moments: Moments | None) -> None:
+    """Set the degrees of freedom, the BIC and, where there is one, the test. `moments` are those of `train`."""
+    n, (width, factors) = train.size, model.gaussian.weight.shape
+    is_complete = moments is not None and not moments.has_gaps
+    if is_complete and model.converged:
+        fitted = model.history["train/log_likelihood"][-1]
+    else:
+        fitted = sum(float(model.log_likelihood(rows).sum()) for rows in train.blocks()) / n
+    unseen = 0 if is_complete else _unseen_pairs(model, train)
+    note_if_undetermined(model, unseen)
+    dof = factor_fit.degrees_of_freedom(width, factors, unseen)
+    free = width * (width + 3) // 2 - unseen - max(0, dof)
+    model.fit_statistics = {"dof": dof, "bic": free * math.log(n) - 2 * n * fitted}
+    if not is_wide(train.rows.flatten(1)):
+        _chi_square_test(model, train, moments or _moments_of(model, train.blocks()), fitted, unseen)
+
+
+def _unseen_pairs(model: "FactorModel", train: Part) -> int:
+    """Count the pairs of columns that no row has both of, and name the first in a note."""
+    if (width := model.schema.width) > LARGEST_SIDE:
+        return 0
+    apart = torch.ones(width, width, dtype=torch.bool).triu_(1)
+    for rows in (part for block in train.blocks() for part in block.split(8192)):
+        seen = (~rows.flatten(1).isnan()).float()
+        if not apart.logical_and_(seen.T @ seen == 0).any():
+            return 0
+    count, pair = int(apart.sum()), list(divmod(int(apart.byte().argmax()), width))
+    model.notes.append(
+        f"{count:,} pair(s) of columns are never observed together, the first being {model.schema.quoted(pair)}. "
+        "Their correlations follow from the model alone, and the degrees of freedom leave them out."
+    )
+    return count
+
+
+def _moments_of(model: "FactorModel", blocks: Iterable[Tensor]) -> Moments:
+    center, parts = model.gaussian.center, (part.to(model.device) for block in blocks for part in block.split(8192))
+    return reduce(add, (Moments.of(model.schema.flatten(x, torch.float64), center, False) for x in parts))
+
+
+def _chi_square_test(model: "FactorModel", train: Part, moments: Moments, fitted: float, unseen_pairs: int) -> None:
+    """Test the model against the best of all Gaussians, in standardized units."""
+    gaussian, rows, n = model.gaussian, train.rows, train.size
+    complete = _moments_of(model, [rows[~rows.flatten(1).sum(1).isnan()]]) if moments.has_gaps else moments
+    covariance = Covariance(complete, gaussian.center, gaussian.unit).matrix
+    assert covariance is not None
+    if complete.rows > len(covariance) and (collinear := factor_fit.collinear_columns(covariance)):
+        model.notes.append(
+            f"These columns are exactly collinear: {model.schema.quoted(collinear)}. The likelihood then has no "
+            "maximum and the fit no test; leave one of them out."
+        )
+        return
+    if model.fit_statistics["dof"] <= 0 or n <= len(covariance) or not (moments.variance > 0).all():
+        return
+    if moments.has_gaps and train.stream is not None:
+        model.notes.append("With gaps the chi-square needs all rows in memory, so a streamed fit has none.")
+        return
+    if moments.has_gaps:
+        implied = gaussian.get().covariance()
+        saturated = factor_fit.saturated_log_likelihood(gaussian.standardize(rows), gaussian.mean, implied)
+    else:
+        saturated = -0.5 * float(covariance.logdet() + len(covariance) * (LOG_2PI + 1))
+    if saturated is None:
+        model.notes.append("There are too many gaps to estimate the full covariance, so the fit has no chi-square.")
+        return
+    shares, (width, factors) = moments.seen / n, gaussian.weight.shape
+    unrelated = -0.5 * float(shares @ ((moments.variance / gaussian.unit.square()).log() + LOG_2PI + 1))
+    fitted += float(shares @ gaussian.unit.log())
+    model.fit_statistics |= factor_fit.fit_indices(n, width, factors, unseen_pairs, fitted, saturated, unrelated)

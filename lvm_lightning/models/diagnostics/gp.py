@@ -1,0 +1,37 @@
+"""Notes on a fitted Gaussian process, each of which tells the user why its intervals may mislead."""
+
+from collections.abc import Iterator
+
+from lvm_lightning.nn.gaussian_process import GaussianProcess, Regression
+
+
+def on_hyperparameters(process: GaussianProcess) -> Iterator[str]:
+    vector, n = process.hyperparameters, len(process.y)
+    learned = [slot for slot in vector.slots if slot.learned and slot.given is None]
+    if any(vector.prior_precision[vector.source[slot.at] - 1].any() for slot in learned):
+        yield (
+            "The inputs explain the target no better than chance would, so the data cannot decide the "
+            "hyperparameters, and a prior holds them at plausible values."
+        )
+    elif 1 < n < 5 * (count := int((vector.prior_precision == 0).sum())):
+        yield (
+            f"{n} rows are few for {count} hyperparameters, whose uncertainty the intervals leave out, so expect "
+            "them to be too narrow. Learn fewer, as with ard=false, or give them priors with lognormal(...)."
+        )
+
+
+def on_noise(process: Regression) -> Iterator[str]:
+    (solved, floor), n = process.posterior, len(process.y)
+    if copies := len(process.kept_row) - n:
+        yield (
+            f"{copies:,} repeated rows are exact copies of others, inputs and target, and are counted once. If "
+            "they are separate measurements, give noise_variance."
+        )
+    if n == 1 and len(process.hyperparameters.theta):
+        yield "One row cannot decide the hyperparameters, so they keep their starting values."
+    elif process.mean != "zero" and n > 1 and process.y.std() == 0:
+        yield "The target is the same in every row, so the model is all but certain of it everywhere."
+    elif (process.hyperparameters()[process.noise.at] + process.known_noise < floor).any():
+        yield f"The noise variance was raised to {floor:.2g}, the least that the arithmetic can resolve."
+        if (solved.alpha * floor).abs().max() > 1e-3 * process.unit:  # these are the residuals
+            yield "No function of this kernel passes through all targets; let noise_variance be learned."
