@@ -25,7 +25,7 @@ os.chdir(folder)
 os.environ.update(environment)
 for number, file in enumerate(streams, 1):
     os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), number)
-sys.argv[:], sys.path[0] = line, os.path.dirname(line[0])
+sys.argv[:], sys.path[:0] = line, [os.path.dirname(line[0])]
 runpy.run_path(line[0], run_name="__main__")
 """
 SLURM_TASKS = dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"), "2")

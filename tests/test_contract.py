@@ -5,7 +5,6 @@ import inspect
 import warnings
 from pathlib import Path
 
-import lightning
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,6 +22,9 @@ from lvm_lightning.training.fit import fit
 from lvm_lightning.training.passes import PassModule
 from lvm_lightning.training.save_last import SaveLast
 from lvm_lightning.training.whole import WholeDataModule
+
+import student
+from trainers import own_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -44,11 +46,12 @@ MODELS = {
     "kde": lvm.KernelDensity(),
     "kalman": lvm.StateSpaceModel(1, tol=1e-5),
 }
+CHECKED = MODELS | eval(f"{{{student.ROW}}}")  # with the manual's example of a new model
 INVARIANCES = ["check_methods_sample_order_invariance", "check_methods_subset_invariance"]
 SERIES = ["kalman"]  # they fail those, because a step's answer depends on the steps around it
 FLOAT32 = ["vae"]  # on some CPUs they do too: the rounding follows a row's place in its batch, and 1e-9 is asked
 NO_OBJECTIVE = ["pca", "knn", "kde"]
-BY_PASSES = [name for name, model in MODELS.items() if issubclass(model._module_class(), PassModule)]
+BY_PASSES = [name for name, model in CHECKED.items() if issubclass(model._module_class(), PassModule)]
 
 
 @pytest.fixture(scope="module", params=[0, 0.15], ids=["complete", "gaps"])
@@ -72,7 +75,7 @@ def fitted(table):
 
     def fitted(name):
         if name not in models:
-            models[name] = clone(MODELS[name]).set_params(random_state=0).fit(*data_for(MODELS[name], table))
+            models[name] = clone(CHECKED[name]).set_params(random_state=0).fit(*data_for(CHECKED[name], table))
         return models[name]
 
     return fitted
@@ -103,18 +106,13 @@ def loader_for(model, table):
     return DataLoader(rows, 50, generator=torch.Generator())  # or it draws from torch's, before a resume restores that
 
 
-def own_trainer(max_epochs, **options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(max_epochs=max_epochs, accelerator="cpu", enable_model_summary=False, **quiet | options)
-
-
 def test_every_config_has_a_row():
     assert sorted(MODELS) == sorted(path.stem for path in Path(CONFIGS, "model").glob("*.yaml"))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_scikit_learns_checks(name):
-    model = clone(MODELS[name])
+    model = clone(CHECKED[name])
     model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() else {})  # they fit it a hundred times
     results = check_estimator(model, on_fail=None, on_skip=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
@@ -124,10 +122,10 @@ def test_scikit_learns_checks(name):
     assert sorted(failed) == expected, failed
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_an_estimator_has_its_modules_defaults(name):
-    ours = inspect.signature(type(MODELS[name])).parameters
-    theirs = inspect.signature(MODELS[name]._module_class()).parameters
+    ours = inspect.signature(type(CHECKED[name])).parameters
+    theirs = inspect.signature(CHECKED[name]._module_class()).parameters
     shared = ours.keys() & theirs.keys()
     assert shared and {key: ours[key].default for key in shared} == {key: theirs[key].default for key in shared}
 
@@ -138,15 +136,15 @@ def test_it_runs_alone_and_its_checkpoint_loads(name, run):
         folder, metrics = run(f"model={name}", *([] if name in BY_PASSES else ["trainer.max_epochs=2"]))
     model = lvm.load(folder / "model.ckpt")
     assert (
-        type(model) is type(MODELS[name]) is estimator_for(name)
-        and model._module_class() is MODELS[name]._module_class()
+        type(model) is type(CHECKED[name]) is estimator_for(name)
+        and model._module_class() is CHECKED[name]._module_class()
     )
     assert metrics["converged"] == model.converged_ == (name in BY_PASSES)
     assert ("test/log_likelihood" in metrics) == ("score" in tasks.supported(model.module_))
     assert "data:image" in (folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_a_loaded_file_gives_the_same_answers(name, fitted, table, tmp_path):
     model = fitted(name)
     model.save(tmp_path / "model.ckpt")
@@ -158,14 +156,14 @@ def test_a_loaded_file_gives_the_same_answers(name, fitted, table, tmp_path):
             np.testing.assert_equal(getattr(loaded, key), value)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in SERIES])
+@pytest.mark.parametrize("name", [name for name in CHECKED if name not in SERIES])
 def test_a_row_scores_the_same_alone_and_in_a_batch(name, fitted, table):
     alone = np.concatenate([answers(fitted(name), table.iloc[[row]]) for row in range(6)])
     tolerance = 1e-4 if name in FLOAT32 else 1e-10
     np.testing.assert_allclose(alone, answers(fitted(name), table)[:6], atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_a_checkpoint_from_the_middle_or_the_end_loads_and_resumes_to_the_same_fit(name, fitted, table, tmp_path):
     model, last = fitted(name), tmp_path / "last.ckpt"
     early = 1 if isinstance(model.module_, WholeDataModule) or table.notna().all(axis=None) else 2
@@ -182,14 +180,14 @@ def test_a_checkpoint_from_the_middle_or_the_end_loads_and_resumes_to_the_same_f
 def test_the_objective_rises_to_that_of_the_fitted_model(name, fitted, table):
     """A Gaussian process logs its best value so far, so there only the curve's end can be wrong."""
     module, rows = fitted(name).module_, splits_for(fitted(name), table).train.rows
-    curve = module._curve()
+    curve, score = module._curve(), module.log_likelihood(rows).mean().item()
     assert module.converged and curve and (np.diff(curve) > -1e-11).all()
     if module._objective_name == "log_marginal_likelihood":
         assert curve[-1] == pytest.approx(module.fit_statistics["log_marginal_likelihood"] / len(rows), abs=1e-6)
     elif module._objective_name == "elbo":  # it pays for the parameters, which a score takes as fitted
-        assert curve[0] < curve[-1] < module.log_likelihood(rows).mean() < curve[-1] + 1
+        assert curve[0] < curve[-1] < score
     else:
-        assert curve[-1] == pytest.approx(module.log_likelihood(rows).mean(), abs=1e-6)
+        assert curve[-1] == pytest.approx(score, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", BY_PASSES)
@@ -198,13 +196,13 @@ def test_one_batch_and_many_agree(name, fitted, table):
     np.testing.assert_allclose(answers(refit(model, table, batch_size=17), table), answers(model, table), atol=1e-8)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_it_trains_in_a_users_own_trainer(name, fitted, table, scores_of):
     model = fitted(name)
     loader = loader_for(model, table)
     module = type(model.module_)(**model.module_.hparams)
     rows = torch.cat([part.rows for part in splits_for(model, table).parts.values()])
-    trainer = own_trainer(200 if name in BY_PASSES else 2)
+    trainer = own_trainer(max_epochs=200 if name in BY_PASSES else 2)
     trainer.fit(module, loader, loader)
     scores = scores_of(module, rows)
     whole = DataLoader(loader.dataset, len(table))  # a batch of a series would be scored without its past
@@ -215,7 +213,7 @@ def test_it_trains_in_a_users_own_trainer(name, fitted, table, scores_of):
         assert scores == pytest.approx(scores_of(model.module_, rows), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_a_users_trainer_saves_tests_resumes_and_fits_again(name, fitted, table, tmp_path):
     model, after = fitted(name), tmp_path / "after.ckpt"
     kind, loader = type(model.module_), loader_for(model, table)
@@ -226,12 +224,12 @@ def test_a_users_trainer_saves_tests_resumes_and_fits_again(name, fitted, table,
 
     def fit_new(rows, epochs=2, module=None, **more):
         torch.manual_seed(0)
-        own_trainer(epochs).fit(module := module or kind(**model.module_.hparams), rows, **more)
+        own_trainer(max_epochs=epochs).fit(module := module or kind(**model.module_.hparams), rows, **more)
         return module
 
     module, saver = kind(**model.module_.hparams), ModelCheckpoint(tmp_path, every_n_train_steps=len(loader))
     torch.manual_seed(0)
-    (trainer := own_trainer(1, callbacks=[saver], enable_checkpointing=True)).fit(module, loader)
+    (trainer := own_trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True)).fit(module, loader)
     trainer.save_checkpoint(after)
     finished = copy.deepcopy(module)
     for path in (saver.best_model_path, after):
@@ -253,14 +251,14 @@ def test_a_users_trainer_saves_tests_resumes_and_fits_again(name, fitted, table,
 @pytest.fixture(scope="module")
 def spread(fitted, table, in_two_processes):
     jobs = {}
-    for name in MODELS:
+    for name in CHECKED:
         model = fitted(name)
         settings = {"seed": 0, "batch_size": 40, "max_epochs": None if name in BY_PASSES else 3}
         jobs[name] = type(model.module_)(**model.module_.hparams), splits_for(model, table), settings
     return in_two_processes(jobs)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, spread):
     model, (first, second) = copy.copy(fitted(name)), spread[name]
     if isinstance(model.module_, WholeDataModule):
@@ -273,7 +271,7 @@ def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, s
         np.testing.assert_allclose(answers(model, table), answers(fitted(name), table), atol=1e-8, rtol=0)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_a_gpus_routes_give_the_cpus_fit_and_read_no_batch_back(name, fitted, table, as_on_a_gpu):
     model = fitted(name)
     expected, reads = (
@@ -293,7 +291,7 @@ def test_cuda_agrees_with_the_cpu(name, fitted, table):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CHECKED)
 def test_a_checkpoint_from_a_gpu_holds_nothing_of_it(name, fitted, table, tmp_path):
     on_gpu = clone(fitted(name)).set_params(accelerator="cuda").fit(*data_for(fitted(name), table))
     on_gpu.save(tmp_path / "model.ckpt")

@@ -4,12 +4,18 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy import stats
+
+from lvm_lightning import load
+from lvm_lightning.estimators.lookup import estimator_for
+
+import student
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -72,29 +78,16 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-def test_a_new_model_takes_one_module_one_config_and_one_row(tmp_path):
-    for name in ("lvm_lightning", "configs", "tests"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    *files, (contract, row) = blocks("adding-a-model.md", r"\w+ (\S+)")
-    assert len(files) == 2
-    for name, text in files:
-        (tmp_path / name).write_text(text)
-    (tmp_path / contract).write_text((ROOT / contract).read_text().replace("\nMODELS = {\n", "\nMODELS = {\n" + row))
-    (tmp_path / "tests/test_student.py").write_text(STUDENT_BESIDE_SCIPY)
-    # The two processes would import the installed package, not this copy.
-    chosen = contract, "tests/test_student.py", "-k", "student and not two_processes"
-    output = succeeds(tmp_path, sys.executable, "-m", "pytest", "-v", "-n0", *chosen)
-    assert "scikit_learns_checks[student] PASSED" in output and "maximum_likelihood PASSED" in output
+def test_the_example_of_a_new_model_runs_from_its_config(command, tmp_path):
+    """test_contract.py checks the rest of it."""
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/student.yaml").write_text(student.CONFIG.replace("lvm_lightning.models.", ""))
+    result = command("train", tmp_path, "--config-dir", tmp_path, "model=student", "hydra.run.dir=run")
+    assert result.returncode == 0 and "data:image" in (tmp_path / "run/report.html").read_text(), result.stderr
+    assert type(load(tmp_path / "run/model.ckpt")) is estimator_for("student")
 
 
-STUDENT_BESIDE_SCIPY = """
-import numpy as np
-from scipy import stats
-from lvm_lightning.estimators.lookup import estimator_for
-
-def test_one_column_has_the_maximum_likelihood():
+def test_the_example_of_a_new_model_has_the_maximum_likelihood():
     x = stats.t(4, 3, 20).rvs(300, random_state=0)
     ours = estimator_for("student")().fit(x[:, None]).score_samples(x[:, None])
     np.testing.assert_allclose(ours, stats.t(*stats.t.fit(x, fdf=4)).logpdf(x), atol=1e-3)
-"""

@@ -3,10 +3,11 @@ defaults:
   - override /data: wine
 
 model:
+  # docs/options.md#amortized_fa describes these options.
   _target_: lvm_lightning.models.AmortizedFactorAnalysisModule
-  latent_dim: null # null: as many as parallel analysis finds
-  rotation: null # null | varimax | promax | oblimin
-  encoder: linear # linear | mlp
+  latent_dim: null
+  rotation: null
+  encoder: linear
   lr: 0.01
-  patience: auto # epochs without progress before stopping; null: never stop early
+  patience: auto
   cuda_graph: true

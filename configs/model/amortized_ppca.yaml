@@ -3,10 +3,11 @@ defaults:
   - override /data: diabetes
 
 model:
+  # docs/options.md#amortized_ppca describes these options.
   _target_: lvm_lightning.models.AmortizedPPCAModule
-  latent_dim: null # null: as many as parallel analysis finds
-  standardize: false # true: measure each column by its own standard deviation
-  encoder: linear # linear | mlp
+  latent_dim: null
+  standardize: false
+  encoder: linear
   lr: 0.01
-  patience: auto # epochs without progress before stopping; null: never stop early
+  patience: auto
   cuda_graph: true

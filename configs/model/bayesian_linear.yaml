@@ -3,12 +3,13 @@ defaults:
   - override /data: diabetes
 
 model:
+  # docs/options.md#bayesian_linear describes these options.
   _target_: lvm_lightning.models.BayesianLinearModule
-  features: linear # linear | polynomial | radial
-  degree: 2 # of polynomial features
-  centers: 100 # of radial features
-  width: null # of radial features, in standard deviations; null: from the centers' spacing
-  weight_variance: null # null: integrated over
+  features: linear
+  degree: 2
+  centers: 100
+  width: null
+  weight_variance: null
   noise_variance: null
   max_iter: 200
   tol: 1e-12

@@ -3,14 +3,15 @@ defaults:
   - override /data: iris
 
 model:
+  # docs/options.md#dp_mixture describes these options.
   _target_: lvm_lightning.models.DPMixtureModule
-  n_components: 30 # the truncation: the most clusters that it may use
-  covariance: full # full | diagonal
-  alpha: null # the concentration; null: learned under a Gamma prior
+  n_components: 30
+  covariance: full
+  alpha: null
   alpha_shape: 1.0
   alpha_rate: 1.0
-  prior_variance: null # a cluster's usual variance, as a share of its column's; null: learned
-  mean_precision: null # how many rows the prior on a cluster's mean is worth; null: learned
-  memoized: false # true: update after each batch
+  prior_variance: null
+  mean_precision: null
+  memoized: false
   max_iter: 5000
-  tol: 1e-7 # nats a row
+  tol: 1e-7

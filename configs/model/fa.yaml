@@ -3,8 +3,9 @@ defaults:
   - override /data: wine
 
 model:
+  # docs/options.md#fa describes these options.
   _target_: lvm_lightning.models.FactorAnalysisModule
-  latent_dim: null # null: as many as parallel analysis finds
-  rotation: null # null | varimax | promax | oblimin
+  latent_dim: null
+  rotation: null
   max_iter: 2000
-  tol: 1e-8 # nats a row
+  tol: 1e-8

@@ -3,12 +3,13 @@ defaults:
   - override /data: iris
 
 model:
+  # docs/options.md#finite_mixture describes these options.
   _target_: lvm_lightning.models.FiniteMixtureModule
   n_components: 3
-  covariance: full # full | diagonal
-  alpha: 1.0 # of the Dirichlet prior, for each weight
-  prior_variance: null # a cluster's usual variance, as a share of its column's; null: learned
-  mean_precision: null # how many rows the prior on a cluster's mean is worth; null: learned
-  memoized: false # true: update after each batch
+  covariance: full
+  alpha: 1.0
+  prior_variance: null
+  mean_precision: null
+  memoized: false
   max_iter: 5000
-  tol: 1e-7 # nats a row
+  tol: 1e-7

@@ -3,9 +3,10 @@ defaults:
   - override /data: iris
 
 model:
+  # docs/options.md#gp_classifier describes these options.
   _target_: lvm_lightning.models.GPClassifierModule
-  kernel: rbf # sums and products of rbf, matern12, matern32, matern52, rq, periodic, linear, constant, white
-  ard: true # a lengthscale for each input
+  kernel: rbf
+  ard: true
   restarts: 1
-  max_iter: 500 # for each start
+  max_iter: 500
   tol: 1e-8

@@ -3,5 +3,6 @@ defaults:
   - override /data: iris
 
 model:
+  # docs/options.md#kde describes these options.
   _target_: lvm_lightning.models.KDEModule
-  bandwidth: leave_one_out # leave_one_out | scott | silverman, or a multiple of each column's standard deviation
+  bandwidth: leave_one_out

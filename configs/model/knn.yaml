@@ -3,5 +3,6 @@ defaults:
   - override /data: iris
 
 model:
+  # docs/options.md#knn describes these options.
   _target_: lvm_lightning.models.KNNModule
-  k: null # null: chosen by leave-one-out
+  k: null

@@ -3,8 +3,9 @@ defaults:
   - override /data: iris
 
 model:
+  # docs/options.md#pca describes these options.
   _target_: lvm_lightning.models.PCAModule
-  latent_dim: null # null: all; with gaps, as many as parallel analysis finds
-  standardize: false # true: measure each column by its own standard deviation
+  latent_dim: null
+  standardize: false
   max_iter: 1000
-  tol: 1e-8 # nats a row
+  tol: 1e-8

@@ -36,7 +36,7 @@ class Optimizer:
         Whether higher values are better.
     noisy : bool, default=False
         Whether the function's values vary at one point. Otherwise no point is proposed twice.
-    acquisition : {"ei", "ucb", "thompson"}, default="ei"
+    acquisition : {"ei", "ucb", "thompson"}, default='ei'
         Expected improvement, a confidence bound, or Thompson sampling.
     n_initial : int or None, default=None
         The number of first trials, which are spread over the space. None chooses it from the number of dimensions.

@@ -79,9 +79,9 @@ class Estimator(BaseEstimator):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for module in vars(cls).get("_modules", ()):
-            ESTIMATORS.setdefault(module, cls)
-        complete_docstring(cls, getattr(cls, "_modules", ()), _MODULE_NAMES)
+        if "_modules" in vars(cls):
+            ESTIMATORS.update({module: cls for module in cls._modules if module not in ESTIMATORS})
+            complete_docstring(cls, cls._modules, _MODULE_NAMES)
 
     def _store(self, parameters: dict[str, Any]) -> None:
         """Keep `__init__`'s arguments untouched, as scikit-learn asks."""

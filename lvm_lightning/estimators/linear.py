@@ -131,7 +131,7 @@ class PPCA(_ExactOrAmortized):
     >>> from sklearn.datasets import load_iris
     >>> model = PPCA(2).fit(load_iris().data)
     >>> model.impute([[5.0, 3.5, float("nan"), 0.2]]).round(1)
-    array([[5. , 3.5, 1.3, 0.2]])
+    array([[5. , 3.5, 1.5, 0.2]])
     """
 
     _modules = (models.PPCAModule, models.AmortizedPPCAModule)

@@ -18,7 +18,20 @@ _FIT_OPTIONS = {"batch_size": None, "max_epochs": None, "accelerator": "cpu", "r
 def load(path: str | Path, **options: Any) -> Any:
     """Return the fitted estimator in a file from `save` or from a training run.
 
-    `options` carry a user's own `encoder` and `decoder`, or replace a stored option such as `eval_samples`.
+    Parameters
+    ----------
+    path : str or Path
+        The checkpoint.
+    **options
+        A user's own `encoder` and `decoder`, or new values of stored options such as `eval_samples`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from lvm_lightning import PPCA
+    >>> PPCA(2).fit(load_iris().data).save("iris.ckpt")
+    >>> load("iris.ckpt")
+    PPCA(n_components=2)
     """
     module = LatentModule.load_from_checkpoint(path, **copy.deepcopy(options))
     return estimator_for(module.name)._around(module, options)

@@ -1,4 +1,3 @@
-import lightning
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +18,8 @@ from lvm_lightning.functional.mixture.inference import Mixture
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
 from lvm_lightning.models import DPMixtureModule
 from lvm_lightning.training import base
+
+from trainers import own_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -176,8 +177,7 @@ def test_a_pass_on_a_gpu_reads_no_batch_back(covariance, missing, widest, as_on_
 
 def test_groups_that_take_turns_are_all_in_the_sample():
     x = torch.randn(40_000, 3, dtype=torch.float64) + 20 * torch.eye(4, 3)[torch.arange(40_000) % 4]
-    module, quiet = DPMixtureModule(n_components=5), {"logger": False, "enable_checkpointing": False}
-    lightning.Trainer(max_epochs=50, accelerator="cpu", **quiet).fit(module, DataLoader(x.split(5000), None))
+    own_trainer(max_epochs=50).fit(module := DPMixtureModule(n_components=5), DataLoader(x.split(5000), None))
     for fitted in (module, DPMixture(5, random_state=0).fit(x).module_):
         assert fitted.n_clusters == 4
         np.testing.assert_allclose(fitted.standardizer.center, x.mean(0), atol=0.5)  # it is the sample's

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,7 @@ from lvm_lightning.training.upgrades import FORMAT_VERSION
 HERE = Path(__file__).parent
 
 if __name__ == "__main__":
+    sys.path.append(str(HERE.parent))
     contract, folder = runpy.run_path(HERE.parent / "test_contract.py"), HERE / str(FORMAT_VERSION)
     rows = pd.read_csv(HERE / "rows.csv")
     for name, model in contract["MODELS"].items():

@@ -1,10 +1,10 @@
 """What earlier releases stored still opens. The files beside this one never change."""
 
+import dataclasses
 import json
 import runpy
 from pathlib import Path
 
-import lightning
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,14 +13,24 @@ from torch.utils.data import DataLoader
 
 import lvm_lightning as lvm
 from lvm_lightning.functional import gp
-from lvm_lightning.training import checkpoints
+from lvm_lightning.training import checkpoints, upgrades
 from lvm_lightning.training.fit import fit
+
+from trainers import own_trainer
 
 HERE = Path(__file__).parent
 STORED = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob("*/*.json"))
 STORED_CASES = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob("*/cases/*.json"))
 ROWS = pd.read_csv(HERE / "rows.csv")
 VERBS = "score_samples", "transform", "impute", "predict", "predict_proba"
+# These answers are ill-conditioned, so the release that stored them gives them only this closely on another CPU.
+FEW_STEPS = dict.fromkeys(("score_samples", "transform", "impute", "impute_spread"), (2e-4, 2e-4))
+ROUNDING = {  # (absolute, relative)
+    "kalman-season": FEW_STEPS,  # six steps cannot locate thirteen diffuse states
+    "kalman-auto": FEW_STEPS,
+    # Format 1 fitted copied rows with no noise and tiny lengthscales. This is 0.3% of the prior's standard deviation.
+    "1/cases/gp-repeated-rows": {"predict_std": (1.2, 0)},
+}
 
 
 def answers(model, rows):
@@ -52,9 +62,26 @@ def test_every_older_format_has_an_upgrade_step_and_stored_files():
 def test_a_users_own_trainer_upgrades_what_it_reads():
     expected = lvm.load(HERE / "1" / "kalman.ckpt").module_
     module, rows = type(expected)(**expected.hparams), torch.tensor(ROWS.to_numpy())
-    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    trainer = own_trainer()
     tested = trainer.test(module, DataLoader(rows, len(rows)), HERE / "1" / "kalman.ckpt", verbose=False)[0]
     assert tested["test/log_likelihood"] == pytest.approx(expected.log_likelihood(rows).mean().item())
+
+
+def test_a_mixture_in_the_middle_of_a_move_is_upgraded():
+    search = {"on_trial": "merge 40/-3 38/2", "failed": ["split 40/-3"], "frugal": True, "learning": False}
+    upgrades.upgrade({"format_version": 2, "resume": {"search": search}}, {})
+    moves = {"kind": "merge", "clusters": "40/-3 38/2"}, {"kind": "split", "clusters": "40/-3"}
+    assert search == {"on_trial": moves[0], "failed": [moves[1]], "costly_passes": True, "learns_prior": False}
+
+
+@pytest.mark.parametrize("name", [name for name in STORED if "vae" not in name and "amortized" not in name])
+def test_no_field_of_a_stored_fit_is_dropped(name):
+    def names(fields):
+        return {key: names(value) for key, value in fields.items()} if isinstance(fields, dict) else None
+
+    stored = checkpoints.read(HERE / f"{name}-last.ckpt")[checkpoints.KEY]["resume"]
+    restored = dataclasses.asdict(lvm.load(HERE / f"{name}-last.ckpt").module_._state)
+    assert names(stored) == names({key: restored[key] for key in stored})
 
 
 def test_the_first_format_has_its_fifteen_models():
@@ -100,4 +127,5 @@ def test_a_stored_case_gives_its_answers(name, cases, as_released):
             assert found[key] == expected, key
         else:
             tolerance = 1e-4 if "vae" in name else 1e-7
-            np.testing.assert_allclose(found[key], expected, atol=tolerance, rtol=tolerance, err_msg=key)
+            atol, rtol = (ROUNDING.get(name) or ROUNDING.get(Path(name).name, {})).get(key, (tolerance, tolerance))
+            np.testing.assert_allclose(found[key], expected, atol=atol, rtol=rtol, err_msg=key)

@@ -21,7 +21,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.models import PPCAModule, VAEModule
 from lvm_lightning.training import internals, processes
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+from trainers import own_trainer
 
 
 def test_no_other_file_reaches_into_them():
@@ -48,7 +48,7 @@ def test_what_a_trainer_tells_during_a_fit():
             assert {"state_dict", "optimizer_states", "loops"} <= internals.checkpoint_of(trainer).keys()
 
     module, before = VAEModule(hidden=[2]), signal.getsignal(signal.SIGTERM)
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=[Watch()], num_sanity_val_steps=0, **QUIET)
+    trainer = own_trainer(max_epochs=1, callbacks=[Watch()], num_sanity_val_steps=0)
     assert internals.trainer_of(module) is None and not internals.is_spawned(trainer)
     internals.leave_signals_alone(trainer)
     trainer.fit(module, train, val)
@@ -70,10 +70,29 @@ def test_the_launcher_tells_when_its_processes_are_started_and_they_are_told_of_
 
     monkeypatch.setattr(torch.multiprocessing, "start_processes", start_processes)
     monkeypatch.setattr(context, "_actual_context", joblib.externals.loky.backend.get_context("loky"))
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=processes.Spread(0, True), **QUIET)
+    trainer = own_trainer(devices=2, strategy=processes.Spread(0, True))
     with pytest.raises(EOFError), processes.supervised(trainer):
         trainer.strategy.launcher.launch(print)
     assert events == ["spawn", True, False] and multiprocessing.get_start_method() == "loky"
+
+
+def refuse():
+    raise InputError("The column 'a' is empty.")
+
+
+def test_an_error_of_ours_comes_back_from_a_spawned_process_with_its_type(monkeypatch):
+    def in_another_process(self, function):
+        try:
+            function()
+        except Exception as error:  # torch passes on only the text
+            raise torch.multiprocessing.ProcessRaisedException(str(error), 0, 0) from None
+
+    monkeypatch.setattr(internals._MultiProcessingLauncher, "launch", in_another_process)
+    launcher = internals._Launcher(DDPStrategy(), start_method="spawn")
+    with pytest.raises(InputError, match=r"^The column 'a' is empty.$"):
+        launcher.launch(refuse)
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="division"):
+        launcher.launch(lambda: 1 / 0)
 
 
 def test_ddp_passes_over_exempt_buffers(tmp_path):
@@ -113,13 +132,13 @@ def test_onednn_multiplies():
 @pytest.mark.parametrize(("strategy", "expected"), [(SingleDeviceStrategy(), True), (DDPStrategy(), False)])
 def test_no_cuda_graph_is_captured_inside_ddp_on_one_device(strategy, expected):
     module = VAEModule()
-    module.trainer = lightning.Trainer(accelerator="cpu", devices=1, strategy=strategy, **QUIET)
+    module.trainer = own_trainer(devices=1, strategy=strategy)
     module._device = torch.device("cuda", 0)
     assert module._can_capture() == expected
 
 
 def test_apples_gpu_is_refused_with_the_remedy():
     module = PPCAModule()
-    module.trainer = lightning.Trainer(accelerator="cpu", strategy=SingleDeviceStrategy("mps"), **QUIET)
+    module.trainer = own_trainer(strategy=SingleDeviceStrategy("mps"))
     with pytest.raises(InputError, match="float64.*MPS.*accelerator='cpu'"):
         module.setup("fit")

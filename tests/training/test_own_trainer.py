@@ -1,6 +1,5 @@
 """What a user's own Trainer and DataLoader can get wrong."""
 
-import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,14 +10,15 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints
 from lvm_lightning.training.global_state import quiet_lightning
 
+from trainers import own_trainer
+
 X = torch.randn(60, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64).cumsum(1)
 CLASSES = torch.arange(60) % 3
 
 
 def fit(module, data=X, ckpt_path=None, shuffle=None, **options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 2}
+    trainer = own_trainer(**{"max_epochs": 2} | options)
     with quiet_lightning():
-        trainer = lightning.Trainer(accelerator="cpu", enable_model_summary=False, **quiet | options)
         trainer.fit(module, DataLoader(data, 20, shuffle), ckpt_path=ckpt_path)
     return trainer
 

@@ -1,6 +1,5 @@
 """A Trainer's limits fall between batches, and an M-step needs a whole pass."""
 
-import lightning
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,8 @@ from torch.utils.data import DataLoader
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import DPMixtureModule, KDEModule, PPCAModule
 from lvm_lightning.training.global_state import quiet_lightning
+
+from trainers import own_trainer
 
 GENERATOR = np.random.default_rng(0)
 ROWS = torch.tensor(GENERATOR.normal(size=(100, 1)) * [1, 2, 3] + GENERATOR.normal(size=(100, 3)))
@@ -22,10 +23,10 @@ def fitted(name, rows, ckpt_path=None, validates=False, **options):
     """In five batches a pass."""
     torch.manual_seed(0)
     module, loader = MODULES[name](), DataLoader(rows, 20, generator=torch.Generator())
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 4}
     with quiet_lightning():
-        trainer = lightning.Trainer(accelerator="cpu", enable_model_summary=False, **quiet | options)
-        trainer.fit(module, loader, loader if validates else None, ckpt_path=ckpt_path)
+        own_trainer(**{"max_epochs": 4} | options).fit(
+            module, loader, loader if validates else None, ckpt_path=ckpt_path
+        )
     return module
 
 

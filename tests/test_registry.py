@@ -1,0 +1,30 @@
+import pytest
+
+from lvm_lightning._registry import Registry
+from lvm_lightning.errors import InputError
+from lvm_lightning.kernels import Stationary
+from lvm_lightning.models import PPCAModule
+from lvm_lightning.nn.kernels import KERNELS, RBF
+from lvm_lightning.reports.contents import EXHIBITS
+from lvm_lightning.training.stored import MODULES
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "owner"), [(Stationary, "rbf", "RBF"), (Stationary, "RBF", "RBF"), (PPCAModule, "fa", "Factor")]
+)
+def test_a_name_that_is_taken_is_refused_with_its_owner(base, name, owner):
+    with pytest.raises(InputError, match=rf"belongs to lvm_lightning\S+{owner}.*another name"):
+        type("Mine", (base,), {"name": name})
+    assert KERNELS["rbf"] is RBF and MODULES["fa"].title == "Factor analysis"
+
+
+def test_a_definition_that_is_run_again_replaces_itself_with_a_warning():
+    registry, (first, second) = Registry("kernel"), [type("Mine", (), {}) for _ in range(2)]
+    registry.add("mine", first)
+    with pytest.warns(UserWarning, match="'mine' is defined again"):
+        registry.add("mine", second)
+    assert registry == {"mine": second}
+
+
+def test_every_exhibit_belongs_to_a_model_and_every_declared_one_exists():
+    assert {name for module in MODULES.values() for name in module.exhibits} == EXHIBITS.keys()
