@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lvm_lightning as lvm
 from lvm_lightning.cli.hydra_app import CONFIGS
 from lvm_lightning.estimators.lookup import estimator_for
+from lvm_lightning.functional import factor_search
 from lvm_lightning.training import tasks
 from lvm_lightning.training.fit import fit
 from lvm_lightning.training.passes import PassModule
@@ -111,9 +112,11 @@ def test_every_config_has_a_row():
 
 
 @pytest.mark.parametrize("name", CHECKED)
-def test_scikit_learns_checks(name):
+def test_scikit_learns_checks(name, monkeypatch):
+    """They fit the model a hundred times and look only at its interface, so each fit is cut short."""
     model = clone(CHECKED[name])
-    model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() else {})  # they fit it a hundred times
+    model.set_params(**{"max_iter": 2} if "max_iter" in model.get_params() else {})
+    monkeypatch.setattr(factor_search, "_MOST_STARTS", factor_search._FEWEST_STARTS)
     results = check_estimator(model, on_fail=None, on_skip=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     expected = (

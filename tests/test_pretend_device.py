@@ -13,15 +13,19 @@ import pytest
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from PIL import Image
 from sklearn.base import clone
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 import lvm_lightning as lvm
+from lvm_lightning.functional.kalman.likelihood import Likelihood
+from lvm_lightning.reports import exhibit
+
+import test_contract as contract
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-CONTRACT = runpy.run_path(str(Path(__file__).with_name("test_contract.py")))
 CASES = runpy.run_path(str(Path(__file__).parent / "stored" / "cases.py"))
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 ANSWERS = {Tensor.device: CUDA, Tensor.is_cuda: True, Tensor.is_cpu: False}
@@ -35,7 +39,8 @@ MAY_MIX = {
     "reshape_as",
 }
 BRIEF = {name: ["trainer.max_epochs=1"] for name in ("vae", "amortized_ppca", "amortized_fa")}
-BRIEF |= {name: ["model.max_iter=2"] for name in ("gp", "gp_classifier", "kalman", "bayesian_pca", "dp_mixture")}
+BRIEF |= {name: ["model.max_iter=2"] for name in ("gp", "gp_classifier", "kalman", "bayesian_pca")}
+BRIEF |= {name: ["model.max_iter=2"] for name in ("dp_mixture", "finite_mixture")}
 
 
 class WrongDevice(AssertionError):
@@ -133,28 +138,33 @@ def test_the_pretence_fails_where_a_gpu_would():
                 mistake()
 
 
-@pytest.mark.parametrize("name", CONTRACT["MODELS"])
+@pytest.mark.parametrize("name", contract.MODELS)
 def test_a_model_fits_and_answers_as_on_the_cpu(name, pretend_device):
     table = pd.read_csv(Path(__file__).parent / "stored" / "rows.csv")
-    model = clone(CONTRACT["MODELS"][name]).set_params(random_state=0)
-    expected = CONTRACT["answers"](model.fit(*CONTRACT["data_for"](model, table)), table)
+    model = clone(contract.MODELS[name]).set_params(random_state=0)
+    expected = contract.answers(model.fit(*contract.data_for(model, table)), table)
     with pretend_device():
-        found = CONTRACT["answers"](model.fit(*CONTRACT["data_for"](model, table)), table)
+        found = contract.answers(model.fit(*contract.data_for(model, table)), table)
         assert all(buffer.is_cuda for buffer in model.module_.buffers())
         assert not hasattr(model, "sample") or len(model.sample(2)) == 2
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", CASES["CASES"])
-def test_every_part_keeps_to_the_device(name, pretend_device):
-    model = CASES["CASES"][name][0]
+def test_every_part_keeps_to_the_device(name, pretend_device, monkeypatch):
+    model, search = CASES["CASES"][name][0], Likelihood.quasi_newton
+    # Further iterations would only repeat the same operations.
+    monkeypatch.setattr(Likelihood, "quasi_newton", lambda *given: search(*given[:3], 1, *given[4:]))
     model.set_params(**{"max_iter": 3} if "max_iter" in model.get_params() else {})
     with pretend_device():
         assert CASES["answers"](CASES["fitted"](name), name) and model.module_.device == CUDA
 
 
-@pytest.mark.parametrize("name", CONTRACT["MODELS"])
-def test_a_run_is_scored_and_reported(name, pretend_device, run):
+@pytest.mark.parametrize("name", contract.MODELS)
+def test_a_run_is_scored_and_reported(name, pretend_device, run, monkeypatch):
+    """A figure has taken its numbers before it is rendered, and test_contract.py renders each model's."""
+    blank, render = Image.new("RGB", (1, 1)), exhibit.rendered
+    monkeypatch.setattr(exhibit, "rendered", lambda picture, form: render(blank, form.replace("svg", "png")))
     with pretend_device():
         folder, _ = run(f"model={name}", *BRIEF.get(name, ()))
     assert (folder / "report.html").exists()

@@ -42,10 +42,11 @@ def date_readings(text: pd.Series, dayfirst: bool | None) -> list[Reading]:
         return []
     with warnings.catch_warnings(action="ignore"):
         guesses = {guess_datetime_format(cell, dayfirst=first) for cell in examples[:10] for first in (True, False)}
+    cells = examples.to_numpy(object)  # a Series would cost more than the parsing, for each of a hundred formats
     formats = [
         form
         for form in dict.fromkeys(["ISO8601", *sorted(guesses - {None}), *_UNGUESSED])
-        if _is_sensible(form, dayfirst) and _parse(examples, form).notna().any()
+        if _is_sensible(form, dayfirst) and pd.to_datetime(cells, format=form, errors="coerce", utc=True).notna().any()
     ]
     readings = [Reading(_parse(text, form), form) for form in formats]
     most = max((reading.dates.count() for reading in readings), default=0)
