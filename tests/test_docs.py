@@ -78,6 +78,14 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
+def test_what_the_architecture_page_points_to_is_there():
+    places = re.findall(r"`(\w+)` in `([\w/]+\.py)`", PAGES["architecture.md"].read_text("utf-8"))
+    assert len(places) > 20
+    for name, file in places:
+        source = (ROOT / "lvm_lightning" / ("" if "/" in file else "training") / file).read_text("utf-8")
+        assert re.search(rf"^ *(class |def )?{name}\b", source, re.MULTILINE), (name, file)
+
+
 def test_the_example_of_a_new_model_runs_from_its_config(command, tmp_path):
     """test_contract.py checks the rest of it."""
     (tmp_path / "model").mkdir()

@@ -41,7 +41,7 @@ class PrepareFolder(Callback):
             keys = "ckpt_path", "data.path", "data.test_path"
             inputs = [OmegaConf.select(config, key, throw_on_resolution_failure=False) for key in keys]
             try:
-                make_room(folder, inputs, also=OF_HYDRA)  # now, before Hydra writes over its files
+                prepare_folder(folder, inputs, also=OF_HYDRA)  # now, before Hydra writes over its files
             except InputError as error:
                 sys.exit(f"Error: {error}")
             return
@@ -58,7 +58,7 @@ class PrepareFolder(Callback):
         _require_writable("hydra.sweep.dir", Path(str(config.hydra.sweep.dir)))
 
 
-def make_room(folder: Path, inputs: list[Any], also: tuple[str, ...] = ()) -> None:
+def prepare_folder(folder: Path, inputs: list[Any], also: tuple[str, ...] = ()) -> None:
     try:
         if (earlier := set_earlier_run_aside(folder, inputs, also)) is not None:
             print(f"The earlier run in {folder} is now in {earlier}.", flush=True)

@@ -12,7 +12,7 @@ import torch
 from lvm_lightning._launch import is_writer
 from lvm_lightning._signals import Interrupted, interruptible
 from lvm_lightning.cli import console
-from lvm_lightning.cli.folders import make_room
+from lvm_lightning.cli.folders import prepare_folder
 from lvm_lightning.cli.hydra_app import build
 from lvm_lightning.data.files.disk import remove_drafts
 from lvm_lightning.data.splits.parts import Splits
@@ -37,7 +37,7 @@ def train(
     """Fit, score and report; returns what metrics.json holds. A sweep's job goes on from where it was."""
     earlier = Record.read(folder) if in_sweep else None
     if not in_sweep and is_writer(settings["trainer"]):
-        make_room(folder, [settings.get("ckpt_path"), *map(settings["data"].get, ("path", "test_path"))])
+        prepare_folder(folder, [settings.get("ckpt_path"), *map(settings["data"].get, ("path", "test_path"))])
     run = _Run(Record(settings, list(overridden), threads=torch.get_num_threads()), folder)
     try:
         with interruptible():

@@ -83,8 +83,8 @@ class Covariance:
         )
         if kernel._reads_inputs:
             ard = self._ard if term.ard is None else term.ard
-            shrink = 1.0 if kernel is Linear else 0.2 ** min(detail, 3)
-            default = (self._inputs.scale[columns] * len(columns) ** 0.5 * shrink).tolist()
+            factor = 1.0 if kernel is Linear else 0.2 ** min(detail, 3)
+            default = (self._inputs.scale[columns] * len(columns) ** 0.5 * factor).tolist()
             titles = [self._inputs.columns[j].name for j in columns]
             # A linear kernel's common lengthscale would only repeat its variance.
             free = kernel is not Linear or (ard and len(columns) > 1)

@@ -84,8 +84,8 @@ class Regression(GaussianProcess):
         _forget(self)
 
     def _basis(self, x: Tensor) -> Tensor:
-        slopes = x / self.inputs.scale[self.inputs.owner] if self.mean == "linear" else x[:, :0]
-        return torch.cat([x.new_ones(len(x), int(self.mean != "zero")), slopes], 1)
+        linear = x / self.inputs.scale[self.inputs.owner] if self.mean == "linear" else x[:, :0]
+        return torch.cat([x.new_ones(len(x), int(self.mean != "zero")), linear], 1)
 
     def _floor(self, prior_variance: Tensor) -> Tensor:
         return NOISE_FLOOR * max(1, len(prior_variance) / 100) * prior_variance.mean().clamp(min=1e-12 * self.unit**2)

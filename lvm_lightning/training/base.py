@@ -33,7 +33,7 @@ class LatentModule(StoredModule):
     _default_max_epochs: ClassVar[int] = 1000
     _history_unit: ClassVar[str] = "epoch"
     _shuffles: ClassVar[bool] = False
-    _scored_training_rows: ClassVar[int | None] = None  # a limit, where scoring is dear
+    _scored_training_rows: ClassVar[int | None] = None  # a limit, where scoring is costly
     _trains_on: ClassVar[bool] = False  # a second fit starts from the first one's parameters, and not anew
 
     dtype: torch.dtype

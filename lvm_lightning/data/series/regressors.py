@@ -35,7 +35,7 @@ def future_inputs(table: Table | None, timing: Timing, steps: int) -> Tensor | N
         raise InputError(f"{table.source} has {line.lengths.max():,} future rows a series, and steps is {steps:,}.")
     assert line.inputs is not None
     series, wanted = np.array([timing.groups.index(g) for g in line.timing.groups])[line.series], line.step < steps
-    if steps > 2 * len(line.step):  # before making room for them all; a nearer miss is named by its time
+    if steps > 2 * len(line.step):  # before they are all allocated; a nearer miss is named by its time
         raise InputError(f"{table.source} has {len(line.step):,} future rows, and steps is {steps:,}; forecast fewer.")
     values = torch.full((len(timing.groups), steps, len(timing.inputs)), torch.nan, dtype=torch.float64)
     values[series[wanted], line.step[wanted]] = line.inputs[torch.from_numpy(wanted)]

@@ -33,8 +33,8 @@ class Summary(NamedTuple):
         if design.shape[1]:
             pairs = (counted & seen[:-1]).T[..., None]
             moves = pairs * torch.column_stack([design.diff(dim=0), torch.ones_like(x[1:, 0])])
-            slopes = torch.linalg.pinv(moves) @ filled.diff(dim=0).nan_to_num().T[..., None]
-            left = cls.of(x - design @ slopes[:, :-1, 0].T, lengths, design[:, :0])
+            effects = torch.linalg.pinv(moves) @ filled.diff(dim=0).nan_to_num().T[..., None]
+            left = cls.of(x - design @ effects[:, :-1, 0].T, lengths, design[:, :0])
             return left._replace(change=left.change.maximum(1e-6 * cls.of(x, lengths, design[:, :0]).change))
         change = (filled.diff(dim=0).square() * counted).sum(0) / counted.sum(0).clamp(min=1)
         spread = filled.var(0, correction=0)

@@ -1,8 +1,5 @@
 """No single cell, and no array of the wrong kind, decides a fit without a word."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,9 +13,10 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
 from lvm_lightning.functional import wild_cells
 
+import test_contract as contract
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-CONTRACT = runpy.run_path(str(Path(__file__).parents[1] / "test_contract.py"))
 GENERATOR = np.random.default_rng(0)
 GEYSER = pd.DataFrame(
     np.array([[2, 55], [4.3, 80]])[np.arange(200) % 2] + GENERATOR.normal(size=(200, 2)) * [0.3, 6], columns=["a", "b"]
@@ -29,13 +27,13 @@ def mistyped(frame, value):
     return frame.assign(a=frame["a"].mask(frame.index == 5, value))
 
 
-@pytest.mark.parametrize("name", CONTRACT["MODELS"])
+@pytest.mark.parametrize("name", contract.MODELS)
 def test_every_model_names_a_wild_cell(name):
-    model = clone(CONTRACT["MODELS"][name])
+    model = clone(contract.MODELS[name])
     frame = pd.DataFrame(np.random.default_rng(0).normal(10, 1, (40, 3)), columns=list("abf"))
     with pytest.warns(UserWarning, match=r"wild cells.*'a' in row 5 \(999\)"):
         model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() else {})
-        model.fit(*CONTRACT["data_for"](model, mistyped(frame, 999)))
+        model.fit(*contract.data_for(model, mistyped(frame, 999)))
 
 
 @pytest.mark.parametrize("value", [999, -99999, 1e12])
