@@ -4,23 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lvm_lightning.estimators import (
-        PCA,
-        PPCA,
-        VAE,
-        BayesianLinearRegression,
-        BayesianPCA,
-        DPMixture,
-        FactorAnalysis,
-        FiniteMixture,
-        GPClassifier,
-        GPRegressor,
-        KernelDensity,
-        KNNClassifier,
-        StateSpaceModel,
-        load,
-    )
+    from lvm_lightning.estimators import *  # noqa: F403
 
+# ruff: noqa: F405
 __all__ = [
     "PCA",
     "PPCA",

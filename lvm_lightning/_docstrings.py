@@ -27,7 +27,8 @@ def complete_docstring(cls: type, sources: Iterable[type] = (), renamed: Mapping
     if not (cls.__doc__ and _is_ours(cls)):  # a user's own sections may be in a form that we would not copy whole
         return
     described, parameters = entries("Parameters", cls, *sources), ""
-    for name, argument in inspect.signature(cls).parameters.items():
+    arguments = inspect.signature(cls).parameters.items()
+    for name, argument in sorted(arguments, key=lambda item: item[0] in ("accelerator", "random_state", "verbose")):
         if found := described.get(name) or described.get(renamed.get(name, "")):
             parameters += f"{name}{found[0]}, default={argument.default!r}\n{found[1]}"
     for ours, theirs in renamed.items():

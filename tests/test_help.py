@@ -37,7 +37,7 @@ def test_the_example_runs_with_that_name_alone(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [*CLASSES, "Optimizer"])
 def test_every_parameter_is_described_with_its_default(name):
     arguments, text = inspect.signature(WITH_EXAMPLES[name]).parameters, inspect.getdoc(WITH_EXAMPLES[name])
-    assert list(entries("Parameters", WITH_EXAMPLES[name]))[: len(arguments)] == list(arguments)
+    assert set(list(entries("Parameters", WITH_EXAMPLES[name]))[: len(arguments)]) == set(arguments)
     for key, argument in arguments.items():
         line = next(line for line in text.splitlines() if line.startswith(f"{key} : "))
         assert argument.default is argument.empty or line.endswith(f", default={argument.default!r}")

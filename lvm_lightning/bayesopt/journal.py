@@ -71,9 +71,8 @@ class Journal:
             if pd.isna(cell := table.frame.at[row, column]):
                 raise InputError(f"{table.where(row, column)} is empty; fill it in, or remove the row.")
             try:
-                params[name] = dimension._checked(
-                    _choice(cell, dimension) if isinstance(dimension, Categorical) else float(cell)
-                )
+                value = _choice(cell, dimension) if isinstance(dimension, Categorical) else float(cell)
+                params[name] = dimension._checked(value)
             except InputError as error:
                 raise InputError(f"{table.where(row, column)}: {error}; correct it, or change the space.") from None
         value = float(table.frame.at[row, objective])

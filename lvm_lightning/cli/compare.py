@@ -12,9 +12,8 @@ from lvm_lightning.errors import LVMError
 def main() -> None:
     parser = argparse.ArgumentParser(description="Rank runs by their held-out log-likelihood.")
     parser.add_argument("folders", nargs="+", type=Path, help="a sweep's folder, or any folders that hold runs")
-    parser.add_argument(
-        "--output", type=Path, help="where comparison.csv, .html and .png go (the folder if there is one, else here)"
-    )
+    where = "where comparison.csv, .html and .png go (the folder if there is one, else here)"
+    parser.add_argument("--output", type=Path, help=where)
     arguments = parser.parse_args()
     from lvm_lightning.reports.comparison import as_text, write_comparison
     from lvm_lightning.runs.ranking import compare

@@ -21,9 +21,7 @@ def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path,
     lines = [summary.ending_of(module, metrics)]
     for key, title in summary.headline_scores(module).items():
         parts = ("train", "leave_one_out", "val", "test")
-        scores = [
-            f"{part.replace('_', '-')} {metrics[name]:.3f}" for part in parts if (name := f"{part}/{key}") in metrics
-        ]
+        scores = [f"{p.replace('_', '-')} {metrics[name]:.3f}" for p in parts if (name := f"{p}/{key}") in metrics]
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
     lines += summary.found_by(module, metrics)
     if module.schema.timing is not None:

@@ -43,9 +43,8 @@ def command(main: Callable[[], Any]) -> Callable[[], None]:
         except CompactHydraException as error:
             if wants_traceback:
                 raise
-            sys.exit(
-                f"{error}\n{error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else str(error)
-            )
+            cause = error.__cause__
+            sys.exit(f"{error}\n{cause}" if isinstance(cause, OmegaConfBaseException) else str(error))
         finally:
             if not wants_traceback:
                 del os.environ[_FULL_ERROR]

@@ -71,11 +71,8 @@ def predict(
     target, pictures = Path(output).expanduser(), module.schema.is_image and task in ("sample", "reconstruct")
     _require_usable(target, pictures, checkpoint, input)
 
-    for name, is_given, its_task in (
-        ("n", n != 100, "sample"),
-        ("steps", steps != 12, "forecast"),
-        ("seed", seed != 0, "sample"),
-    ):
+    of_one_task = ("n", n != 100, "sample"), ("steps", steps != 12, "forecast"), ("seed", seed != 0, "sample")
+    for name, is_given, its_task in of_one_task:
         if is_given and task != its_task:
             print(f"Warning: {name} is not used: it applies only to task={its_task}.")
     delimiter = decimal = None
@@ -203,12 +200,9 @@ def _imputed(module: Any, blocks: _Reader, uncertainty: bool, as_text: bool) -> 
                 cells[name] = typed[name]  # a sheet holds a number as a number, not as its spelling
             elif given.cells.delimiter is not None:
                 cells[name] = _numbers_if_lossless(cells[name])
-        for name in (
-            name for name in gappy if cells[name].dtype == object and cells[name].map(type).eq(timedelta).any()
-        ):
-            values[name] = pd.to_timedelta((86400 * values[name]).round(), "s").astype(
-                object
-            )  # durations, read as days
+        for name in gappy:
+            if cells[name].dtype == object and cells[name].map(type).eq(timedelta).any():  # they were read as days
+                values[name] = pd.to_timedelta((86400 * values[name]).round(), "s").astype(object)
         filled = tasks.fill_gaps(cells, typed[values.columns].isna(), values)
         # Constants come last, and are certain.
         modelled = dict(zip(values.columns, module.schema.columns, strict=False))

@@ -98,15 +98,17 @@ class _Run:
         self.saver = saver = SaveLast(last)
         if start is not None:
             saver.resume_from(start)
+        seed, size = self.settings["seed"], self.settings["data"]["batch_size"]
+        callbacks = [saver, *([Progress()] if options["enable_progress_bar"] else [])]
         try:
             fit(
                 module,
                 splits,
-                seed=self.settings["seed"],
-                batch_size=self.settings["data"]["batch_size"],
+                seed=seed,
+                batch_size=size,
                 ckpt_path=start,
                 logger=logger,
-                callbacks=[saver, *([Progress()] if options["enable_progress_bar"] else [])],
+                callbacks=callbacks,
                 **options,
             )
         except DivergedError as error:

@@ -52,9 +52,8 @@ class _Tuning:
         self.sweeper, self.n_trials, self.batch_size, self.metric = sweeper, n_trials, batch_size, metric
         config, context = sweeper.config, sweeper.hydra_context
         self.fixed, space = fixed_and_searched(arguments, context.config_loader)
-        lacks_rows = (
-            OmegaConf.select(config, "data.val_fraction", default=0) is None and "data.val_fraction" not in space
-        )
+        fraction = OmegaConf.select(config, "data.val_fraction", default=0)
+        lacks_rows = fraction is None and "data.val_fraction" not in space
         self.added = [_VALIDATION] * (metric.startswith("val/") and lacks_rows)
         self.folder = Path(config.hydra.sweep.dir)
         self.log = self.folder / "trials.csv"
@@ -112,9 +111,7 @@ class _Tuning:
             if len(jobs) == 1:
                 return [error]
             return [self._launch([job], number)[0] for number, job in enumerate(jobs, first)]
-        return [
-            result.return_value if result.status == JobStatus.COMPLETED else result._return_value for result in results
-        ]
+        return [job.return_value if job.status == JobStatus.COMPLETED else job._return_value for job in results]
 
     def _value(self, outcome: Outcome) -> float | None:
         if isinstance(outcome, BaseException):

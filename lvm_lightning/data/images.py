@@ -27,11 +27,7 @@ def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> S
 
 @checked
 def digits(
-    needs: Needs,
-    *,
-    val_fraction: Fraction | None = 0.1,
-    test_fraction: Fraction | None = 0.1,
-    split_seed: Seed = 0,
+    needs: Needs, *, val_fraction: Fraction | None = 0.1, test_fraction: Fraction | None = 0.1, split_seed: Seed = 0
 ) -> Splits:
     """Load the 1,797 digits of 8 x 8 pixels that ship inside scikit-learn."""
     from sklearn.datasets import load_digits

@@ -73,9 +73,8 @@ def _limits(block: Table, asked: Roles) -> dict[str, float]:
     categorical = {block.named_like(name) for name in asked.types["categorical"] or ()}
     for name, dtype in block.frame.dtypes.items():
         is_text = dtype.kind == "O"
-        limits[name] = (
-            1e5 if name in categorical or (is_text and name in by_name) else 10 * MAX_CATEGORIES if is_text else 2
-        )
+        is_category = name in categorical or (is_text and name in by_name)
+        limits[name] = 1e5 if is_category else 10 * MAX_CATEGORIES if is_text else 2
     return limits
 
 
@@ -146,9 +145,8 @@ def streamed_parts(
             stream.size += int(own.sum())
             if own.any():
                 stream.extremes.append(_extremes(rows if own.all() else rows[own], block.frame.index[own]))
-            stream.missing = stream.missing + (
-                np.zeros(schema.width, int) if gaps is None else gaps[own].sum(0).numpy()
-            )
+            missing = np.zeros(schema.width, int) if gaps is None else gaps[own].sum(0).numpy()
+            stream.missing = stream.missing + missing
             if len(empty):
                 count, first = set_aside.get(name, (0, block.frame.index[empty[0]]))
                 set_aside[name] = count + len(empty), first

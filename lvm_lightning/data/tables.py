@@ -25,11 +25,7 @@ from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.data.splits.prepare import measured, part_of, split_rows, without_empty_rows
-from lvm_lightning.data.splits.screening import (
-    cells_of,
-    id_notes,
-    wild_cell_warnings,
-)
+from lvm_lightning.data.splits.screening import cells_of, id_notes, wild_cell_warnings
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
 from lvm_lightning.errors import InputError
 

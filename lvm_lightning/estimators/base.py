@@ -4,8 +4,9 @@ import copy
 import inspect
 import re
 import warnings
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,20 @@ from lvm_lightning.training.progress import Progress
 _MODULE_NAMES = {"n_components": "latent_dim", "random_state": "seed"}
 ESTIMATORS: dict[type[LatentModule], type["Estimator"]] = {}
 
+T = TypeVar("T", bound="Estimator")
 
+
+@dataclass_transform(eq_default=False)
+def estimator(cls: type[T]) -> type[T]:
+    """Make a class's fields its parameters, which `__init__` stores untouched, as scikit-learn asks."""
+    dataclass(cls, repr=False, eq=False)  # type: ignore[call-overload]
+    if "_modules" in vars(cls):
+        ESTIMATORS.update(dict.fromkeys(cls._modules, cls))
+        complete_docstring(cls, cls._modules, _MODULE_NAMES)
+    return cls
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
 class Estimator(BaseEstimator):
     """A subclass names its modules and lists its parameters; those that a module takes are passed on to it.
 
@@ -72,21 +86,10 @@ class Estimator(BaseEstimator):
     _modules: ClassVar[tuple[type[LatentModule], ...]]
     _data_options: ClassVar[tuple[str, ...]] = ("val_fraction", "column_types")
 
-    module_: Any
-    random_state: Any
-    accelerator: str
-    verbose: bool
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "_modules" in vars(cls):
-            ESTIMATORS.update({module: cls for module in cls._modules if module not in ESTIMATORS})
-            complete_docstring(cls, cls._modules, _MODULE_NAMES)
-
-    def _store(self, parameters: dict[str, Any]) -> None:
-        """Keep `__init__`'s arguments untouched, as scikit-learn asks."""
-        for name in self._get_param_names():
-            setattr(self, name, parameters[name])
+    accelerator: str = "cpu"
+    random_state: Any = None
+    verbose: bool = False
+    module_: Any = field(init=False)
 
     def _module_class(self) -> type[LatentModule]:
         return self._modules[0]
@@ -116,15 +119,9 @@ class Estimator(BaseEstimator):
         try:
             module = module_class(**copy.deepcopy(options))  # a user's own networks are parameters, and stay untrained
             splits, choices = self._splits(X, module.needs, **_present(given, *self._data_options), **more_data)
-            fit(
-                module,
-                splits,
-                seed=seed_of(self.random_state),
-                accelerator=self.accelerator,
-                callbacks=[Progress()] if self.verbose else [],
-                enable_progress_bar=bool(self.verbose),
-                **_present(given, "batch_size", "max_epochs"),
-            )
+            settings = _present(given, "accelerator", "batch_size", "max_epochs")
+            settings |= {"callbacks": [Progress()] if self.verbose else [], "enable_progress_bar": bool(self.verbose)}
+            fit(module, splits, seed=seed_of(self.random_state), **settings)
         except OptionError as error:
             ours = {theirs: ours for ours, theirs in _MODULE_NAMES.items()}.get(error.option, error.option)
             raise InputError(f"{ours} {error.problem}") from None
@@ -139,10 +136,8 @@ class Estimator(BaseEstimator):
         self._adopt(module)
         for name, reason in module.schema.skipped.items():
             warnings.warn(f"The column {name!r} is not modelled: it is {reason}.", stacklevel=3)
-        for note in [
-            *(note for note in splits.notes if isinstance(note, SetAside) and module.needs.target),
-            *module.notes,
-        ]:
+        set_aside = [note for note in splits.notes if isinstance(note, SetAside) and module.needs.target]
+        for note in [*set_aside, *module.notes]:
             warnings.warn(_in_our_words(note), stacklevel=3)
         if not module.converged:
             limit = "max_iter" if "max_iter" in options else "max_epochs"

@@ -1,6 +1,6 @@
 """Gaussian processes and their baselines as estimators."""
 
-from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +11,14 @@ from sklearn.utils.validation import check_is_fitted
 from lvm_lightning import models
 from lvm_lightning._options import checked
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.base import seed_of
+from lvm_lightning.estimators.base import estimator, seed_of
 from lvm_lightning.estimators.supervised import Classifies, Regresses
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.global_state import seeded
 
 
+@estimator
 class GPRegressor(Regresses):
     """Exact Gaussian-process regression, with hyperparameters that maximize the marginal likelihood.
 
@@ -38,22 +39,14 @@ class GPRegressor(Regresses):
 
     _modules = (models.GPModule,)
 
-    def __init__(
-        self,
-        kernel: str = "matern52",
-        *,
-        ard: bool = True,
-        mean: str = "constant",
-        noise_variance: float | str | None = None,
-        restarts: int = 2,
-        max_iter: int = 500,
-        tol: float = 1e-8,
-        column_types: Mapping[str, str] | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    kernel: str = "matern52"
+    _: KW_ONLY
+    ard: bool = True
+    mean: str = "constant"
+    noise_variance: float | str | None = None
+    restarts: int = 2
+    max_iter: int = 500
+    tol: float = 1e-8
 
     def fit(self, X: Any, y: Any = None, noise_std: Any = None) -> Self:
         """Fit to X and y. `noise_std` is each target's known standard deviation. Rows without y are set aside."""
@@ -91,6 +84,7 @@ class GPRegressor(Regresses):
         return tuple(map(tasks.as_array, self.module_._leave_one_out()))
 
 
+@estimator
 class GPClassifier(Classifies):
     """Gaussian-process classification by the Laplace approximation. With many classes, each is set against the rest.
 
@@ -110,20 +104,12 @@ class GPClassifier(Classifies):
 
     _modules = (models.GPClassifierModule,)
 
-    def __init__(
-        self,
-        kernel: str = "rbf",
-        *,
-        ard: bool = True,
-        restarts: int = 1,
-        max_iter: int = 500,
-        tol: float = 1e-8,
-        column_types: Mapping[str, str] | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    kernel: str = "rbf"
+    _: KW_ONLY
+    ard: bool = True
+    restarts: int = 1
+    max_iter: int = 500
+    tol: float = 1e-8
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
@@ -136,6 +122,7 @@ class GPClassifier(Classifies):
         return tuple(tasks.as_array(values.squeeze(1)) for values in self.module_.predict_latent(rows))
 
 
+@estimator
 class BayesianLinearRegression(Regresses):
     """Bayesian linear regression, with a Gaussian prior on the weights of fixed features.
 
@@ -162,23 +149,15 @@ class BayesianLinearRegression(Regresses):
 
     _modules = (models.BayesianLinearModule,)
 
-    def __init__(
-        self,
-        features: str = "linear",
-        *,
-        degree: int = 2,
-        centers: int = 100,
-        width: float | None = None,
-        weight_variance: float | None = None,
-        noise_variance: float | None = None,
-        max_iter: int = 200,
-        tol: float = 1e-12,
-        column_types: Mapping[str, str] | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    features: str = "linear"
+    _: KW_ONLY
+    degree: int = 2
+    centers: int = 100
+    width: float | None = None
+    weight_variance: float | None = None
+    noise_variance: float | None = None
+    max_iter: int = 200
+    tol: float = 1e-12
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
@@ -193,6 +172,7 @@ class BayesianLinearRegression(Regresses):
         return self.module_.contrasts()
 
 
+@estimator
 class KNNClassifier(Classifies):
     """Classification by the vote of the nearest rows in standardized inputs: the baseline for `GPClassifier`.
 
@@ -211,16 +191,7 @@ class KNNClassifier(Classifies):
 
     _modules = (models.KNNModule,)
 
-    def __init__(
-        self,
-        k: int | None = None,
-        *,
-        column_types: Mapping[str, str] | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    k: int | None = None
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)

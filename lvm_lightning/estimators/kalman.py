@@ -1,7 +1,7 @@
 """The state-space model as an estimator."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.base import as_data
+from lvm_lightning.estimators.base import as_data, estimator
 from lvm_lightning.estimators.verbs import Embeds, Generates
 from lvm_lightning.functional.kalman.inference import Gaussian
 from lvm_lightning.nn.state_space import OPTIONS
@@ -28,6 +28,7 @@ from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 
 
+@estimator
 class StateSpaceModel(Embeds, Generates):
     """A Kalman model of the rows of X as steps in time: z_t ~ N(A z_t-1, Q), x_t ~ N(C z_t + B u_t + offset, R).
 
@@ -93,32 +94,25 @@ class StateSpaceModel(Embeds, Generates):
     _modules = (models.StateSpaceModule,)
     _data_options = ("time", "group", "time_step")
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        structure: str = "dynamic_factor",
-        season: float | None = None,
-        harmonics: int | None = None,
-        noise: str = "diagonal",
-        transition_matrix: Any = None,
-        transition_covariance: Any = None,
-        observation_matrix: Any = None,
-        observation_covariance: Any = None,
-        offset: Any = None,
-        initial_mean: Any = None,
-        initial_covariance: Any = None,
-        time: str | None = None,
-        group: str | None = None,
-        time_step: float | None = None,
-        quasi_newton: bool = True,
-        max_iter: int = 2000,
-        tol: float = 1e-7,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int | None = None
+    _: KW_ONLY
+    structure: str = "dynamic_factor"
+    season: float | None = None
+    harmonics: int | None = None
+    noise: str = "diagonal"
+    transition_matrix: Any = None
+    transition_covariance: Any = None
+    observation_matrix: Any = None
+    observation_covariance: Any = None
+    offset: Any = None
+    initial_mean: Any = None
+    initial_covariance: Any = None
+    time: str | None = None
+    group: str | None = None
+    time_step: float | None = None
+    quasi_newton: bool = True
+    max_iter: int = 2000
+    tol: float = 1e-7
 
     def _as_data(self, X: Any) -> Table:
         if not isinstance(table := as_data(X.to_frame() if isinstance(X, pd.Series) else X), Table):

@@ -1,6 +1,7 @@
 """The linear family as estimators."""
 
 import inspect
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lvm_lightning import models
 from lvm_lightning.errors import InputError
+from lvm_lightning.estimators.base import estimator
 from lvm_lightning.estimators.verbs import Embeds, Generates, Imputes
 from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.training.base import LatentModule
@@ -46,6 +48,7 @@ class _Linear(Embeds):
         self.n_iter_ = max(map(len, module.history.values()), default=1)
 
 
+@estimator
 class _ExactOrAmortized(_Linear, Generates):
     """One estimator for a model's two modules.
 
@@ -60,7 +63,14 @@ class _ExactOrAmortized(_Linear, Generates):
         The noise variance in the data's units. It is an array where each column has its own scale.
     """
 
-    inference: str
+    _: KW_ONLY
+    inference: str = "exact"
+    tol: float = 1e-8
+    encoder: str = "linear"
+    lr: float = 0.01
+    patience: int | str | None = "auto"
+    batch_size: int | None = None
+    max_epochs: int | None = None
 
     def _module_class(self) -> type[LatentModule]:
         if self.inference not in ("exact", "amortized"):
@@ -81,6 +91,7 @@ class _ExactOrAmortized(_Linear, Generates):
         ]
 
 
+@estimator
 class PCA(_Linear, Imputes):
     """Principal component analysis, for data with or without gaps. It has no likelihood; PPCA has one.
 
@@ -102,18 +113,11 @@ class PCA(_Linear, Imputes):
 
     _modules = (models.PCAModule,)
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        standardize: bool = False,
-        max_iter: int = 1000,
-        tol: float = 1e-8,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int | None = None
+    _: KW_ONLY
+    standardize: bool = False
+    max_iter: int = 1000
+    tol: float = 1e-8
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
@@ -123,6 +127,7 @@ class PCA(_Linear, Imputes):
         del self.noise_variance_
 
 
+@estimator
 class PPCA(_ExactOrAmortized):
     """Probabilistic PCA by maximum likelihood: x ~ N(mean_, components_.T @ components_ + noise_variance_ I).
 
@@ -136,26 +141,13 @@ class PPCA(_ExactOrAmortized):
 
     _modules = (models.PPCAModule, models.AmortizedPPCAModule)
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        standardize: bool = False,
-        inference: str = "exact",
-        max_iter: int = 1000,
-        tol: float = 1e-8,
-        encoder: str = "linear",
-        lr: float = 0.01,
-        patience: int | str | None = "auto",
-        batch_size: int | None = None,
-        max_epochs: int | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int | None = None
+    _: KW_ONLY
+    standardize: bool = False
+    max_iter: int = 1000
 
 
+@estimator
 class FactorAnalysis(_ExactOrAmortized):
     """Factor analysis by maximum likelihood on all observed cells: x ~ N(mu, W W' + D), with D diagonal.
 
@@ -184,24 +176,10 @@ class FactorAnalysis(_ExactOrAmortized):
 
     _modules = (models.FactorAnalysisModule, models.AmortizedFactorAnalysisModule)
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        rotation: str | None = None,
-        inference: str = "exact",
-        max_iter: int = 2000,
-        tol: float = 1e-8,
-        encoder: str = "linear",
-        lr: float = 0.01,
-        patience: int | str | None = "auto",
-        batch_size: int | None = None,
-        max_epochs: int | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int | None = None
+    _: KW_ONLY
+    rotation: str | None = None
+    max_iter: int = 2000
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
@@ -219,6 +197,7 @@ class FactorAnalysis(_ExactOrAmortized):
         return pd.DataFrame({name: values.numpy() for name, values in columns.items()}, range(1, len(observed) + 1))
 
 
+@estimator
 class BayesianPCA(_Linear, Generates):
     """Bayesian PCA, which finds its own number of components by automatic relevance determination.
 
@@ -240,22 +219,15 @@ class BayesianPCA(_Linear, Generates):
 
     _modules = (models.BayesianPCAModule,)
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        noise: str = "shared",
-        standardize: bool = False,
-        prior_shape: float = 1e-3,
-        prior_rate: float = 1e-6,
-        mean_precision: float = 1e-3,
-        max_iter: int = 2000,
-        tol: float = 1e-6,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int | None = None
+    _: KW_ONLY
+    noise: str = "shared"
+    standardize: bool = False
+    prior_shape: float = 1e-3
+    prior_rate: float = 1e-6
+    mean_precision: float = 1e-3
+    max_iter: int = 2000
+    tol: float = 1e-6
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)

@@ -1,18 +1,18 @@
 """Each model's estimator: the one written for it, or else one derived from its module."""
 
 import copy
-from inspect import Parameter, Signature, signature
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from lvm_lightning.estimators.base import ESTIMATORS, Estimator
+from lvm_lightning.estimators.base import ESTIMATORS, Estimator, estimator
 from lvm_lightning.estimators.supervised import Classifies, Regresses
 from lvm_lightning.estimators.verbs import Embeds, Generates, Imputes
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.passes import PassModule
 from lvm_lightning.training.stored import MODULES
 
-_FIT_OPTIONS = {"batch_size": None, "max_epochs": None, "accelerator": "cpu", "random_state": None, "verbose": False}
+_FIT_OPTIONS = {"batch_size": None, "max_epochs": None}
 
 
 def load(path: str | Path, **options: Any) -> Any:
@@ -44,21 +44,14 @@ def estimator_for(name: str) -> type[Estimator]:
 
 def _derived(module: type[LatentModule]) -> type[Estimator]:
     defaults = {key: option.default for key, option in signature(module).parameters.items()} | _FIT_OPTIONS
-    parameters = [Parameter(key, Parameter.KEYWORD_ONLY, default=value) for key, value in defaults.items()]
-    takes = Signature([Parameter("self", Parameter.POSITIONAL_ONLY), *parameters])
-
-    def __init__(self: Estimator, **given: Any) -> None:
-        self._store(defaults | takes.bind(self, **given).arguments)
-
-    __init__.__signature__ = takes  # type: ignore[attr-defined]  # scikit-learn reads the parameters there
-    members = {
-        "__init__": __init__,
+    members = defaults | {
+        "__annotations__": dict.fromkeys(defaults, Any),
         "__reduce__": lambda self: (_unfitted, (module.name,), self.__getstate__()),  # pickle cannot import the class
         "_modules": (module,),
     }
     if issubclass(module, PassModule):
         members["n_iter_"] = property(lambda self: max(1, len(self.module_._curve())))
-    return type(module.__name__.removesuffix("Module"), _verbs(module), members)
+    return estimator(type(module.__name__.removesuffix("Module"), _verbs(module), members))
 
 
 def _verbs(module: type[LatentModule]) -> tuple[type[Estimator], ...]:

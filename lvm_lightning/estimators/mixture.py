@@ -1,15 +1,18 @@
 """Mixtures and kernel densities as estimators."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 
 from lvm_lightning import models
+from lvm_lightning.estimators.base import estimator
 from lvm_lightning.estimators.verbs import Generates
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 
 
+@estimator
 class _Mixture(Generates):
     """Clusters come in falling order of size, and their attributes are posterior means in the data's units.
 
@@ -31,6 +34,15 @@ class _Mixture(Generates):
         The number of passes over all rows.
     """
 
+    _: KW_ONLY
+    covariance: str = "full"
+    prior_variance: float | None = None
+    mean_precision: float | None = None
+    memoized: bool = False
+    max_iter: int = 5000
+    tol: float = 1e-7
+    batch_size: int | None = None
+
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.weights_, self.means_, self.covariances_ = (part.cpu().numpy() for part in self.module_.clusters())
@@ -50,6 +62,7 @@ class _Mixture(Generates):
         return self.fit(X).predict(X)
 
 
+@estimator
 class DPMixture(_Mixture):
     """A Dirichlet-process mixture of Gaussians, which finds its number of clusters itself.
 
@@ -63,27 +76,14 @@ class DPMixture(_Mixture):
 
     _modules = (models.DPMixtureModule,)
 
-    def __init__(
-        self,
-        n_components: int = 30,
-        *,
-        covariance: str = "full",
-        alpha: float | None = None,
-        alpha_shape: float = 1.0,
-        alpha_rate: float = 1.0,
-        prior_variance: float | None = None,
-        mean_precision: float | None = None,
-        memoized: bool = False,
-        max_iter: int = 5000,
-        tol: float = 1e-7,
-        batch_size: int | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int = 30
+    _: KW_ONLY
+    alpha: float | None = None
+    alpha_shape: float = 1.0
+    alpha_rate: float = 1.0
 
 
+@estimator
 class FiniteMixture(_Mixture):
     """A variational mixture of a given number of Gaussians, under a Dirichlet prior on the weights.
 
@@ -96,25 +96,12 @@ class FiniteMixture(_Mixture):
 
     _modules = (models.FiniteMixtureModule,)
 
-    def __init__(
-        self,
-        n_components: int = 3,
-        *,
-        covariance: str = "full",
-        alpha: float = 1.0,
-        prior_variance: float | None = None,
-        mean_precision: float | None = None,
-        memoized: bool = False,
-        max_iter: int = 5000,
-        tol: float = 1e-7,
-        batch_size: int | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int = 3
+    _: KW_ONLY
+    alpha: float = 1.0
 
 
+@estimator
 class KernelDensity(Generates):
     """A kernel density estimate with a Gaussian on each row: the baseline for the mixtures.
 
@@ -132,15 +119,7 @@ class KernelDensity(Generates):
 
     _modules = (models.KDEModule,)
 
-    def __init__(
-        self,
-        bandwidth: str | float = "leave_one_out",
-        *,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    bandwidth: str | float = "leave_one_out"
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)

@@ -1,5 +1,7 @@
 """What the estimators that predict a target share."""
 
+from collections.abc import Mapping
+from dataclasses import field
 from typing import Any, Self
 
 import numpy as np
@@ -14,11 +16,12 @@ from lvm_lightning.data.columns.encoding import encode
 from lvm_lightning.data.columns.targets import require_inputs
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.base import Estimator, as_data
+from lvm_lightning.estimators.base import Estimator, as_data, estimator
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 
 
+@estimator
 class _Predicts(Estimator):
     """The methods of a model that predicts y from X.
 
@@ -27,6 +30,8 @@ class _Predicts(Estimator):
     n_iter_ : int
         The number of iterations in the search for the hyperparameters.
     """
+
+    column_types: Mapping[str, str] | None = field(default=None, kw_only=True)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,14 +1,16 @@
 """The variational autoencoder as an estimator."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import KW_ONLY
 
 from torch import nn
 
+from lvm_lightning.estimators.base import estimator
 from lvm_lightning.estimators.verbs import Embeds, Generates
 from lvm_lightning.models import VAEModule
 
 
+@estimator
 class VAE(Embeds, Generates):
     """A variational autoencoder for tables with gaps and categories, and for images (n, channels, height, width).
 
@@ -22,33 +24,26 @@ class VAE(Embeds, Generates):
 
     _modules = (VAEModule,)
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        likelihood: str = "auto",
-        variance: str = "shared",
-        network: str = "auto",
-        hidden: Sequence[int] | None = None,
-        activation: str = "silu",
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-        prior: str = "standard",
-        prior_components: int = 50,
-        beta: float = 1.0,
-        warmup_epochs: int = 0,
-        free_bits: float = 0.0,
-        importance_samples: int = 1,
-        eval_samples: int = 200,
-        lr: float = 3e-3,
-        patience: int | str | None = "auto",
-        cuda_graph: bool = True,
-        batch_size: int | None = None,
-        max_epochs: int | None = None,
-        val_fraction: float | None = None,
-        column_types: Mapping[str, str] | None = None,
-        accelerator: str = "cpu",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store(locals())
+    n_components: int | None = None
+    _: KW_ONLY
+    likelihood: str = "auto"
+    variance: str = "shared"
+    network: str = "auto"
+    hidden: Sequence[int] | None = None
+    activation: str = "silu"
+    encoder: nn.Module | None = None
+    decoder: nn.Module | None = None
+    prior: str = "standard"
+    prior_components: int = 50
+    beta: float = 1.0
+    warmup_epochs: int = 0
+    free_bits: float = 0.0
+    importance_samples: int = 1
+    eval_samples: int = 200
+    lr: float = 3e-3
+    patience: int | str | None = "auto"
+    cuda_graph: bool = True
+    batch_size: int | None = None
+    max_epochs: int | None = None
+    val_fraction: float | None = None
+    column_types: Mapping[str, str] | None = None

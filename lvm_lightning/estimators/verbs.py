@@ -36,9 +36,8 @@ class Embeds(TransformerMixin, Estimator):
         mean, std = tasks.embed(self.module_, rows)
         if return_std and std is None:
             raise InputError(f"{type(self).__name__} has no posterior, so no standard deviation; use PPCA.")
-        return (
-            (mean.astype(float, copy=False), np.asarray(std, float)) if return_std else mean.astype(float, copy=False)
-        )
+        mean = mean.astype(float, copy=False)
+        return (mean, np.asarray(std, float)) if return_std else mean
 
     def inverse_transform(self, Z: Any) -> Any:
         """Return the expected row at each latent point. A categorical column gets its likeliest category."""
@@ -69,10 +68,8 @@ class Imputes(Estimator):
         if table is None:
             raise InputError("Images cannot be imputed; fit on a column for each pixel.")
         values, spreads = tasks.impute(self.module_, table, rows)
-        results = [
-            tasks.fill_gaps(table.frame, table.frame.isna(), values),
-            spreads.reindex(columns=table.frame.columns),
-        ]
+        cells = table.frame
+        results = [tasks.fill_gaps(cells, cells.isna(), values), spreads.reindex(columns=cells.columns)]
         if isinstance(X, pd.DataFrame):
             results = [frame.set_axis(X.columns, axis=1) for frame in results]
         elif not table.named:

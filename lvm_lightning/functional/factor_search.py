@@ -113,20 +113,14 @@ def _neighbours(shares: Tensor, number: int, generator: torch.Generator) -> Tens
 
 
 def _successive_halving(
-    data: Covariance,
-    noise: Tensor,
-    weight: Tensor,
-    shares: Tensor,
-    floor: float,
-    count: int,
-    generator: torch.Generator,
+    data: Covariance, noise: Tensor, weight: Tensor, shares: Tensor, floor: float, count: int, rng: torch.Generator
 ) -> _Starts:
     """Optimize the given starts and new ones, drop the worse ones after each round, and return the best `count`.
 
     The new starts' uniquenesses are `shares` of the columns' variances.
     """
     fresh = (shares.to(data.variance) * data.variance).clamp(min=floor)
-    span = torch.randn(len(fresh), *weight.shape[1:], generator=generator).to(weight) * fresh[..., None].sqrt()
+    span = torch.randn(len(fresh), *weight.shape[1:], generator=rng).to(weight) * fresh[..., None].sqrt()
     for _ in range(2):
         span = _times(data, torch.linalg.qr(span / fresh[..., None].sqrt()).Q / fresh[..., None].sqrt())
     starts = _step(data, torch.cat([noise, fresh]), torch.cat([weight, span]), floor)

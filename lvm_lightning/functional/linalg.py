@@ -121,9 +121,8 @@ def inverse_from_cholesky(cholesky: Tensor) -> Tensor:
     """Return (L L')^-1. On a GPU torch's own function waits for the host, to check for errors."""
     if cholesky.is_cpu:
         return torch.cholesky_inverse(cholesky)
-    return torch.cholesky_solve(
-        torch.eye(cholesky.shape[-1], dtype=cholesky.dtype, device=cholesky.device).expand_as(cholesky), cholesky
-    )
+    identity = torch.eye(cholesky.shape[-1], dtype=cholesky.dtype, device=cholesky.device)
+    return torch.cholesky_solve(identity.expand_as(cholesky), cholesky)
 
 
 def small_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:

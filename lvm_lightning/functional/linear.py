@@ -142,11 +142,8 @@ class Expected(Statistics):
     def of_covariance(cls, data: Covariance, model: Parameters) -> Self:
         """Take the E-step on complete rows, from their mean and covariance alone."""
         n, cholesky = data.rows, torch.linalg.cholesky_ex(precision(model)[0]).L
-        scaled, offset, log_det = (
-            model.weight / model.noise[:, None],
-            data.mean - model.mean,
-            -log_det_from_cholesky(cholesky),
-        )
+        scaled, offset = model.weight / model.noise[:, None], data.mean - model.mean
+        log_det = -log_det_from_cholesky(cholesky)
         gain = torch.cholesky_solve(scaled.T, cholesky).T
         z, cross = offset @ gain, data.times(gain)
         z_squares = gain.T @ cross

@@ -35,9 +35,8 @@ def promax(loadings: Tensor) -> Tensor:
 def oblimin(loadings: Tensor) -> Tensor:
     """Minimize direct quartimin without normalisation, from no rotation and from varimax, and keep the better."""
     starts = torch.eye(loadings.shape[1]).to(loadings), varimax(loadings)
-    return min(
-        (_minimize_quartimin(loadings, start) for start in starts), key=lambda axes: _quartimin(loadings, axes)[0]
-    )
+    minima = [_minimize_quartimin(loadings, start) for start in starts]
+    return min(minima, key=lambda axes: _quartimin(loadings, axes)[0])
 
 
 def _quartimin(loadings: Tensor, axes: Tensor) -> tuple[float, Tensor]:

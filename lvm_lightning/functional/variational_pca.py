@@ -92,9 +92,8 @@ def _best_shift(expected: Expected, mean: Tensor, weight: Tensor, cov: Tensor, t
     curvature = priors.mean_precision * weight.T @ weight
     curvature += torch.tensordot(tau * expected.seen, cov.expand(len(tau), -1, -1), 1)
     curvature.diagonal().add_(expected.rows)
-    gradient = (
-        expected.all_z + tau @ each_times(cov, expected.z.expand_as(weight)) - priors.mean_precision * mean @ weight
-    )
+    gradient = expected.all_z + tau @ each_times(cov, expected.z.expand_as(weight))
+    gradient -= priors.mean_precision * mean @ weight
     return torch.linalg.solve_ex(curvature, gradient).result
 
 

@@ -12,7 +12,7 @@ from lvm_lightning.functional.densities import log_mean_exp, normal_cross_entrop
 from lvm_lightning.functional.noise import keyed_normal, row_keys
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.columns import Columns
-from lvm_lightning.nn.likelihoods import Bernoulli, Discretized, Likelihood
+from lvm_lightning.nn.likelihoods import Discretized, Likelihood
 from lvm_lightning.nn.priors import Distribution, Prior
 from lvm_lightning.training.gradient import GradientModule, Patience
 
@@ -182,9 +182,8 @@ class AutoencoderModule(GradientModule):
         for observed, mean, log_var in self._posteriors(filled[gappy], samples):
             noise = keyed_normal(row_keys(observed), samples, self.latent_dim) * widths.repeat(samples // 2, 1, 1)
             z = torch.addcmul(mean, torch.exp(0.5 * log_var), noise)
-            log_q = log_mean_exp(
-                (standard_normal_log_prob(noise / widths[..., None]) - widths[..., None].log()).sum(-1)
-            )
+            by_width = standard_normal_log_prob(noise / widths[..., None]) - widths[..., None].log()
+            log_q = log_mean_exp(by_width.sum(-1))
             output = self._decode(z)
             log_weights = self.likelihood.log_prob(observed, output) + prior.log_prob(z) - log_q
             guesses.append(self.likelihood.mixture(output, log_weights.double().softmax(0)))
@@ -213,11 +212,7 @@ class AutoencoderModule(GradientModule):
         return means
 
     def _measure(self) -> str:
-        discrete: dict[type, str] = {
-            Bernoulli: "probability of black and white",
-            Discretized: "probability of 8-bit values",
-        }
-        return discrete.get(type(self.likelihood)) or super()._measure()
+        return self.likelihood.measure or super()._measure()
 
     @torch.no_grad()
     def _review(self, train: Part) -> None:

@@ -78,7 +78,7 @@ class BayesianLinearModule(Regressor, PassModule):
         tol: NonNegativeFloat = 1e-12,
     ) -> None:
         super().__init__()
-        self.max_iter, self.tol = max_iter, tol
+        self._limits = max_iter, tol
         self.save_hyperparameters(logger=False)
 
     def _build(self) -> None:
@@ -132,9 +132,7 @@ class BayesianLinearModule(Regressor, PassModule):
         lowest, offset = FLOOR * min(1, starts[0]), math.log(unit)
         box = [[given] * 3 if given else [start, lowest, 1e12] for given, start in zip(held, starts, strict=True)]
         logs = self.weight.new_tensor(box).log().T
-        found = maximize(
-            evidence, logs[0], logs[1:], self.max_iter, self.tol, lambda v: self._log_iteration(v - offset)
-        )
+        found = maximize(evidence, logs[0], logs[1:], *self._limits, lambda value: self._log_iteration(value - offset))
         return replace(found, value=evidence(found.point).item() - offset)
 
     def _idle_options(self) -> dict[str, str]:

@@ -99,9 +99,8 @@ class KDEModule(WholeDataModule):
     def _log_kernels(self, x: Tensor, width: float) -> Iterator[Tensor]:
         """Yield log N(observed cells; each kernel) for blocks of rows. It is linear in (seen, x, x^2)."""
         mean, variance = self._kernels(width)
-        coefficients = torch.cat(
-            [-0.5 * (mean.square() / variance + variance.log() + LOG_2PI), mean / variance, -0.5 / variance], 1
-        )
+        constant = -0.5 * (mean.square() / variance + variance.log() + LOG_2PI)
+        coefficients = torch.cat([constant, mean / variance, -0.5 / variance], 1)
         for part in x.split(self._block_rows()):
             yield torch.cat([~part.isnan(), part.nan_to_num(), part.nan_to_num().square()], 1) @ coefficients.T
 
@@ -114,9 +113,8 @@ class KDEModule(WholeDataModule):
         """Return the rows with their gaps filled, and each cell's standard deviation."""
         mean, variance = self._kernels(width := self.fit_statistics["bandwidth"])
         moments = torch.cat([mean, variance + mean.square()], 1)
-        first, second = torch.cat(
-            [b.softmax(1) @ moments for b in self._log_kernels(self.standardizer(x), width)]
-        ).chunk(2, 1)
+        blocks = self._log_kernels(self.standardizer(x), width)
+        first, second = torch.cat([block.softmax(1) @ moments for block in blocks]).chunk(2, 1)
         return self.standardizer.filled(x, first, second - first.square())
 
     def sample(self, n: int) -> Tensor:

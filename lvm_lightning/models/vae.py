@@ -161,15 +161,11 @@ class VAEModule(AutoencoderModule):
         if kind == "conv" or (kind == "auto" and self.schema.is_image and self.schema.width > 1024):
             channels = hidden or networks.default_channels(*shape[1:])
             output_shape = (shape[0] * self.likelihood.outputs_per_value, *shape[1:])
-            return (
-                networks.conv_encoder(shape, channels, 2 * latent, activation),
-                networks.ConvDecoder(latent, channels, output_shape, activation),
-            )
+            encoder = networks.conv_encoder(shape, channels, 2 * latent, activation)
+            return encoder, networks.ConvDecoder(latent, channels, output_shape, activation)
         widths = networks.default_widths(self.schema.width) if hidden is None else hidden
-        return (
-            networks.mlp_encoder(shape, widths, 2 * latent, activation),
-            networks.mlp([latent, *reversed(widths), self.likelihood.n_outputs], activation),
-        )
+        encoder = networks.mlp_encoder(shape, widths, 2 * latent, activation)
+        return encoder, networks.mlp([latent, *reversed(widths), self.likelihood.n_outputs], activation)
 
     def _idle_options(self) -> dict[str, str]:
         idle = {"prior_components": "to prior=mixture or vamp"} if self.hparams["prior"] == "standard" else {}

@@ -20,7 +20,7 @@ class _Block(nn.Module):
     def __init__(self, schema: Schema, positions: list[int]) -> None:
         super().__init__()
         self.columns: list[Column] = [schema.columns[j] for j in positions]
-        self.n_features = self.n_outputs = len(positions)
+        self.n_outputs = len(positions)
         self.register_buffer("positions", torch.tensor(positions), persistent=False)
         for name in ("center", "scale"):
             # Kept as bits, because module.float() would round a centre such as 1.7e9 by whole units.
@@ -130,7 +130,7 @@ class _Categories(_Block):
     def __init__(self, schema: Schema, positions: list[int]) -> None:
         super().__init__(schema, positions)
         self.size = len(self.columns[0].categories)
-        self.n_features = self.n_outputs = self.size * len(positions)
+        self.n_outputs = self.size * len(positions)
 
     def _one_hot(self, cells: Tensor) -> Tensor:
         return (cells[..., None] == torch.arange(self.size, device=cells.device)).to(cells.dtype)
@@ -180,9 +180,7 @@ class Columns(Likelihood):
         self.n_outputs = sum(block.n_outputs for block in self.blocks)
         self.input_shape = (len(self.feature_column) + schema.width,)
         self._has_wild_cells = any(column.bulk for column in schema.columns)
-        limits = torch.tensor(
-            [(column.robust.low, column.robust.high) for column in schema.columns], dtype=torch.float64
-        )
+        limits = torch.tensor([(c.robust.low, c.robust.high) for c in schema.columns], dtype=torch.float64)
         self.register_buffer("fences", self.observe(limits.T, torch.float32), persistent=False)
 
     def _cells(self, observed: Tensor) -> zip:

@@ -77,10 +77,8 @@ class Covariance:
         columns = every if term.columns is None else [self._column(name) for name in term.columns]
         if len(set(columns)) < len(columns):
             raise InputError(f"The kernel {label} names a column twice; name each once.")
-        variance_slot, length = (
-            self._vector.add(label, "variance", term.given.get("variance"), [variance], None, learned),
-            None,
-        )
+        variance_slot = self._vector.add(label, "variance", term.given.get("variance"), [variance], None, learned)
+        length = None
         if kernel._reads_inputs:
             ard = self._ard if term.ard is None else term.ard
             factor = 1.0 if kernel is Linear else 0.2 ** min(detail, 3)

@@ -1,7 +1,7 @@
 """A Gaussian process with its training rows: the marginal likelihood of any hyperparameters, and its posterior."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -105,9 +105,8 @@ class Regression(GaussianProcess):
         with torch.inference_mode(False):
             values = self.hyperparameters()
             diagonal = self._diagonal(values, slice(None))
-            solved, jitter = gp.solve_with_jitter(
-                lambda: gp.lower_triangle(self._block(self.x), values, diagonal), self.y, self._basis(self.x)
-            )
+            build = partial(gp.lower_triangle, self._block(self.x), values, diagonal)
+            solved, jitter = gp.solve_with_jitter(build, self.y, self._basis(self.x))
             return solved, self._floor(self.covariance.diagonal(values, self.x)) + jitter
 
     def noise_variance(self, known: Tensor | float = 0.0) -> Tensor:

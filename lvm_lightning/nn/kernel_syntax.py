@@ -74,12 +74,10 @@ def _tree(text: str) -> ast.expr:
 def _expression(node: ast.expr) -> Term | Combination:
     match node:
         case ast.BinOp(left, ast.Add() | ast.Mult() as sign, right):
-            whole = Combination("+" if isinstance(sign, ast.Add) else "*", [])
-            for part in map(_expression, (left, right)):
-                whole.parts += (
-                    part.parts if isinstance(part, Combination) and part.operator == whole.operator else [part]
-                )
-            return whole
+            operator: Literal["+", "*"] = "+" if isinstance(sign, ast.Add) else "*"
+            parts = map(_expression, (left, right))
+            nested = (p.parts if isinstance(p, Combination) and p.operator == operator else [p] for p in parts)
+            return Combination(operator, [part for own in nested for part in own])
         case ast.Constant(int() | float()):
             return Term(KERNELS["constant"], {"variance": _given(node)})
         case ast.Name(name):

@@ -8,11 +8,7 @@ from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.densities import (
-    bernoulli_log_prob,
-    discretized_logistic_log_prob,
-    normal_log_prob,
-)
+from lvm_lightning.functional.densities import bernoulli_log_prob, discretized_logistic_log_prob, normal_log_prob
 from lvm_lightning.functional.noise import fresh_uniform, keyed_uniform, row_keys
 
 MIN_STD = 1e-3  # of a pixel's range, or of a column's standard deviation
@@ -30,6 +26,7 @@ class Likelihood(nn.Module):
     """
 
     outputs_per_value = 1
+    measure: str | None = None  # what it is a probability of, where that is not the table's columns as they are
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
@@ -86,6 +83,8 @@ class _UnitRange(Likelihood):
 class Bernoulli(_UnitRange):
     """A grey level is the chance of a 1: drawn afresh in training, and fixed for each image otherwise."""
 
+    measure = "probability of black and white"
+
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         grey = self.schema.flatten(x, torch.float32)
         chance = fresh_uniform(grey) if self.training else keyed_uniform(row_keys(grey), grey.shape[1])
@@ -107,7 +106,7 @@ class Bernoulli(_UnitRange):
 class Discretized(_UnitRange):
     """A logistic distribution cut into the 256 levels of an 8-bit value. Outputs: means, then log scales."""
 
-    outputs_per_value = 2
+    outputs_per_value, measure = 2, "probability of 8-bit values"
 
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self.schema.flatten(x, dtype).mul(255).round_().div_(255)
@@ -162,9 +161,8 @@ class Gaussian(Likelihood):
         return observed.mean(0)
 
     def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        return normal_log_prob(observed, *self._parameters_of(output)).sum(-1) - self.schema.width * math.log(
-            self._unit
-        )
+        log_jacobian = -self.schema.width * math.log(self._unit)
+        return normal_log_prob(observed, *self._parameters_of(output)).sum(-1) + log_jacobian
 
     def mean(self, output: Tensor) -> Tensor:
         return self._origin + self._unit * self._parameters_of(output)[0]

@@ -36,6 +36,5 @@ class Standardizer(nn.Module):
     def filled(self, x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Return x with its gaps filled from standardized moments, and each cell's standard deviation."""
         x = x.to(mean)
-        return self.undo(mean).view_as(x).where(x.isnan(), x), (self.unit * variance.clamp(min=0).sqrt()).where(
-            x.isnan(), 0
-        )
+        std = self.unit * variance.clamp(min=0).sqrt()
+        return self.undo(mean).view_as(x).where(x.isnan(), x), std.where(x.isnan(), 0)

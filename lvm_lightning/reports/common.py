@@ -27,9 +27,7 @@ _CURVES = {"elbo": "ELBO", "log_likelihood": "log-likelihood", "log_marginal_lik
 
 
 def learning_curve(module: Any) -> Exhibit | None:
-    curves = {
-        key: values for key, values in module.history.items() if key.split("/")[-1] in _CURVES and len(values) > 1
-    }
+    curves = {key: curve for key, curve in module.history.items() if key.split("/")[-1] in _CURVES and len(curve) > 1}
     if not curves:
         return None
     figure = Figure((7.5, 3))

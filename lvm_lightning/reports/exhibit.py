@@ -20,14 +20,8 @@ from PIL import Image
 from lvm_lightning._registry import Registry
 
 COLOURS = ["#2a6fb0", "#e08214", "#1b9e77", "#c23b4b", "#8a62b8", "#8c613c", "#d873b8", "#6b7280", "#a6a61c", "#22b0c4"]
-_OTHER_SCRIPTS = (
-    "Noto Sans CJK",
-    "Noto Sans Devanagari",
-    "Noto Sans Thai",
-    "Microsoft YaHei",
-    "PingFang",
-    "Arial Unicode",
-)
+_OTHER_SCRIPTS: tuple[str, ...] = ("Noto Sans CJK", "Noto Sans Devanagari", "Noto Sans Thai")  # on Linux
+_OTHER_SCRIPTS += ("Microsoft YaHei", "PingFang", "Arial Unicode")  # on Windows and macOS
 
 
 @dataclass

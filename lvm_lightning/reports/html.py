@@ -54,8 +54,6 @@ def _score_table(splits: Splits, metrics: dict[str, Any]) -> pd.DataFrame:
         for part in splits.parts
     ]
     if "leave_one_out/log_likelihood" in metrics:
-        left_out = {
-            title: metrics.get(f"leave_one_out/{name}", metrics[f"train/{name}"]) for name, title in titles.items()
-        }
+        left_out = {name: metrics.get(f"leave_one_out/{key}", metrics[f"train/{key}"]) for key, name in titles.items()}
         lines.insert(1, {"part": "training, each row left out", **left_out})
     return pd.DataFrame(lines)

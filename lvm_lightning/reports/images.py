@@ -23,9 +23,8 @@ def image_exhibits(module: Any, rows: Tensor) -> Iterator[Exhibit]:
         shown = thin(rows, _COLUMNS)
         originals = module.schema.flatten(shown, torch.float32).view(-1, *module.schema.shape).cpu()
         grid = picture_grid(torch.cat([originals, module.reconstruct(shown).cpu()]), len(shown))
-        yield Exhibit(
-            "reconstructions", "Reconstructions", "Images above, and the model's version of each below.", grid
-        )
+        caption = "Images above, and the model's version of each below."
+        yield Exhibit("reconstructions", "Reconstructions", caption, grid)
     if hasattr(module, "sample_latent"):
         with seeded(0, module.device):
             grid = picture_grid(module.decode(module.sample_latent(6 * _COLUMNS)), _COLUMNS)

@@ -80,12 +80,7 @@ def _band(axes: Axes, times: np.ndarray, center: np.ndarray, bands: list, colour
 
 
 def _series(
-    module: StateSpaceModule,
-    times: np.ndarray,
-    data: np.ndarray,
-    signal: Predictive,
-    ahead: Predictive | None,
-    which: str,
+    module: StateSpaceModule, times: np.ndarray, x: np.ndarray, signal: Predictive, ahead: Predictive | None, which: str
 ) -> Exhibit:
     past = len(signal.location)
     figure, panels = _panels(module.schema.value_names[:_PANELS], 1.5)
@@ -96,7 +91,7 @@ def _series(
             fan = [[ahead.quantile(side)[0, :, j].cpu().numpy() for side in (-z, z)] for z in (0.674, 1.282, 1.96)]
             _band(axes, times[past:], ahead.mean()[0, :, j].cpu().numpy(), fan, COLOURS[1], "forecast")
         size = 5 if past < 500 else 1
-        axes.scatter(times[: len(data)], data[:, j], s=size, color="#1f2933", linewidths=0, label="data")
+        axes.scatter(times[: len(x)], x[:, j], s=size, color="#1f2933", linewidths=0, label="data")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
     caption = "The signal with its 95% band"
     caption += ", then the forecast with its 50, 80 and 95% bands." if ahead else ". A forecast needs future inputs."

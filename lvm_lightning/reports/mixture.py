@@ -66,9 +66,8 @@ def _ellipses(
     if len(unit) > 2:
         origin, names = weights @ means / weights.sum(), ["direction 1", "direction 2"]
         # The rows count a little, for the directions that fewer than three clusters leave open.
-        spread = np.vstack(
-            [np.sqrt(weights)[:, None] * (means - origin), 0.01 * (points - origin) / len(points) ** 0.5]
-        )
+        of_rows = 0.01 * (points - origin) / len(points) ** 0.5
+        spread = np.vstack([np.sqrt(weights)[:, None] * (means - origin), of_rows])
         view = (np.linalg.svd(spread / unit, full_matrices=False)[2][:2] / unit).T
         caption += " The view is the plane of standardized columns in which the clusters' means differ most."
     figure = Figure((7.5, 4.8))

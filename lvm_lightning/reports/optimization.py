@@ -34,9 +34,7 @@ def summary_of(optimizer: Optimizer, rows: Sequence[int], objective: str) -> lis
 
 def trial_table(trials: Sequence[Trial], rows: Sequence[int], objective: str) -> pd.DataFrame:
     results = ["pending" if t.value is None else _text(t.value) if t.succeeded else "failed" for t in trials]
-    lines = [
-        [row, *map(_text, t.params.values()), result] for row, t, result in zip(rows, trials, results, strict=True)
-    ]
+    lines = [[row, *map(_text, t.params.values()), value] for row, t, value in zip(rows, trials, results, strict=True)]
     return pd.DataFrame(lines, columns=["row", *trials[0].params, objective])
 
 
@@ -65,9 +63,8 @@ def _progress(optimizer: Optimizer, rows: Sequence[int], objective: str) -> Exhi
     axes.step(values.index, sign * (sign * values).cummin(), where="post", label="best so far")
     axes.plot(values, "o", markersize=4, color=COLOURS[7], label="result")
     if failed:
-        axes.plot(
-            failed, [0.03] * len(failed), "x", color=COLOURS[3], transform=axes.get_xaxis_transform(), label="failed"
-        )
+        along_axis = axes.get_xaxis_transform()
+        axes.plot(failed, [0.03] * len(failed), "x", color=COLOURS[3], transform=along_axis, label="failed")
     axes.set(xlabel="row", ylabel=short(objective))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right upper")

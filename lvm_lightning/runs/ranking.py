@@ -134,9 +134,8 @@ def _ranking(runs: list[Run]) -> Ranking:
     if (table["kind"] != "exact").any() and len(lines) > 1:
         notes.append("A lower bound or an importance estimate errs low: its model is at least about that good.")
     data = flat_settings(runs[0].record.settings)
-    source = (
-        data.get("data.path") or data.get("data.root") or data.get("data.name") or data["data._target_"].split(".")[-1]
-    )
+    source = data.get("data.path") or data.get("data.root") or data.get("data.name")
+    source = source or data["data._target_"].split(".")[-1]
     title = f"{source}: {count:,} {_PARTS[part]} rows, {runs[0].record.measure}"
     return Ranking(title, table, settings, max(lines[0], key=lambda run: run.score(part)).folder / "model.ckpt", notes)
 

@@ -17,15 +17,9 @@ from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.training import abilities as can
 from lvm_lightning.training.global_state import seeded
 
-_METHODS = {
-    "embed": "embed",
-    "reconstruct": "reconstruct",
-    "impute": "impute",
-    "score": "log_likelihood",
-    "sample": "sample",
-    "cluster": "cluster_probabilities",
-    "forecast": "forecast",
-}
+# The method behind each task.
+_METHODS = {"embed": "embed", "reconstruct": "reconstruct", "impute": "impute", "score": "log_likelihood"}
+_METHODS |= {"sample": "sample", "cluster": "cluster_probabilities", "forecast": "forecast"}
 
 
 def supported(module: can.Fitted) -> list[str]:
@@ -106,9 +100,8 @@ def forecast(
     timing = schema.timing if line is None else line.timing
     assert timing is not None
     ahead, z = module._ahead(steps, given, future_inputs(inputs, timing, steps)), norm.ppf(0.5 + level / 2)
-    mean, std, lower, upper = (
-        _finite(part.flatten(0, 1)) for part in (ahead.mean(), ahead.std(), ahead.quantile(-z), ahead.quantile(z))
-    )
+    parts = ahead.mean(), ahead.std(), ahead.quantile(-z), ahead.quantile(z)
+    mean, std, lower, upper = (_finite(part.flatten(0, 1)) for part in parts)
     means = decode(schema, mean)
     spreads = pd.DataFrame(std.numpy(), columns=schema.value_names).reindex(columns=means.columns, fill_value=0.0)
     return Forecast(future(timing, steps), means, spreads, decode(schema, lower), decode(schema, upper))

@@ -28,9 +28,8 @@ def conventions_of(values: Table, options: ReadOptions) -> dict[str, Any]:
         decimal = "."
     dates = [name for name, dtype in frame.dtypes.items() if dtype.kind == "M" and frame[name].count()]
     first_years = {fold(name): (frame[name].min().year + frame[name].max().year + 1) // 2 - 50 for name in dates}
-    return asdict(
-        Conventions(options.delimiter, decimal, values.dayfirst, options.header_row, options.sheet, first_years)
-    )
+    found = Conventions(options.delimiter, decimal, values.dayfirst, options.header_row, options.sheet, first_years)
+    return asdict(found)
 
 
 def as_in_training(schema: Schema, options: ReadOptions) -> ReadOptions:

@@ -46,9 +46,8 @@ def read_xlsx(path: Path, options: ReadOptions) -> Table:
 
 def _sheet_xml(archive: zipfile.ZipFile, name: str) -> bytes:
     try:
-        book, links = (
-            ElementTree.parse(archive.open(f"xl/{part}")) for part in ("workbook.xml", "_rels/workbook.xml.rels")
-        )
+        book = ElementTree.parse(archive.open("xl/workbook.xml"))
+        links = ElementTree.parse(archive.open("xl/_rels/workbook.xml.rels"))
         entry = next(sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == name)
         targets = {link.get("Id"): link.get("Target", "") for link in links.getroot()}
         target = next(targets[value] for key, value in entry.items() if key.endswith("}id"))

@@ -31,10 +31,8 @@ def find_header(source: str, top: Sequence[Sequence[Any]], options: ReadOptions)
         # The first name alone may be blank: pandas and R write their row names so.
         fitting = (i for i, row in enumerate(filled, 1) if len(row) > width / 2 or (width == 2 and row == [1]))
         header_row = next(fitting, 1)
-        usual, has_values = (
-            options.as_in_training.header_row,
-            any(map(_VALUE.fullmatch, map(text_of, top[header_row - 1]))),
-        )
+        usual = options.as_in_training.header_row
+        has_values = any(map(_VALUE.fullmatch, map(text_of, top[header_row - 1])))
         if has_values and usual is not None and (usual or header_row == 1):
             header_row = header_row if usual else 0
         else:

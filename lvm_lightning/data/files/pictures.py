@@ -39,12 +39,8 @@ def read_pictures(folder: Path, height: int, width: int, mode: str, resize: str)
     if mode != "colour" and all((picture == picture[0]).all() for picture in pixels):
         pixels = pixels[:, :1].copy()
 
-    names = pd.DataFrame(
-        {"file": [file.relative_to(folder).as_posix() for file in pictures]}, range(1, len(pixels) + 1)
-    )
-    notes = [
-        f"Files without a picture's ending are skipped: {len(others):,}, such as {file.name}." for file in others[:1]
-    ]
+    names = pd.DataFrame({"file": [p.relative_to(folder).as_posix() for p in pictures]}, range(1, len(pixels) + 1))
+    notes = [f"Files without a picture's ending are skipped: {len(others):,}, such as {p.name}." for p in others[:1]]
     return Table(names, notes=notes), torch.from_numpy(pixels)
 
 

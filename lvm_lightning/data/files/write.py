@@ -50,9 +50,8 @@ def write_table(
             _write_npy(blocks(), path, file)
         else:
             for number, block in enumerate(blocks()):
-                write_text(
-                    block, file, "\t" if suffix in (".tsv", ".tab") else delimiter or ",", decimal, header=not number
-                )
+                separator = "\t" if suffix in (".tsv", ".tab") else delimiter or ","
+                write_text(block, file, separator, decimal, header=not number)
     return sum(lengths)
 
 
@@ -80,9 +79,8 @@ def _write_npy(blocks: Iterator[pd.DataFrame], path: Path, file: BinaryIO) -> No
             raise InputError(f"{path} can hold only numbers, and {text[0]!r} is not; write .csv or .parquet.")
         rows += len(block)
         file.seek(0)  # the header keeps its length as the rows grow
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": "<f8", "fortran_order": False, "shape": (rows, block.shape[1])}
-        )
+        header = {"descr": "<f8", "fortran_order": False, "shape": (rows, block.shape[1])}
+        np.lib.format.write_array_header_1_0(file, header)
         file.seek(0, io.SEEK_END)
         file.write(block.to_numpy("<f8", na_value=np.nan).tobytes())
 

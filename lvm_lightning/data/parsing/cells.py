@@ -10,14 +10,8 @@ import pandas as pd
 
 from lvm_lightning.data.files.options import MISSING, ReadOptions
 from lvm_lightning.data.files.table import ColumnType, Table, as_objects
-from lvm_lightning.data.parsing.dates import (
-    MONTH_WITH_POINT,
-    Reading,
-    date_readings,
-    from_first_year,
-    in_own_zone,
-    plain_first_year,
-)
+from lvm_lightning.data.parsing import dates as date_text
+from lvm_lightning.data.parsing.dates import MONTH_WITH_POINT, Reading, date_readings
 from lvm_lightning.data.parsing.numbers import Readings
 from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
@@ -40,9 +34,8 @@ def typed(cells: Table, types: Mapping[str, ColumnType | None], options: ReadOpt
         if len(sentinels) and frame[name].dtype.kind in "iuf":  # -999.0 is as missing as -999
             frame[name] = frame[name].mask(frame[name].isin(sentinels))
     table = replace(cells, frame=frame, decimal=parser.decimal() or parser.assumed, dayfirst=parser.dayfirst)
-    table = replace(
-        table, by_convention=tuple(parser.undecided) * bool(parser.assumed), notes=cells.notes + parser.notes
-    )
+    by_convention = tuple(parser.undecided) if parser.assumed else ()
+    table = replace(table, by_convention=by_convention, notes=cells.notes + parser.notes)
     if options.footer_rows is None and cells.named:
         _refuse_totals(table, [name for name in types if frame[name].dtype.kind == "f"])
     return table
@@ -161,17 +154,17 @@ class _Parser:
         self.dayfirst = readings[0].dayfirst if self.dayfirst is None else self.dayfirst
         if "%y" in readings[0].form:
             return self._with_century(name, text, readings[0])
-        return in_own_zone(readings[0].dates, text)
+        return date_text.in_own_zone(readings[0].dates, text)
 
     def _with_century(self, name: str, text: pd.Series, reading: Reading) -> pd.Series:
         usual = self.options.as_in_training.first_years.get(fold(name))
-        if (first := self.options.first_year or usual or plain_first_year(reading)) is None:
+        if (first := self.options.first_year or usual or date_text.plain_first_year(reading)) is None:
             row = text.first_valid_index()
             raise InputError(
                 f"{self.table.where(row, name)}: {text[row]!r} has a two-digit year, or none, and the column does not "
                 "show its century. Write the years in full, or set data.first_year to the earliest that they can be."
             )
-        dates = from_first_year(reading.dates, first)
+        dates = date_text.from_first_year(reading.dates, first)
         self.notes.append(
             f"The two-digit years in {name!r} are read as {dates.min().year} to {dates.max().year}; "
             "data.first_year chooses another century."

@@ -113,7 +113,6 @@ def in_own_zone(utc: pd.Series, text: pd.Series) -> pd.Series:
 
 def _zones() -> list[zoneinfo.ZoneInfo]:
     """List the time zones. Those named for their offsets, such as CET, come first, as they claim no place."""
-    names = sorted(
-        zoneinfo.available_timezones() - {"localtime"}, key=lambda name: (not name.isupper() or len(name) < 3, name)
-    )
+    available = zoneinfo.available_timezones() - {"localtime"}
+    names = sorted(available, key=lambda name: (not name.isupper() or len(name) < 3, name))
     return list(map(zoneinfo.ZoneInfo, names))

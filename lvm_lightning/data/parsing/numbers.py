@@ -30,9 +30,8 @@ def _without_money_marks(text: pd.Series) -> pd.Series:
     if len(signs) == 1:
         text = text.str.replace(f" ?[{signs[0]}] ?", "", n=1, regex=True)
     if signs or text.str.fullmatch(r"\d+|\(?\d[\d.,]*[.,]\d+[-)]?").any():  # (1), (2), ... alone are codes
-        text = text.str.replace(r"^\( ?(\d[^()]*?) ?\)$", r"-\1", regex=True).str.replace(
-            r"^(\d[\d.,]*)-$", r"-\1", regex=True
-        )
+        text = text.str.replace(r"^\( ?(\d[^()]*?) ?\)$", r"-\1", regex=True)
+        text = text.str.replace(r"^(\d[\d.,]*)-$", r"-\1", regex=True)
     return text
 
 

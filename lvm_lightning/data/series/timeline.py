@@ -104,9 +104,8 @@ def _require_no_stray_time(table: Table, name: str, series: np.ndarray, steps: n
     at, absent = int(gaps.argmax()), int(gaps.sum())
     own = np.flatnonzero(series[order] == series[order[at]])
     before, after = at - own[0], own[-1] + 1 - at
-    is_stray = gaps[at] > max(_LONGEST_GAP, 0.75 * steps[order[own[-1]]]) and min(before, after) <= max(
-        2, len(own) // 100
-    )
+    is_long = gaps[at] > max(_LONGEST_GAP, 0.75 * steps[order[own[-1]]])
+    is_stray = is_long and min(before, after) <= max(2, len(own) // 100)
     if is_stray or absent > max(_MOST_ABSENT_STEPS, 10 * len(steps)):
         row, name = order[at - 1 if 0 < before < after else at], table.find(name, "the time")
         time = spell_time(table.frame[name].iloc[row])

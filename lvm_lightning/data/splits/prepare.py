@@ -11,15 +11,9 @@ from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.schema import Column, Needs, Schema, Timing, with_bulk
 from lvm_lightning.data.series.timeline import Timeline, lay_out
+from lvm_lightning.data.splits import screening
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
 from lvm_lightning.data.splits.parts import Part, Splits
-from lvm_lightning.data.splits.screening import (
-    cells_of,
-    matrix_warnings,
-    spike_warnings,
-    stray_time_warnings,
-    wild_cell_warnings,
-)
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.scaling import center_and_scale, column_sample, pooled_center_and_scale
 
@@ -64,7 +58,7 @@ def split_rows(
     division, notes = Division(len(whole), needs, holdout), list[str]()
     parts = {name: without_empty_rows(part, schema, name, notes) for name, part in division.parts_of(whole).items()}
     splits = measured(source, schema, parts, notes + division.notes)
-    splits.warnings.extend(matrix_warnings(source, whole.rows))
+    splits.warnings.extend(screening.matrix_warnings(source, whole.rows))
     return splits
 
 
@@ -72,12 +66,13 @@ def _split_in_time(source: str, schema: Schema, whole: Part, holdout: Holdout, l
     timing, parts, notes = split_series(line, whole, holdout)
     splits = measured(source, replace(schema, timing=timing), parts, notes)
     index = pd.RangeIndex(1, len(whole) + 1) if whole.keys is None else whole.keys.index
-    splits.warnings.extend(stray_time_warnings(source, line, index))
+    splits.warnings.extend(screening.stray_time_warnings(source, line, index))
     if line.inputs is None:  # an input might explain a spike
-        splits.warnings.extend(spike_warnings(source, splits.schema.columns, line.sequences(whole.rows), index))
+        series = line.sequences(whole.rows)
+        splits.warnings.extend(screening.spike_warnings(source, splits.schema.columns, series, index))
     else:
         inputs = with_bulk(timing.inputs, [line.inputs.numpy()], line.inputs)
-        splits.warnings.extend(wild_cell_warnings(source, inputs, [Part(line.inputs, keys=whole.keys)]))
+        splits.warnings.extend(screening.wild_cell_warnings(source, inputs, [Part(line.inputs, keys=whole.keys)]))
     return splits
 
 
@@ -86,8 +81,9 @@ def measured(source: str, schema: Schema, parts: dict[str, Part], notes: list[st
     if not len(parts["train"]):
         raise InputError(f"{source}: no training row has a value; lower val_fraction or test_fraction.")
     parts = {name: part for name, part in parts.items() if len(part)}
-    columns = with_bulk(_scaled_columns(schema, parts["train"]), cells_of(parts.values()), parts["train"].rows)
-    warnings = wild_cell_warnings(source, columns, parts.values())
+    train = parts["train"]
+    columns = with_bulk(_scaled_columns(schema, train), screening.cells_of(parts.values()), train.rows)
+    warnings = screening.wild_cell_warnings(source, columns, parts.values())
     return Splits(source, replace(schema, columns=columns), parts, notes, warnings)
 
 

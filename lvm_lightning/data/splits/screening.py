@@ -27,9 +27,8 @@ def wild_cell_warnings(source: str, columns: Sequence[Column], parts: Collection
             continue
         wild: dict[Hashable, float] = {}
         for part in parts:
-            found = [
-                (part.rows[:, j].double().numpy(), np.arange(len(part)) + 1 if part.keys is None else part.keys.index)
-            ]
+            numbers = np.arange(len(part)) + 1 if part.keys is None else part.keys.index
+            found = [(part.rows[:, j].double().numpy(), numbers)]
             found += [(own.cells[:, j], own.rows[:, j]) for own in part.stream.extremes] if part.stream else []
             for cells, rows in found:
                 beyond = (cells < column.bulk.low) | (cells > column.bulk.high)

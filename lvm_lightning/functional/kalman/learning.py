@@ -85,12 +85,9 @@ def e_step(posterior: Posterior) -> Expected:
     weighted = noise.times(posterior.residuals(posterior.smoothed_columns))
     by_loading, by_noise = noise.expected(covariance)
     gram = noise.sums(second)
-    observation = RegressionSums(
-        _products(weighted, u) - F.pad(by_loading, (0, 1)),
-        0.5 * (_products(weighted, weighted) + by_noise),
-        gram,
-        gram[:, -1, -1],
-    )
+    by_coefficient = _products(weighted, u) - F.pad(by_loading, (0, 1))
+    by_covariance = 0.5 * (_products(weighted, weighted) + by_noise)
+    observation = RegressionSums(by_coefficient, by_covariance, gram, gram[:, -1, -1])
     first_r, count = r[posterior.first], u.new_full((1,), len(posterior.first))
     by_covariance = 0.5 * (_products(first_r, first_r) - N[posterior.first].sum(0))
     initial = RegressionSums(first_r.sum(0)[:, :1], by_covariance, count[:, None, None], count)
