@@ -80,7 +80,8 @@ class FactorAnalysisModule(FactorModel, LinearEM):
         E-step  z | x ~ N(V W' D^-1 (x - mu), V), where V = (I + W' D^-1 W)^-1 over a row's observed cells
         M-step  w_j = Cov(z)^-1 Cov(z, x_j), and D_j = Var(x_j) - w_j' Cov(z, x_j)
 
-    The likelihood has local maxima, so EM starts from the best that a search from many starts finds.
+    The M-step is parameter-expanded and accelerated. The likelihood has local maxima, so EM starts from the best that
+    a search from many starts finds (functional/factor_search.py).
 
     Examples
     --------

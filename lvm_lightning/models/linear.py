@@ -143,6 +143,7 @@ class LinearEM(LinearModel, EMModule):
         return Expected.of_rows(self.gaussian.standardize(batch), self._trial())
 
     def m_step(self, statistics: Expected) -> float | Iteration:
+        """Take the model's M-step, unless the last extrapolation lowered the likelihood, and extrapolate anew."""
         accelerator = self._state.accelerator
         if accelerator.accepts(float(statistics.log_likelihood) / statistics.rows):
             before, after = self._trial(), self._maximize(statistics)
@@ -156,7 +157,10 @@ class LinearEM(LinearModel, EMModule):
         raise NotImplementedError
 
     def _trial(self) -> Parameters:
-        """Return the parameters of the next E-step. The module keeps the last plain update, which is always good."""
+        """Return the parameters of the next E-step, which the accelerator extrapolates.
+
+        They may turn out worse, so the module itself keeps the last M-step's, which never lower the likelihood.
+        """
         if self._state.trial is None:
             return self.gaussian.get()
         return Parameters.of_vector(self._state.trial, self.schema.width, self._noise_floor)

@@ -60,8 +60,9 @@ class MixtureModule(EMModule):
         E-step  r_k = softmax_k(E log pi_k + E log N(x; mu_k, Sigma_k)), summed into each cluster's count and moments
         M-step  q(pi) from the counts (functional/mixture/weights.py), q(mu, Sigma) from the moments (components.py)
 
-    Both posteriors are closed forms of those sums, so the module stores only the sums. Between the steps it tries to
-    merge, split or delete clusters, and keeps a move that raises the ELBO.
+    Both posteriors are closed forms of those sums. So `m_step` only stores the sums, and the posteriors are computed
+    from them for each E-step, ELBO and prediction. Between the steps it tries to merge, split or delete clusters, and
+    keeps a move that raises the ELBO (search.py).
 
     Parameters
     ----------

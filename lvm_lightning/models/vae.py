@@ -151,7 +151,7 @@ class VAEModule(AutoencoderModule):
             return Gaussian(schema, shared, not self._own_parts) if schema.is_image else Columns(schema, shared)
         if other := [column.name for column in schema.columns if column.kind != "real" and column.categories != (0, 1)]:
             raise InputError(f"likelihood={choice} cannot model the column {other[0]!r}; use likelihood=auto.")
-        return Bernoulli(schema) if choice == "bernoulli" else Discretized(schema)
+        return {"bernoulli": Bernoulli, "discretized": Discretized}[choice](schema)
 
     def _make_networks(self) -> tuple[nn.Module, nn.Module]:
         kind, hidden, activation = (self.hparams[key] for key in ("network", "hidden", "activation"))

@@ -31,18 +31,23 @@ class _Block(nn.Module):
         return self.get_buffer("_center_bits").view(torch.float64), self.get_buffer("_scale_bits").view(torch.float64)
 
     def observe(self, x: Tensor) -> Tensor:
+        """Return the cells in the units that the networks use, such as standardized ones."""
         return x
 
     def features(self, cells: Tensor) -> Tensor:
+        """Return the encoder's input for these cells: (n, columns), or a one-hot block for each category column."""
         raise NotImplementedError
 
     def initialize(self, cells: Tensor, seen: Tensor) -> Tensor:
+        """Return the output (n_outputs,) that fits the `seen` cells best without z."""
         raise NotImplementedError
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
+        """Return log p(cell | z) of each cell, in the data's own units and not summed: (..., n, columns)."""
         raise NotImplementedError
 
     def sample(self, output: Tensor) -> Tensor:
+        """Draw cells in the data's own units: (..., n, columns)."""
         raise NotImplementedError
 
     def moments(self, output: Tensor) -> Tensor:
@@ -163,7 +168,7 @@ class Columns(Likelihood):
 
     restore: Tensor
     feature_column: Tensor
-    fences: Tensor  # (2, columns), as observed values
+    fences: Tensor  # (2, columns): the observed values below and above which a cell is wild
 
     def __init__(self, schema: Schema, shared: bool) -> None:
         super().__init__(schema)
@@ -201,7 +206,7 @@ class Columns(Likelihood):
         return torch.cat([block.observe(x[:, block.positions]) for block in self.blocks], 1).to(dtype)
 
     def learned_from(self, observed: Tensor) -> Tensor:
-        """Wild cells become gaps, since the gradient of one would drown that of all others."""
+        """Turn wild cells, which are extreme outliers, into gaps, since one's gradient would drown all others."""
         if not self._has_wild_cells:
             return observed
         return observed.masked_fill((observed < self.fences[0]) | (observed > self.fences[1]), math.nan)

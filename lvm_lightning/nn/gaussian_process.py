@@ -116,9 +116,9 @@ class Regression(GaussianProcess):
         return self.offset + self._basis(x) @ self.posterior[0].beta
 
     def marginals(self, x: Tensor, with_variance: bool = True, held_mean: bool = False) -> tuple[Tensor, Tensor]:
-        """Return the function's posterior mean k' C^-1 y and variance k(x, x) - k' C^-1 k at each row.
+        """Return the function's posterior mean h' beta + k' C^-1 (y - H beta) and variance k(x, x) - k' C^-1 k.
 
-        The uncertainty of the mean's coefficients adds to that variance, unless they are `held_mean`.
+        The uncertainty of the mean's coefficients beta adds to that variance, unless they are `held_mean`.
         """
         solved, values, means, variances = self.posterior[0], self.hyperparameters(), [], []
         for part in self._chunks(x):

@@ -27,7 +27,10 @@ class SearchState(FitState):
 
 @dataclass
 class Search:
-    """Maximizes log p(y | x, theta) + log p(theta), and leaves the best theta in `process`."""
+    """Maximizes log p(y | x, theta) + log p(theta), and leaves the best theta in `process`.
+
+    theta is log(value / starting value) of each learned hyperparameter. Its prior is flat unless one is given.
+    """
 
     process: GaussianProcess
     max_iter: int
@@ -54,7 +57,10 @@ class Search:
         self._log(state.best)
 
     def finish(self) -> bool:
-        """Optimize the best start on all rows, and say whether that converged."""
+        """Optimize the best start on all rows, and say whether that converged.
+
+        Where the data cannot decide the hyperparameters, they get log-normal priors and are fitted again, as a mode.
+        """
         vector, n = self.process.hyperparameters, len(self.process.y)
         found = self._maximize(vector.theta, n, self.tol)
         if self._is_undecided(found):
@@ -89,9 +95,9 @@ class Search:
             vector.start[at] = next(p for p, value in zip(periods, values, strict=True) if value >= max(values) - 3)
 
     def _is_undecided(self, found: Maximum) -> bool:
-        """Say whether the kernel gains no more over none than chance would give its hyperparameters.
+        """Say whether the GP gains under one nat per hyperparameter over a model of the mean and noise alone.
 
-        Its variance then tends to run to 0, which would make the function certain everywhere.
+        The kernel's variance then tends to run to 0, which would make the function certain everywhere.
         """
         process, slots = self.process, self.process.hyperparameters.slots
         if not any(slot.learned and slot.given is None and slot.name == "variance" for slot in slots):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.distributions import Gamma, MultivariateNormal, Normal
 
 from lvm_lightning import PPCA, BayesianPCA
-from lvm_lightning.functional import linear
+from lvm_lightning.functional import linear, variational_pca
 
 
 def draw(seed, n=100, scales=(5, 4, 3, 2, 1, 1, 1, 1, 1, 1), missing=0.0):
@@ -71,6 +71,16 @@ def test_the_elbo_and_the_imputations_match_draws_from_the_posterior(missing, no
     assert k > 0 and 30 * model.elbo_ == pytest.approx(estimates.mean(), abs=4 * estimates.std() / draws**0.5)
     expected = (gaussian.unit * (cells.mean.var(0) + gaussian.noise).sqrt()).where(~seen, 0)
     np.testing.assert_allclose(model.impute(x, return_std=True)[1], expected, rtol=0.02)
+
+
+def test_without_components_the_elbo_is_the_evidence_of_a_gaussian_mean():
+    """The rows are not centred, so that the mean's prior counts. So sharp a prior on tau makes q exact."""
+    x, beta = 3 + torch.randn(6, 2, dtype=torch.float64), 0.7
+    model = linear.Parameters(x.new_zeros(2), x.new_zeros(2, 0), x.new_ones(2), x.new_zeros(1, 0, 0))
+    priors = variational_pca.Priors(1e7, 1e7, beta)
+    found = variational_pca.update(linear.Expected.of_rows(x, model), model, x.new_zeros(0), priors, True)
+    evidence = MultivariateNormal(x.new_zeros(6), torch.eye(6).to(x) + 1 / beta).log_prob(x.T).sum()
+    assert found.elbo.item() == pytest.approx(evidence.item(), abs=1e-4)
 
 
 def test_with_many_rows_it_becomes_ppca():

@@ -50,14 +50,14 @@ class Mixture:
     diagonal: bool
 
     def weights(self, count: Tensor) -> Weights:
-        return self.weight_prior.given(count.cpu().numpy())
+        return self.weight_prior.update(count.cpu().numpy())
 
     def log_evidence(self, moments: Tensor) -> Tensor:
         return Components.given(moments, self.prior).log_evidence(self.prior)
 
     def elbo(self, sums: Sums) -> float:
         """Return the ELBO at the best q(parameters) for these sums: the log evidences plus the assignments' entropy."""
-        return float(self.log_evidence(sums.moments).sum() + sums.entropy) + self.weights(sums.count).log_evidence
+        return float(self.log_evidence(sums.moments).sum() + sums.entropy) + self.weights(sums.count).elbo_term
 
     def sums_of(self, x: Tensor, labels: Tensor) -> Sums:
         """Return the sums of complete rows that are assigned outright. There are no empty clusters among them."""

@@ -1,4 +1,4 @@
-"""Priors on a mixture's weights. They need only the clusters' expected sizes N_k, a short array on the host."""
+"""Priors on a mixture's weights. They need only the clusters' expected sizes N_k, which are a short NumPy array."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from scipy.special import betaln, digamma, gammaln
 
 
 class Weights(NamedTuple):
-    log_evidence: float  # the weights' part of the ELBO
+    elbo_term: float  # the weights' part of the ELBO
     expected_log: np.ndarray
     expected: np.ndarray  # what they lack of 1 belongs to clusters without rows
     alpha: float
@@ -26,7 +26,7 @@ class Sticks:
     shape: float = 1.0
     rate: float = 1.0
 
-    def given(self, counts: np.ndarray) -> Weights:
+    def update(self, counts: np.ndarray) -> Weights:
         """Update the sticks: q(V_k) = Beta(a_k, b_k), with a_k = 1 + N_k and b_k = alpha + sum_{j>k} N_j.
 
             E log pi_k = E log V_k + sum_{j<k} E log(1 - V_j), where E log V = digamma(a) - digamma(a + b)
@@ -39,8 +39,8 @@ class Sticks:
         a, b = 1 + counts, alpha + later
         log_remaining = np.append(0, np.cumsum(digamma(b) - digamma(a + b))[:-1])
         remaining = np.append(1, np.cumprod(b / (a + b))[:-1])
-        log_evidence = float((betaln(a, b) + log_alpha).sum()) - divergence
-        return Weights(log_evidence, digamma(a) - digamma(a + b) + log_remaining, a / (a + b) * remaining, alpha)
+        elbo_term = float((betaln(a, b) + log_alpha).sum()) - divergence
+        return Weights(elbo_term, digamma(a) - digamma(a + b) + log_remaining, a / (a + b) * remaining, alpha)
 
     def _concentration(self, counts: np.ndarray, later: np.ndarray) -> tuple[float, float, float]:
         """Update q(alpha) = Gamma(shape + K, rate - sum E log(1 - V_k)). Return E alpha, E log alpha and its KL."""
@@ -64,8 +64,8 @@ class Dirichlet:
     alpha: float
     size: int
 
-    def given(self, counts: np.ndarray) -> Weights:
+    def update(self, counts: np.ndarray) -> Weights:
         """Update the weights: q(pi) = Dirichlet(alpha + N_k)."""
         own, whole = self.alpha + counts, self.size * self.alpha + counts.sum()
-        log_evidence = (gammaln(own) - gammaln(self.alpha)).sum() + gammaln(self.size * self.alpha) - gammaln(whole)
-        return Weights(float(log_evidence), digamma(own) - digamma(whole), own / whole, self.alpha)
+        elbo_term = (gammaln(own) - gammaln(self.alpha)).sum() + gammaln(self.size * self.alpha) - gammaln(whole)
+        return Weights(float(elbo_term), digamma(own) - digamma(whole), own / whole, self.alpha)
