@@ -101,6 +101,17 @@ def test_the_gradient_equals_finite_differences(diagonal, diffuse):
             assert (slope * move).sum().item() == pytest.approx((values[0] - values[1]).item() / 2e-6, rel=1e-5)
 
 
+def test_the_m_step_is_the_textbooks_regression_on_the_smoothed_states():
+    system, x = random_system(3, diagonal=False), data(3, 15, missing=0)
+    mean, covariance = dense(system, x)[:2]
+    u, rows = np.column_stack([mean, np.ones(15)]), x.numpy()
+    coefficient = rows.T @ u @ np.linalg.inv(u.T @ u + np.pad(covariance.sum(0), (0, 1)))
+    sums, free = learning.e_step(Posterior(system, x, [15])), learning.Learnable([0, 1, 2], x.new_full((3,), 1e-9))
+    found = learning.m_step(learning.regressions(system)[1], sums.observation, free)
+    np.testing.assert_allclose(found.coefficient, coefficient, atol=1e-9)
+    np.testing.assert_allclose(found.covariance, (rows.T @ rows - coefficient @ u.T @ rows) / 15, atol=1e-9)
+
+
 def test_a_diffuse_start_is_the_limit_of_a_wide_one():
     system, x = random_system(2), data(2, 20, missing=0.1)
     diffuse = Posterior(system._replace(diffuse=True), x, [12, 8])

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lvm_lightning import DPMixture, FiniteMixture, KernelDensity
 from lvm_lightning.cli.prediction import predict
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.mixture import inference
+from lvm_lightning.functional.mixture import inference, predictive
 from lvm_lightning.functional.mixture.components import Components, Prior
 from lvm_lightning.functional.mixture.inference import Mixture
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
@@ -94,6 +94,24 @@ def test_one_clusters_evidence_is_the_product_of_its_predictives(diagonal):
     model = Mixture(Prior(0.3, 0.5), Dirichlet(1, 1), diagonal)
     sums = model.e_step(torch.tensor(x), model.sums_of(torch.tensor(x[:2]), torch.zeros(2)))
     assert model.elbo(sums) == pytest.approx(total, abs=1e-10)
+
+
+def test_the_expected_log_weights_are_the_means_of_draws():
+    counts, generator = np.array([4.0, 0.5, 1.5]), np.random.default_rng(0)
+    sticks = generator.beta(1 + counts, 0.7 + np.array([2, 1.5, 0]), (200_000, 3))
+    broken = sticks * np.cumprod(1 - sticks, 1) / (1 - sticks)
+    for prior, draws in ((Sticks(0.7), broken), (Dirichlet(0.7, 3), generator.dirichlet(0.7 + counts, 200_000))):
+        np.testing.assert_allclose(prior.update(counts).expected_log, np.log(draws).mean(0), atol=0.01)
+
+
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_a_rows_predictive_density_is_what_it_adds_to_the_evidence(diagonal):
+    x, model = torch.tensor(blobs((5,))[0]), Mixture(Prior(0.3, 0.5), Dirichlet(1, 1), diagonal)
+    before, after = (model.sums_of(rows, torch.zeros(len(rows))).moments for rows in (x[:4], x))
+    (predicted,) = predictive.predicted(x[4:], Components.given(before, model.prior))
+    assert predicted.log_density.item() == pytest.approx(
+        (model.log_evidence(after) - model.log_evidence(before)).item()
+    )
 
 
 @given(st.integers(0, 1000))

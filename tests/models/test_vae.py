@@ -54,6 +54,20 @@ def test_importance_sampling_matches_quadrature(prior, scores_of):
     assert scores_of(module, PATTERNS[seen])["elbo"] == pytest.approx(elbo[seen].mean().item(), rel=0.02)
 
 
+def test_imputation_corrects_an_encoder_that_is_too_narrow():
+    """With a linear decoder, p(gap | the other cell) is a Gaussian conditional."""
+    encoder, decoder = nn.Linear(4, 2), nn.Linear(1, 2)
+    module = fitted(torch.randn(50, 2), latent_dim=1, likelihood="auto", encoder=encoder, decoder=decoder, hidden=None)
+    module.eval_samples, (center, scale) = 100_000, module.likelihood.blocks[0].units()
+    encoder.load_state_dict({"weight": torch.zeros(2, 4), "bias": torch.tensor([0, math.log(0.5**2)])})
+    decoder.load_state_dict({"weight": torch.tensor([[0.3], [2]]), "bias": torch.zeros(2)})
+    noise = module.likelihood.blocks[0].gaussian(torch.zeros(2))[1].mul(2).exp().tolist()
+    filled, std = module.impute(center + scale * torch.tensor([[0.2, math.nan]]))
+    variance = 1 / (1 + 0.3**2 / noise[0])
+    assert ((filled - center) / scale)[0, 1].item() == pytest.approx(2 * variance * 0.3 * 0.2 / noise[0], abs=0.03)
+    assert (std / scale)[0, 1].item() == pytest.approx(math.sqrt(4 * variance + noise[1]), rel=0.015)
+
+
 def test_samples_follow_the_likelihood():
     module = pattern_model()
     codes = (module.sample(50_000).flatten(1) @ torch.tensor([8.0, 4, 2, 1])).long()
