@@ -2,6 +2,8 @@ defaults:
   - _self_
   - data: digits
   - trainer: default
+  - logger: tensorboard # or csv, [tensorboard,csv], none
+  - callbacks: none
   - model: vae # after data, so that a model can choose its own built-in data set
   - experiment: null
 

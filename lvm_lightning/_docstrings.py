@@ -12,7 +12,7 @@ _HEADING = re.compile(r"^\w[\w ]*\n-+\n|\Z", re.MULTILINE)
 def entries(section: str, *classes: type) -> dict[str, tuple[str, str]]:
     """Return the type and description of each name in a NumPy-style section of these classes and their ancestors."""
     found: dict[str, tuple[str, str]] = {}
-    for source in filter(_is_ours, (ancestor for cls in classes for ancestor in cls.__mro__)):
+    for source in filter(is_ours, (ancestor for cls in classes for ancestor in cls.__mro__)):
         text = re.search(_SECTION.format(section), inspect.cleandoc(source.__doc__ or "") + "\n", re.MULTILINE)
         for name, kind, meaning in _ENTRY.findall(text[1] if text else ""):
             found.setdefault(name, (kind.partition(", default=")[0], meaning))
@@ -24,7 +24,7 @@ def complete_docstring(cls: type, sources: Iterable[type] = (), renamed: Mapping
 
     Arguments may also be described by `sources`. `renamed` maps an argument's name to the one that they use.
     """
-    if not (cls.__doc__ and _is_ours(cls)):  # a user's own sections may be in a form that we would not copy whole
+    if not (cls.__doc__ and is_ours(cls)):  # a user's own sections may be in a form that we would not copy whole
         return
     described, parameters = entries("Parameters", cls, *sources), ""
     arguments = inspect.signature(cls).parameters.items()
@@ -40,5 +40,5 @@ def complete_docstring(cls: type, sources: Iterable[type] = (), renamed: Mapping
     cls.__doc__ = f"{text[:at].rstrip()}\n\n{added}{text[at:]}".rstrip()
 
 
-def _is_ours(cls: type) -> bool:
+def is_ours(cls: type) -> bool:
     return cls.__module__.startswith(f"{__package__}.")

@@ -17,7 +17,8 @@ attributes, with an example. `python scripts/options_page.py` writes this page f
 
 def page() -> str:
     lines = [INTRODUCTION]
-    for module in sorted((getattr(models, name) for name in models.__all__), key=lambda module: module.name):
+    classes = (getattr(models, name) for name in models.__all__)
+    for module in sorted((module for module in classes if hasattr(module, "name")), key=lambda module: module.name):
         lines += [f"## {module.name}", "", "| option | values | default | |", "|---|---|---|---|"]
         described = entries("Parameters", module)
         for name, argument in inspect.signature(module).parameters.items():

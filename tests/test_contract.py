@@ -279,7 +279,7 @@ def test_a_gpus_routes_give_the_cpus_fit_and_read_no_batch_back(name, fitted, ta
     model = fitted(name)
     expected, reads = (
         answers(model, table),
-        as_on_a_gpu(type(model.module_), "_summarize" if name in BY_PASSES else "_objective"),
+        as_on_a_gpu(type(model.module_), "_summarize" if name in BY_PASSES else "objective"),
     )
     again = refit(model, table, max_epochs=None if name in BY_PASSES else model.max_epochs)
     np.testing.assert_allclose(answers(again, table), expected, atol=1e-8 if name in BY_PASSES else 1e-4, rtol=0)

@@ -10,7 +10,7 @@ import pytest
 from sklearn.base import clone
 
 import lvm_lightning as lvm
-from lvm_lightning import bayesopt, dirichlet_process, kernels, models
+from lvm_lightning import bayesopt, dirichlet_process, functional, kernels, models
 from lvm_lightning._docstrings import entries
 
 from test_contract import MODELS, data_for
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 ROOT = Path(__file__).parents[1]
 CLASSES = {name: getattr(space, name) for space in (lvm, models) for name in space.__all__ if name != "load"}
-WITH_EXAMPLES = CLASSES | {name: getattr(kernels, name) for name in kernels.__all__}
+WITH_EXAMPLES = CLASSES | {name: getattr(space, name) for space in (kernels, functional) for name in space.__all__}
 WITH_EXAMPLES |= {"load": lvm.load, "Optimizer": bayesopt.Optimizer, "minimize": bayesopt.minimize}
 WITH_EXAMPLES |= {"dirichlet_process": dirichlet_process}
 
@@ -53,7 +53,7 @@ def test_the_described_attributes_are_those_of_a_fitted_model(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_config_has_its_modules_options_and_defaults(name, configure):
     options = inspect.signature(MODELS[name]._module_class()).parameters.values()
-    defaults = {option.name: option.default for option in options if "Module" not in str(option.annotation)}
+    defaults = {option.name: option.default for option in options}
     assert {
         key: value for key, value in configure("train", f"model={name}")["model"].items() if key[0] != "_"
     } == defaults

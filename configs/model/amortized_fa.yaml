@@ -11,3 +11,5 @@ model:
   lr: 0.01
   patience: auto
   cuda_graph: true
+  optimizer: null
+  scheduler: null

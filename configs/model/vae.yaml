@@ -6,6 +6,8 @@ variance: shared
 network: auto
 hidden: null
 activation: silu
+encoder: null
+decoder: null
 prior: standard
 prior_components: 50
 beta: 1.0
@@ -16,3 +18,5 @@ eval_samples: 200
 lr: 0.003
 patience: auto
 cuda_graph: true
+optimizer: null
+scheduler: null

@@ -26,7 +26,7 @@ def job_folder(number: int, *, _root_: DictConfig) -> str:
     from lvm_lightning.runs import record
 
     try:
-        settings = plain(OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"]))
+        settings = plain(OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key not in ("hydra", "logger")]))
     except InputError:  # the job will say so
         settings = {}
     with short_errors():

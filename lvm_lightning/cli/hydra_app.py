@@ -2,16 +2,17 @@
 
 import atexit
 import gc
+import inspect
 import io
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -20,6 +21,7 @@ from lvm_lightning._signals import interruptible
 from lvm_lightning.errors import InputError, LVMError
 
 _FULL_ERROR = "HYDRA_FULL_ERROR"
+_HYDRAS_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 CONFIGS = str(_PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs")
@@ -85,12 +87,49 @@ def plain(cfg: DictConfig) -> dict[str, Any]:
         ) from error
 
 
-def build(group: str, options: dict[str, Any], *args: Any) -> Any:
-    """Call a group's `_target_` with its options."""
+def target_of(key: str, options: Any) -> Any:
+    """Import what a node's `_target_` names. A user's own files are found in the working folder too."""
+    if not isinstance(options, dict) or not isinstance(name := options.get("_target_"), str):
+        raise InputError(f"{key} needs a _target_, which names a class, as in {key}._target_=my_file.MyClass.")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{key}._target_={name} cannot be imported: {error}. Your own files must be in the working folder, on "
+            "PYTHONPATH or installed."
+        ) from None
+
+
+def build(key: str, node: Any, *args: Any, **defaults: Any) -> Any:
+    """Call each `_target_` in a node with its options, from the inside out. It gets those `defaults` that it takes.
+
+    Hydra's own `instantiate` would read a `${` in a column's name as an interpolation.
+    """
     from lvm_lightning._options import OptionError
 
-    options = dict(options)
+    if isinstance(node, list):
+        return [build(f"{key}.{j}", item) for j, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    nested = node.get("_recursive_", True)
+    options = {name: build(f"{key}.{name}", value) if nested else value for name, value in node.items()}
+    if "_target_" not in node:
+        return options
+    target, args = target_of(key, node), (*args, *options.get("_args_", ()))
+    options = {name: value for name, value in options.items() if name not in _HYDRAS_KEYS}
+    if node.get("_partial_", key in ("model.optimizer", "model.scheduler")):
+        return partial(target, *args, **options)
+    taken = inspect.signature(target).parameters if defaults else {}
+    options |= {name: value for name, value in defaults.items() if name in taken and options.get(name) is None}
     try:
-        return hydra.utils.get_object(options.pop("_target_"))(*args, **options)
+        return target(*args, **options)
     except OptionError as error:
-        raise InputError(f"{group}.{error.option} {error.problem}") from None
+        raise InputError(f"{key}.{error.option} {error.problem}") from None
+    except TypeError as error:
+        if "argument" not in str(error):  # it is a fault inside the user's code, which needs its traceback
+            raise
+        raise InputError(
+            f"{key}: {error}. Add an option with +{key}.<name>=, and remove one with ~{key}.<name>."
+        ) from None

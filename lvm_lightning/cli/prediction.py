@@ -16,6 +16,7 @@ from pydantic import PositiveInt
 
 import lvm_lightning.models  # noqa: F401  (a checkpoint finds its class among the imported ones)
 from lvm_lightning._options import Seed, checked
+from lvm_lightning.cli.assembly import fitted_model
 from lvm_lightning.data.columns.new_rows import as_in_training, key_columns, rows_for
 from lvm_lightning.data.columns.targets import require_inputs
 from lvm_lightning.data.files.disk import atomic_write
@@ -60,8 +61,12 @@ def predict(
     uncertainty: bool,
     accelerator: Literal["auto", "cpu", "cuda"],
     data: dict[str, Any],
+    config: str | None = None,
 ) -> None:
-    module = LatentModule.load_from_checkpoint(checkpoint, map_location=available(accelerator))
+    if config is None:
+        module = LatentModule.load_from_checkpoint(checkpoint, map_location=available(accelerator))
+    else:
+        module = fitted_model(Path(config).expanduser(), Path(checkpoint).expanduser()).to(available(accelerator))
     if task not in tasks.supported(module):
         raise InputError(f"This {module.name} cannot do task={task}. It can: {', '.join(tasks.supported(module))}.")
     if task != "forecast" and (input is None) != (task == "sample"):
@@ -70,6 +75,8 @@ def predict(
         )
     target, pictures = Path(output).expanduser(), module.schema.is_image and task in ("sample", "reconstruct")
     _require_usable(target, pictures, checkpoint, input)
+    if pictures and not module.schema.can_be_drawn and target.suffix.lower() != ".npy":
+        raise InputError(f"This model's rows are not pictures, so output={target} must end in .npy.")
 
     of_one_task = ("n", n != 100, "sample"), ("steps", steps != 12, "forecast"), ("seed", seed != 0, "sample")
     for name, is_given, its_task in of_one_task:
@@ -137,11 +144,31 @@ def _reader(module: Any, task: str, path: Path, *, stream: Streaming = "auto", *
 
 def _pictures(schema: Schema, path: Path) -> _Input:
     mode = "grey" if schema.shape[0] == 1 else "colour"
-    if not path.is_dir():
-        raise InputError(f"This model takes pictures, and input={path} is not a folder of them.")
+    if path.suffix.lower() == ".npy":
+        return _pixels(schema, path)
+    if not (path.is_dir() and schema.can_be_drawn):
+        raise InputError(f"This model takes pictures, and input={path} is not a folder of them, or a .npy file.")
+    if source := schema.reading.get("datamodule"):
+        print(
+            f"Warning: The pictures are read with pixels from 0 to 1, and without the transforms of {source}. If those "
+            "change the pixels' range, give the transformed images as a .npy file."
+        )
     _, height, width = schema.shape
     files, pixels = read_pictures(path, height, width, mode, schema.reading.get("resize", "pad"))
     return _Input(files, files, pixels)
+
+
+def _pixels(schema: Schema, path: Path) -> _Input:
+    try:
+        pixels = torch.from_numpy(np.load(path))
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise InputError(f"Cannot read {path} as an array of numbers: {error}") from None
+    if pixels.shape[1:] not in (schema.shape, schema.shape[schema.shape[0] == 1 :]) or not len(pixels):
+        raise InputError(
+            f"{path} has shape {tuple(pixels.shape)}, and the model takes (images, {str(schema.shape)[1:]}."
+        )
+    numbers = Table(pd.DataFrame(index=range(len(pixels))))
+    return _Input(numbers, numbers, pixels.reshape(-1, *schema.shape))
 
 
 def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool) -> pd.DataFrame | np.ndarray:

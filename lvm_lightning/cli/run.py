@@ -1,34 +1,40 @@
 """One training run, from its settings to its folder."""
 
+import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from lvm_lightning._launch import is_writer
+from lvm_lightning._options import Seed, checked
 from lvm_lightning._signals import Interrupted, interruptible
-from lvm_lightning.cli import console
+from lvm_lightning.cli import assembly, console
 from lvm_lightning.cli.folders import prepare_folder
 from lvm_lightning.cli.hydra_app import build
 from lvm_lightning.data.files.disk import remove_drafts
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import DivergedError, InputError, LVMError
+from lvm_lightning.reports import tensorboard
 from lvm_lightning.reports.contents import exhibits
 from lvm_lightning.reports.html import write_report
-from lvm_lightning.reports.tensorboard import RunLogger
-from lvm_lightning.runs.record import Record, read_scores, write_scores
+from lvm_lightning.reports.watch import Watch
+from lvm_lightning.runs.record import Record, read_scores, shown_settings, write_scores
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.evaluation import evaluate
 from lvm_lightning.training.fit import fit
+from lvm_lightning.training.global_state import all_seeded
 from lvm_lightning.training.progress import Progress
 from lvm_lightning.training.save_last import SaveLast
 
-_KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report"}
-_SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size"}
+_KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report", "logger", "callbacks"}
+_SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size", "transform"}
 
 
 def train(
@@ -38,7 +44,8 @@ def train(
     earlier = Record.read(folder) if in_sweep else None
     if not in_sweep and is_writer(settings["trainer"]):
         prepare_folder(folder, [settings.get("ckpt_path"), *map(settings["data"].get, ("path", "test_path"))])
-    run = _Run(Record(settings, list(overridden), threads=torch.get_num_threads()), folder)
+    recorded = {key: value for key, value in settings.items() if key != "logger"}  # which may hold a secret key
+    run = _Run(Record(recorded, list(overridden), threads=torch.get_num_threads()), settings, folder)
     try:
         with interruptible():
             return run.carry_out(earlier if earlier is not None and earlier.is_of(settings) else None)
@@ -58,8 +65,8 @@ def train(
 
 
 class _Run:
-    def __init__(self, record: Record, folder: Path) -> None:
-        self.record, self.settings, self.folder = record, record.settings, folder
+    def __init__(self, record: Record, settings: dict[str, Any], folder: Path) -> None:
+        self.record, self.settings, self.folder = record, settings, folder
         self.writes = is_writer(self.settings["trainer"])
         self.saver: SaveLast | None = None
 
@@ -69,14 +76,15 @@ class _Run:
             raise InputError(f"{unknown[0]} is not an option; did you mean model.{unknown[0]} or trainer.{unknown[0]}?")
         if taken := sorted(settings["trainer"].keys() & _SET_BY_THE_RUN):
             raise InputError(
-                f"trainer.{taken[0]} cannot be set. A run brings its own logger, callbacks and plugins, and takes "
-                "seed, ckpt_path and data.batch_size under these names."
+                f"trainer.{taken[0]} cannot be set. A run brings its own plugins, and takes logger, callbacks, seed, "
+                "ckpt_path, data.batch_size and data.transform under these names."
             )
         if not isinstance(settings["report"], bool):
             raise InputError(f"report cannot be {settings['report']!r}: it should be true or false.")
-        module: LatentModule = build("model", settings["model"])
+        with all_seeded(_valid(seed=settings["seed"])):  # a user's own networks draw their first weights here
+            module = assembly.model_from(settings["model"])
         self.record.model = module.name
-        splits = build("data", {key: v for key, v in settings["data"].items() if key != "batch_size"}, module.needs)
+        splits, for_fit = assembly.data_from(settings["data"], module)
         data, resumes = splits.fingerprint(), earlier is not None and earlier.data is not None and last.exists()
         if earlier is not None and (resumes or earlier.status == "finished") and earlier.data != data:
             raise InputError(f"{splits.source} has changed since {self.folder} was fitted; set a new hydra.sweep.dir.")
@@ -89,47 +97,71 @@ class _Run:
             remove_drafts(self.folder)
             self.record.write(self.folder)
         start = last if resumes else settings["ckpt_path"] and Path(str(settings["ckpt_path"])).expanduser()
-        with RunLogger(self.folder) as logger:
-            seconds = self._fit(module, splits, logger, last, start)
-            return self._conclude(module, splits, logger, seconds) if self.writes else {}
+        loggers = assembly.loggers_from(settings, self.folder)
+        with ExitStack() as stack:
+            for logger in loggers:
+                stack.callback(_close, logger)
+                if not isinstance(logger, TensorBoardLogger):
+                    logger.log_hyperparams(self._shown(module))
+            stack.enter_context(all_seeded(settings["seed"]))
+            seconds = self._fit(module, splits, loggers, start, for_fit)
+            return self._conclude(module, splits, loggers, seconds) if self.writes else {}
 
-    def _fit(self, module: LatentModule, splits: Splits, logger: RunLogger, last: Path, start: Path | None) -> float:
-        options = self.settings["trainer"]
-        self.saver = saver = SaveLast(last)
+    def _shown(self, module: LatentModule) -> dict[str, Any]:
+        return {"model.name": module.name} | shown_settings(self.record.settings)
+
+    def _fit(
+        self, module: LatentModule, splits: Splits, loggers: list[Logger], start: Path | None, for_fit: dict[str, Any]
+    ) -> float:
+        options = {"enable_autolog_hparams": False} | build("trainer", self.settings["trainer"])
+        self.saver = saver = SaveLast(self.folder / "last.ckpt")
         if start is not None:
             saver.resume_from(start)
-        seed, size = self.settings["seed"], self.settings["data"]["batch_size"]
-        callbacks = [saver, *([Progress()] if options["enable_progress_bar"] else [])]
+        callbacks = [*assembly.callbacks_from(self.settings, self.folder), saver]
+        if options["enable_progress_bar"] and not any(isinstance(each, ProgressBar) for each in callbacks):
+            callbacks.append(Progress())
+        if loggers and module._shuffles and self.settings["report"]:
+            callbacks.append(Watch(splits))
+        options |= {"logger": loggers or False, "callbacks": callbacks}
         try:
-            fit(
-                module,
-                splits,
-                seed=seed,
-                batch_size=size,
-                ckpt_path=start,
-                logger=logger,
-                callbacks=callbacks,
-                **options,
-            )
+            fit(module, splits, seed=self.settings["seed"], ckpt_path=start, **for_fit, **options)
         except DivergedError as error:
             good = saver.latest()
             kept = f"The last good epoch is in {good}." if good else "No epoch ended well, so nothing was saved."
             raise DivergedError(f"{error} {kept}") from None
         return time.time() - saver.started
 
-    def _conclude(self, module: LatentModule, splits: Splits, logger: RunLogger, seconds: float) -> dict[str, Any]:
+    def _conclude(self, module: LatentModule, splits: Splits, loggers: list[Logger], seconds: float) -> dict[str, Any]:
         module.save(self.folder / "model.ckpt")
         print("Scoring...", flush=True)
         scores = evaluate(module, splits)
         metrics = scores.metrics | {"fit_seconds": round(seconds, 3)}
         write_scores(self.folder, metrics, scores.by_row)
-        logger.log_hparams({**self.settings, "model": {"name": module.name, **self.settings["model"]}}, metrics)
+        shown = exhibits(module, splits) if self.settings["report"] else []
         if self.settings["report"]:
-            shown = exhibits(module, splits)
-            write_report(self.folder, module, splits, self.settings, metrics, shown)
-            logger.log_exhibits(module, splits, shown)
-        logger.experiment.flush()
+            write_report(self.folder, module, splits, self.record.settings, metrics, shown)
+        final = {f"final/{key}": float(value) for key, value in metrics.items() if not isinstance(value, str)}
+        for logger in loggers:
+            step = getattr(logger, "step", None)
+            if isinstance(logger, TensorBoardLogger):
+                tensorboard.log_hparams(logger.experiment, self._shown(module), final, step)
+                if self.settings["report"]:
+                    tensorboard.log_exhibits(logger.experiment, shown, step)
+                    tensorboard.log_embedding(logger.experiment, module, splits)
+                logger.experiment.flush()
+            else:
+                logger.log_metrics(final, step)
         scored = {"measure": module._measure(), "fingerprints": scores.fingerprints}
         replace(self.record, status="finished", **scored).write(self.folder)  # type: ignore[arg-type]
         print(console.describe_result(module, metrics, self.folder, self.settings["report"]), flush=True)
         return metrics
+
+
+@checked
+def _valid(*, seed: Seed | None) -> int | None:
+    return seed
+
+
+def _close(logger: Logger) -> None:
+    with suppress(OSError):  # it has been raised once already
+        logger.finalize("success" if sys.exception() is None else "failed")

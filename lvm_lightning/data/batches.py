@@ -1,7 +1,7 @@
 """Batches cut from tensors by index, at a thirtieth of a DataLoader's cost."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.errors import InputError
 
 _CPU = torch.device("cpu")
 
@@ -27,9 +28,11 @@ class Batches:
         shuffle: bool = False,
         device: torch.device = _CPU,
         processes: int = 1,
+        transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.part, self.schema, self.shuffle = replace(part, labels=None, keys=None), schema, shuffle
         self.size, self.device, self.processes = max(size, processes), device, processes
+        self.transform = transform
         self._resident: Tensor | None = None
 
     def __len__(self) -> int:
@@ -37,6 +40,18 @@ class Batches:
         return 1 if self.part.sequences else max(1, math.ceil((self.part.size - self.processes + 1) / self.size))
 
     def __iter__(self) -> Iterator[Tensor | Sequences]:
+        return self._batches() if self.transform is None else map(self._augmented, self._batches())
+
+    def _augmented(self, batch: Any) -> Tensor:
+        """Transform each image on its own, as a transform makes one random choice for all that it is given."""
+        images = list(map(self.transform, batch))  # type: ignore[arg-type]
+        if (shape := getattr(images[0], "shape", type(images[0]).__name__)) != self.schema.shape:
+            raise InputError(
+                f"data.transform must keep an image a tensor of shape {self.schema.shape}; it gives {shape}."
+            )
+        return torch.stack(images)
+
+    def _batches(self) -> Iterator[Tensor | Sequences]:
         if self.part.sequences:
             yield self.part.sequences
             return

@@ -109,6 +109,11 @@ class Schema:
         return not self.columns
 
     @property
+    def can_be_drawn(self) -> bool:
+        """Whether rows are pictures. Those of a user's own model may be arrays of any shape."""
+        return len(self.shape) == 3
+
+    @property
     def width(self) -> int:
         return prod(self.shape)
 
@@ -152,6 +157,11 @@ class Schema:
             raise InputError(f"The model takes rows of shape {self.shape}, not {tuple(rows.shape[1:])}.")
         flat = rows.reshape(len(rows), self.width).to(dtype)
         return flat.div_(255) if rows.dtype == torch.uint8 and self.is_image and self.pixel_range == (0, 1) else flat
+
+    def as_shown(self, images: Tensor) -> Tensor:
+        """Return images on the CPU, with black at 0 and white at 1."""
+        (black, white), pixels = self.pixel_range, self.flatten(images, torch.float32).cpu()
+        return ((pixels - black) / (white - black)).view(-1, *self.shape)
 
     def is_wild(self, rows: Tensor) -> Tensor:
         """Say for each cell of (n, width) rows whether it is a wild cell, an outlier far beyond all others."""

@@ -1,6 +1,7 @@
 """The linear family as estimators."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -69,6 +70,8 @@ class _ExactOrAmortized(_Linear, Generates):
     encoder: str = "linear"
     lr: float = 0.01
     patience: int | str | None = "auto"
+    optimizer: Callable | None = None
+    scheduler: Callable | None = None
     batch_size: int | None = None
     max_epochs: int | None = None
 
@@ -82,7 +85,7 @@ class _ExactOrAmortized(_Linear, Generates):
 
     def _unused_parameter_notes(self) -> list[str]:
         exact = self.inference == "exact"
-        idle = ("encoder", "lr", "patience") if exact else ("max_iter", "tol")
+        idle = ("encoder", "lr", "patience", "optimizer", "scheduler") if exact else ("max_iter", "tol")
         defaults, other = inspect.signature(type(self)).parameters, "amortized" if exact else "exact"
         return [
             f"{name}={getattr(self, name)} is not used: it applies only to inference={other!r}."

@@ -23,7 +23,7 @@ def load(path: str | Path, **options: Any) -> Any:
     path : str or Path
         The checkpoint.
     **options
-        A user's own `encoder` and `decoder`, or new values of stored options such as `eval_samples`.
+        A user's own parts, such as `encoder` and `prior`, or new values of stored options such as `eval_samples`.
 
     Examples
     --------
@@ -43,7 +43,8 @@ def estimator_for(name: str) -> type[Estimator]:
 
 
 def _derived(module: type[LatentModule]) -> type[Estimator]:
-    defaults = {key: option.default for key, option in signature(module).parameters.items()} | _FIT_OPTIONS
+    named = (option for option in signature(module).parameters.values() if option.kind is not option.VAR_KEYWORD)
+    defaults = {option.name: option.default for option in named} | _FIT_OPTIONS
     members = defaults | {
         "__annotations__": dict.fromkeys(defaults, Any),
         "__reduce__": lambda self: (_unfitted, (module.name,), self.__getstate__()),  # pickle cannot import the class

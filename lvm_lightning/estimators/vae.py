@@ -1,6 +1,6 @@
 """The variational autoencoder as an estimator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 
 from torch import nn
@@ -26,14 +26,14 @@ class VAE(Embeds, Generates):
 
     n_components: int | None = None
     _: KW_ONLY
-    likelihood: str = "auto"
+    likelihood: str | nn.Module = "auto"
     variance: str = "shared"
     network: str = "auto"
     hidden: Sequence[int] | None = None
     activation: str = "silu"
     encoder: nn.Module | None = None
     decoder: nn.Module | None = None
-    prior: str = "standard"
+    prior: str | nn.Module = "standard"
     prior_components: int = 50
     beta: float = 1.0
     warmup_epochs: int = 0
@@ -43,6 +43,8 @@ class VAE(Embeds, Generates):
     lr: float = 3e-3
     patience: int | str | None = "auto"
     cuda_graph: bool = True
+    optimizer: Callable | None = None
+    scheduler: Callable | None = None
     batch_size: int | None = None
     max_epochs: int | None = None
     val_fraction: float | None = None

@@ -77,8 +77,11 @@ class _OfSmallMatrix(torch.autograd.Function):
 
 
 def with_kernel_gradient(function: OfMatrix, block: Block, values: Tensor, diagonal: Tensor) -> Tensor:
-    """Evaluate a function of K, so that it is differentiable in the hyperparameters' values and in K's diagonal."""
-    if len(diagonal) <= _KEPT_GRAPH_ROWS:
+    """Evaluate a function of K, so that it is differentiable in K's diagonal and in all that its blocks depend on.
+
+    Blocks are recomputed to save memory only where that is nothing but the hyperparameters' values.
+    """
+    if len(diagonal) <= _KEPT_GRAPH_ROWS or block(values.detach(), slice(1, 2), slice(1)).requires_grad:
         return _OfSmallMatrix.apply(block(values, slice(None), slice(None)), diagonal, function)
     return _OfKernel.apply(values, diagonal, block, function)
 

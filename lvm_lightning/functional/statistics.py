@@ -1,7 +1,7 @@
 """Named records that add."""
 
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 
 @dataclass
@@ -10,3 +10,13 @@ class Statistics:
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+
+
+def added(first: Any, second: Any) -> Any:
+    """Add two batches' statistics. Those of a user's own model may be a dictionary or tuple of sums."""
+    if isinstance(first, dict):
+        return {key: added(value, second[key]) for key, value in first.items()}
+    if isinstance(first, tuple | list):
+        sums = map(added, first, second)
+        return first._make(sums) if hasattr(first, "_make") else type(first)(sums)
+    return first + second

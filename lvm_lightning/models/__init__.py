@@ -1,4 +1,4 @@
-"""One LightningModule for each model."""
+"""One LightningModule for each model, and the bases of a user's own."""
 
 import importlib
 import pkgutil
@@ -14,6 +14,8 @@ from lvm_lightning.models.knn import KNNModule
 from lvm_lightning.models.mixture import DPMixtureModule, FiniteMixtureModule
 from lvm_lightning.models.pca import PCAModule, PPCAModule
 from lvm_lightning.models.vae import VAEModule
+from lvm_lightning.training.em import EMModule
+from lvm_lightning.training.gradient import GradientModule
 
 __all__ = [
     "AmortizedFactorAnalysisModule",
@@ -21,10 +23,12 @@ __all__ = [
     "BayesianLinearModule",
     "BayesianPCAModule",
     "DPMixtureModule",
+    "EMModule",
     "FactorAnalysisModule",
     "FiniteMixtureModule",
     "GPClassifierModule",
     "GPModule",
+    "GradientModule",
     "KDEModule",
     "KNNModule",
     "PCAModule",

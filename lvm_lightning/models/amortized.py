@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, Normal
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
@@ -18,7 +19,9 @@ from lvm_lightning.models.linear import LinearDensity
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.likelihoods import MIN_STD, floored
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
+from lvm_lightning.nn.posteriors import DiagonalNormal
 from lvm_lightning.training.gradient import GradientModule, Patience
+from lvm_lightning.training.optimizers import Factory
 
 
 class _Amortized(LinearDensity, GradientModule):
@@ -33,6 +36,8 @@ class _Amortized(LinearDensity, GradientModule):
         The network of amortized inference. The multilayer perceptron suits data with many gaps.
     """
 
+    needs = Needs()
+    log_likelihood_kind = "exact"
     _noise_floor = MIN_STD**2
     latent_dim = 1  # until the data has been seen
 
@@ -66,7 +71,7 @@ class _Amortized(LinearDensity, GradientModule):
         mean, log_var = self.encoder(rows).to(rows.dtype).chunk(2, 1)
         return mean, log_var.clamp(-30, 20)
 
-    def _objective(self, x: Tensor) -> dict[str, Tensor]:
+    def objective(self, x: Tensor) -> dict[str, Tensor]:
         if not self.training:
             self._publish()
             return self._exact_terms(x)
@@ -78,6 +83,28 @@ class _Amortized(LinearDensity, GradientModule):
         elbo = by_cell.masked_fill(rows.isnan(), 0).sum(1) - kl_to_standard_normal(mean, log_var).sum(1)
         return {"objective": elbo.mean()}
 
+    def posterior(self, x: Tensor) -> Distribution:
+        """Return the encoder's q(z | x), with gradients. Its z is the networks', before the rotation of `embed`."""
+        return DiagonalNormal(*self._encode(self._inputs(x.to(self.device))))
+
+    def observation(self, z: Tensor) -> Distribution:
+        """Return p(x | z) in the data's own units, with gradients, for the z of `posterior`."""
+        mean = self.gaussian.center + self.gaussian.unit * self.decoder(z.to(self.decoder.weight))
+        std, shape = self.gaussian.unit * floored(self.raw_log_std).exp(), self.schema.shape
+        return Independent(Normal(mean.unflatten(-1, shape), std.view(shape)), len(shape))
+
+    def elbo(self, x: Tensor) -> Tensor:
+        """Return each row's ELBO, with gradients: (n, d) -> (n,)."""
+        return self._elbo(self.gaussian.standardize(x))
+
+    def _elbo(self, rows: Tensor) -> Tensor:
+        """The ELBO has a closed form, since E (x - w'z)^2 = (x - w'mean)^2 + sum_i w_i^2 var_i."""
+        weight, log_std = self.decoder.weight.double(), floored(self.raw_log_std.double())
+        mean, log_var = (part.double() for part in self._encode(rows.to(self.decoder.weight.dtype)))
+        by_cell = normal_log_prob(rows.nan_to_num(), self.decoder.bias.double() + mean @ weight.T, log_std)
+        by_cell = by_cell - 0.5 * log_var.exp() @ weight.square().T * torch.exp(-2 * log_std) - self.gaussian.unit.log()
+        return by_cell.masked_fill(rows.isnan(), 0).sum(1) - kl_to_standard_normal(mean, log_var).sum(1)
+
     @torch.no_grad()
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and standard deviation of the encoder's q(z | x), in the coordinates of `embed`."""
@@ -88,16 +115,7 @@ class _Amortized(LinearDensity, GradientModule):
 
     @torch.no_grad()
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
-        """The ELBO has a closed form, since E (x - w'z)^2 = (x - w'mean)^2 + sum_i w_i^2 var_i."""
-        gaussian, weight = self.gaussian, self.decoder.weight.double()
-
-        def elbo(rows: Tensor, has_gaps: bool) -> tuple[Tensor]:
-            mean, log_var = (part.double() for part in self._encode(rows.to(self.decoder.weight.dtype)))
-            by_cell = normal_log_prob(rows, gaussian.mean + mean @ weight.T, 0.5 * gaussian.noise.log())
-            by_cell -= 0.5 * log_var.exp() @ weight.square().T / gaussian.noise + gaussian.unit.log()
-            return (by_cell.masked_fill(rows.isnan(), 0).sum(1) - kl_to_standard_normal(mean, log_var).sum(1),)
-
-        bound, exact = gaussian.by_rows(x, elbo)[0], self.log_likelihood(x)
+        bound, exact = self.gaussian.by_rows(x, lambda rows, has_gaps: (self._elbo(rows),))[0], self.log_likelihood(x)
         return {"log_likelihood": exact, "elbo": bound, "amortization_gap": exact - bound}
 
     def _exact_terms(self, x: Tensor) -> dict[str, Tensor]:
@@ -149,9 +167,11 @@ class AmortizedPPCAModule(_Amortized):
         lr: PositiveFloat = 0.01,
         patience: Patience = "auto",
         cuda_graph: bool = True,
+        optimizer: Factory | None = None,
+        scheduler: Factory | None = None,
     ) -> None:
-        super().__init__(lr, patience, cuda_graph)
-        self.save_hyperparameters(logger=False)
+        super().__init__(lr, patience, cuda_graph, optimizer, scheduler)
+        self.save_hyperparameters(ignore=["optimizer", "scheduler"])
         self.needs = Needs(keeps_constant_columns=not standardize)
 
 
@@ -181,9 +201,11 @@ class AmortizedFactorAnalysisModule(FactorModel, _Amortized):
         lr: PositiveFloat = 0.01,
         patience: Patience = "auto",
         cuda_graph: bool = True,
+        optimizer: Factory | None = None,
+        scheduler: Factory | None = None,
     ) -> None:
-        super().__init__(lr, patience, cuda_graph)
-        self.save_hyperparameters(logger=False)
+        super().__init__(lr, patience, cuda_graph, optimizer, scheduler)
+        self.save_hyperparameters(ignore=["optimizer", "scheduler"])
 
     def _review(self, train: Part) -> None:
         """Check the fit against the exact search: Adam follows one start, and is slow where a uniqueness runs to 0."""

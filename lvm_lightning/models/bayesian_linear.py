@@ -79,7 +79,7 @@ class BayesianLinearModule(Regressor, PassModule):
     ) -> None:
         super().__init__()
         self._limits = max_iter, tol
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
 
     def _build(self) -> None:
         self.features = Features(self.schema, self.hparams["features"], self.hparams["degree"])

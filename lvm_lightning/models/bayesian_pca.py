@@ -73,7 +73,7 @@ class BayesianPCAModule(LinearDensity, LinearEM):
         tol: NonNegativeFloat = 1e-6,
     ) -> None:
         super().__init__(max_iter, tol)
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
         self._priors = variational_pca.Priors(prior_shape, prior_rate, mean_precision)
         self._isotropic = noise == "shared"
         self.needs = Needs(keeps_constant_columns=not self._scales_by_column())

@@ -106,7 +106,7 @@ class FactorAnalysisModule(FactorModel, LinearEM):
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
         super().__init__(max_iter, tol)
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
 
     def _start(self, data: Covariance, size: int) -> None:
         super()._start(data, size)

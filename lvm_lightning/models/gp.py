@@ -115,7 +115,7 @@ class GPModule(Regressor, KernelModel):
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
         self._tree = parse_kernel(kernel)
         self._noise = None if noise_variance is None else parse_value("noise_variance", noise_variance)
 
@@ -209,7 +209,7 @@ class GPClassifierModule(Classifier, KernelModel):
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
         self._tree = parse_kernel(kernel)
 
     def _build(self) -> None:

@@ -122,7 +122,7 @@ class StateSpaceModule(SeriesModule):
     ) -> None:
         super().__init__()
         self.max_iter, self.tol = max_iter, tol
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
         refused = {
             "dynamic_factor": ("season", "harmonics"),
             "auto": ("latent_dim", *(option for option, _ in OPTIONS.values())),

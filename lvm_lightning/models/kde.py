@@ -54,7 +54,7 @@ class KDEModule(WholeDataModule):
         self, *, bandwidth: Literal["leave_one_out", "scott", "silverman"] | PositiveFloat = "leave_one_out"
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
 
     def _build(self) -> None:
         self.standardizer = Standardizer(self.schema)

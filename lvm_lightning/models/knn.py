@@ -50,7 +50,7 @@ class KNNModule(Classifier, WholeDataModule):
     @checked
     def __init__(self, *, k: PositiveInt | None = None) -> None:
         super().__init__()
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
 
     @property
     def k(self) -> int:

@@ -324,7 +324,7 @@ class DPMixtureModule(MixtureModule):
         tol: NonNegativeFloat = 1e-7,
     ) -> None:
         super().__init__(max_iter, tol)
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
         self._configure(Sticks(alpha, alpha_shape, alpha_rate))
 
     def _idle_options(self) -> dict[str, str]:
@@ -375,7 +375,7 @@ class FiniteMixtureModule(MixtureModule):
         tol: NonNegativeFloat = 1e-7,
     ) -> None:
         super().__init__(max_iter, tol)
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
         self._configure(Dirichlet(alpha, n_components))
 
     def _finish(self) -> None:

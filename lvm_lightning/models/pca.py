@@ -24,7 +24,7 @@ class _IsotropicEM(LinearEM):
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
         super().__init__(max_iter, tol)
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
         self.needs = Needs(keeps_constant_columns=not standardize)
 
     def _maximize(self, expected: linear.Expected) -> linear.Parameters:

@@ -7,20 +7,23 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lvm_lightning.data.loaders import as_tuple
 from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.densities import normal_log_prob
 from lvm_lightning.training.base import LatentModule
+from lvm_lightning.training.internals import trainer_of
 from lvm_lightning.training.tally import means_of, prefixed
 
 
 class Supervised(LatentModule):
     def _rows_of(self, batch: Any) -> Tensor:
         """A plain DataLoader gives (inputs, targets)."""
-        if not isinstance(batch, list | tuple) or len(batch) == 1:
-            return super()._rows_of(batch)
+        batch, trainer = as_tuple(batch), trainer_of(self)
+        if len(batch) == 1 or (trainer is not None and trainer.predicting):
+            return batch[0]
         if len(batch) > 2 or batch[1].numel() != len(batch[0]):
             shapes = ", ".join(str(tuple(getattr(part, "shape", ()))) for part in batch)
             raise InputError(f"A batch has the shapes {shapes}; give (inputs, targets), with one target for each row.")
@@ -56,6 +59,10 @@ class Regressor(Supervised):
     def predict(self, x: Tensor, noise: bool = True) -> tuple[Tensor, Tensor]:
         """Return the mean and standard deviation of a new observation, or without `noise` of the function."""
         raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the predicted mean of each row of inputs."""
+        return self.predict(x)[0]
 
     def _leave_one_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and standard deviation of each training row's target, given the other rows."""
@@ -93,6 +100,10 @@ class Classifier(Supervised):
     def predict_log_proba(self, x: Tensor) -> Tensor:
         """Return the log probability of each class: (n, inputs) -> (n, classes)."""
         raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the probability of each class: (n, inputs) -> (n, classes)."""
+        return self.predict_log_proba(x).exp()
 
     def _schema_of(self, sample: Tensor) -> Schema:
         schema, y = super()._schema_of(sample), sample[:, -1]

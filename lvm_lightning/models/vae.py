@@ -1,22 +1,28 @@
 """The variational autoencoder."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.distributions import described
 from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.models.autoencoder import AutoencoderModule
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.likelihoods import Bernoulli, Discretized, Gaussian, Likelihood
-from lvm_lightning.nn.priors import PRIORS
+from lvm_lightning.nn.own_likelihood import OwnLikelihood, decoder_shape, distribution_from, input_coding
+from lvm_lightning.nn.priors import PRIORS, Prior
+from lvm_lightning.training.global_state import evaluating
 from lvm_lightning.training.gradient import Patience
+from lvm_lightning.training.optimizers import Factory
 
+_PARTS = ("encoder", "decoder", "likelihood", "prior")
 _PIXELS_TO_BINARIZE = 256  # a smaller picture is hard to recognize in black and white
 
 
@@ -29,8 +35,9 @@ class VAEModule(AutoencoderModule):
     ----------
     latent_dim : int or None
         The number of latent dimensions. None takes one for each column or each 12 pixels, and at most 20.
-    likelihood : {"auto", "bernoulli", "gaussian", "discretized"}
+    likelihood : {"auto", "bernoulli", "gaussian", "discretized"} or torch.nn.Module
         The distribution p(x | z). "auto" chooses by the kind of image, and gives each column of a table its own.
+        A module takes the decoder's output, and returns a torch distribution over whole rows.
     variance : {"shared", "decoder"}
         Whether a Gaussian likelihood's variance is learned once (for each column of a table), or by the decoder.
     network : {"auto", "mlp", "conv"}
@@ -40,11 +47,13 @@ class VAEModule(AutoencoderModule):
     activation : {"silu", "relu", "tanh"}
         The nonlinearity of the hidden layers.
     encoder : torch.nn.Module or None
-        Your own encoder, which returns the means and log variances of q(z | x). docs/vae.md gives the shapes.
+        Your own encoder, which returns q(z | x) as a torch distribution, or its means and log variances.
+        docs/own-parts.md gives the shapes.
     decoder : torch.nn.Module or None
         Your own decoder, which returns the likelihood's parameters.
-    prior : {"standard", "mixture", "vamp"}
-        The prior p(z): N(0, I), a learned mixture of Gaussians, or the VampPrior.
+    prior : {"standard", "mixture", "vamp"} or torch.nn.Module
+        The prior p(z): N(0, I), a learned mixture of Gaussians, the VampPrior, or a module that returns a torch
+        distribution over a whole z.
     prior_components : int
         The number of components of a learned prior.
     beta : float
@@ -87,14 +96,14 @@ class VAEModule(AutoencoderModule):
         self,
         *,
         latent_dim: PositiveInt | None = None,
-        likelihood: Literal["auto", "bernoulli", "gaussian", "discretized"] = "auto",
+        likelihood: Literal["auto", "bernoulli", "gaussian", "discretized"] | nn.Module = "auto",
         variance: Literal["shared", "decoder"] = "shared",
         network: Literal["auto", "mlp", "conv"] = "auto",
         hidden: list[PositiveInt] | None = None,
         activation: Literal["silu", "relu", "tanh"] = "silu",
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
-        prior: Literal["standard", "mixture", "vamp"] = "standard",
+        prior: Literal["standard", "mixture", "vamp"] | nn.Module = "standard",
         prior_components: PositiveInt = 50,
         beta: NonNegativeFloat = 1.0,
         warmup_epochs: NonNegativeInt = 0,
@@ -104,35 +113,112 @@ class VAEModule(AutoencoderModule):
         lr: PositiveFloat = 3e-3,
         patience: Patience = "auto",
         cuda_graph: bool = True,
+        optimizer: Factory | None = None,
+        scheduler: Factory | None = None,
     ) -> None:
-        super().__init__(lr, patience, cuda_graph)
-        self.save_hyperparameters(ignore=["encoder", "decoder"], logger=False)
+        super().__init__(lr=lr, patience=patience, cuda_graph=cuda_graph, optimizer=optimizer, scheduler=scheduler)
+        given = dict(zip(_PARTS, (encoder, decoder, likelihood, prior), strict=True))
+        not_plain = [name for name, part in given.items() if not isinstance(part, str)]
+        self.save_hyperparameters(ignore=[*not_plain, "optimizer", "scheduler"])
         self.beta, self.warmup_epochs, self.free_bits = beta, warmup_epochs, free_bits
         self.importance_samples, self.eval_samples = importance_samples, eval_samples
         self.kl_weight.fill_(beta)
-        for part, network_of_user in (("encoder", encoder), ("decoder", decoder)):
-            if network_of_user is not None:
-                self.add_module(part, network_of_user)
-                self._own_parts.append(part)
+        self._built: dict[str, nn.Module] = {}  # any other part is the user's, whether given here or assigned later
+        for name, part in given.items():
+            if isinstance(part, nn.Module):
+                self.add_module(name, part)
+
+    def _own_parts(self) -> dict[str, object]:
+        parts = {name: getattr(self, name, None) for name in _PARTS}
+        return super()._own_parts() | {name: part for name, part in parts.items() if part is not self._built.get(name)}
+
+    # Building
 
     def _build(self) -> None:
-        options = self.hparams
-        # Neighbouring pixels say much the same, and spare dimensions blur the samples.
-        sized = max(2, self.schema.width // 12) if self.schema.is_image else self.schema.width
-        self.latent_dim = options["latent_dim"] or min(20, sized)
-        self.likelihood = self._choose_likelihood()
-        self._require_memory()
-        encoder, decoder = self._make_networks()
-        self.encoder = self.encoder if "encoder" in self._own_parts else encoder
-        self.decoder = self.decoder if "decoder" in self._own_parts else decoder
-        self.prior = PRIORS[options["prior"]](self.latent_dim, options["prior_components"], self.likelihood.input_shape)
+        options, own = self.hparams, {name: part for name, part in self._own_parts().items() if name in _PARTS}
+        for part in own.values():
+            part.to("cpu")  # type: ignore[attr-defined]
+        self.latent_dim = options["latent_dim"] or self._default_latent_dim()
+        if "likelihood" not in own:
+            likelihood = self._add("likelihood", self._choose_likelihood())
+            shapes = likelihood.input_shape, (likelihood.n_outputs,)
+        else:
+            with evaluating(self):
+                outputs = self.schema.shape if "decoder" in own else decoder_shape(self.likelihood, self.schema)
+            shapes = input_coding(self.schema).input_shape, outputs
+        self._require_memory(*shapes)
+        for name, network in zip(_PARTS, self._make_networks(*shapes), strict=False):
+            if name not in own:
+                self._add(name, network)
+        if "prior" not in own:
+            self._add("prior", PRIORS[options["prior"]](self.latent_dim, options["prior_components"], shapes[0]))
+        if isinstance(self.prior, Prior):
+            self.prior.encode = self._encode
+        if "likelihood" in own:
+            self._adapt_likelihood()
 
-    def _require_memory(self) -> None:
+    def _add(self, name: str, part: Any) -> Any:
+        self.add_module(name, part)
+        self._built[name] = part
+        return part
+
+    def _default_latent_dim(self) -> int:
+        if "prior" in self._own_parts() and len(shape := getattr(self.prior(), "event_shape", ())) == 1:
+            return shape[0]
+        # Neighbouring pixels say much the same, and spare dimensions blur the samples.
+        return min(20, max(2, self.schema.width // 12) if self.schema.is_image else self.schema.width)
+
+    def _has_own_network(self) -> bool:
+        """Say whether a network is the user's, and so is written for pixels in the data's own units."""
+        return bool(self._own_parts().keys() & {"encoder", "decoder"})
+
+    @property
+    def _link(self) -> Likelihood:
+        if isinstance(likelihood := self.likelihood, Likelihood):
+            return likelihood
+        if not hasattr(self, "adapter") or self.adapter.part is not likelihood:  # it was assigned after the fit
+            self._adapt_likelihood()
+        return self.adapter
+
+    def _adapt_likelihood(self) -> None:
+        z = self.kl_weight.new_zeros(2, self.latent_dim, dtype=self.dtype)
+        with evaluating(self), torch.inference_mode(False):
+            example = distribution_from(self.likelihood, self.decoder(z), 2, self.schema)
+            adapter = OwnLikelihood(self.schema, self.likelihood, example, not self._has_own_network()).to(z.device)
+        self.adapter: OwnLikelihood = adapter.train(self.training)
+
+    def _initialize(self, rows: Tensor) -> None:
+        link, own = self._link, self._own_parts()
+        link.check(rows)
+        observed = link.learned_from(link.observe(rows, self.dtype))
+        features = link.features(observed)
+        if "encoder" not in own:
+            networks.centre_encoder(self.encoder, features.mean(0))
+        if "likelihood" not in own:
+            typical_output = link.initialize(observed)
+            if "decoder" not in own:
+                networks.bias_decoder(self.decoder, typical_output)
+        if "prior" not in own:
+            self.prior.initialize(features)  # type: ignore[operator]
+
+    def _try_parts(self, rows: Tensor) -> None:
+        link, few = self._link, rows[:2].to(self.kl_weight.device)
+        self._try_posterior(link.features(link.observe(few, self.dtype)))
+        if isinstance(link, OwnLikelihood):
+            observed = link.observe(rows[:1000].to(few.device), self.dtype)
+            link.require_support(observed, self._decode(observed.new_zeros(len(observed), self.latent_dim)))
+        if self._own_parts() and not AutoencoderModule.objective(self, few)["kl"].isfinite():
+            raise InputError(
+                f"The prior, {described(self._prior())}, gives no density to some z that the posterior can draw; give "
+                "the encoder a distribution on the prior's support."
+            )
+
+    def _require_memory(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> None:
         """Count the weights with their gradients, Adam's moments and the best copy, and the draws of z."""
         with torch.device("meta"):
-            weights = sum(weight.numel() for network in self._make_networks() for weight in network.parameters())
-        options, widest = self.hparams, max(self.latent_dim, self.likelihood.n_outputs, *(self.hparams["hidden"] or ()))
-        components = 0 if options["prior"] == "standard" else options["prior_components"]
+            weights = sum(w.numel() for network in self._make_networks(inputs, outputs) for w in network.parameters())
+        options, widest = self.hparams, max(self.latent_dim, math.prod(outputs), *(self.hparams["hidden"] or ()))
+        components = options["prior_components"] if self._learns_built_in_prior() else 0
         in_training = 128 * self.importance_samples * (8 * widest + components * self.latent_dim)
         in_scoring = 64 * self.eval_samples * (self.latent_dim + 3)
         sizes = ("latent_dim", "hidden", "prior_components", "importance_samples", "eval_samples")
@@ -147,33 +233,47 @@ class VAEModule(AutoencoderModule):
         elif choice == "auto" and schema.is_image and schema.width >= _PIXELS_TO_BINARIZE:
             choice = "bernoulli"
         if choice in ("auto", "gaussian"):
-            # A user's own networks are written for the data's own units.
-            return Gaussian(schema, shared, not self._own_parts) if schema.is_image else Columns(schema, shared)
+            return Gaussian(schema, shared, not self._has_own_network()) if schema.is_image else Columns(schema, shared)
         if other := [column.name for column in schema.columns if column.kind != "real" and column.categories != (0, 1)]:
             raise InputError(f"likelihood={choice} cannot model the column {other[0]!r}; use likelihood=auto.")
         return {"bernoulli": Bernoulli, "discretized": Discretized}[choice](schema)
 
-    def _make_networks(self) -> tuple[nn.Module, nn.Module]:
+    def _make_networks(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
         kind, hidden, activation = (self.hparams[key] for key in ("network", "hidden", "activation"))
-        shape, latent = self.likelihood.input_shape, self.latent_dim
+        latent, n_outputs, decoder = self.latent_dim, math.prod(outputs), nn.Module()
         if kind == "conv" and not self.schema.is_image:
             raise InputError("network=conv needs images, and the data is a table; use network=mlp.")
         if kind == "conv" or (kind == "auto" and self.schema.is_image and self.schema.width > 1024):
-            channels = hidden or networks.default_channels(*shape[1:])
-            output_shape = (shape[0] * self.likelihood.outputs_per_value, *shape[1:])
-            encoder = networks.conv_encoder(shape, channels, 2 * latent, activation)
-            return encoder, networks.ConvDecoder(latent, channels, output_shape, activation)
-        widths = networks.default_widths(self.schema.width) if hidden is None else hidden
-        encoder = networks.mlp_encoder(shape, widths, 2 * latent, activation)
-        return encoder, networks.mlp([latent, *reversed(widths), self.likelihood.n_outputs], activation)
+            channels, (planes, rest) = (
+                hidden or networks.default_channels(*inputs[1:]),
+                divmod(n_outputs, math.prod(inputs[1:])),
+            )
+            if rest:
+                raise InputError(f"A convolution cannot give the likelihood's {n_outputs} values; use network=mlp.")
+            encoder = networks.conv_encoder(inputs, channels, 2 * latent, activation)
+            decoder = networks.ConvDecoder(latent, channels, (planes, *inputs[1:]), activation)
+        else:
+            widths = networks.default_widths(self.schema.width) if hidden is None else hidden
+            encoder = networks.mlp_encoder(inputs, widths, 2 * latent, activation)
+            decoder = networks.mlp([latent, *reversed(widths), n_outputs], activation)
+        if "likelihood" in self._own_parts():
+            decoder = nn.Sequential(decoder, nn.Flatten(), nn.Unflatten(1, outputs))
+        return encoder, decoder
+
+    def _learns_built_in_prior(self) -> bool:
+        return "prior" not in self._own_parts() and self.hparams["prior"] != "standard"
 
     def _idle_options(self) -> dict[str, str]:
-        idle = {"prior_components": "to prior=mixture or vamp"} if self.hparams["prior"] == "standard" else {}
+        idle, own = super()._idle_options(), self._own_parts().keys()
+        if not self._learns_built_in_prior():
+            idle["prior_components"] = "to prior=mixture or vamp"
         if not isinstance(self.likelihood, Gaussian | Columns):
-            idle["variance"] = "to a Gaussian likelihood"
-        if len(self._own_parts) == 2:
+            idle["variance"] = "to a built-in Gaussian likelihood"
+        if own >= {"encoder", "decoder"}:
             idle |= dict.fromkeys(("network", "hidden", "activation"), "without your own encoder and decoder")
         return idle
+
+    # Training
 
     def _auto_patience(self) -> int:
         """Return the early-stopping patience. Images need less, as their validation score is less noisy."""

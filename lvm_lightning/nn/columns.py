@@ -1,6 +1,7 @@
 """The likelihood of a table's row: one factor for each column, by its type, and none for a missing cell."""
 
 import math
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -10,25 +11,23 @@ from lvm_lightning.data.schema import Column, Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import negative_binomial_log_prob, normal_log_prob
 from lvm_lightning.nn.likelihoods import MIN_STD, Likelihood, floored
+from lvm_lightning.training.internals import HoldsConstants
 
 
-class _Block(nn.Module):
+class _Block(HoldsConstants):
     """All columns of one type. Cells are (n, columns), with 0 in the gaps; output is (..., n, n_outputs)."""
 
     positions: Tensor
+    center: Tensor
+    scale: Tensor
 
     def __init__(self, schema: Schema, positions: list[int]) -> None:
         super().__init__()
         self.columns: list[Column] = [schema.columns[j] for j in positions]
         self.n_outputs = len(positions)
-        self.register_buffer("positions", torch.tensor(positions), persistent=False)
-        for name in ("center", "scale"):
-            # Kept as bits, because module.float() would round a centre such as 1.7e9 by whole units.
-            values = torch.tensor([getattr(column.robust, name) for column in self.columns], dtype=torch.float64)
-            self.register_buffer(f"_{name}_bits", values.view(torch.int64), persistent=False)
-
-    def units(self) -> tuple[Tensor, Tensor]:
-        return self.get_buffer("_center_bits").view(torch.float64), self.get_buffer("_scale_bits").view(torch.float64)
+        units = [(column.robust.center, column.robust.scale) for column in self.columns]
+        center, scale = torch.tensor(units, dtype=torch.float64).T.contiguous()
+        self.hold(positions=torch.tensor(positions), center=center, scale=scale)
 
     def observe(self, x: Tensor) -> Tensor:
         """Return the cells in the units that the networks use, such as standardized ones."""
@@ -73,8 +72,7 @@ class _Reals(_Block):
         return mean, floored(raw)
 
     def observe(self, x: Tensor) -> Tensor:
-        center, scale = self.units()
-        return (x - center) / scale
+        return (x - self.center) / self.scale
 
     def features(self, cells: Tensor) -> Tensor:
         return cells
@@ -83,19 +81,19 @@ class _Reals(_Block):
         return F.pad(cells.new_zeros(len(self.columns)), (0, self.n_outputs - len(self.columns)), value=-1.0)
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
-        return normal_log_prob(cells, *self.gaussian(output)) - self.units()[1].log().to(cells.dtype)
+        return normal_log_prob(cells, *self.gaussian(output)) - self.scale.log().to(cells.dtype)
 
     def sample(self, output: Tensor) -> Tensor:
-        (mean, log_std), (center, scale) = self.gaussian(output), self.units()
-        return center + scale * (mean + log_std.exp() * torch.randn_like(mean))
+        mean, log_std = self.gaussian(output)
+        return self.center + self.scale * (mean + log_std.exp() * torch.randn_like(mean))
 
     def moments(self, output: Tensor) -> Tensor:
         mean, log_std = (part.double() for part in self.gaussian(output))
         return torch.cat([mean, mean.square() + torch.exp(2 * log_std)], -1)
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
-        (mean, std), (center, scale) = super().summary(moments), self.units()
-        return center + scale * mean, scale * std
+        mean, std = super().summary(moments)
+        return self.center + self.scale * mean, self.scale * std
 
 
 class _Counts(_Block):
@@ -106,11 +104,10 @@ class _Counts(_Block):
         self.log_shape = nn.Parameter(torch.full((len(positions),), 2.0))
 
     def features(self, cells: Tensor) -> Tensor:
-        center, scale = self.units()
-        return ((cells.log1p() - center.log1p()) / (scale / (1 + center)).log1p()).to(cells.dtype)
+        return ((cells.log1p() - self.center.log1p()) / (self.scale / (1 + self.center)).log1p()).to(cells.dtype)
 
     def initialize(self, cells: Tensor, seen: Tensor) -> Tensor:
-        return (self.units()[0] + 0.01).log().to(cells.dtype)
+        return (self.center + 0.01).log().to(cells.dtype)
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
         # lgamma of a large count leaves float32 no digits for the difference.
@@ -163,8 +160,10 @@ class _Categories(_Block):
         return category.double(), chance.clamp(max=1)
 
 
-class Columns(Likelihood):
+class Columns(Likelihood, HoldsConstants):
     """Observed rows keep NaN in their gaps, and list their columns block by block."""
+
+    takes_gaps = True
 
     restore: Tensor
     feature_column: Tensor
@@ -179,14 +178,21 @@ class Columns(Likelihood):
             _Counts(schema, at) if counts else _Categories(schema, at) if size else _Reals(schema, at, shared)
             for (counts, size), at in groups.items()
         )
-        self.register_buffer("restore", torch.cat([b.positions for b in self.blocks]).argsort(), persistent=False)
+        self.hold(restore=torch.cat([b.positions for b in self.blocks]).argsort())
         sizes = torch.tensor([max(1, len(column.categories)) for b in self.blocks for column in b.columns])
-        self.register_buffer("feature_column", torch.arange(schema.width).repeat_interleave(sizes), persistent=False)
+        self.hold(feature_column=torch.arange(schema.width).repeat_interleave(sizes))
         self.n_outputs = sum(block.n_outputs for block in self.blocks)
         self.input_shape = (len(self.feature_column) + schema.width,)
         self._has_wild_cells = any(column.bulk for column in schema.columns)
         limits = torch.tensor([(c.robust.low, c.robust.high) for c in schema.columns], dtype=torch.float64)
-        self.register_buffer("fences", self.observe(limits.T, torch.float32), persistent=False)
+        self.hold(fences=self.observe(limits.T, torch.float32))
+
+    def without_parameters(self) -> Self:
+        """Keep only what prepares the encoder's input."""
+        for block in self.blocks:
+            for name, _ in list(block.named_parameters()):
+                delattr(block, name)
+        return self
 
     def _cells(self, observed: Tensor) -> zip:
         return zip(self.blocks, observed.split([len(block.columns) for block in self.blocks], -1), strict=True)
@@ -234,7 +240,6 @@ class Columns(Likelihood):
         return self._in_order([block.summary(block.moments(part))[0] for block, part in self._outputs(output)])
 
     def mixture(self, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return best values and their spread under a mixture of (draws, n, outputs) with (draws, n) weights."""
         summaries = [b.summary((weights[..., None] * b.moments(part)).sum(0)) for b, part in self._outputs(output)]
         return self._in_order([value for value, _ in summaries]), self._in_order([spread for _, spread in summaries])
 

@@ -13,6 +13,7 @@ from lvm_lightning.data.text import fold, listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.nn.hyperparameters import Hyperparameters, Slot
 from lvm_lightning.nn.inputs import Inputs
+from lvm_lightning.nn.kernel_networks import KernelNetworks
 from lvm_lightning.nn.kernel_syntax import Combination, Term, hyperparameters
 from lvm_lightning.nn.kernels import Kernel, Linear
 
@@ -28,6 +29,17 @@ class Bound:
     columns: list[int]
     coordinates: Tensor | slice
     length_of_coordinate: Tensor
+
+    def __post_init__(self) -> None:
+        self.networks = KernelNetworks(self.kernel)
+        self._is_plain = self.networks.is_empty
+
+    def at_variance_one(self, method: str, values: Tensor, *inputs: Tensor) -> Tensor:
+        """Call the kernel's `between` or `diagonal`."""
+        scaled, keywords = (self.scaled(values, x) for x in inputs), self.keywords(values)
+        if self._is_plain:
+            return getattr(self.kernel, method)(*scaled, **keywords)
+        return self.networks.call(method, values, *scaled, **keywords)
 
     def scaled(self, values: Tensor, x: Tensor) -> Tensor:
         if self.length is None:
@@ -54,6 +66,11 @@ class Covariance:
         self._count: Counter[str] = Counter()
         self.terms: list[Bound] = []
         self._tree = self._bind(tree, variance, learned=True, detail=0)
+
+    def add_weights(self) -> None:
+        """Append the weights of the kernels' networks to the vector, once it has all its hyperparameters."""
+        for term in self.terms:
+            term.networks.join(self._vector)
 
     def _bind(self, node: Term | Combination, variance: float, learned: bool, detail: int) -> Bound | _Branch:
         """Later summands start smaller and shorter, so that equal ones can part. A product learns one variance."""
@@ -109,14 +126,13 @@ class Covariance:
         """Return k between two sets of different rows: (n, m)."""
 
         def of(term: Bound) -> Tensor:
-            unit = term.kernel.between(term.scaled(values, a), term.scaled(values, b), **term.keywords(values))
-            return values[term.variance.at.start] * unit
+            return values[term.variance.at.start] * term.at_variance_one("between", values, a, b)
 
         return _combined(self._tree, of)
 
     def diagonal(self, values: Tensor, a: Tensor) -> Tensor:
         def of(term: Bound) -> Tensor:
-            return values[term.variance.at] * term.kernel.diagonal(term.scaled(values, a), **term.keywords(values))
+            return values[term.variance.at] * term.at_variance_one("diagonal", values, a)
 
         return _combined(self._tree, of)
 

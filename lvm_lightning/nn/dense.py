@@ -34,7 +34,8 @@ class Dense(nn.Linear):
     onednn = _prefers_onednn()
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.onednn and x.is_cpu and self.weight.dtype == torch.float32 and self.weight.numel() >= _LARGE:
+        is_large = self.weight.dtype == torch.float32 and self.weight.numel() >= _LARGE
+        if self.onednn and x.is_cpu and is_large and not torch.compiler.is_compiling():  # which includes exporting
             if not torch.is_autocast_enabled("cpu"):
                 return _OneDNNLinear.apply(x, self.weight, self.bias)
             if torch.get_autocast_dtype("cpu") == torch.bfloat16 and onednn_has_bfloat16():

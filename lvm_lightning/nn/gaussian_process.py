@@ -74,6 +74,7 @@ class Regression(GaussianProcess):
         super().__init__(schema, kernel, ard, target.scale**2 + (target.center**2 if mean == "zero" else 0))
         self.mean, self.offset, self.unit = mean, 0.0 if mean == "zero" else target.center, target.scale
         self.noise = self.hyperparameters.add("noise", "noise_variance", noise, [0.1 * target.scale**2])
+        self.covariance.add_weights()
         self.register_buffer("known_noise", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("kept_row", torch.zeros(0, dtype=torch.int64))
 
@@ -161,6 +162,7 @@ class Classification(GaussianProcess):
 
     def __init__(self, schema: Schema, kernel: Term | Combination, ard: bool) -> None:
         super().__init__(schema, kernel, ard, variance=4.0)
+        self.covariance.add_weights()
         self.classes = len(schema.columns[-1].categories)
         self._warm: dict[int, list[Tensor | None]] = {}
 

@@ -103,7 +103,7 @@ class Search:
         if not any(slot.learned and slot.given is None and slot.name == "variance" for slot in slots):
             return False
         gain = (found.value - math.log(process.unit)) * len(process.y) - process.log_likelihood_without_kernel()
-        return -math.inf < gain < len(found.point)
+        return -math.inf < gain < len(found.point) - process.hyperparameters.weight_count
 
 
 def _period_candidates(process: GaussianProcess) -> Iterator[tuple[int, list[float]]]:

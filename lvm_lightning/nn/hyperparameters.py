@@ -1,4 +1,4 @@
-"""Positive hyperparameters, held or learned, in one vector."""
+"""Positive hyperparameters, held or learned, in one vector with the weights of any network in a kernel."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from lvm_lightning.nn.kernel_syntax import Given
 
 # How far each kind may move from its start, down and up, as powers of ten.
 _RANGE = {"variance": (-12, 6), "noise_variance": (-11, 4), "lengthscale": (-5, 5)}
+_WEIGHT_RANGE = 100.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,10 @@ class Slot:
 
 
 class Hyperparameters(nn.Module):
-    """values = start * exp(theta). The starts carry the data's units, so the search does not depend on them."""
+    """values = start * exp(theta). The starts carry the data's units, so the search does not depend on them.
+
+    A network's weights, which may have either sign, are start + theta.
+    """
 
     start: Tensor
     theta: Tensor
@@ -35,6 +39,7 @@ class Hyperparameters(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.slots: list[Slot] = []
+        self.first_weight: int | None = None  # weights follow all slots, where a file from without them is the same
         for name in ("start", "theta", "prior_precision"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_buffer("source", torch.zeros(0, dtype=torch.int64))
@@ -69,8 +74,24 @@ class Hyperparameters(nn.Module):
         self.bounds = torch.cat([self.bounds, limits[:, None].expand(2, count)], 1)
         return self.slots[-1]
 
+    def add_weights(self, weights: Tensor, learned: Tensor) -> slice:
+        """Append a network's weights. Frozen ones are held, and so are stored with the model too."""
+        size, self.first_weight = int(learned.sum()), self.first_weight or len(self.start)
+        self.start = torch.cat([self.start, weights])
+        self.source = torch.cat([self.source, (len(self.theta) + learned.cumsum(0)) * learned])
+        self.theta, self.prior_precision = (nn.functional.pad(v, (0, size)) for v in (self.theta, self.prior_precision))
+        self.bounds = torch.cat([self.bounds, _WEIGHT_RANGE * weights.new_tensor([[-1], [1]]).expand(2, size)], 1)
+        return slice(len(self.start) - len(weights), len(self.start))
+
+    @property
+    def weight_count(self) -> int:
+        return int(self.source[self.first_weight or len(self.source) :].count_nonzero())
+
     def forward(self, theta: Tensor | None = None) -> Tensor:
-        return self.start * nn.functional.pad(self.theta if theta is None else theta, (1, 0))[self.source].exp()
+        moves, split = nn.functional.pad(self.theta if theta is None else theta, (1, 0))[self.source], self.first_weight
+        if split is None:
+            return self.start * moves.exp()
+        return torch.cat([self.start[:split] * moves[:split].exp(), self.start[split:] + moves[split:]])
 
     def log_prior(self, theta: Tensor) -> Tensor:
         """Return the log prior density of theta, without its constant."""

@@ -16,6 +16,7 @@ class Kernel:
     """The base of all kernels. A subclass's `name` can be used in a kernel expression, and must be new.
 
     Every kernel has a `variance` and a `lengthscale`, which are applied for it. Gradients come from autograd.
+    The weights of any `torch.nn.Module` or `Parameter` that it holds are fitted with them, unless they are frozen.
 
     Attributes
     ----------

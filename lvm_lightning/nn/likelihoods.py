@@ -1,10 +1,12 @@
 """Likelihoods p(x | z) that treat all values of a row alike, as pixels."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
@@ -22,10 +24,14 @@ def floored(raw_log_std: Tensor) -> Tensor:
 class Likelihood(nn.Module):
     """Links rows, in the data's own units, with the networks' inputs and outputs.
 
+    Called on a decoder's output it returns p(x | z), as a user's own likelihood does. Training calls the methods below
+    instead, which score many draws of z against rows that are prepared only once.
+
     Shapes: x and observed are (n, d); output is (..., n, n_outputs).
     """
 
     outputs_per_value = 1
+    takes_gaps = False
     measure: str | None = None  # what it is a probability of, where that is not the table's columns as they are
 
     def __init__(self, schema: Schema) -> None:
@@ -33,6 +39,15 @@ class Likelihood(nn.Module):
         self.schema = schema
         self.input_shape = schema.shape
         self.n_outputs = self.outputs_per_value * schema.width
+
+    def forward(self, decoded: Tensor) -> Distribution:
+        return RowDistribution(self, self.output_of(decoded, decoded.shape[:1], decoded.dtype))
+
+    def output_of(self, decoded: Any, leading: torch.Size, dtype: torch.dtype) -> Any:
+        """Turn what the decoder gave for a flat batch of z into an output with these leading axes."""
+        if (given := math.prod(decoded.shape[1:])) != self.n_outputs:
+            raise InputError(f"The decoder gives {given} values a row; the likelihood needs {self.n_outputs}.")
+        return decoded.to(dtype).reshape(*leading, given)
 
     def check(self, x: Tensor) -> None:
         """Refuse rows that the likelihood cannot score."""
@@ -65,9 +80,39 @@ class Likelihood(nn.Module):
     def sample(self, output: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def mixture(self, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return best values and their spread under a mixture of (draws, n, outputs) with (draws, n) weights."""
+        raise NotImplementedError
+
     def at_floor(self, output: Tensor) -> list[str]:
         """Name the columns or pixels whose standard deviation is at its floor."""
         return []
+
+
+class RowDistribution(Distribution):
+    """A built-in likelihood at one output, as a distribution over whole rows in the data's own units."""
+
+    arg_constraints = {}  # noqa: RUF012
+
+    def __init__(self, likelihood: Likelihood, output: Tensor) -> None:
+        super().__init__(output.shape[:-1], torch.Size(likelihood.schema.shape), validate_args=False)
+        self.likelihood, self.output = likelihood, output
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        rows = value.reshape(-1, *self.event_shape).to(self.output.device)
+        is_flat = value.shape[-len(self.event_shape) :] != self.event_shape
+        observed = self.likelihood.observe(rows, self.output.dtype)
+        leading = value.shape[: -1 if is_flat else -len(self.event_shape)]
+        return self.likelihood.log_prob(observed.view(*leading, -1), self.output)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.likelihood.mean(self.output).unflatten(-1, self.event_shape)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        output = self.output.expand(*sample_shape, *self.output.shape)
+        return self.likelihood.sample(output).unflatten(-1, self.event_shape)
 
 
 class _UnitRange(Likelihood):

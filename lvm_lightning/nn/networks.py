@@ -90,10 +90,12 @@ def _coarsest(shape: Sequence[int], channels: Sequence[int]) -> tuple[int, int, 
     return channels[-1], math.ceil(shape[1] / 2 ** len(channels)), math.ceil(shape[2] / 2 ** len(channels))
 
 
-def start_at_data(encoder: nn.Module, decoder: nn.Module, mean_input: Tensor, typical_output: Tensor) -> None:
-    """Centre a built-in encoder, and bias a built-in decoder towards the model that ignores z."""
-    if isinstance(encoder, nn.Sequential) and isinstance(encoder[0], Centre):
-        encoder[0].mean.copy_(mean_input)
+def centre_encoder(encoder: nn.Module, mean_input: Tensor) -> None:
+    encoder[0].mean.copy_(mean_input)  # type: ignore[index]
+
+
+def bias_decoder(decoder: nn.Module, typical_output: Tensor) -> None:
+    """Start a built-in decoder at the model that ignores z."""
     last = decoder[-1] if isinstance(decoder, nn.Sequential) else decoder
     if isinstance(last, Dense | ConvDecoder):
         last.bias.copy_(typical_output.view_as(last.bias))

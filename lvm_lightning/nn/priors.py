@@ -1,89 +1,90 @@
-"""Priors p(z) over the latent space."""
+"""Priors p(z) over the latent space. Like a user's own, each is a module that returns its current distribution."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
 
 from lvm_lightning._registry import Registry
+from lvm_lightning.errors import InputError
 from lvm_lightning.functional import densities
 from lvm_lightning.functional.densities import LOG_2PI
-
-Encode = Callable[[Tensor], tuple[Tensor, Tensor]]
+from lvm_lightning.nn.posteriors import DiagonalNormal
 
 # Each is built from (latent_dim, the number of components, the shape of the encoder's input).
 PRIORS: Registry[type["Prior"]] = Registry("prior")
 
 
-class StandardNormal:
+class StandardNormal(DiagonalNormal):
     """N(0, I)."""
 
-    def __init__(self, latent_dim: int, like: Tensor) -> None:
-        self.latent_dim, self.like = latent_dim, like
+    def __init__(self, zeros: Tensor) -> None:
+        super().__init__(zeros, zeros)
 
-    def log_prob(self, z: Tensor) -> Tensor:
-        return densities.standard_normal_log_prob(z).sum(-1)
+    def log_prob(self, value: Tensor) -> Tensor:
+        return densities.standard_normal_log_prob(value).sum(-1)
 
-    def kl(self, mean: Tensor, log_var: Tensor, z: Tensor, by_dimension: bool = True) -> Tensor:
+    def kl_from(self, q: DiagonalNormal, z: Tensor, by_dimension: bool = True) -> Tensor:
         """Return KL(q || p) in closed form, by row and dimension."""
-        return densities.kl_to_standard_normal(mean, log_var)
-
-    def sample(self, n: int) -> Tensor:
-        return torch.randn(n, self.latent_dim, dtype=self.like.dtype, device=self.like.device)
+        return densities.kl_to_standard_normal(q.mean, q.log_var)
 
 
-class GaussianMixture:
+class GaussianMixture(Distribution):
     """sum_m w_m N(mean_m, diag var_m), from (components, latent) tensors."""
 
-    def __init__(self, logits: Tensor, mean: Tensor, log_var: Tensor) -> None:
-        self.log_weights, self.mean, self.log_var = logits.log_softmax(0), mean, log_var
+    arg_constraints, support = {}, constraints.real_vector
 
-    def log_prob(self, z: Tensor) -> Tensor:
+    def __init__(self, logits: Tensor, means: Tensor, log_var: Tensor) -> None:
+        super().__init__(event_shape=means.shape[1:], validate_args=False)
+        self.log_weights, self.means, self.log_var = logits.log_softmax(0), means, log_var
+
+    def log_prob(self, value: Tensor) -> Tensor:
         # Expanded into products, so that no (samples, components, latent) tensor is made; float64
         # keeps the expansion from cancelling.
-        point, mean, log_var = z.double(), self.mean.double(), self.log_var.double()
+        point, mean, log_var = value.double(), self.means.double(), self.log_var.double()
         precision = torch.exp(-log_var)
         constant = self.log_weights - 0.5 * (mean.square() * precision + log_var + LOG_2PI).sum(1)
         log_joint = constant + point @ (mean * precision).T - 0.5 * point.square() @ precision.T
-        return log_joint.logsumexp(-1).to(z.dtype)
+        return log_joint.logsumexp(-1).to(value.dtype)
 
-    def kl(self, mean: Tensor, log_var: Tensor, z: Tensor, by_dimension: bool = True) -> Tensor:
+    def kl_from(self, q: DiagonalNormal, z: Tensor, by_dimension: bool = True) -> Tensor:
         """Estimate KL(q || p) from q's entropy and the draws z (samples, n, latent).
 
         Dimension j's share uses p(z_j | z_<j), so the shares add up to the whole. Without `by_dimension`
         the whole is returned as one column, which is cheaper.
         """
-        entropy = 0.5 * (log_var + LOG_2PI + 1)
+        entropy = q.entropy_by_dimension()
         if not by_dimension:
             return (-entropy.sum(-1) - self.log_prob(z).mean(0))[:, None]
-        by_component = densities.normal_log_prob(z[..., None, :], self.mean, 0.5 * self.log_var).cumsum(-1)
+        by_component = densities.normal_log_prob(z[..., None, :], self.means, 0.5 * self.log_var).cumsum(-1)
         up_to = (by_component + self.log_weights[:, None]).logsumexp(-2)
         return -entropy - up_to.diff(prepend=torch.zeros_like(up_to[..., :1])).mean(0)
 
-    def sample(self, n: int) -> Tensor:
-        chosen = torch.multinomial(self.log_weights.exp(), n, replacement=True)
-        return self.mean[chosen] + torch.exp(0.5 * self.log_var[chosen]) * torch.randn_like(self.mean[chosen])
-
-
-Distribution = StandardNormal | GaussianMixture
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = torch.Size(sample_shape)
+        chosen = torch.multinomial(self.log_weights.exp(), shape.numel(), replacement=True).view(shape)
+        return self.means[chosen] + torch.exp(0.5 * self.log_var[chosen]) * torch.randn_like(self.means[chosen])
 
 
 @PRIORS.named("standard")
 class Prior(nn.Module):
-    """N(0, I), and the base of the learned priors. Calling one gives its current distribution."""
+    """N(0, I), and the base of the learned priors."""
 
-    anchor: Tensor
+    origin: Tensor
+    encode: Callable[[Tensor], Distribution]  # the model's, from the encoder's input to q(z | x)
 
     def __init__(self, latent_dim: int, components: int = 1, input_shape: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.latent_dim = latent_dim
-        self.register_buffer("anchor", torch.zeros(0), persistent=False)  # follows device and dtype
+        self.register_buffer("origin", torch.zeros(latent_dim), persistent=False)  # follows device and dtype
 
     def initialize(self, features: Tensor) -> None:
         """Start from a sample of the encoder's inputs."""
 
-    def forward(self, encode: Encode) -> Distribution:
-        return StandardNormal(self.latent_dim, self.anchor)
+    def forward(self) -> Distribution:
+        return StandardNormal(self.origin)
 
 
 @PRIORS.named("mixture")
@@ -96,7 +97,7 @@ class MixturePrior(Prior):
         self.mean = nn.Parameter(0.5 * torch.randn(components, latent_dim))
         self.log_var = nn.Parameter(torch.zeros(components, latent_dim))
 
-    def forward(self, encode: Encode) -> Distribution:
+    def forward(self) -> Distribution:
         return GaussianMixture(self.logits, self.mean, self.log_var)
 
 
@@ -111,6 +112,7 @@ class VampPrior(Prior):
     def initialize(self, features: Tensor) -> None:
         self.pseudo_inputs.copy_(features[torch.randint(len(features), (len(self.pseudo_inputs),))])
 
-    def forward(self, encode: Encode) -> Distribution:
-        mean, log_var = encode(self.pseudo_inputs)
-        return GaussianMixture(mean.new_zeros(len(mean)), mean, log_var)
+    def forward(self) -> Distribution:
+        if not isinstance(q := self.encode(self.pseudo_inputs), DiagonalNormal):
+            raise InputError("prior=vamp needs an encoder that gives a diagonal Gaussian; use prior=mixture.")
+        return GaussianMixture(q.mean.new_zeros(len(q.mean)), q.mean, q.log_var)

@@ -28,13 +28,16 @@ _CURVES = {"elbo": "ELBO", "log_likelihood": "log-likelihood", "log_marginal_lik
 
 def learning_curve(module: Any) -> Exhibit | None:
     curves = {key: curve for key, curve in module.history.items() if key.split("/")[-1] in _CURVES and len(curve) > 1}
+    curves = curves or {key: c for key, c in module.history.items() if key.endswith("/objective") and len(c) > 1}
     if not curves:
         return None
     figure = Figure((7.5, 3))
     axes = figure.subplots()
     for key in sorted(curves):
         part, quantity = key.split("/")
-        axes.plot(range(1, len(curves[key]) + 1), curves[key], label=f"{PARTS[part]} {_CURVES[quantity]}")
+        every = max(map(len, curves.values())) // len(curves[key])  # a Trainer may validate only every few epochs
+        label = f"{PARTS[part]} {_CURVES.get(quantity, quantity)}"
+        axes.plot(every * np.arange(1, len(curves[key]) + 1), curves[key], label=label)
     moves = {kind: steps for kind in _MOVE_MARKERS if (steps := module.history.get(f"moves/{kind}"))}
     for kind, steps in moves.items():
         reached = [curves["train/elbo"][int(step) - 1] for step in steps]

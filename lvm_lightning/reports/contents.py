@@ -1,5 +1,7 @@
 """The choice of exhibits for a fitted model: its own, and those that follow from its methods."""
 
+import torch
+
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.reports import common, kalman, linear, mixture, supervised, vae  # noqa: F401 (they fill EXHIBITS)
 from lvm_lightning.reports.exhibit import EXHIBITS, Exhibit, style
@@ -10,8 +12,8 @@ from lvm_lightning.training.base import LatentModule
 
 def exhibits(module: LatentModule, splits: Splits) -> list[Exhibit]:
     shown: list[Exhibit | None] = []
-    with style():
-        if splits.schema.is_image:
+    with style(), torch.no_grad():
+        if splits.schema.can_be_drawn:
             shown += image_exhibits(module, splits.shown.rows)
         for name in module.exhibits:
             shown += EXHIBITS[name](module, splits)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 from torchvision.utils import make_grid
 
+from lvm_lightning._docstrings import is_ours
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import Exhibit
 from lvm_lightning.training.global_state import seeded
@@ -18,19 +19,25 @@ _COLUMNS = 12
 _TILE = 56  # pixels; smaller images are enlarged by a whole factor
 
 
-def image_exhibits(module: Any, rows: Tensor) -> Iterator[Exhibit]:
+def reconstructions_and_samples(module: Any, rows: Tensor) -> Iterator[Exhibit]:
+    as_shown = module.schema.as_shown
     if hasattr(module, "reconstruct"):
         shown = thin(rows, _COLUMNS)
-        originals = module.schema.flatten(shown, torch.float32).view(-1, *module.schema.shape).cpu()
-        grid = picture_grid(torch.cat([originals, module.reconstruct(shown).cpu()]), len(shown))
+        grid = picture_grid(torch.cat([as_shown(shown), as_shown(module.reconstruct(shown))]), len(shown))
         caption = "Images above, and the model's version of each below."
         yield Exhibit("reconstructions", "Reconstructions", caption, grid)
-    if hasattr(module, "sample_latent"):
+    if (has_prior := hasattr(module, "sample_latent")) or (hasattr(module, "sample") and not is_ours(type(module))):
         with seeded(0, module.device):
-            grid = picture_grid(module.decode(module.sample_latent(6 * _COLUMNS)), _COLUMNS)
-        yield Exhibit("samples", "Samples", "The expected image at draws from the prior, without pixel noise.", grid)
-    if hasattr(module, "decode") and module.latent_dim:
-        grid = picture_grid(module.decode(_traversals(module.embed(thin(rows, 1000))[0])), _COLUMNS)
+            drawn = module.decode(module.sample_latent(6 * _COLUMNS)) if has_prior else module.sample(6 * _COLUMNS)
+        caption = "The expected image at draws from the prior, without pixel noise." * has_prior
+        yield Exhibit("samples", "Samples", caption, picture_grid(as_shown(drawn), _COLUMNS))
+
+
+def image_exhibits(module: Any, rows: Tensor) -> Iterator[Exhibit]:
+    yield from reconstructions_and_samples(module, rows)
+    if hasattr(module, "decode") and hasattr(module, "embed") and getattr(module, "latent_dim", 0):
+        images = module.decode(_traversals(module.embed(thin(rows, 1000))[0]))
+        grid = picture_grid(module.schema.as_shown(images), _COLUMNS)
         caption = "Each row moves one latent dimension over the range that the data takes, the most used one first."
         yield Exhibit("traversals", "Latent traversals", caption, grid)
 
@@ -46,5 +53,6 @@ def _traversals(z: Tensor) -> Tensor:
 
 def picture_grid(images: Tensor, columns: int) -> Image.Image:
     zoom = max(1, _TILE // max(images.shape[2:]))
+    images = images if images.shape[1] in (1, 3) else images.mean(1, keepdim=True)
     images = F.interpolate(images.float().cpu(), scale_factor=zoom, mode="bicubic").clamp(0, 1)
     return to_pil_image(make_grid(images, nrow=columns, pad_value=0.5))

@@ -17,7 +17,8 @@ def size_of(splits: Splits) -> str:
     total = sum(part.size for part in splits.parts.values())
     shape = " x ".join(map(str, splits.schema.shape))
     modelled = "1 column" if shape == "1" else f"{shape} columns"
-    whole = f"{total:,} images of {shape}" if splits.schema.is_image else f"{total:,} rows, {modelled} modelled"
+    arrays = "images" if splits.schema.can_be_drawn else "arrays"
+    whole = f"{total:,} {arrays} of {shape}" if splits.schema.is_image else f"{total:,} rows, {modelled} modelled"
     parts = ", ".join(f"{part.size:,} {PARTS[name]}" for name, part in splits.parts.items())
     return f"{whole} ({parts})" if len(splits.parts) > 1 else whole
 

@@ -1,30 +1,30 @@
-"""What a run shows in TensorBoard."""
+"""What a finished run shows in TensorBoard."""
 
-from contextlib import suppress
+import math
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard.summary import hparams
 
-from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
+from lvm_lightning.reports.common import labels_of
 from lvm_lightning.reports.exhibit import Exhibit, as_pixels
-from lvm_lightning.runs.record import shown_settings
 from lvm_lightning.training import internals, tasks
-from lvm_lightning.training.base import LatentModule
 
 _PROJECTED_ROWS = 2000
 _THUMBNAIL = 32
 
 
 class RunLogger(TensorBoardLogger):
-    """Writes its events straight into the run's folder."""
+    """Writes its events straight into the run's folder, and often enough to be watched."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, name="", version="", default_hp_metric=False)
+    def __init__(self, save_dir: str | Path) -> None:
+        super().__init__(save_dir, name="", version="", default_hp_metric=False, flush_secs=5)
         self.step = 0
 
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
@@ -34,35 +34,39 @@ class RunLogger(TensorBoardLogger):
     def save(self) -> None:
         """Write no hparams.yaml, as Hydra has stored the config."""
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *error: Any) -> None:
-        with suppress(OSError):  # it has been raised once already
-            self.finalize("")
+def log_exhibits(writer: Any, shown: list[Exhibit], step: int | None) -> None:
+    for exhibit in shown:
+        if exhibit.picture is not None:
+            writer.add_image(exhibit.name, as_pixels(exhibit.picture), step, dataformats="HWC")
 
-    def log_exhibits(self, module: LatentModule, splits: Splits, shown: list[Exhibit]) -> None:
-        for exhibit in shown:
-            if exhibit.picture is not None:
-                self.experiment.add_image(exhibit.name, as_pixels(exhibit.picture), self.step, dataformats="HWC")
-        if "embed" in tasks.supported(module) and splits.schema.timing is None:
-            self._log_embedding(module, splits.shown)
 
-    def log_hparams(self, settings: dict[str, Any], metrics: dict[str, Any]) -> None:
-        numbers = {f"final/{key}": value for key, value in metrics.items() if not isinstance(value, str)}
-        # Without the first summary TensorBoard takes its columns from all runs, and not from one of them.
-        _, start, end = hparams(shown_settings(settings), numbers)
-        for summary in (start, end):
-            internals.write_summary(self.experiment, summary)
-        for key, value in numbers.items():
-            if not key.startswith("final/kl/"):
-                self.experiment.add_scalar(key, float(value), self.step)
+def log_hparams(writer: Any, settings: dict[str, Any], final: dict[str, float], step: int | None) -> None:
+    # Without the first summary TensorBoard takes its columns from all runs, and not from one of them.
+    _, start, end = hparams(settings, final)
+    for summary in (start, end):
+        internals.write_summary(writer, summary)
+    for key, value in final.items():
+        if not key.startswith("final/kl/"):
+            writer.add_scalar(key, value, step)
 
-    def _log_embedding(self, module: Any, part: Part) -> None:
-        rows, labels, thumbnails = thin(part.rows, _PROJECTED_ROWS), None, None
-        if part.labels is not None:  # a tab, a newline or an empty label would shift the projector's rows
-            labels = [" ".join(str(label).split()) or "(none)" for label in thin(part.labels, _PROJECTED_ROWS)]
-        if module.schema.is_image:
-            thumbnails = module.schema.flatten(rows, torch.float32).view(-1, *module.schema.shape).cpu()
-            thumbnails = F.interpolate(thumbnails, size=(_THUMBNAIL, _THUMBNAIL), mode="area")
-        self.experiment.add_embedding(module.embed(rows)[0].cpu(), labels, thumbnails, tag="latent")
+
+@torch.no_grad()
+def log_embedding(writer: Any, module: Any, splits: Splits) -> None:
+    """Give the projector rows of all parts, each in proportion to its size."""
+    if "embed" not in tasks.supported(module) or splits.schema.timing is not None:
+        return
+    total, schema = sum(map(len, splits.parts.values())), splits.schema
+    parts = [
+        p.take(thin(np.arange(len(p)), math.ceil(_PROJECTED_ROWS * len(p) / total))) for p in splits.parts.values()
+    ]
+    rows, thumbnails = torch.cat([part.rows for part in parts]), None
+    columns = {"part": np.repeat(list(splits.parts), list(map(len, parts))).tolist()}
+    if (labels := labels_of(parts)) is not None:  # a tab, a newline or an empty label would shift the projector's rows
+        columns = {"label": [" ".join(str(label).split()) or "(none)" for label in labels]} | columns
+    if schema.can_be_drawn and schema.shape[0] in (1, 3):
+        thumbnails = schema.as_shown(rows)
+        thumbnails = F.interpolate(thumbnails, size=(_THUMBNAIL, _THUMBNAIL), mode="area")
+    metadata = list(zip(*columns.values(), strict=True)) if len(columns) > 1 else columns["part"]
+    header = list(columns) if len(columns) > 1 else None
+    writer.add_embedding(module.embed(rows)[0].cpu(), metadata, thumbnails, tag="latent", metadata_header=header)

@@ -15,6 +15,8 @@ from lvm_lightning.training.tasks import latent_names
 @EXHIBITS.named("vae")
 def vae_exhibits(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
     kl = module.kl_by_dimension(thin(splits.train.rows, module._scored_training_rows)).cpu().numpy()
+    if len(kl) != module.latent_dim:  # the user's prior or posterior does not split into dimensions
+        return
     table = pd.DataFrame({"dimension": latent_names(len(kl)), "kl": kl})
     figure = Figure((7.5, 2.4))
     axes = figure.subplots()

@@ -149,20 +149,34 @@ def _one_for_each_seed(runs: list[Run]) -> list[Run]:
 def _differing(runs: list[Run]) -> list[str]:
     """Return the settings that differ between runs, except those where each model just has its own default."""
     values: dict[str, dict[str | None, set[Any]]] = defaultdict(lambda: defaultdict(set))
-    for run in runs:
-        for key, value in flat_settings(run.record.settings).items():
+    flats = [_named_settings(run) for run in runs]
+    parts = {key for run in runs for key in _own_parts(run)}
+    for run, flat in zip(runs, flats, strict=True):
+        for key, value in (dict.fromkeys(parts) | flat).items():
             values[key][run.record.model].add(value)
-    typed = {key for run in runs for key in run.record.overridden}
+    typed = {key for run in runs for key in run.record.overridden} | parts
     return [
         key
         for key, by_model in values.items()
-        if key not in _REPEATS and not key.endswith("_target_") and len(set().union(*by_model.values())) > 1
+        if key not in (*_REPEATS, "model", "data")
+        and not key.endswith(("_", ".dirpath"))
+        and len(set().union(*by_model.values())) > 1
         if key in typed or not key.startswith("model.") or any(len(own) > 1 for own in by_model.values())
     ]
 
 
+def _named_settings(run: Run) -> dict[str, Any]:
+    """Return a run's flat settings, in which a part that is given by `_target_` goes by that name."""
+    return {key.removesuffix("._target_"): value for key, value in flat_settings(run.record.settings).items()}
+
+
+def _own_parts(run: Run) -> list[str]:
+    keys = flat_settings(run.record.settings)
+    return [key.removesuffix("._target_") for key in keys if key.endswith("._target_") and key.count(".") == 2]
+
+
 def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], count: int) -> dict[str, Any]:
-    flat, scores = flat_settings(seeds[0].record.settings), np.array([run.score(part) for run in seeds])
+    flat, scores = _named_settings(seeds[0]), np.array([run.score(part) for run in seeds])
     best = np.array([run.score(part) for run in leaders])
     rows, best_rows = (np.mean([run.by_row[part] for run in runs], 0, float) for runs in (seeds, leaders))
     # On the same rows, the differences vary far less than the scores do.

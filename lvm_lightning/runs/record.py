@@ -15,7 +15,12 @@ from lvm_lightning.errors import InputError
 FORMAT_VERSION = 1
 RECORD, METRICS, _SCORES = "run.json", "metrics.json", "scores.npz"
 WITHOUT_EFFECT = ("trainer.enable_progress_bar",)
-_LATER_KEYS = ("data.first_year",)  # the first release lacked them, so unset they must not tell its runs from ours
+# The first release lacked these, so unset they must not tell its runs from ours.
+_LATER_KEYS = (
+    "data.first_year",
+    "callbacks",
+    *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
+)
 
 
 @dataclass
@@ -88,12 +93,14 @@ def flat_settings(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    flat = flat_settings(settings)
-    return {key: value for key, value in flat.items() if value is not None and not key.endswith("_target_")}
+    """Return the settings that say something. A part that is given by `_target_` goes by that name."""
+    flat = {key.removesuffix("._target_"): value for key, value in flat_settings(settings).items()}
+    return {key: v for key, v in flat.items() if v is not None and key not in ("model", "data") and key[-1] != "_"}
 
 
 def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) -> str:
     kept = {key: value for key, value in flat_settings(settings).items() if key not in ignored}
+    kept = {key: value for key, value in kept.items() if key.split(".")[0] != "logger" and not key.endswith(".dirpath")}
     kept = {key: value for key, value in kept.items() if value is not None or key not in _LATER_KEYS}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:12]
 

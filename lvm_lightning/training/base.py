@@ -2,20 +2,29 @@
 
 import inspect
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
+import lightning
 import torch
 from torch import Tensor
 
+from lvm_lightning._docstrings import is_ours
 from lvm_lightning.data.batches import Batches
+from lvm_lightning.data.loaders import as_tuple
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
 from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
-from lvm_lightning.training import internals, processes
+from lvm_lightning.training import datamodules, internals, own_models, own_parts, processes
+from lvm_lightning.training.global_state import evaluating
 from lvm_lightning.training.stored import StoredModule
 from lvm_lightning.training.tally import Tally, prefixed
+
+_SCORED_AT_ONCE = 512  # rows, by a user's own model
 
 
 class LatentModule(StoredModule):
@@ -25,7 +34,6 @@ class LatentModule(StoredModule):
     `log_likelihood(x)`, `embed(x)`, `decode(z)`, `reconstruct(x)`, `impute(x)` and `sample(n)`.
     """
 
-    title: ClassVar[str]
     needs = Needs()
     exhibits: ClassVar[tuple[str, ...]] = ()  # its own figures in a report, by their names in reports.exhibit.EXHIBITS
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "exact"
@@ -38,15 +46,28 @@ class LatentModule(StoredModule):
 
     dtype: torch.dtype
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls._is_from_scratch():
+            own_models.convert_inputs(cls)
+
     def __init__(self) -> None:
         super().__init__()
-        self._tally = Tally()
+        self._tallies: defaultdict[int, Tally] = defaultdict(Tally)  # one for each DataLoader
         self._sample = torch.empty(0)  # of the training rows, during a fit
+        self._prepared: tuple[Schema, Tensor] | None = None  # the schema and sample, if `fit` has them already
+        self._is_built_early = False
 
     # What a model states, beside `_build`
 
     def _initialize(self, rows: Tensor) -> None:
         """Choose starting values from a sample of the training rows."""
+
+    def initialize(self, rows: Tensor) -> None:
+        """In a model of your own, choose starting values from a sample of the training rows."""
+
+    def _try_parts(self, rows: Tensor) -> None:
+        """Before each fit, refuse parts that do not suit each other or these training rows."""
 
     def _sample_size(self, width: int) -> int:
         """Return the least number of rows that `_initialize` needs."""
@@ -66,11 +87,11 @@ class LatentModule(StoredModule):
         return {}
 
     def _unused_option_notes(self) -> list[str]:
-        defaults = inspect.signature(type(self)).parameters
+        defaults = inspect.signature(next(filter(is_ours, type(self).__mro__))).parameters
         return [
             f"{name}={self.hparams[name]} is not used: it applies only {setting}."
             for name, setting in self._idle_options().items()
-            if name in defaults and self.hparams[name] != defaults[name].default
+            if name in defaults and self.hparams.get(name, defaults[name].default) != defaults[name].default
         ]
 
     def _require_processes(self, count: int) -> None:
@@ -81,7 +102,35 @@ class LatentModule(StoredModule):
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
         """Return values for each row. `_summary` turns their means into the scores of a part of the data."""
-        return {"log_likelihood": self.log_likelihood(x)}  # type: ignore[operator]
+        if (score := getattr(self, "log_likelihood", None)) is None:
+            return {}
+        if is_ours(type(self)) or not isinstance(x, Tensor):
+            return {"log_likelihood": score(x)}
+        with torch.no_grad():
+            scores = [score(rows) for rows in x.split(_SCORED_AT_ONCE)]
+        if (shape := tuple(scores[0].shape)) != (rows := (min(len(x), _SCORED_AT_ONCE),)):
+            raise InputError(
+                f"{self.name}.log_likelihood gives the shape {shape}; it must give one value a row, {rows}."
+            )
+        return {"log_likelihood": torch.cat(scores)}
+
+    def _row_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def _as_floats(self, x: Tensor) -> Tensor:
+        """Return rows as a user's own code gets them, with 8-bit pixels scaled to 0 to 1."""
+        return (
+            self.schema.flatten(x, self._row_dtype()).view(x.shape)
+            if x.dtype == torch.uint8
+            else x.to(self._row_dtype())
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the model's main answer for each row: its latent mean, clusters' probabilities or log-likelihood."""
+        for name in ("embed", "cluster_probabilities", "log_likelihood"):
+            if (method := getattr(self, name, None)) is not None:
+                return method(x)[0] if name == "embed" else method(x)
+        raise InputError(f"{self.name} has nothing to predict with; give it a method forward, embed or log_likelihood.")
 
     def _summary(self, means: dict[str, float]) -> dict[str, float]:
         return means
@@ -100,8 +149,19 @@ class LatentModule(StoredModule):
 
     # Lightning's hooks
 
+    def configure_callbacks(self) -> list[lightning.Callback]:
+        """Callbacks are set up before the module, and one that copies or freezes it must find its parameters."""
+        if not any(isinstance(callback, _BuildFirst) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
+            self.trainer.callbacks.insert(0, _BuildFirst())  # type: ignore[attr-defined]
+        return []
+
     def setup(self, stage: str) -> None:
-        self._tally = Tally()
+        if not self._is_built_early:
+            self._set_up(stage)
+        self._is_built_early = False
+
+    def _set_up(self, stage: str) -> None:
+        self._tallies.clear()
         if self.trainer.strategy.root_device.type == "mps":
             raise InputError(
                 f"{self.name} computes in float64, which Apple's GPU (MPS) lacks; give the Trainer accelerator='cpu'."
@@ -113,34 +173,51 @@ class LatentModule(StoredModule):
         if stage != "fit":
             return
         loader = internals.training_loader(self.trainer)
-        schema, rows = self._look_at(loader)
+        schema, rows = self._prepared or self._look_at(loader)
         if self.trainer.world_size > 1 and not isinstance(loader, Batches):  # all must start from the same rows
             schema, rows = self.trainer.strategy.broadcast((schema, rows.cpu()))
         self._sample = rows.cpu()
-        if self._trains_on and hasattr(self, "schema"):
-            return
-        self.converged, self.notes, self.history, self.fit_statistics = False, [], {}, {}
+        is_new = not (self._trains_on and hasattr(self, "schema"))
         try:
-            self.schema = schema
-            self._build()
-            with torch.no_grad():
-                self._initialize(self._sample)
+            if is_new:
+                self._build_and_initialize(schema, self._sample)
+            with evaluating(self):
+                self._try_parts(self._sample)
         except InputError:
-            del self.schema
+            if is_new:
+                del self.schema
             raise
 
+    def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
+        self.converged, self.notes, self.history, self.fit_statistics = False, [], {}, {}
+        self._build_for(schema)
+        with torch.no_grad():
+            for part in self._own_parts().values():
+                if hasattr(part, "adapt"):
+                    part.adapt(self._as_floats(rows))
+            self._initialize(rows)
+            if not is_ours(type(self)):
+                self.initialize(self._as_floats(rows))
+
+    def _noting_calls(self, batch_idx: int) -> AbstractContextManager[None]:
+        """An epoch's first batch shows how each of the user's own parts is called, which a checkpoint must know."""
+        return nullcontext() if batch_idx else own_parts.noting_calls(self._own_parts(), self._calls)
+
     def teardown(self, stage: str) -> None:
-        self._sample = torch.empty(0)
+        self._sample, self._prepared = torch.empty(0), None
         self._hands_back = stage == "fit" and internals.is_spawned(self.trainer)
 
     def _detach(self) -> None:
         """Let go of the Trainer, which would keep the data alive and end up in a pickle."""
         self.trainer = None  # type: ignore[assignment]
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Tensor:
-        return self._rows_of(processes.without_padding(batch, self.trainer, dataloader_idx))
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        batch = processes.without_padding(batch, self.trainer, dataloader_idx)
+        return batch if datamodules.changes_batches(self.trainer) else self._taken_from(batch)
 
-    def transfer_batch_to_device(self, batch: Tensor, device: torch.device, dataloader_idx: int) -> Tensor:
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if not hasattr(batch, "to"):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
         return batch.to(device, non_blocking=device.type == "cuda")
 
     def on_train_epoch_end(self) -> None:
@@ -149,41 +226,51 @@ class LatentModule(StoredModule):
                 "The training DataLoader gave its batches only once; make its data set start again in __iter__."
             )
 
-    def test_step(self, batch: Tensor) -> None:
-        if len(batch):
-            self._tally.add(self._row_scores(batch))
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        if len(rows := self._rows_of(batch)) and (scores := self._row_scores(rows)):
+            self._tallies[dataloader_idx].add(scores)
 
     def on_test_epoch_end(self) -> None:
-        self._log_tally("test")
+        self._log_tallies("test")
 
-    def _log_tally(self, part: str) -> None:
-        if means := self._tally.pop(self._gathered):
-            self.log_dict(prefixed(part, self._summary(means)))
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        return self(self._rows_of(batch))
+
+    def _log_tallies(self, part: str) -> None:
+        for suffix, means in self._pop_tallies():
+            self.log_dict(prefixed(part, self._summary(means), suffix))
+
+    def _pop_tallies(self) -> Iterator[tuple[str, dict[str, float]]]:
+        """Yield each DataLoader's means. The first one's keep their plain names, which callbacks monitor."""
+        for index in range(internals.active_loader_count(self.trainer)):
+            if means := self._tallies.pop(index, Tally()).pop(self._gathered):
+                yield f"/dataloader_idx_{index}" if index else "", means
 
     def _gathered(self, share: Any) -> list[Any]:
         return processes.gathered(share, self.trainer)
 
-    def _record(self, values: dict[str, float]) -> None:
+    def _add_to_history(self, values: dict[str, float]) -> None:
         for key, value in values.items():
             self.history.setdefault(key, []).append(value)
-        if not isinstance(self.trainer.train_dataloader, Batches):
-            self.log_dict(values)
-            return
-        # Our own fit has no callback that monitors them, and `log_dict` takes a fifth of a small table's epoch.
+
+    def _announce(self, values: dict[str, float], step: int) -> None:
+        """Give figures to the loggers and callbacks. `log_dict` would take a fifth of a small table's epoch."""
         for logger in self.loggers:
-            logger.log_metrics(values | {"epoch": self.current_epoch}, self.global_step)
+            logger.log_metrics(values, step)
+        self.trainer.callback_metrics.update(zip(values, torch.tensor([*values.values()]), strict=True))
 
     # Data from a user's own DataLoader
 
     def _rows_of(self, batch: Any) -> Tensor:
-        """A plain DataLoader gives (rows, labels) or (rows,) as often as rows."""
-        rows = batch[0] if isinstance(batch, list | tuple) else batch
-        if not isinstance(rows, Tensor):
-            raise InputError(f"A batch must be a tensor, or a tuple that starts with one, not a {type(rows).__name__}.")
-        return rows
+        return batch if isinstance(batch, Tensor) else as_tuple(batch)[0]
+
+    def _taken_from(self, batch: Any) -> Any:
+        """Return what a step needs of a batch."""
+        return self._rows_of(batch)
 
     def _schema_of(self, sample: Tensor) -> Schema:
-        return Schema.of_tensor(sample)
+        is_opaque = self._is_from_scratch() and sample.ndim not in (1, 2, 4)  # such as series; the user knows what
+        return Schema(tuple(sample.shape[1:])) if is_opaque else Schema.of_tensor(sample)
 
     def _look_at(self, loader: Any) -> tuple[Schema, Tensor]:
         """Return the training data's schema, and a sample of its rows."""
@@ -191,7 +278,7 @@ class LatentModule(StoredModule):
             return loader.schema, loader.part.sample(self._sample_size(loader.schema.width))
         sample: list[Tensor] = []
         step, seen, kept = 1, 0, 0
-        for batch in loader:
+        for batch in datamodules.batches_of(loader, getattr(internals.trainer_of(self), "datamodule", None)):
             rows = self._rows_of(batch)
             sample.append(rows[one_in(step, len(rows), seen)])
             seen, kept = seen + len(rows), kept + len(sample[-1])
@@ -208,3 +295,12 @@ class LatentModule(StoredModule):
         for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema.columns, [numbered]):
             warnings.warn(warning, stacklevel=2)
         return schema, rows
+
+
+class _BuildFirst(lightning.Callback):
+    def setup(self, trainer: lightning.Trainer, pl_module: Any, stage: str) -> None:
+        # A subclass's own `setup` may have to come first, so then this is done only where it must be.
+        is_plain = type(pl_module).setup is LatentModule.setup
+        if getattr(pl_module, "_trains_on", False) and (is_plain or pl_module._averages_weights()):
+            pl_module._set_up(stage)
+            pl_module._is_built_early = True

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
+from lvm_lightning._options import checked
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.training.passes import PassModule
 
@@ -20,7 +22,10 @@ class Iteration(NamedTuple):
 
 
 class EMModule(PassModule):
-    """A model gives `e_step` and `m_step`. An iteration is one pass over the rows.
+    """The base of a model that gives `e_step` and `m_step`. An iteration is one pass over the rows.
+
+    `e_step(rows)` returns sums over a batch, as a tensor or a dictionary or tuple of them. `m_step` gets their totals
+    over all batches and processes, updates the module's buffers, and returns the bound per row.
 
     The fit has converged when the last four iterations together raised the bound per row by less than `tol`. It
     ends then, or after `max_iter` iterations.
@@ -31,13 +36,31 @@ class EMModule(PassModule):
         The largest number of iterations.
     tol : float
         The fit has converged when four iterations together gain less than this, in nats per row.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> class Mean(EMModule):
+    ...     def build(self, shape):
+    ...         self.mean = torch.nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+    ...     def e_step(self, x):
+    ...         return len(x), x.where(~x.isnan(), self.mean).sum(0), (x - self.mean).square().nansum()
+    ...     def m_step(self, sums):
+    ...         rows, total, squares = sums
+    ...         self.mean = total / rows
+    ...         return -0.5 * squares / rows
+    >>> rows, module = torch.tensor([[1.0], [torch.nan], [5.0]]), Mean()
+    >>> lightning.Trainer(max_epochs=99, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 2))
+    >>> round(module.mean.item(), 3)
+    3.0
     """
 
-    def __init__(self, max_iter: int, tol: float) -> None:
+    @checked
+    def __init__(self, max_iter: PositiveInt = 500, tol: NonNegativeFloat = 1e-8) -> None:
         super().__init__()
         self.max_iter, self.tol = max_iter, tol
 
-    def e_step(self, batch: Tensor) -> Statistics:
+    def e_step(self, batch: Tensor) -> Any:
         """Return the expected sufficient statistics of a batch, under the current parameters."""
         raise NotImplementedError
 

@@ -26,6 +26,7 @@ class Evaluation:
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the values that those score
 
 
+@torch.no_grad()
 def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
     result, limit = Evaluation(), module._scored_training_rows
     train = thin(splits.train.rows, limit)
@@ -37,7 +38,8 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
             if name != "train" and "log_likelihood" in scores:
                 kept.append(scores["log_likelihood"][: max(0, _KEPT_SCORES - tally.rows)].cpu().clone())
                 digest.update(_scored_values(splits.schema, rows))
-            tally.add(scores)
+            if scores:
+                tally.add(scores)
         count = tally.rows
         result.metrics |= prefixed(name, module._summary(tally.pop()) | {"rows_scored": count})
         if kept:

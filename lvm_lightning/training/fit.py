@@ -1,6 +1,7 @@
 """The one way to fit a module on prepared data."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from lvm_lightning.data.files.blocks import BLOCK_CELLS
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.training import checkpoints, internals, processes
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.global_state import ONE_AT_A_TIME, quiet_lightning, seeded
@@ -35,6 +37,7 @@ def fit(
     batch_size: PositiveInt | None = None,
     max_epochs: PositiveInt | None = None,
     ckpt_path: Path | None = None,
+    transform: Callable[..., Any] | None = None,
     **trainer_options: Any,
 ) -> None:
     """Train a module through a Lightning Trainer. It prints and writes only what `trainer_options` ask for."""
@@ -42,6 +45,10 @@ def fit(
     max_epochs = max_epochs or module._default_max_epochs
     if ckpt_path is not None:
         _require_resumable(module, splits.schema, ckpt_path, max_epochs)
+    if transform is not None and not (module._shuffles and splits.schema.is_image):
+        raise InputError("data.transform augments images for a model that takes gradient steps; leave it out.")
+    if getattr(module, "whole_batches", False) and splits.datamodule is None:
+        raise InputError(f"{module.name} takes whole batches, so it needs a LightningDataModule as its data.")
     size = batch_size or _batch_size(module, splits.train, splits.schema.width)
     with ONE_AT_A_TIME, quiet_lightning(), handlers_restored():
         trainer = _trainer(seed, max_epochs=max_epochs, **trainer_options)
@@ -54,13 +61,20 @@ def fit(
                 "accumulate_grad_batches."
             )
 
-        def batches(part: Part, size: int, shuffle: bool) -> Batches:
-            return Batches(part, splits.schema, size, shuffle=shuffle, device=device, processes=count)
+        def batches(part: Part, size: int, **more: Any) -> Batches:
+            return Batches(part, splits.schema, size, device=device, processes=count, **more)
 
-        train = batches(splits.train, size, module._shuffles)
-        val = batches(splits.parts["val"], max(size, _VALIDATION_BATCH), False) if "val" in splits.parts else None
+        data: dict[str, Any] = {
+            "train_dataloaders": batches(splits.train, size, shuffle=module._shuffles, transform=transform)
+        }
+        if "val" in splits.parts:
+            data["val_dataloaders"] = batches(splits.parts["val"], max(size, _VALIDATION_BATCH))
+        if splits.datamodule is not None and module._shuffles:  # any other model needs the same rows in each pass
+            data = {"datamodule": splits.datamodule}
+            module._prepared = splits.schema, thin(splits.train.rows, module._sample_size(splits.schema.width))
         with seeded(seed, device), processes.supervised(trainer):
-            trainer.fit(module, train, val, ckpt_path=ckpt_path, weights_only=True)
+            trainer.fit(module, **data, ckpt_path=ckpt_path, weights_only=True)
+        module._prepared = None
     module.to(device).eval()._review(splits.train)
     module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
     unused = module._unused_option_notes()

@@ -1,11 +1,13 @@
 """Process-wide settings that a fit changes, and puts back."""
 
 import logging
+import random
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 # torch's generator, its threads and the warning filters belong to the whole process, so fits in threads take turns.
@@ -22,6 +24,33 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def all_seeded(seed: int | None) -> Iterator[None]:
+    """Seed Python's and NumPy's generators beside torch's, as a user's own code may draw from any of them."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        random.seed(seed)
+        np.random.seed(None if seed is None else seed % 2**32)
+        with seeded(seed, torch.device("cpu")):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Use a module as a fitted one, with the same random draws each time. Its parts get their modes back."""
+    modes, weight = {part: part.training for part in module.modules()}, next(module.parameters(), torch.empty(0))
+    try:
+        with torch.no_grad(), seeded(0, weight.device):
+            module.eval()
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 @contextmanager

@@ -1,19 +1,22 @@
-"""The base of models trained by Adam on mini-batches. A model gives only `_objective`."""
+"""The base of models that are trained by gradient steps on mini-batches. A model gives only `objective`."""
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-import torch.nn.functional as F
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from lvm_lightning.errors import DivergedError
-from lvm_lightning.training import checkpoints
+from lvm_lightning._options import checked
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.errors import DivergedError, InputError, LVMError
+from lvm_lightning.training import checkpoints, optimizers
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.cuda_graph import GraphedStep
+from lvm_lightning.training.optimizers import Factory
 from lvm_lightning.training.plateau import Plateau
 from lvm_lightning.training.tally import Tally, prefixed
 
@@ -23,7 +26,7 @@ _FLUSH_EVERY = 100  # steps; in as many, a moment of 1e-30 cannot decay to a den
 
 
 class GradientModule(LatentModule):
-    """Maximizes an objective, watching it on the validation rows, or on the training rows without any.
+    """The base of a model that maximizes `objective`, watched on the validation rows or else the training rows.
 
     The learning rate halves after each third of `patience` epochs without progress. After all of them the fit
     has converged, and it ends with its best weights.
@@ -37,24 +40,62 @@ class GradientModule(LatentModule):
         the data, and None never stops early.
     cuda_graph : bool
         Whether a step on CUDA is replayed as one graph. A network that cannot be captured runs eagerly, with a note.
+    optimizer : callable or None
+        Your own optimizer in place of Adam, called as `optimizer(parameters)`.
+    scheduler : callable or None
+        Your own schedule in place of the halving, called as `scheduler(optimizer)`.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> class Mean(GradientModule):
+    ...     def build(self, shape):
+    ...         self.mean = torch.nn.Parameter(torch.zeros(shape))
+    ...     def objective(self, x):
+    ...         return torch.distributions.Normal(self.mean, 1).log_prob(x).sum(1)
+    >>> rows, module = torch.tensor([[1.0], [5.0]]), Mean(lr=0.3)
+    >>> lightning.Trainer(max_epochs=99, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 2))
+    >>> round(module.mean.item())
+    3
     """
 
+    needs = Needs(val_fraction=0.1)
+    log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "lower bound"
+    whole_batches: ClassVar[bool] = False  # `objective` gets a batch as the DataLoader gave it, and not only its rows
     _shuffles = True
-    _free_on_resume: ClassVar[tuple[str, ...]] = ("patience", "cuda_graph")
+    _free_on_resume: ClassVar[tuple[str, ...]] = ("patience", "cuda_graph", "optimizer", "scheduler")
     _free_on_load: ClassVar[tuple[str, ...]] = ("lr",)
     _trains_on = True
 
-    def __init__(self, lr: float, patience: Patience, cuda_graph: bool) -> None:
+    @checked
+    def __init__(
+        self,
+        lr: PositiveFloat = 1e-3,
+        patience: Patience = "auto",
+        cuda_graph: bool = False,
+        optimizer: Factory | None = None,
+        scheduler: Factory | None = None,
+    ) -> None:
         super().__init__()
         self.lr, self.patience, self.cuda_graph = lr, patience, cuda_graph
-        self._plateau = Plateau()
-        self._train_means, self._val_means = Tally(), Tally()
+        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self._plateau, self._train_means = Plateau(), Tally()
+        self._checked: dict[str, float] = {}  # the epoch's latest validation scores
+        self._averaged: dict[str, Tensor] = {}  # the weights that a callback put in for the validation
         self._graphed_step: GraphedStep | None = None
         self._resumed: dict[str, Any] | None = None
+        self._recipe: str | None = None
 
-    def _objective(self, x: Tensor) -> dict[str, Tensor]:
-        """Return means over the batch: "objective", to be maximized, and anything else to log."""
-        raise NotImplementedError
+    def objective(self, x: Any) -> Tensor | dict[str, Tensor]:
+        """Return what is to be maximized, for each row or as the batch's mean.
+
+        A dictionary has it as "objective", beside anything else to log.
+        """
+        raise NotImplementedError(f"{self.name} needs a method objective(x).")
+
+    def _logged_settings(self) -> dict[str, float]:
+        """Return what a schedule has set for this epoch, beside the learning rate."""
+        return {}
 
     def _epoch_scores(self) -> dict[str, float]:
         """Return exact "train/..." figures at an epoch's end, to replace the means over its batches."""
@@ -74,8 +115,37 @@ class GradientModule(LatentModule):
     def _patience(self) -> int | None:
         return self._auto_patience() if self.patience == "auto" else self.patience
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.lr, fused=not self._clips_scaled_gradients())
+    def _idle_options(self) -> dict[str, str]:
+        return {"lr": "without your own optimizer"} if self._make_optimizer else {}
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._hold_frozen_parts()
+        return self
+
+    def _hold_frozen_parts(self) -> None:
+        """A part whose weights are all frozen stays in evaluation mode, so that its BatchNorm statistics stay too."""
+        for part in self.modules() if self.training and not all(w.requires_grad for w in self.parameters()) else ():
+            if part is not self and {weight.requires_grad for weight in part.parameters()} == {False}:
+                part.eval()
+
+    def configure_optimizers(self) -> Any:
+        if not (weights := list(self.parameters())):
+            raise InputError(f"{self.name} has no parameters to train; create them in __init__ or in build(shape).")
+        if self._make_optimizer is None:
+            optimizer: Any = torch.optim.Adam(weights, lr=self.lr, fused=not self._clips_scaled_gradients())
+        else:
+            optimizer = optimizers.optimizer_from(self._make_optimizer, weights)
+        watched = "val" if self.trainer.enable_validation else "train"
+        schedules = [optimizers.schedule_from(self._make_scheduler, optimizer, watched)] if self._make_scheduler else []
+        is_own = self._make_optimizer or self._make_scheduler
+        self._recipe = optimizers.recipe(optimizer, [each["scheduler"] for each in schedules]) if is_own else None
+        if self._resumed is not None and (earlier := self._resumed.get("recipe")) != self._recipe:
+            raise InputError(
+                f"{self.trainer.ckpt_path} was trained by {earlier or 'the default optimizer'}, and not by "
+                f"{self._recipe or 'the default one'}; resume it with that."
+            )
+        return ([optimizer], schedules) if schedules else optimizer
 
     def _clips_scaled_gradients(self) -> bool:
         """Say whether gradients are both scaled and clipped, which Lightning refuses with a fused optimizer."""
@@ -83,26 +153,43 @@ class GradientModule(LatentModule):
 
     # A step
 
-    def training_step(self, batch: Tensor) -> Tensor:
-        if not len(batch):  # its only row was padding, and the other processes wait for a gradient
-            return 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
-        self._train_means.rows += len(batch)
-        if self._graphed_step is None:
-            return self._loss(batch)
-        self._graphed_step(batch)
-        return torch.zeros(())
+    def _taken_from(self, batch: Any) -> Any:
+        return batch if self.whole_batches else self._rows_of(batch)
 
-    def _loss(self, batch: Tensor) -> Tensor:
-        terms = self._objective(batch)
-        self._train_means.add_means(terms, len(batch))
+    def training_step(self, batch: Any, batch_idx: int = 1) -> Tensor:
+        if not (rows := len(self._rows_of(batch))):  # its only row was padding, and the others wait for a gradient
+            return 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
+        self._train_means.rows += rows
+        with self._noting_calls(batch_idx):
+            if self._graphed_step is not None:
+                self._graphed_step(self._rows_of(batch))
+                return torch.zeros(())
+            terms = self._terms(batch)
+        self._train_means.add_means(terms, rows)
         return -terms["objective"]
+
+    def _terms(self, batch: Any) -> dict[str, Tensor]:
+        """Return the batch's mean of each term."""
+        try:
+            terms = self.objective(self._taken_from(batch))
+        except ValueError as error:  # as torch's distributions raise for a NaN
+            if not isinstance(error, LVMError):
+                self._require_finite({}, "nan" in str(error))
+            raise
+        terms = terms if isinstance(terms, dict) else {"objective": terms}
+        if not isinstance(terms.get("objective"), Tensor):
+            raise InputError(f"{self.name}.objective must return a tensor, or a dictionary with one as 'objective'.")
+        if terms["objective"].ndim > 1:
+            shape = tuple(terms["objective"].shape)
+            raise InputError(f"{self.name}.objective gives the shape {shape}; sum it to one value a row, {shape[:1]}.")
+        return {name: term.to(terms["objective"].dtype).mean() if term.ndim else term for name, term in terms.items()}
 
     def _whole_step(self, batch: Tensor) -> None:
         optimizer, kind = self.trainer.optimizers[0], self.device.type
         optimizer.zero_grad()
         # A cached cast of the weights would freeze them inside the graph.
         with torch.autocast(kind, torch.bfloat16, self.trainer.precision == "bf16-mixed", cache_enabled=False):
-            terms = self._objective(batch)
+            terms = self._terms(batch)
         with torch.autocast(kind, enabled=False):
             (-terms["objective"]).backward()
             optimizer.step()
@@ -124,61 +211,91 @@ class GradientModule(LatentModule):
             return
         optimizer.step(closure=optimizer_closure)
         if self.device.type == "cpu" and self.global_step % _FLUSH_EVERY == 0:
-            # Moments of idle weights decay into denormals, which slow a CPU severalfold. torch's own
-            # flush mode would do, but it is global state and reaches only the calling thread.
-            for state in optimizer.state.values():
-                for moment in (state["exp_avg"], state["exp_avg_sq"]):
-                    moment.copy_(F.hardshrink(moment, 1e-30))
+            optimizers.flush_denormals(optimizer)
 
-    def validation_step(self, batch: Tensor) -> None:
-        if len(batch):
-            self._val_means.rows += len(batch)
-            self._val_means.add_means(self._objective(batch), len(batch))
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        if not (batch_idx or dataloader_idx) and self._averages_weights():
+            self._averaged = self._copy_of_weights()
+        if rows := len(self._rows_of(batch)):
+            self._tallies[dataloader_idx].rows += rows
+            self._tallies[dataloader_idx].add_means(self._terms(batch), rows)
+
+    def _averages_weights(self) -> bool:
+        return any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+
+    def _copy_of_weights(self) -> dict[str, Tensor]:
+        with torch.inference_mode(False):
+            return {key: value.clone() for key, value in self.state_dict().items()}
 
     # An epoch
 
     def on_validation_epoch_end(self) -> None:
-        means, self._val_means = prefixed("val", self._val_means.pop(self._gathered)), Tally()
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._require_finite(means)
-            self._record(means)
-            self._judge(means["val/objective"])
-        else:
+        means = {key: v for suffix, own in self._pop_tallies() for key, v in prefixed("val", own, suffix).items()}
+        if self.trainer.state.fn != "fit" or self.trainer.sanity_checking:
             self.log_dict(means)
+            return
+        self._require_finite(means)
+        self._report("val", means)
+        self._checked = means
+        if self._is_judged():
+            weights = self._averaged.copy if self._averages_weights() else self._copy_of_weights
+            self._plateau.check(means["val/objective"], self.current_epoch, weights)
 
     def on_train_epoch_end(self) -> None:
         super().on_train_epoch_end()
         means = prefixed("train", self._train_means.pop(self._gathered)) | self._epoch_scores()
         self._require_finite(means)
-        self._record(means | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]})
-        if means and not self.trainer.enable_validation:
-            self._judge(means["train/objective"])
+        if means and self._is_judged() and not self.trainer.enable_validation:
+            weights = dict if self._averages_weights() else self._copy_of_weights  # the average is the better end
+            self._plateau.check(means["train/objective"], self.current_epoch, weights)
+        if self._is_judged():
+            self._plateau.end_epoch()
+        if self._is_judged() and (self._checked or (means and not self.trainer.enable_validation)):
+            self._judge()
+        means["lr"] = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        self._add_to_history(self._checked | means)
+        self._report("train", means | self._logged_settings())
+        self._checked = {}
 
-    def _require_finite(self, means: dict[str, float]) -> None:
+    def _report(self, part: str, figures: dict[str, float]) -> None:
+        self._announce(figures | {"epoch": self.current_epoch}, self.global_step)
+        if f"{part}/objective" in figures:  # for schedulers and callbacks, which expect to minimize
+            self.trainer.callback_metrics[f"{part}/loss"] = -self.trainer.callback_metrics[f"{part}/objective"]
+
+    def _require_finite(self, means: dict[str, float], met_nan: bool = False) -> None:
         largest_weight = torch.stack([weight.abs().max() for weight in self.parameters()]).max().item()
-        if not math.isfinite(sum(means.values()) + largest_weight):
-            raise DivergedError(
-                f"The objective became NaN or infinite in epoch {self.current_epoch + 1}. The likely cause is a "
-                f"learning rate that is too high: try lr={self.lr / 10:g}. "
-                "Otherwise look for extreme values in the data."
-            )
-
-    def _judge(self, score: float) -> None:
-        if (patience := self._patience()) is None or not self._objective_is_final():
+        if not met_nan and math.isfinite(sum(means.values()) + largest_weight):
             return
-        with torch.inference_mode(False):
-            self._plateau.update(score, self.current_epoch, self)
-        stale = self._plateau.stale_epochs
-        if stale >= patience:
+        if self._is_from_scratch() and self._sample.isnan().any():
+            cause = f"The rows have gaps, as NaN, which {self.name}.objective must leave out"
+        else:
+            lower = "a lower one" if self._make_optimizer else f"lr={self.lr / 10:g}"
+            cause = f"The likely cause is a learning rate that is too high: try {lower}"
+        raise DivergedError(
+            f"The objective became NaN or infinite in epoch {self.current_epoch + 1}. {cause}. "
+            "Otherwise look for extreme values in the data."
+        )
+
+    def _is_judged(self) -> bool:
+        return self.patience is not None and self._objective_is_final()
+
+    def _judge(self) -> None:
+        """At the end of an epoch that had a score, stop or lower the learning rate if there has been no progress."""
+        patience, interval = self._patience() or 0, self.trainer.check_val_every_n_epoch or 1
+        if self._plateau.stale_epochs >= patience:
             self.converged = self.trainer.should_stop = True
-        elif stale and stale % math.ceil(patience / 3) == 0:
-            self.trainer.optimizers[0].param_groups[0]["lr"] /= 2
+        elif self._make_scheduler is None and self._plateau.has_passed_a_third(patience, interval):
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] /= 2
 
     # A fit
 
     def on_train_start(self) -> None:
         self._train_means, self._plateau, self.converged, self.notes = Tally(), Plateau(), False, []
-        self.train()
+        self._checked = {}
+        if not self.training:  # else its parts keep the modes that the user gave them
+            self.train()
+        self._hold_frozen_parts()
         if self._resumed is not None:
             self._resume(self._resumed)
         if self._can_capture():
@@ -188,6 +305,7 @@ class GradientModule(LatentModule):
         trainer = self.trainer
         return (
             self.cuda_graph
+            and not (self._recipe or self.whole_batches or self._averages_weights())
             and self.device.type == "cuda"
             and isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP wraps the step even on one GPU
             and trainer.accumulate_grad_batches == 1
@@ -202,13 +320,17 @@ class GradientModule(LatentModule):
             self._plateau = Plateau(**self._resumed["plateau"])
         if self._plateau.best_weights:
             self.load_state_dict(self._plateau.best_weights)
-        self._graphed_step = self._resumed = None
+        if self._is_from_scratch() and (scores := self.history.get("val/objective")):  # for its run's metrics
+            kept = scores.index(max(scores)) if self._plateau.best_weights else -1
+            logged = (key for key in self.history if key.startswith("val/") and key != "val/log_likelihood")
+            self.fit_statistics = {key: self.history[key][kept] for key in logged}
+        self._graphed_step, self._resumed, self._averaged = None, None, {}
         self._finish()
         self.eval()
 
     def _end_early(self, resume: dict[str, Any]) -> None:
         """Short of convergence, the weights stay those of the epoch that was chosen."""
-        if self.converged:
+        if self.converged and resume["plateau"]["best_weights"]:
             self.load_state_dict(resume["plateau"]["best_weights"])
         self.notes = []
         self._finish()
@@ -217,6 +339,7 @@ class GradientModule(LatentModule):
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.KEY]["resume"] = {
             "plateau": vars(self._plateau),
+            "recipe": self._recipe,
             "cpu_generator": torch.get_rng_state(),
             "cuda_generator": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
         }

@@ -33,6 +33,14 @@ def active_loader(trainer: lightning.Trainer, index: int) -> Any:
     return trainer._active_loop._combined_loader.flattened[index]  # type: ignore[union-attr]
 
 
+def active_loader_count(trainer: lightning.Trainer) -> int:
+    return len(trainer._active_loop._combined_loader.flattened)  # type: ignore[union-attr]
+
+
+def logs_hyperparameters(module: lightning.LightningModule) -> bool:
+    return module._log_hyperparams
+
+
 def is_last_batch(trainer: lightning.Trainer) -> bool:
     """Say whether the running loop is at its last batch. The public property knows only the training loop."""
     loop: Any = trainer._active_loop
@@ -80,6 +88,24 @@ class NoticesMoves(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._before_move()
         return super()._apply(*args, **kwargs)
+
+
+class HoldsConstants(nn.Module):
+    """A module with tensors that follow its device and nothing else.
+
+    As buffers they would be rounded by `float()`, and averaged by a callback that averages the weights.
+    """
+
+    _constants: tuple[str, ...] = ()
+
+    def hold(self, **constants: Tensor) -> None:
+        vars(self).update(constants, _constants=(*self._constants, *constants))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        for name in self._constants:
+            constant = vars(self)[name]
+            vars(self)[name] = constant.to(fn(constant.new_empty(0)).device)
+        return super()._apply(fn, *args, **kwargs)
 
 
 def is_spawned(trainer: lightning.Trainer) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import reduce
-from operator import add
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, with_config
 from torch import Tensor, nn
 
 from lvm_lightning.errors import DivergedError, InputError
-from lvm_lightning.functional.statistics import Statistics
+from lvm_lightning.functional.statistics import Statistics, added
 from lvm_lightning.training import checkpoints, internals
 from lvm_lightning.training.base import LatentModule
 
@@ -58,6 +57,9 @@ class PassModule(LatentModule):
     def _is_finished(self) -> bool:
         return self.converged or self._state.done
 
+    def _row_dtype(self) -> torch.dtype:
+        return torch.float64
+
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return max(256, 2**23 // width)
 
@@ -74,10 +76,8 @@ class PassModule(LatentModule):
                 "the data, or fit a smaller model."
             )
         values = {f"train/{self._objective_name}": objective, **(others or {})}
-        for key, value in values.items():
-            self.history.setdefault(key, []).append(value)
-        for logger in self.loggers:
-            logger.log_metrics(values, number)
+        self._add_to_history(values)
+        self._announce(values, number)
 
     def _set_state(self, fields: Mapping[str, Any]) -> None:
         self._state = TypeAdapter(self._state_type).validate_python(fields) if fields else self._state_type()
@@ -105,15 +105,16 @@ class PassModule(LatentModule):
         self.notes = self.notes if self._is_finished() else []
 
     @torch.no_grad()
-    def training_step(self, batch: Tensor, batch_idx: int) -> None:
+    def training_step(self, batch: Any, batch_idx: int) -> None:
         """Only a pass from the first batch to the last counts: a checkpoint or a limit may fall in between.
 
         The update comes here, so that validation and checkpoints have the new parameters.
         """
         if batch_idx == 0:
             self._sum = None if self._is_finished() else []
-        if self._sum is not None and len(batch):
-            self._sum = [reduce(add, [*self._sum, self._summarize(batch)])]
+        if self._sum is not None and len(rows := self._rows_of(batch)):
+            with self._noting_calls(batch_idx):
+                self._sum = [reduce(added, [*self._sum, self._summarize(rows)])]
         if self._sum is not None and (self.trainer.is_last_batch or batch_idx + 1 == self.trainer.num_training_batches):
             own, self._sum = self._sum, None
             self._update(self._total(own))
@@ -127,14 +128,14 @@ class PassModule(LatentModule):
 
     def _total(self, own: list[Statistics]) -> Statistics:
         """Add the processes' statistics in order of rank, so that all processes agree to the last bit."""
-        return reduce(add, (statistics for share in self._gathered(own) for statistics in share))
+        return reduce(added, (statistics for share in self._gathered(own) for statistics in share))
 
-    def validation_step(self, batch: Tensor) -> None:
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         if not (self._in_first_pass or self.trainer.sanity_checking):
-            self.test_step(batch)
+            LatentModule.test_step(self, batch, batch_idx, dataloader_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_tally("val")
+        self._log_tallies("val")
 
     @torch.no_grad()
     def on_fit_end(self) -> None:

@@ -1,9 +1,10 @@
 """The stopping rule of gradient training."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+from torch import Tensor
 
 _PROGRESS = 1e-3  # nats a row
 
@@ -18,11 +19,16 @@ class Plateau:
     score_to_beat: float = -math.inf
     stale_epochs: int = 0
 
-    def update(self, score: float, epoch: int, module: nn.Module) -> None:
+    def check(self, score: float, epoch: int, weights: Callable[[], dict[str, Tensor]]) -> None:
+        """Take in a score. An epoch may have several, or none."""
         if score > self.best_score:
-            self.best_score, self.best_epoch = score, epoch
-            self.best_weights = {key: value.clone() for key, value in module.state_dict().items()}
+            self.best_score, self.best_epoch, self.best_weights = score, epoch, weights()
         if score > self.score_to_beat:
-            self.score_to_beat, self.stale_epochs = score + _PROGRESS, 0
-        else:
-            self.stale_epochs += 1
+            self.score_to_beat, self.stale_epochs = score + _PROGRESS, -1  # this epoch's end brings it to 0
+
+    def end_epoch(self) -> None:
+        self.stale_epochs += 1
+
+    def has_passed_a_third(self, patience: int, epochs_since_check: int) -> bool:
+        third = math.ceil(patience / 3)
+        return self.stale_epochs // third > max(0, self.stale_epochs - epochs_since_check) // third

@@ -53,6 +53,7 @@ class Progress(ProgressBar):
     def _show_scores(self, module: LatentModule) -> None:
         if self.bar is not None:
             shown = [key for key in module.history if key.endswith(("/elbo", "/log_likelihood"))]
+            shown = shown or [key for key in module.history if key.endswith("/objective")]
             self.bar.set_postfix_str(", ".join(f"{key} {module.history[key][-1]:.3f}" for key in shown), refresh=False)
 
     def _close(self) -> None:

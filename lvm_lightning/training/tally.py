@@ -40,8 +40,8 @@ class Tally:
         return {name: sum(own[name] for _, own in shares) / rows for name in (shares[0][1] if shares else ())}
 
 
-def prefixed(part: str, scores: dict[str, float]) -> dict[str, float]:
-    return {f"{part}/{name}": value for name, value in scores.items()}
+def prefixed(part: str, scores: dict[str, float], suffix: str = "") -> dict[str, float]:
+    return {f"{part}/{name}{suffix}": value for name, value in scores.items()}
 
 
 def means_of(by_row: dict[str, Tensor]) -> dict[str, float]:

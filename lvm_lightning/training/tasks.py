@@ -36,7 +36,7 @@ def latent_names(count: int) -> list[str]:
 def embed(module: can.Autoencodes, rows: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the posterior means, and the standard deviations where the model has them."""
     mean, std = module.embed(rows)
-    return _finite(mean).numpy(), None if std is None else std.cpu().numpy()
+    return _finite(mean).numpy(), None if std is None else std.detach().cpu().numpy()
 
 
 def score(module: can.Scores, rows: Tensor) -> np.ndarray:
@@ -155,7 +155,7 @@ def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFram
     filled, spread = module.impute(rows)
     names = dict(zip((column.name for column in schema.columns), matched(table, schema), strict=True))
     values = decode(schema, _finite(filled), index)
-    spreads = pd.DataFrame(spread.cpu().numpy(), index, list(names))
+    spreads = pd.DataFrame(spread.detach().cpu().numpy(), index, list(names))
     for name, constant in schema.constants.items():
         if not (table.named and schema.named):
             same_layout = table.frame.shape[1] == len(schema.names)
@@ -211,4 +211,4 @@ def _finite(values: Tensor) -> Tensor:
         raise InputError(
             f"The result for data row {row + 1} is not finite: its values are far outside the training data."
         )
-    return values.cpu()
+    return values.detach().cpu()

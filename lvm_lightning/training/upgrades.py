@@ -45,8 +45,17 @@ def _from_version_2(described: dict[str, Any], weights: dict[str, Any]) -> None:
         search["costly_passes"], search["learns_prior"] = search.pop("frugal"), search.pop("learning")
 
 
+def _from_version_3(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Version 4 stores how a user's own parts respond. Those of an older file are checked only by their weights."""
+    described["responses"] = {}
+
+
 # Each step takes a file's description and weights from its version to the next, in place.
-STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {1: _from_version_1, 2: _from_version_2}
+STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+    3: _from_version_3,
+}
 FORMAT_VERSION = max(STEPS) + 1
 
 

@@ -91,7 +91,7 @@ def test_divergence_names_its_likely_cause(run):
 def test_a_config_lists_its_modules_options_and_defaults(configure, name):
     options = configure("train", f"model={name}")["model"]
     parameters = inspect.signature(hydra.utils.get_class(options.pop("_target_"))).parameters
-    assert options == {key: p.default for key, p in parameters.items() if "Module" not in str(p.annotation)}
+    assert options == {key: p.default for key, p in parameters.items()}
 
 
 def test_the_fashion_preset_runs(run):

@@ -166,7 +166,7 @@ def test_amortized_models_reach_the_maximum_and_know_their_gap(kind, missing, en
     assert 0 < scores["amortization_gap"] < 0.05
     assert scores["elbo"] == pytest.approx(max(module.history["train/elbo"]))
     with torch.no_grad():  # the closed form against the estimate that training uses
-        estimate = module.train()._objective(rows.repeat(300, 1))["objective"].item()
+        estimate = module.train().objective(rows.repeat(300, 1))["objective"].item()
     assert scores["elbo"] == pytest.approx(
         estimate - (~np.isnan(x) @ module.gaussian.unit.log().numpy()).mean(), abs=0.015
     )

@@ -38,7 +38,7 @@ def by_quadrature(module, x):
     """log p(x) and the ELBO of a model with one latent dimension, by a sum over a grid."""
     z, step = torch.linspace(-60, 60, 24001)[:, None], 0.005
     log_px = D.Bernoulli(logits=module.decoder(z)[:, None]).log_prob(x.flatten(1)).sum(2)
-    log_joint = log_px + module.prior(module._encode).log_prob(z)[:, None]
+    log_joint = log_px + module.prior().log_prob(z)[:, None]
     mean, std = module.embed(x)
     log_q = D.Normal(mean[:, 0], std[:, 0]).log_prob(z)
     return log_joint.logsumexp(0) + math.log(step), (log_q.exp() * (log_joint - log_q)).sum(0) * step
@@ -58,7 +58,7 @@ def test_imputation_corrects_an_encoder_that_is_too_narrow():
     """With a linear decoder, p(gap | the other cell) is a Gaussian conditional."""
     encoder, decoder = nn.Linear(4, 2), nn.Linear(1, 2)
     module = fitted(torch.randn(50, 2), latent_dim=1, likelihood="auto", encoder=encoder, decoder=decoder, hidden=None)
-    module.eval_samples, (center, scale) = 100_000, module.likelihood.blocks[0].units()
+    module.eval_samples, center, scale = 100_000, module.likelihood.blocks[0].center, module.likelihood.blocks[0].scale
     encoder.load_state_dict({"weight": torch.zeros(2, 4), "bias": torch.tensor([0, math.log(0.5**2)])})
     decoder.load_state_dict({"weight": torch.tensor([[0.3], [2]]), "bias": torch.zeros(2)})
     noise = module.likelihood.blocks[0].gaussian(torch.zeros(2))[1].mul(2).exp().tolist()
@@ -90,7 +90,7 @@ def test_the_logged_elbo_is_the_true_one_whatever_is_optimized(options):
     module = pattern_model(**options)
     rows = PATTERNS[[0, 15, 3]]
     true_elbo = by_quadrature(module, rows)[1].mean().item()
-    terms = module.train()._objective(rows.repeat(40_000, 1, 1, 1))
+    terms = module.train().objective(rows.repeat(40_000, 1, 1, 1))
     assert terms["elbo"].item() == pytest.approx(true_elbo, rel=0.01)
 
 
@@ -102,7 +102,7 @@ def test_each_option_changes_the_objective_as_defined():
         changed = copy.deepcopy(module).train()
         changed.kl_weight.fill_(settings.pop("beta", 1))
         vars(changed).update(settings)
-        return {key: value.item() for key, value in changed._objective(rows).items()}
+        return {key: value.item() for key, value in changed.objective(rows).items()}
 
     weighted, free, unused = terms(beta=4), terms(free_bits=9), terms(free_bits=1e-4)
     assert weighted["objective"] == pytest.approx(weighted["reconstruction"] - 4 * weighted["kl"])

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import distributions as D
 
+from lvm_lightning.nn.posteriors import DiagonalNormal
 from lvm_lightning.nn.priors import GaussianMixture, VampPrior
 
 
@@ -16,7 +17,7 @@ def test_mixture_density_and_draws_match_torch(mixtures):
     ours, reference = mixtures
     z = torch.randn(5, 7, 3).double()
     torch.testing.assert_close(ours.log_prob(z), reference.log_prob(z))
-    draws = ours.sample(100_000)
+    draws = ours.sample((100_000,))
     torch.testing.assert_close(draws.mean(0), reference.mean, atol=0.03, rtol=0)
     torch.testing.assert_close(draws.var(0), reference.variance, atol=0, rtol=0.03)
 
@@ -27,7 +28,9 @@ def test_shares_of_the_kl_add_up_to_it(mixtures):
     z = q.sample((10,))
     expected = -q.entropy().sum(1) - reference.log_prob(z).mean(0)
     for by_dimension in (True, False):
-        torch.testing.assert_close(ours.kl(q.mean, q.variance.log(), z, by_dimension).sum(1), expected)
+        torch.testing.assert_close(
+            ours.kl_from(DiagonalNormal(q.mean, q.variance.log()), z, by_dimension).sum(1), expected
+        )
 
 
 def test_vamp_prior_is_the_mean_of_its_posteriors():
@@ -37,4 +40,5 @@ def test_vamp_prior_is_the_mean_of_its_posteriors():
     z = torch.randn(9, 2)
     posteriors = D.Normal(2 * prior.pseudo_inputs, (prior.pseudo_inputs / 2).exp())
     expected = posteriors.log_prob(z[:, None]).sum(2).exp().mean(1).log()
-    torch.testing.assert_close(prior(lambda u: (2 * u, u)).log_prob(z), expected)
+    prior.encode = lambda u: DiagonalNormal(2 * u, u)
+    torch.testing.assert_close(prior().log_prob(z), expected)

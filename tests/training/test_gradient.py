@@ -56,7 +56,7 @@ def test_early_stopping_ends_with_the_best_weights(splits):
     scores = module.history["val/objective"]
     assert module.converged and scores[-1] < max(scores)
     assert module.history["lr"][-1] <= 0.05 / 4
-    assert module._objective(splits.parts["val"].rows)["objective"].item() == pytest.approx(max(scores))
+    assert module.objective(splits.parts["val"].rows)["objective"].item() == pytest.approx(max(scores))
 
 
 @pytest.mark.parametrize(("stop", "end"), [(2, 5), (5, 5), (12, 1000), (1000, 1000)])

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -80,6 +80,7 @@ class Splits:
     parts: dict[str, Part]  # "train", and "val" and "test" where there are any
     notes: list[str] = field(default_factory=list)  # how the data was understood
     warnings: list[str] = field(default_factory=list)  # what may make the fit mislead
+    datamodule: Any = None  # the user's LightningDataModule, if the parts were read from one
 
     @property
     def train(self) -> Part:

@@ -1,0 +1,2 @@
+tensorboard:
+  _target_: lvm_lightning.reports.tensorboard.RunLogger

@@ -1,0 +1,2 @@
+_target_: semi_supervised.few_labels
+labels: 50

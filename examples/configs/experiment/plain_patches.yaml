@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /data: patches
+
+model:
+  latent_dim: 16

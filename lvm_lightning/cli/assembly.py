@@ -1,0 +1,87 @@
+"""A run's model, data, loggers and callbacks, built from its settings."""
+
+import inspect
+from pathlib import Path
+from typing import Any, TypeVar
+
+import lightning
+from lightning.pytorch.loggers import Logger
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from lvm_lightning.cli.hydra_app import build, target_of
+from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.errors import InputError
+from lvm_lightning.reports.tensorboard import RunLogger
+from lvm_lightning.training import checkpoints
+from lvm_lightning.training.base import LatentModule
+from lvm_lightning.training.datamodules import splits_of
+from lvm_lightning.training.global_state import all_seeded
+
+T = TypeVar("T")
+
+
+def model_from(options: Any) -> LatentModule:
+    target_of("model", options)
+    if not isinstance(module := build("model", options), LatentModule):
+        raise InputError(
+            f"model._target_ gives a {type(module).__name__}; a model of your own must extend GradientModule or "
+            "EMModule of lvm_lightning.models, or one of the models there."
+        )
+    return module
+
+
+def fitted_model(config: Path, checkpoint: Path) -> LatentModule:
+    """Build the model that a run's config describes, importing the code that it names, and load its checkpoint."""
+    try:
+        options = OmegaConf.to_container(OmegaConf.load(config).model, resolve=True)
+    except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"config={config} gives no model ({reason}); give the run's .hydra/config.yaml.") from None
+    stored, module = checkpoints.read(checkpoint), model_from(options)
+    if (name := stored[checkpoints.KEY]["model"]) != module.name:
+        raise InputError(
+            f"{checkpoint} holds the model {name}, and {config} describes {module.name}; give its run's own."
+        )
+    return module._load(stored, checkpoint)
+
+
+def data_from(options: Any, module: LatentModule) -> tuple[Splits, dict[str, Any]]:
+    """Return the data's parts, and those of its options that are for `fit`."""
+    target = target_of("data", options)
+    if list(inspect.signature(target).parameters)[:1] == ["needs"]:  # as our own sources do
+        for_fit = {key: build(f"data.{key}", options.get(key)) for key in ("batch_size", "transform")}
+        return build("data", {key: v for key, v in options.items() if key not in for_fit}, module.needs), for_fit
+    with all_seeded(0):
+        source = build("data", options)
+    if not isinstance(source, lightning.LightningDataModule):
+        raise InputError(f"data._target_ gives a {type(source).__name__}; it must give a LightningDataModule.")
+    return splits_of(source, module), {}
+
+
+def loggers_from(settings: dict[str, Any], folder: Path) -> list[Logger]:
+    if "logger" not in settings:  # a config from before there was a choice
+        return [RunLogger(folder)]
+    return _members("logger", settings["logger"], Logger, save_dir=str(folder))  # type: ignore[type-abstract]
+
+
+def callbacks_from(settings: dict[str, Any], folder: Path) -> list[lightning.Callback]:
+    return _members("callbacks", settings.get("callbacks"), lightning.Callback, dirpath=str(folder / "checkpoints"))
+
+
+def _members(group: str, node: Any, kind: type[T], **defaults: str) -> list[T]:
+    """Build a group that is one `_target_`, or several in a list or under names of the user's choice."""
+    if isinstance(node, list):
+        node = dict(enumerate(node))
+    is_single = not isinstance(node, dict) or "_target_" in node
+    nodes = {group: node} if is_single else {f"{group}.{name}": options for name, options in node.items()}
+    members = []
+    for key, options in nodes.items():
+        if options and target_of(key, options):
+            members.append(build(key, options, **defaults))
+            if not isinstance(members[-1], kind):
+                raise InputError(
+                    f"{key} gives a {type(members[-1]).__name__}; it must give a Lightning {kind.__name__}."
+                )
+    return members

@@ -1,0 +1,32 @@
+"""The forms in which a user's DataLoader may give a batch: a tensor, a tuple or a dictionary."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lvm_lightning.errors import InputError
+
+_ROW_KEYS, _LABEL_KEYS = ("x", "image"), ("y", "label", "target")
+
+
+def as_tuple(batch: Any) -> tuple[Any, ...]:
+    """Return a batch as a tuple that starts with its rows. Any labels or targets come next."""
+    if isinstance(batch, Mapping):
+        rows = _entry(batch, _ROW_KEYS, [key for key, value in batch.items() if getattr(value, "ndim", 0) > 1])
+        if rows is None:
+            raise InputError(f"A batch has the keys {list(batch)}; call the one that holds the rows 'x' or 'image'.")
+        labels = _entry(batch, _LABEL_KEYS, [key for key, value in batch.items() if getattr(value, "ndim", 0) == 1])
+        batch = (rows,) if labels is None else (rows, labels)
+    batch = tuple(batch) if isinstance(batch, list | tuple) and batch else (batch,)
+    if not isinstance(batch[0], Tensor):
+        raise InputError(
+            f"A batch's rows must be a tensor, not a {type(batch[0]).__name__}. Give a tensor, a tuple that "
+            "starts with one, or a dictionary."
+        )
+    return batch
+
+
+def _entry(batch: Mapping[Any, Any], usual: tuple[str, ...], of_that_shape: list[Any]) -> Any:
+    keys = [key for key in usual if key in batch][:1] or of_that_shape
+    return batch[keys[0]] if len(keys) == 1 else None

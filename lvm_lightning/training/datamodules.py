@@ -1,0 +1,129 @@
+"""A user's LightningDataModule as the data of a run, with the parts that scores and reports need."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+
+from lvm_lightning.data.loaders import as_tuple
+from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, Splits
+from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import one_in
+from lvm_lightning.training.global_state import all_seeded, quiet_lightning
+
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_HELD_CELLS = 2**26  # of a part; of a larger one only a sample is held
+
+
+def changes_batches(trainer: lightning.Trainer) -> bool:
+    """Say whether the Trainer's data module has hooks of its own, which expect batches as its DataLoaders give them."""
+    source = getattr(trainer, "datamodule", None)
+    return source is not None and any(is_overridden(hook, source) for hook in _BATCH_HOOKS)
+
+
+def batches_of(loader: Any, source: lightning.LightningDataModule | None) -> Iterator[Any]:
+    """Yield a DataLoader's batches as a step would get them, on the CPU."""
+    for batch in loader:
+        yield batch if source is None else source.on_after_batch_transfer(source.on_before_batch_transfer(batch, 0), 0)
+
+
+@dataclass
+class _Loaded:
+    """The rows of a DataLoader. Each pass starts from the same seed, and so repeats the order and any augmentation."""
+
+    loader: Any
+    source: lightning.LightningDataModule
+    rows_of: Any
+    size: int = 0
+    missing: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
+    extremes: list[Extremes] = field(default_factory=list)
+
+    def _batches(self) -> Iterator[Any]:
+        with all_seeded(0):
+            yield from batches_of(self.loader, self.source)
+
+    def blocks(self, generator: torch.Generator | None = None) -> Iterator[Tensor]:
+        return map(self.rows_of, self._batches())
+
+    def part(self) -> Part:
+        kept: list[Tensor] = []
+        labels: list[Any] = []
+        step, count = 1, 0
+        for batch in self._batches():
+            rows, given = self.rows_of(batch).detach().as_subclass(Tensor), as_tuple(batch)[1:2]
+            if kept and rows.shape[1:] != kept[0].shape[1:]:
+                shapes = f"{tuple(kept[0].shape[1:])} and {tuple(rows.shape[1:])}"
+                raise InputError(f"{type(self.source).__name__} gives rows of the shapes {shapes}; resize them to one.")
+            chosen = one_in(step, len(rows), self.size)
+            kept.append(rows[chosen])
+            is_label = (
+                given
+                and getattr(given[0], "shape", (len(given[0]),)) == rows.shape[:1]
+                and not isinstance(given[0], Mapping)
+            )
+            labels.append(np.asarray(given[0])[chosen.numpy()] if is_label else None)
+            self.size, count = self.size + len(rows), count + len(chosen)
+            self.missing = self.missing + rows.isnan().sum(0).flatten().numpy()
+            if count > max(SAMPLE_ROWS // 5, _HELD_CELLS // math.prod(rows.shape[1:])):
+                half = one_in(2, count)
+                labels = [None if any(each is None for each in labels) else np.concatenate(labels)[half.numpy()]]
+                kept, step, count = [torch.cat(kept)[half]], 2 * step, len(half)
+        if not count:
+            return Part(torch.empty(0))
+        joined = None if any(each is None for each in labels) else np.concatenate(labels)
+        return Part(torch.cat(kept), joined, stream=self if step > 1 else None)
+
+
+def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
+    """Set a data module up, and read each of its parts once as `module` would."""
+    name, parts, notes = type(source).__name__, {}, []
+    if module.needs.time:
+        raise InputError(
+            f"{module.name} needs the times of its rows, so a run cannot read them from {name}; use data=table."
+        )
+    with quiet_lightning():  # its hooks may ask whether a Trainer is training
+        source.trainer = lightning.Trainer(accelerator="cpu", barebones=True)
+    with all_seeded(0):  # so that a random split is the same for every run's seed
+        source.prepare_data()
+        source.setup("fit")
+    for part in ("train", "val", "test"):
+        if not is_overridden(f"{part}_dataloader", source):
+            continue
+        with all_seeded(0):
+            if part == "test":
+                source.setup("test")
+            given = getattr(source, f"{part}_dataloader")()
+        loaders = (
+            list(given.values())
+            if isinstance(given, Mapping)
+            else given
+            if isinstance(given, list | tuple)
+            else [given]
+        )
+        if len(loaders) > 1 and part == "train":
+            raise InputError(f"{name} has several training DataLoaders; join their data sets with ConcatDataset.")
+        if len(loaders) > 1:
+            notes.append(f"The run's {part} scores are those of the first of {len(loaders)} DataLoaders.")
+        if loaders and loaders[0] is not None and len(read := _Loaded(loaders[0], source, module._rows_of).part()):
+            parts[part] = read
+    if "train" not in parts:
+        raise InputError(f"{name} gives no training rows; its train_dataloader must return a DataLoader of some.")
+    if module.needs.all_rows and parts["train"].stream is not None:
+        raise InputError(f"{module.name} holds all rows at once, and {name} has too many: {parts['train'].size:,}.")
+    # The Trainer would set it up again, and a new random split would train on the test rows.
+    source.prepare_data = source.setup = _done  # type: ignore[method-assign]
+    schema = module._schema_of(parts["train"].rows)
+    if schema.is_image:
+        parts = {key: replace(part, rows=part.rows.view(-1, *schema.shape)) for key, part in parts.items()}
+        schema = replace(schema, reading={"datamodule": name})
+    return Splits(name, schema, parts, notes, datamodule=source)
+
+
+def _done(stage: str | None = None) -> None:
+    pass

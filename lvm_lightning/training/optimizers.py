@@ -1,0 +1,59 @@
+"""A gradient model's optimizer and scheduler, which the user may give as callables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.optim import Optimizer, lr_scheduler
+
+from lvm_lightning.errors import InputError
+from lvm_lightning.training.own_parts import is_plain
+
+Factory = Callable[..., Any]
+
+
+def optimizer_from(factory: Factory, parameters: list[torch.nn.Parameter]) -> Optimizer:
+    try:
+        optimizer = factory(parameters)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"optimizer(parameters) failed: {error}.") from error
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(
+            f"optimizer(parameters) gave a {type(optimizer).__name__}. It must give a torch optimizer, as "
+            "functools.partial(torch.optim.SGD, lr=0.01) does."
+        )
+    return optimizer
+
+
+def schedule_from(factory: Factory, optimizer: Optimizer, monitor: str) -> dict[str, Any]:
+    """Return Lightning's description of a schedule. It steps once an epoch, unless its kind is meant for each batch."""
+    try:
+        made = factory(optimizer)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"scheduler(optimizer) failed: {error}.") from error
+    schedule = made if isinstance(made, dict) else {"scheduler": made}
+    if not isinstance(scheduler := schedule.get("scheduler"), lr_scheduler.LRScheduler):
+        raise InputError(f"scheduler(optimizer) gave a {type(made).__name__}. It must give a torch scheduler.")
+    by_batch = isinstance(scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+    defaults: dict[str, Any] = {"interval": "step" if by_batch else "epoch"}
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):  # an epoch may end without a validation
+        defaults |= {"monitor": f"{monitor}/{'loss' if scheduler.mode == 'min' else 'objective'}", "strict": False}
+    return defaults | schedule
+
+
+def recipe(optimizer: Optimizer, schedulers: list[Any]) -> str:
+    """Describe the user's choice, so that a resumed fit can refuse another."""
+    options = (f"{key}={value}" for key, value in optimizer.defaults.items() if value and is_plain(value))
+    return " with ".join([f"{type(optimizer).__name__}({', '.join(options)})", *(type(s).__name__ for s in schedulers)])
+
+
+def flush_denormals(optimizer: Optimizer) -> None:
+    """Moments of idle weights decay into denormals, which slow a CPU severalfold.
+
+    torch's own flush mode would do, but it is global state and reaches only the calling thread.
+    """
+    for state in optimizer.state.values():
+        for moment in map(state.get, ("exp_avg", "exp_avg_sq", "square_avg", "momentum_buffer")):
+            if moment is not None and not moment.is_sparse:
+                moment.copy_(F.hardshrink(moment, 1e-30))

@@ -1,0 +1,53 @@
+"""What a model in a user's own file gets from its base, so that its code can be the mathematics alone."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lvm_lightning.training import internals
+from lvm_lightning.training.own_parts import is_plain
+
+_TAKE_ROWS = ("objective", "e_step", "log_likelihood", "embed", "reconstruct", "impute")
+
+
+def remember_arguments(cls: Any) -> None:
+    """Have a class keep the arguments that it was called with, from which a checkpoint builds it again."""
+    init, signature = cls.__init__, inspect.signature(cls.__init__)
+
+    @wraps(init)
+    def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        bound, given = signature.bind(self, *args, **kwargs), {}
+        bound.apply_defaults()
+        for name, value in list(bound.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is not inspect.Parameter.VAR_POSITIONAL:
+                given |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+        self._arguments = {name: v.item() if isinstance(v, np.generic) else v for name, v in given.items()}
+        if new := {name: v for name, v in self._arguments.items() if is_plain(v) and name not in self.hparams}:
+            self.save_hyperparameters(new, logger=internals.logs_hyperparameters(self))
+
+    cls.__init__ = remembering
+
+
+def convert_inputs(cls: Any) -> None:
+    """Have the methods that a class defines receive floats of the model's type, on its device."""
+    for name in (*_TAKE_ROWS, "decode"):
+        if inspect.isfunction(method := vars(cls).get(name)):
+            setattr(cls, name, _converting(method, name))
+
+
+def _converting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Tensor):
+            first = args[0].to(self.device)
+            args = (first.to(self._row_dtype()) if name == "decode" else self._as_floats(first), *args[1:])
+        result = method(self, *args, **kwargs)
+        return (result, None) if name == "embed" and isinstance(result, Tensor) else result
+
+    return call
