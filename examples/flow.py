@@ -1,5 +1,7 @@
 """A posterior that is a normalizing flow: affine couplings of a Gaussian, conditioned on the row.
 
+Separate clusters must share a Gaussian prior's space, and a flow can take the shape of its cluster's share.
+
 python flow.py [epochs]
 lvm-train --config-dir configs experiment=flow
 """
@@ -7,7 +9,7 @@ lvm-train --config-dir configs experiment=flow
 import sys
 
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import make_blobs
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, Transform, TransformedDistribution, constraints
 
@@ -42,7 +44,7 @@ class Coupling(Transform):
 
 
 class FlowEncoder(nn.Module):
-    def __init__(self, n_inputs: int, latent_dim: int, couplings: int = 4, width: int = 128) -> None:
+    def __init__(self, n_inputs: int, latent_dim: int, couplings: int = 4, width: int = 64) -> None:
         super().__init__()
         self.body = nn.Sequential(
             nn.Flatten(), nn.Linear(n_inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
@@ -63,10 +65,11 @@ class FlowEncoder(nn.Module):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    images = torch.tensor(load_digits().images[:, None] / 16).float()[torch.randperm(1797)]
-    train, test, epochs = images[300:], images[:300], int(sys.argv[1]) if sys.argv[1:] else None
-    for name, encoder in {"Gaussian posterior": None, "flow posterior": FlowEncoder(64, 10)}.items():
-        model = VAE(10, encoder=encoder, max_epochs=epochs, random_state=0).fit(train)
+    test, train = torch.tensor(make_blobs(4000, centers=8, cluster_std=0.3, random_state=0)[0]).tensor_split([1000])
+    epochs = int(sys.argv[1]) if sys.argv[1:] else 100
+    # A table's encoder sees each standardized cell, and a flag for each gap.
+    for name, encoder in {"Gaussian posterior": None, "flow posterior": FlowEncoder(4, 2)}.items():
+        model = VAE(2, encoder=encoder, max_epochs=epochs, random_state=0).fit(train)
         with torch.no_grad():
             elbo, score = model.module_.elbo(test).mean(), model.score(test)
-        print(f"{name}: test ELBO {elbo:.2f}, log-likelihood {score:.2f}, gap {score - elbo:.2f}")
+        print(f"{name}: test ELBO {elbo:.2f}, log-likelihood {score:.2f}")

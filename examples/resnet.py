@@ -23,13 +23,18 @@ class Residual(nn.Module):
         return x + 0.1 * self.layers(x)
 
 
-class ResNetEncoder(nn.Sequential):
-    """Takes images (n, 3, 8, 8), and gives the means and log variances of q(z | x) side by side."""
+class ResNetEncoder(nn.Module):
+    """Takes images (n, 3, 8, 8), and gives the means and log variances of q(z | x)."""
 
-    def __init__(self, latent_dim: int, channels: int = 32) -> None:
+    def __init__(self, latent_dim: int, channels: int = 16) -> None:
+        super().__init__()
         stem, halving = nn.Conv2d(3, channels, 3, padding=1), nn.Conv2d(channels, channels, 2, stride=2)
-        head = nn.Flatten(), nn.Linear(16 * channels, 2 * latent_dim)
-        super().__init__(stem, Residual(channels), halving, Residual(channels), *head)
+        self.body = nn.Sequential(stem, Residual(channels), halving, Residual(channels), nn.Flatten())
+        self.mean, self.log_var = nn.Linear(16 * channels, latent_dim), nn.Linear(16 * channels, latent_dim)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body(4 * (images - 0.5))
+        return self.mean(features), self.log_var(features) - 4  # a narrow q at first lets the decoder learn to use z
 
 
 class Patches(Dataset):
@@ -46,7 +51,7 @@ class Patches(Dataset):
 class PatchData(lightning.LightningDataModule):
     """Patches of 8 x 8 pixels that do not overlap, from scikit-learn's two photographs."""
 
-    def __init__(self, transform: Callable | None = None, train_size: int = 500, batch_size: int = 50) -> None:
+    def __init__(self, transform: Callable | None = None, train_size: int = 300, batch_size: int = 50) -> None:
         super().__init__()
         self.transform, self.train_size, self.batch_size = transform, train_size, batch_size
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,16 @@ def test_every_model_runs_without_a_warning(installed, site, tmp_path):
     assert sorted(record["model"] for record in records if record["status"] == "finished") == names
     assert str(site / "lvm_lightning/configs") in (tmp_path / "all/0/.hydra/hydra.yaml").read_text()
     assert "comparison.html" in installed("lvm-compare", "all/0", "all/1")
+
+
+def test_the_examples_run_from_a_users_own_folder(installed, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    names = sorted(path.stem for path in tmp_path.glob("configs/experiment/*.yaml"))
+    brief = "trainer.max_epochs=1", "trainer.enable_progress_bar=false", "report=false"
+    installed(
+        "lvm-train", "--config-dir", "configs", "-m", f"experiment={','.join(names)}", *brief, "hydra.sweep.dir=all"
+    )
+    assert len(list(tmp_path.glob("all/*/model.ckpt"))) == len(names) == 5
 
 
 def test_the_gp_sweeper_comes_with_it(installed):

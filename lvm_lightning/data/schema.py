@@ -155,7 +155,7 @@ class Schema:
         """Return rows as (n, width) in the data's own units. 8-bit pixels are scaled to 0 to 1, if the model's are."""
         if prod(rows.shape[1:]) != self.width:
             raise InputError(f"The model takes rows of shape {self.shape}, not {tuple(rows.shape[1:])}.")
-        flat = rows.reshape(len(rows), self.width).to(dtype)
+        flat = rows.reshape(rows.shape[0], self.width).to(dtype)  # `len` would fix an exported program's batch size
         return flat.div_(255) if rows.dtype == torch.uint8 and self.is_image and self.pixel_range == (0, 1) else flat
 
     def as_shown(self, images: Tensor) -> Tensor:

@@ -158,8 +158,8 @@ class _KalmanLogDensity(torch.autograd.Function):
             own = x[weights == weight]
             posterior = whole if len(own) == len(x) else Posterior(whole.system, own.flatten(0, 1), [steps] * len(own))
             moves, rows, first = learning.e_step(posterior).each()
-            gradients = moves.by_coefficient, moves.by_covariance, rows.by_coefficient[:, :-1], rows.by_covariance
-            gradients += first.by_coefficient[:, 0], first.by_covariance
+            gradients = [moves.by_coefficient, moves.by_covariance, rows.by_coefficient[:, :-1], rows.by_covariance]
+            gradients += [first.by_coefficient[:, 0], first.by_covariance]
             totals = [total + weight * gradient for total, gradient in zip(totals, gradients, strict=True)]
         return None, by_x, *totals
 

@@ -5,6 +5,7 @@ a Monte Carlo score a function of the row alone: the same in any batch, order or
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Literal
 
@@ -18,6 +19,13 @@ Law = Literal["uniform", "normal"]
 
 @lru_cache(maxsize=16)
 def _windows(law: Law, width: int, stream: int, device: torch.device) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _new_windows(law, width, stream, device)
+    with ThreadPoolExecutor(1) as untraced:  # torch.export traces this thread, and would leave a fake in the cache
+        return untraced.submit(_new_windows, law, width, stream, device).result()
+
+
+def _new_windows(law: Law, width: int, stream: int, device: torch.device) -> Tensor:
     draw = torch.rand if law == "uniform" else torch.randn
     with torch.inference_mode(False):  # the cache outlives an inference call
         generator = torch.Generator().manual_seed(stream)

@@ -49,7 +49,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
         raise NotImplementedError
 
     def _encode(self, features: Tensor) -> Distribution:
-        return as_posterior(self.encoder(features), len(features), self.latent_dim, self.dtype)
+        return as_posterior(self.encoder(features), features.shape[0], self.latent_dim, self.dtype)
 
     def _decode(self, z: Tensor) -> Any:
         """Return the likelihood's parameters at each z: (..., latent) -> (..., parameters)."""

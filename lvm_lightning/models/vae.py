@@ -141,7 +141,7 @@ class VAEModule(AutoencoderModule):
         self.latent_dim = options["latent_dim"] or self._default_latent_dim()
         if "likelihood" not in own:
             likelihood = self._add("likelihood", self._choose_likelihood())
-            shapes = likelihood.input_shape, (likelihood.n_outputs,)
+            shapes: tuple[tuple[int, ...], tuple[int, ...]] = likelihood.input_shape, (likelihood.n_outputs,)
         else:
             with evaluating(self):
                 outputs = self.schema.shape if "decoder" in own else decoder_shape(self.likelihood, self.schema)
@@ -163,8 +163,8 @@ class VAEModule(AutoencoderModule):
         return part
 
     def _default_latent_dim(self) -> int:
-        if "prior" in self._own_parts() and len(shape := getattr(self.prior(), "event_shape", ())) == 1:
-            return shape[0]
+        if "prior" in self._own_parts() and len(getattr(prior := self.prior(), "event_shape", ())) == 1:
+            return prior.event_shape[0]
         # Neighbouring pixels say much the same, and spare dimensions blur the samples.
         return min(20, max(2, self.schema.width // 12) if self.schema.is_image else self.schema.width)
 

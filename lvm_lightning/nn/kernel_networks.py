@@ -30,7 +30,7 @@ class KernelNetworks(nn.Module):
 
     @property
     def is_empty(self) -> bool:
-        return not (list(self.children()) or list(self.parameters()))
+        return not [*self.children(), *self.parameters()]
 
     def join(self, vector: Hyperparameters) -> None:
         if self.shapes:

@@ -64,7 +64,7 @@ class Likelihood(nn.Module):
 
     def features(self, observed: Tensor) -> Tensor:
         """Return the encoder's input."""
-        return observed.view(len(observed), *self.input_shape)
+        return observed.unflatten(1, self.input_shape)
 
     def initialize(self, observed: Tensor) -> Tensor:
         """Start any parameters of its own, and return the output that fits best without z."""

@@ -35,7 +35,7 @@ def reconstructions_and_samples(module: Any, rows: Tensor) -> Iterator[Exhibit]:
 
 def image_exhibits(module: Any, rows: Tensor) -> Iterator[Exhibit]:
     yield from reconstructions_and_samples(module, rows)
-    if hasattr(module, "decode") and hasattr(module, "embed") and getattr(module, "latent_dim", 0):
+    if hasattr(module, "decode") and hasattr(module, "embed") and getattr(module, "latent_dim", None):
         images = module.decode(_traversals(module.embed(thin(rows, 1000))[0]))
         grid = picture_grid(module.schema.as_shown(images), _COLUMNS)
         caption = "Each row moves one latent dimension over the range that the data takes, the most used one first."

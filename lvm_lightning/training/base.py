@@ -238,7 +238,7 @@ class LatentModule(StoredModule):
 
     def _log_tallies(self, part: str) -> None:
         for suffix, means in self._pop_tallies():
-            self.log_dict(prefixed(part, self._summary(means), suffix))
+            self.log_dict(prefixed(part, self._summary(means), suffix), add_dataloader_idx=False)
 
     def _pop_tallies(self) -> Iterator[tuple[str, dict[str, float]]]:
         """Yield each DataLoader's means. The first one's keep their plain names, which callbacks monitor."""

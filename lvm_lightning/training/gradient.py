@@ -172,9 +172,10 @@ class GradientModule(LatentModule):
         """Return the batch's mean of each term."""
         try:
             terms = self.objective(self._taken_from(batch))
-        except ValueError as error:  # as torch's distributions raise for a NaN
+        except ValueError as error:  # torch's distributions have no error of their own for an invalid value
             if not isinstance(error, LVMError):
-                self._require_finite({}, "nan" in str(error))
+                has_overflowed = self.global_step > 0 and str(error).startswith("Expected parameter")
+                self._require_finite({}, has_overflowed or "nan" in str(error))
             raise
         terms = terms if isinstance(terms, dict) else {"objective": terms}
         if not isinstance(terms.get("objective"), Tensor):
@@ -232,7 +233,7 @@ class GradientModule(LatentModule):
     def on_validation_epoch_end(self) -> None:
         means = {key: v for suffix, own in self._pop_tallies() for key, v in prefixed("val", own, suffix).items()}
         if self.trainer.state.fn != "fit" or self.trainer.sanity_checking:
-            self.log_dict(means)
+            self.log_dict(means, add_dataloader_idx=False)
             return
         self._require_finite(means)
         self._report("val", means)

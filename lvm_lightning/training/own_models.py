@@ -21,7 +21,8 @@ def remember_arguments(cls: Any) -> None:
     @wraps(init)
     def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
-        bound, given = signature.bind(self, *args, **kwargs), {}
+        given: dict[str, Any] = {}
+        bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
         for name, value in list(bound.arguments.items())[1:]:
             kind = signature.parameters[name].kind

@@ -80,7 +80,8 @@ def _respond(
     part: nn.Module, call: Call, points: list[Tensor] | None, draws_before: int = 0
 ) -> tuple[Tensor, list[Tensor]]:
     """Return all numbers that the part gives. A distribution gives its log density at `points` or new draws."""
-    device, values, used = _device_of(part), [torch.empty(0)], []
+    device, values = _device_of(part), [torch.empty(0)]
+    used: list[Tensor] = []
 
     def read(output: Tensor | Distribution) -> None:
         if isinstance(output, Distribution):

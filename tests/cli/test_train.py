@@ -42,8 +42,8 @@ def test_tensorboard_has_curves_pictures_projector_and_hparams(finished):
     assert "hp_metric" not in events.Tags()["scalars"]
     start = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     assert metadata.parse_session_start_info_plugin_data(start).hparams["model.eval_samples"].number_value == 4
-    for file in ("tensors.tsv", "metadata.tsv"):
-        assert len(next(folder.rglob(file)).read_text().splitlines()) == 180
+    points, labels = (next(folder.rglob(file)).read_text().splitlines() for file in ("tensors.tsv", "metadata.tsv"))
+    assert len(points) == len(labels) - 1 == 1797 and labels[0] == "label\tpart"
 
 
 def test_a_resumed_run_gives_the_uninterrupted_runs_metrics(run, finished):

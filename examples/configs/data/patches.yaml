@@ -1,3 +1,3 @@
 _target_: resnet.PatchData
-train_size: 500
+train_size: 300
 batch_size: 50

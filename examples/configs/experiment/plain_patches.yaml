@@ -4,3 +4,4 @@ defaults:
 
 model:
   latent_dim: 16
+  patience: 30

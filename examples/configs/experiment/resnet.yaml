@@ -4,6 +4,7 @@ defaults:
 
 model:
   latent_dim: 16
+  patience: 30
   encoder:
     _target_: resnet.ResNetEncoder
     latent_dim: ${model.latent_dim}
