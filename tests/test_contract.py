@@ -104,7 +104,7 @@ def refit(model, table, **settings):
 
 def loader_for(model, table):
     rows = TensorDataset(*(torch.tensor(part.to_numpy()) for part in data_for(model, table)))
-    return DataLoader(rows, 50, generator=torch.Generator())  # or it draws from torch's, before a resume restores that
+    return DataLoader(rows, 50)
 
 
 def test_every_config_has_a_row():

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
+from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning.models.amortized import AmortizedFactorAnalysisModule, AmortizedPPCAModule
 from lvm_lightning.models.bayesian_linear import BayesianLinearModule
 from lvm_lightning.models.bayesian_pca import BayesianPCAModule
@@ -36,6 +37,9 @@ __all__ = [
     "StateSpaceModule",
     "VAEModule",
 ]
+
+for _base in (EMModule, GradientModule):
+    complete_docstring(_base)
 
 # A checkpoint finds its class among the imported ones, so a new file needs no line above.
 for _file in pkgutil.iter_modules(__path__):

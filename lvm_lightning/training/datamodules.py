@@ -45,7 +45,7 @@ class _Loaded:
     extremes: list[Extremes] = field(default_factory=list)
 
     def _batches(self) -> Iterator[Any]:
-        with all_seeded(0):
+        with all_seeded(0), quiet_lightning():
             yield from batches_of(self.loader, self.source)
 
     def blocks(self, generator: torch.Generator | None = None) -> Iterator[Tensor]:

@@ -63,6 +63,7 @@ def quiet_lightning() -> Iterator[None]:
             logger.setLevel(logging.WARNING)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"lightning\.")
+            warnings.filterwarnings("ignore", "'pin_memory' argument")  # Lightning's `from_datasets` always sets it
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -291,6 +291,13 @@ class GradientModule(LatentModule):
 
     # A fit
 
+    def on_fit_start(self) -> None:
+        """Restore a resumed fit's generators now, as a DataLoader draws its seed before `on_train_start`."""
+        if self._resumed is not None:
+            torch.set_rng_state(self._resumed["cpu_generator"].cpu())
+            if self.device.type == "cuda" and self._resumed["cuda_generator"] is not None:
+                torch.cuda.set_rng_state(self._resumed["cuda_generator"].cpu(), self.device)
+
     def on_train_start(self) -> None:
         self._train_means, self._plateau, self.converged, self.notes = Tally(), Plateau(), False, []
         self._checked = {}
@@ -354,6 +361,3 @@ class GradientModule(LatentModule):
         self._plateau, self._resumed = Plateau(**state["plateau"]), None
         if self._plateau.stale_epochs >= (self._patience() or math.inf):
             self.converged = self.trainer.should_stop = True
-        torch.set_rng_state(state["cpu_generator"].cpu())
-        if self.device.type == "cuda" and state["cuda_generator"] is not None:
-            torch.cuda.set_rng_state(state["cuda_generator"].cpu(), self.device)

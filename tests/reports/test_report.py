@@ -41,7 +41,7 @@ def test_the_same_figures_and_tables_go_to_tensorboard_and_results(finished, bir
     folder, _ = finished
     images = EventAccumulator(str(folder)).Reload().Tags()["images"]
     assert set(images) == {"embedding", "kl_by_dimension", "marginals", "training"}
-    assert len(next(folder.rglob("metadata.tsv")).read_text(encoding="utf-8").split("\n")) == 24 + 1
+    assert len(next(folder.rglob("metadata.tsv")).read_text(encoding="utf-8").split("\n")) == 1 + len(birds) + 1
     embedding = pd.read_csv(folder / "results" / "embedding.csv", dtype={"ring": str})
     assert embedding["ring"].tolist() == birds["ring"].tolist()
     assert pd.read_csv(folder / "results" / "columns.csv")["column"].tolist()[-1] == "'=cmd()"

@@ -27,7 +27,7 @@ def fit(module, val=None, rows=X, ckpt_path=None, **options):
     trainer = own_trainer(**{"max_epochs": 3} | options)
     torch.manual_seed(0)
     with quiet_lightning():
-        trainer.fit(module, DataLoader(rows, 15, generator=torch.Generator()), val, ckpt_path=ckpt_path)
+        trainer.fit(module, DataLoader(rows, 15), val, ckpt_path=ckpt_path)
     return trainer
 
 
