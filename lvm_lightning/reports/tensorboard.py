@@ -14,6 +14,7 @@ from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.common import labels_of
 from lvm_lightning.reports.exhibit import Exhibit, as_pixels
+from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import internals, tasks
 
 _PROJECTED_ROWS = 2000
@@ -42,6 +43,9 @@ def log_exhibits(writer: Any, shown: list[Exhibit], step: int | None) -> None:
 
 
 def log_hparams(writer: Any, settings: dict[str, Any], final: dict[str, float], step: int | None) -> None:
+    # HParams shows its first five settings and scores in alphabetical order, and an underscore comes before any letter.
+    settings, scores = {"_model": settings["model.name"]} | settings, [f"final/{part}/log_likelihood" for part in PARTS]
+    final = {f"_log_likelihood/{key.split('/')[1]}": final[key] for key in scores if key in final} | final
     # Without the first summary TensorBoard takes its columns from all runs, and not from one of them.
     _, start, end = hparams(settings, final)
     for summary in (start, end):

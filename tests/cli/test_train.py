@@ -41,7 +41,9 @@ def test_tensorboard_has_curves_pictures_projector_and_hparams(finished):
     assert events.Scalars("final/test/log_likelihood")[0].value == pytest.approx(metrics["test/log_likelihood"])
     assert "hp_metric" not in events.Tags()["scalars"]
     start = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
-    assert metadata.parse_session_start_info_plugin_data(start).hparams["model.eval_samples"].number_value == 4
+    hparams = metadata.parse_session_start_info_plugin_data(start).hparams
+    assert hparams["model.eval_samples"].number_value == 4 and hparams[min(hparams)].string_value == "vae"
+    assert events.Scalars(min(events.Tags()["scalars"]))[0].value == pytest.approx(metrics["test/log_likelihood"])
     points, labels = (next(folder.rglob(file)).read_text().splitlines() for file in ("tensors.tsv", "metadata.tsv"))
     assert len(points) == len(labels) - 1 == 1797 and labels[0] == "label\tpart"
 
