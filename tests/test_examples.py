@@ -8,7 +8,9 @@ import time
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py"))
@@ -55,8 +57,12 @@ def test_a_run_with_augmentation_is_killed_and_resumes_exactly(folder, command, 
     assert metrics_of(folder / "cut") == metrics_of(folder / "whole")
 
 
-def test_the_own_model_trains_on_two_processes(folder, launched):
+def test_the_own_model_and_its_data_module_train_on_two_spawned_processes(folder, command):
     options = "experiment=semi_supervised", "trainer=ddp_cpu", "trainer.max_epochs=8", "hydra.run.dir=run"
-    for result in launched([ROOT / "scripts/train.py", *CONFIGS[:2], *options], folder):
-        assert result.returncode == 0, result.stderr
+    assert (done := command("train", folder, *CONFIGS[:2], *options)).returncode == 0, done.stderr
     assert metrics_of(folder / "run")["val/accuracy"] > 0.6
+    np.save(folder / "images.npy", images := load_digits().images[:300] / 16)
+    options = "checkpoint=run/model.ckpt", "config=run/.hydra/config.yaml", "task=score", "input=images.npy"
+    assert (done := command("predict", folder, *options, "output=scores.csv")).returncode == 0, done.stderr
+    scores = np.loadtxt(folder / "scores.csv", skiprows=1)
+    assert len(scores) == len(images) and abs(scores.mean() - metrics_of(folder / "run")["train/log_likelihood"]) < 3

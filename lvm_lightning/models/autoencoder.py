@@ -122,7 +122,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
         q = self._encode(features)
         self._has_gaussian_posterior, self._masks_cells = isinstance(q, DiagonalNormal), self._link.takes_gaps
         try:
-            q.log_prob(q.sample().clone())
+            q.log_prob(draw(q, features.new_zeros(1, len(features), self.latent_dim)).clone())
         except NotImplementedError:
             self._masks_cells = False
 
@@ -270,6 +270,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
 
     @torch.no_grad()
     def _review(self, train: Part) -> None:
+        self._try_posterior(self._link.features(self._observe(train.rows[:2])))  # the fit may have run elsewhere
         self.notes += on_fit(self._link, self._decode(self.embed(train.rows[:256])[0]), train.size, self._masks_cells)
 
     @torch.no_grad()

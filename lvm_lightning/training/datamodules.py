@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import cloudpickle
 import lightning
 import numpy as np
 import torch
@@ -118,6 +120,7 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
         raise InputError(f"{module.name} holds all rows at once, and {name} has too many: {parts['train'].size:,}.")
     # The Trainer would set it up again, and a new random split would train on the test rows.
     source.prepare_data = source.setup = _done  # type: ignore[method-assign]
+    ForkingPickler.register(type(source), _for_another_process)
     schema = module._schema_of(parts["train"].rows)
     if schema.is_image:
         parts = {key: replace(part, rows=part.rows.view(-1, *schema.shape)) for key, part in parts.items()}
@@ -127,3 +130,14 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
 
 def _done(stage: str | None = None) -> None:
     pass
+
+
+def _for_another_process(source: lightning.LightningDataModule) -> tuple[Any, ...]:
+    """Data modules often hold lambdas or closures, which plain pickle cannot hand to a spawned process."""
+    return _arrived, (cloudpickle.dumps((type(source), vars(source) | {"trainer": None})),)
+
+
+def _arrived(pickled: bytes) -> lightning.LightningDataModule:
+    kind, state = cloudpickle.loads(pickled)
+    vars(source := kind.__new__(kind)).update(state)
+    return source
