@@ -1,4 +1,3 @@
 csv:
   _target_: lightning.pytorch.loggers.CSVLogger # a logger without a save_dir gets the run's folder
   name: csv
-  version: ""

@@ -34,7 +34,7 @@ from lvm_lightning.training.progress import Progress
 from lvm_lightning.training.save_last import SaveLast
 
 _KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report", "logger", "callbacks"}
-_SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size", "transform"}
+_SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size", "transform", "_target_"}
 
 
 def train(

@@ -72,9 +72,9 @@ def test_a_model_that_predicts_takes_a_data_modules_targets(run):
 def test_loggers_and_callbacks_are_groups(run):
     stopper = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/elbo,mode:max,stopping_threshold:-1e9}"
     folder, _ = run(*QUICK, "logger=[tensorboard,csv]", "callbacks=[ema,every_epoch]", f"+callbacks.stop={stopper}")
-    logged = pd.read_csv(folder / "csv/metrics.csv")
+    logged = pd.read_csv(folder / "csv/version_0/metrics.csv")
     assert logged[["val/elbo", "kl_weight", "final/test/log_likelihood"]].count().tolist() == [1, 1, 1]
-    assert "model.name: vae" in (folder / "csv/hparams.yaml").read_text()
+    assert "model.name: vae" in (folder / "csv/version_0/hparams.yaml").read_text()
     assert len(list(folder.glob("checkpoints/*.ckpt"))) == 1 and list(folder.glob("events.*"))
     assert not list(run(*QUICK, "logger=none")[0].glob("events.*"))
 
