@@ -40,5 +40,5 @@ def complete_docstring(cls: type, sources: Iterable[type] = (), renamed: Mapping
     cls.__doc__ = f"{text[:at].rstrip()}\n\n{added}{text[at:]}".rstrip()
 
 
-def is_ours(cls: type) -> bool:
+def is_ours(cls: object) -> bool:
     return cls.__module__.startswith(f"{__package__}.")

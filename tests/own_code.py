@@ -83,7 +83,7 @@ class Diagonal(EMModule):
 
 
 class Rows(lightning.LightningDataModule):
-    """It splits at random, and its last hook doubles the rows. A row's first cell tells which it is."""
+    """It splits at random, and a hook doubles the rows. A row's first cell tells which it is."""
 
     def __init__(self, form="tuple", batch_size=32):
         super().__init__()
@@ -94,8 +94,10 @@ class Rows(lightning.LightningDataModule):
             x = torch.column_stack([torch.arange(200) / 64, torch.randn(200, 2).cumsum(1) + random.random()])
             forms = {"tensor": lambda r: r, "tuple": lambda r: (r, r[1] * 2), "dict": lambda r: {"id": 1, "cells": r}}
             self.parts = random_split(list(map(forms[self.form], x)), [140, 30, 30])
+        else:
+            self.parts[0] = self.parts[1] = self.parts[2]
 
-    def on_after_batch_transfer(self, batch, dataloader_idx):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
         rows = batch["cells"] if self.form == "dict" else batch[0] if self.form == "tuple" else batch
         if self.trainer.training:
             self.trained_on |= set(rows[:, 0].mul(2).tolist())

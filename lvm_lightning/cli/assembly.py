@@ -1,6 +1,7 @@
 """A run's model, data, loggers and callbacks, built from its settings."""
 
 import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +11,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from lvm_lightning._docstrings import is_ours
 from lvm_lightning.cli.hydra_app import build, target_of
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import InputError
+from lvm_lightning.models import VAEModule
 from lvm_lightning.reports.tensorboard import RunLogger
 from lvm_lightning.training import checkpoints
 from lvm_lightning.training.base import LatentModule
@@ -20,6 +23,26 @@ from lvm_lightning.training.datamodules import splits_of
 from lvm_lightning.training.global_state import all_seeded
 
 T = TypeVar("T")
+
+_OF_BUILT_IN_DATA = ("name", "root", "val_fraction", "test_fraction", "split_seed", "batch_size")
+
+
+def without_leftovers(settings: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:
+    """Drop the default configs' keys from a group in which the user has only replaced `_target_` by their own."""
+    cleaned = dict(settings)
+    of_vae = {name: option.default for name, option in inspect.signature(VAEModule).parameters.items()}
+    for group, marks in (("model", of_vae.keys()), ("data", {"val_fraction", "batch_size"})):
+        target, node = target_of(group, settings[group]), settings[group]
+        taken = inspect.signature(target).parameters
+        if is_ours(target) or not marks <= node.keys() or "needs" in taken:
+            continue
+        left = [key for key in node if key != "_target_" and f"{group}.{key}" not in typed]
+        if group == "model":
+            left = [key for key in left if key in of_vae and node[key] == of_vae[key]]
+        else:
+            left = [key for key in left if key in _OF_BUILT_IN_DATA and (node[key] is None or key not in taken)]
+        cleaned[group] = {key: value for key, value in node.items() if key not in left}
+    return cleaned
 
 
 def model_from(options: Any) -> LatentModule:
@@ -35,12 +58,18 @@ def model_from(options: Any) -> LatentModule:
 def fitted_model(config: Path, checkpoint: Path) -> LatentModule:
     """Build the model that a run's config describes, importing the code that it names, and load its checkpoint."""
     try:
-        options = OmegaConf.to_container(OmegaConf.load(config).model, resolve=True)
+        options: Any = OmegaConf.to_container(OmegaConf.load(config).model, resolve=True)
     except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"config={config} gives no model ({reason}); give the run's .hydra/config.yaml.") from None
-    stored, module = checkpoints.read(checkpoint), model_from(options)
-    if (name := stored[checkpoints.KEY]["model"]) != module.name:
+    stored = checkpoints.read(checkpoint)
+    described = stored[checkpoints.KEY]
+    if getattr(target_of("model", options), "name", None) == described["model"]:  # then the config is for code alone
+        options = described["options"] | {
+            k: v for k, v in options.items() if k in ("_target_", *described["own_parts"])
+        }
+    module = model_from(options)
+    if (name := described["model"]) != module.name:
         raise InputError(
             f"{checkpoint} holds the model {name}, and {config} describes {module.name}; give its run's own."
         )

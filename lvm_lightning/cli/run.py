@@ -81,6 +81,7 @@ class _Run:
             )
         if not isinstance(settings["report"], bool):
             raise InputError(f"report cannot be {settings['report']!r}: it should be true or false.")
+        self.settings = settings = assembly.without_leftovers(settings, self.record.overridden)
         with all_seeded(_valid(seed=settings["seed"])):  # a user's own networks draw their first weights here
             module = assembly.model_from(settings["model"])
         self.record.model = module.name
@@ -108,7 +109,10 @@ class _Run:
             return self._conclude(module, splits, loggers, seconds) if self.writes else {}
 
     def _shown(self, module: LatentModule) -> dict[str, Any]:
-        return {"model.name": module.name} | shown_settings(self.record.settings)
+        return {"model.name": module.name} | shown_settings(self._public_settings())
+
+    def _public_settings(self) -> dict[str, Any]:
+        return {key: self.settings[key] for key in self.record.settings}
 
     def _fit(
         self, module: LatentModule, splits: Splits, loggers: list[Logger], start: Path | None, for_fit: dict[str, Any]
@@ -139,7 +143,7 @@ class _Run:
         write_scores(self.folder, metrics, scores.by_row)
         shown = exhibits(module, splits) if self.settings["report"] else []
         if self.settings["report"]:
-            write_report(self.folder, module, splits, self.record.settings, metrics, shown)
+            write_report(self.folder, module, splits, self._public_settings(), metrics, shown)
         final = {f"final/{key}": float(value) for key, value in metrics.items() if not isinstance(value, str)}
         for logger in loggers:
             step = getattr(logger, "step", None)

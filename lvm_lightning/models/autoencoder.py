@@ -53,7 +53,9 @@ class AutoencoderModule(GradientModule, HoldsConstants):
 
     def _decode(self, z: Tensor) -> Any:
         """Return the likelihood's parameters at each z: (..., latent) -> (..., parameters)."""
-        return self._link.output_of(self.decoder(z.reshape(-1, self.latent_dim)), z.shape[:-1], self.dtype)
+        return self._link.output_of(
+            self.decoder(z.reshape(-1, self.latent_dim).to(self.dtype)), z.shape[:-1], self.dtype
+        )
 
     def _prior(self) -> Distribution:
         prior, shape = self.prior(), (self.latent_dim,)

@@ -21,6 +21,7 @@ from lvm_lightning.nn.priors import PRIORS, Prior
 from lvm_lightning.training.global_state import evaluating
 from lvm_lightning.training.gradient import Patience
 from lvm_lightning.training.optimizers import Factory
+from lvm_lightning.training.own_parts import noting_calls
 
 _PARTS = ("encoder", "decoder", "likelihood", "prior")
 _PIXELS_TO_BINARIZE = 256  # a smaller picture is hard to recognize in black and white
@@ -154,8 +155,32 @@ class VAEModule(AutoencoderModule):
             self._add("prior", PRIORS[options["prior"]](self.latent_dim, options["prior_components"], shapes[0]))
         if isinstance(self.prior, Prior):
             self.prior.encode = self._encode
+        if "decoder" in own:
+            self._require_input("decoder", (self.latent_dim,), "the latent point")
+        if "encoder" in own:
+            table = "each standardized cell or one-hot category, then a flag for each column's gap"
+            self._require_input("encoder", shapes[0], "the image" if self.schema.is_image else table)
         if "likelihood" in own:
             self._adapt_likelihood()
+
+    def _require_input(self, name: str, shape: tuple[int, ...], meaning: str) -> None:
+        try:
+            with evaluating(self):
+                self.get_submodule(name)(torch.full((2, *shape), 0.5, dtype=self.dtype))
+        except RuntimeError as error:
+            if "shape" in str(error) or "size" in str(error):
+                raise InputError(
+                    f"The {name} must take the shape (n, {', '.join(map(str, shape))}): {meaning}. It fails: {error}"
+                ) from error
+
+    def _responses(self) -> dict[str, Any]:
+        """A part that was assigned after the fit has not been called yet."""
+        if (own := self._own_parts()).keys() & {*_PARTS} - self._calls.keys():
+            zeros = self.kl_weight.new_zeros
+            with evaluating(self), noting_calls(own, self._calls):
+                self._prior(), self._decode(zeros(2, self.latent_dim))
+                self._encode(zeros(2, *self._link.input_shape, dtype=self.dtype))
+        return super()._responses()
 
     def _add(self, name: str, part: Any) -> Any:
         self.add_module(name, part)
@@ -252,12 +277,12 @@ class VAEModule(AutoencoderModule):
                 raise InputError(f"A convolution cannot give the likelihood's {n_outputs} values; use network=mlp.")
             encoder = networks.conv_encoder(inputs, channels, 2 * latent, activation)
             decoder = networks.ConvDecoder(latent, channels, (planes, *inputs[1:]), activation)
+            decoder.is_flat = "likelihood" in self._own_parts() and len(outputs) == 1
         else:
             widths = networks.default_widths(self.schema.width) if hidden is None else hidden
             encoder = networks.mlp_encoder(inputs, widths, 2 * latent, activation)
             decoder = networks.mlp([latent, *reversed(widths), n_outputs], activation)
-        if "likelihood" in self._own_parts():
-            decoder = nn.Sequential(decoder, nn.Flatten(), nn.Unflatten(1, outputs))
+            decoder.extend([nn.Unflatten(1, outputs)] if len(outputs) > 1 else [])
         return encoder, decoder
 
     def _learns_built_in_prior(self) -> bool:

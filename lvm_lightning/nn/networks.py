@@ -80,10 +80,12 @@ class ConvDecoder(nn.Module):
         for c_in, c_out in pairwise([*reversed(channels), shape[0]]):
             self.layers.extend([ACTIVATIONS[activation](), nn.ConvTranspose2d(c_in, c_out, 4, stride=2, padding=1)])
         self.bias = nn.Parameter(torch.zeros(self.shape))
+        self.is_flat = False
 
     def forward(self, z: Tensor) -> Tensor:
         images = self.layers(self.start(z).contiguous(memory_format=torch.channels_last))
-        return images[..., : self.shape[1], : self.shape[2]] + self.bias
+        images = images[..., : self.shape[1], : self.shape[2]] + self.bias
+        return images.flatten(1) if self.is_flat else images
 
 
 def _coarsest(shape: Sequence[int], channels: Sequence[int]) -> tuple[int, int, int]:

@@ -32,6 +32,10 @@ class DiagonalNormal(Independent):
 
 def as_posterior(output: Any, rows: int, latent_dim: int, dtype: torch.dtype) -> Distribution:
     """Turn an encoder's output into q(z | x). It is a distribution, or the means and log variances of a Gaussian."""
+    if not isinstance(output, Distribution | Tensor | tuple | list):
+        raise InputError(
+            f"The encoder gives {described(output)}; it must give a distribution, or (means, log variances)."
+        )
     if not isinstance(output, Distribution):
         output = output if isinstance(output, Tensor) else torch.cat(tuple(output), -1)
         if output.shape[1:] != (2 * latent_dim,):

@@ -13,6 +13,7 @@ from torchvision.utils import make_grid
 from lvm_lightning._docstrings import is_ours
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import Exhibit
+from lvm_lightning.training.abilities import mean_and_std_of
 from lvm_lightning.training.global_state import seeded
 
 _COLUMNS = 12
@@ -36,7 +37,7 @@ def reconstructions_and_samples(module: Any, rows: Tensor) -> Iterator[Exhibit]:
 def image_exhibits(module: Any, rows: Tensor) -> Iterator[Exhibit]:
     yield from reconstructions_and_samples(module, rows)
     if hasattr(module, "decode") and hasattr(module, "embed") and getattr(module, "latent_dim", None):
-        images = module.decode(_traversals(module.embed(thin(rows, 1000))[0]))
+        images = module.decode(_traversals(mean_and_std_of(module.embed(thin(rows, 1000)))[0]))
         grid = picture_grid(module.schema.as_shown(images), _COLUMNS)
         caption = "Each row moves one latent dimension over the range that the data takes, the most used one first."
         yield Exhibit("traversals", "Latent traversals", caption, grid)

@@ -73,4 +73,4 @@ def log_embedding(writer: Any, module: Any, splits: Splits) -> None:
         thumbnails = F.interpolate(thumbnails, size=(_THUMBNAIL, _THUMBNAIL), mode="area")
     metadata = list(zip(*columns.values(), strict=True)) if len(columns) > 1 else columns["part"]
     header = list(columns) if len(columns) > 1 else None
-    writer.add_embedding(module.embed(rows)[0].cpu(), metadata, thumbnails, tag="latent", metadata_header=header)
+    writer.add_embedding(tasks.embed(module, rows)[0], metadata, thumbnails, tag="latent", metadata_header=header)

@@ -30,6 +30,11 @@ class Autoencodes(Fitted, Protocol):
     def reconstruct(self, x: Tensor, /) -> Tensor: ...
 
 
+def mean_and_std_of(embedded: Tensor | tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
+    """Unpack what `embed` gave. That of a user's own model may give the means alone."""
+    return (embedded, None) if isinstance(embedded, Tensor) else embedded
+
+
 class Imputes(Fitted, Protocol):
     def impute(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...
 

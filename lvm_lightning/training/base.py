@@ -20,6 +20,7 @@ from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training import datamodules, internals, own_models, own_parts, processes
+from lvm_lightning.training.abilities import mean_and_std_of
 from lvm_lightning.training.global_state import evaluating
 from lvm_lightning.training.stored import StoredModule
 from lvm_lightning.training.tally import Tally, prefixed
@@ -129,7 +130,7 @@ class LatentModule(StoredModule):
         """Return the model's main answer for each row: its latent mean, clusters' probabilities or log-likelihood."""
         for name in ("embed", "cluster_probabilities", "log_likelihood"):
             if (method := getattr(self, name, None)) is not None:
-                return method(x)[0] if name == "embed" else method(x)
+                return mean_and_std_of(method(x))[0] if name == "embed" else method(x)
         raise InputError(f"{self.name} has nothing to predict with; give it a method forward, embed or log_likelihood.")
 
     def _summary(self, means: dict[str, float]) -> dict[str, float]:
@@ -190,11 +191,13 @@ class LatentModule(StoredModule):
 
     def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
         self.converged, self.notes, self.history, self.fit_statistics = False, [], {}, {}
+        self.schema = schema
+        for name, part in self._own_parts().items():
+            if isinstance(part, torch.nn.Module) and hasattr(part, "adapt"):
+                with torch.no_grad():
+                    own_parts.adapt(name, part, self._as_floats(rows))
         self._build_for(schema)
         with torch.no_grad():
-            for part in self._own_parts().values():
-                if hasattr(part, "adapt"):
-                    part.adapt(self._as_floats(rows))
             self._initialize(rows)
             if not is_ours(type(self)):
                 self.initialize(self._as_floats(rows))

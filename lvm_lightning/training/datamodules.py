@@ -1,5 +1,6 @@
 """A user's LightningDataModule as the data of a run, with the parts that scores and reports need."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -32,7 +33,9 @@ def changes_batches(trainer: lightning.Trainer) -> bool:
 def batches_of(loader: Any, source: lightning.LightningDataModule | None) -> Iterator[Any]:
     """Yield a DataLoader's batches as a step would get them, on the CPU."""
     for batch in loader:
-        yield batch if source is None else source.on_after_batch_transfer(source.on_before_batch_transfer(batch, 0), 0)
+        if source is not None:
+            batch = source.transfer_batch_to_device(source.on_before_batch_transfer(batch, 0), torch.device("cpu"), 0)
+        yield batch if source is None else source.on_after_batch_transfer(batch, 0)
 
 
 @dataclass
@@ -98,9 +101,8 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
         if not is_overridden(f"{part}_dataloader", source):
             continue
         with all_seeded(0):
-            if part == "test":
-                source.setup("test")
-            given = getattr(source, f"{part}_dataloader")()
+            owner = _set_up_for_testing(source) if part == "test" else source
+            given = getattr(owner, f"{part}_dataloader")()
         loaders = (
             list(given.values())
             if isinstance(given, Mapping)
@@ -112,7 +114,7 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
             raise InputError(f"{name} has several training DataLoaders; join their data sets with ConcatDataset.")
         if len(loaders) > 1:
             notes.append(f"The run's {part} scores are those of the first of {len(loaders)} DataLoaders.")
-        if loaders and loaders[0] is not None and len(read := _Loaded(loaders[0], source, module._rows_of).part()):
+        if loaders and loaders[0] is not None and len(read := _Loaded(loaders[0], owner, module._rows_of).part()):
             parts[part] = read
     if "train" not in parts:
         raise InputError(f"{name} gives no training rows; its train_dataloader must return a DataLoader of some.")
@@ -126,6 +128,14 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
         parts = {key: replace(part, rows=part.rows.view(-1, *schema.shape)) for key, part in parts.items()}
         schema = replace(schema, reading={"datamodule": name})
     return Splits(name, schema, parts, notes, datamodule=source)
+
+
+def _set_up_for_testing(source: lightning.LightningDataModule) -> lightning.LightningDataModule:
+    """Return a copy, as that stage may replace the data sets that the fit has yet to use."""
+    other = copy.copy(source)
+    vars(other).update({name: value.copy() for name, value in vars(source).items() if type(value) in (dict, list)})
+    other.setup("test")
+    return other
 
 
 def _done(stage: str | None = None) -> None:

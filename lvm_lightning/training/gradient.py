@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import BaseFinetuning, WeightAveraging
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
@@ -85,6 +85,8 @@ class GradientModule(LatentModule):
         self._graphed_step: GraphedStep | None = None
         self._resumed: dict[str, Any] | None = None
         self._recipe: str | None = None
+        self._held: list[torch.nn.Module] = []  # in evaluation mode because they are frozen
+        self._epoch_lr = lr
 
     def objective(self, x: Any) -> Tensor | dict[str, Tensor]:
         """Return what is to be maximized, for each row or as the batch's mean.
@@ -125,12 +127,20 @@ class GradientModule(LatentModule):
 
     def _hold_frozen_parts(self) -> None:
         """A part whose weights are all frozen stays in evaluation mode, so that its BatchNorm statistics stay too."""
-        for part in self.modules() if self.training and not all(w.requires_grad for w in self.parameters()) else ():
-            if part is not self and {weight.requires_grad for weight in part.parameters()} == {False}:
-                part.eval()
+        if not self.training:
+            return
+        for part in self._held:
+            part.train()
+        candidates = () if all(weight.requires_grad for weight in self.parameters()) else list(self.modules())[1:]
+        self._held = [
+            part for part in candidates if part.training and {w.requires_grad for w in part.parameters()} == {False}
+        ]
+        for part in self._held:
+            part.eval()
 
     def configure_optimizers(self) -> Any:
-        if not (weights := list(self.parameters())):
+        adds_groups = self._has_callback(BaseFinetuning)  # it gives the optimizer what it unfreezes
+        if not (weights := [weight for weight in self.parameters() if weight.requires_grad or not adds_groups]):
             raise InputError(f"{self.name} has no parameters to train; create them in __init__ or in build(shape).")
         if self._make_optimizer is None:
             optimizer: Any = torch.optim.Adam(weights, lr=self.lr, fused=not self._clips_scaled_gradients())
@@ -160,6 +170,9 @@ class GradientModule(LatentModule):
         if not (rows := len(self._rows_of(batch))):  # its only row was padding, and the others wait for a gradient
             return 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
         self._train_means.rows += rows
+        if not batch_idx:
+            self._epoch_lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+            self._hold_frozen_parts()  # a callback may have frozen or released some
         with self._noting_calls(batch_idx):
             if self._graphed_step is not None:
                 self._graphed_step(self._rows_of(batch))
@@ -183,7 +196,9 @@ class GradientModule(LatentModule):
         if terms["objective"].ndim > 1:
             shape = tuple(terms["objective"].shape)
             raise InputError(f"{self.name}.objective gives the shape {shape}; sum it to one value a row, {shape[:1]}.")
-        return {name: term.to(terms["objective"].dtype).mean() if term.ndim else term for name, term in terms.items()}
+        like = terms["objective"]
+        terms = {name: torch.as_tensor(term, dtype=like.dtype, device=like.device) for name, term in terms.items()}
+        return {name: term.mean() if term.ndim else term for name, term in terms.items()}
 
     def _whole_step(self, batch: Tensor) -> None:
         optimizer, kind = self.trainer.optimizers[0], self.device.type
@@ -222,7 +237,10 @@ class GradientModule(LatentModule):
             self._tallies[dataloader_idx].add_means(self._terms(batch), rows)
 
     def _averages_weights(self) -> bool:
-        return any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return self._has_callback(WeightAveraging)
+
+    def _has_callback(self, kind: type) -> bool:
+        return any(isinstance(callback, kind) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
 
     def _copy_of_weights(self) -> dict[str, Tensor]:
         with torch.inference_mode(False):
@@ -253,7 +271,7 @@ class GradientModule(LatentModule):
             self._plateau.end_epoch()
         if self._is_judged() and (self._checked or (means and not self.trainer.enable_validation)):
             self._judge()
-        means["lr"] = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        means["lr"] = self._epoch_lr if self._make_scheduler else self.trainer.optimizers[0].param_groups[0]["lr"]
         self._add_to_history(self._checked | means)
         self._report("train", means | self._logged_settings())
         self._checked = {}
@@ -303,7 +321,6 @@ class GradientModule(LatentModule):
         self._checked = {}
         if not self.training:  # else its parts keep the modes that the user gave them
             self.train()
-        self._hold_frozen_parts()
         if self._resumed is not None:
             self._resume(self._resumed)
         if self._can_capture():

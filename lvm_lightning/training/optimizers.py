@@ -44,8 +44,12 @@ def schedule_from(factory: Factory, optimizer: Optimizer, monitor: str) -> dict[
 
 def recipe(optimizer: Optimizer, schedulers: list[Any]) -> str:
     """Describe the user's choice, so that a resumed fit can refuse another."""
-    options = (f"{key}={value}" for key, value in optimizer.defaults.items() if value and is_plain(value))
-    return " with ".join([f"{type(optimizer).__name__}({', '.join(options)})", *(type(s).__name__ for s in schedulers)])
+
+    def call(made: object, settings: dict[str, Any]) -> str:
+        given = (f"{key}={v}" for key, v in settings.items() if v and is_plain(v) and key[0] != "_")
+        return f"{type(made).__name__}({', '.join(given)})"
+
+    return " with ".join([call(optimizer, optimizer.defaults), *(call(each, each.state_dict()) for each in schedulers)])
 
 
 def flush_denormals(optimizer: Optimizer) -> None:

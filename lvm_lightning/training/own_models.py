@@ -48,7 +48,6 @@ def _converting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         if args and isinstance(args[0], Tensor):
             first = args[0].to(self.device)
             args = (first.to(self._row_dtype()) if name == "decode" else self._as_floats(first), *args[1:])
-        result = method(self, *args, **kwargs)
-        return (result, None) if name == "embed" and isinstance(result, Tensor) else result
+        return method(self, *args, **kwargs)
 
     return call

@@ -4,7 +4,7 @@ It stores each part's response to a fixed, synthetic input. With the stored weig
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from lvm_lightning.errors import InputError
 from lvm_lightning.functional.distributions import base_and_transforms, transformed
 from lvm_lightning.training.global_state import evaluating
 
@@ -49,21 +50,33 @@ def _synthetic(like: Tensor) -> Tensor:
     return (0.5 + 0.45 * torch.arange(shape.numel()).sin()).view(shape).to(like.dtype)
 
 
+def adapt(name: str, part: Any, rows: Tensor) -> None:
+    """Let a part measure the rows. What it learns must go where a checkpoint finds it."""
+    keys, attributes = set(part.state_dict()), dict(vars(part))
+    part.adapt(rows)
+    changed = [key for key, value in vars(part).items() if value is not attributes.get(key)]
+    if lost := [*changed, *(set(part.state_dict()) - keys)]:
+        raise InputError(
+            f"The {name}'s adapt sets {lost[0]!r}, which a checkpoint could not restore. Create it in __init__ as "
+            "a buffer, such as torch.nn.Buffer(torch.zeros(()))."
+        )
+
+
 def response(part: nn.Module, call: Call) -> dict[str, Any] | None:
     """Return what a checkpoint stores of a part, or None if it does not answer the synthetic input repeatably."""
-    device = _device_of(part)
-    # Its code is the user's, and may need inputs that only real rows give.
-    try:
-        values, points = _respond(part, call, None)
-    except Exception:
-        return None
-    stored = {"call": call, "points": points, "values": values, "tolerance": 1e-4 if device.type == "cpu" else 1e-2}
-    return stored if len(values) and responds_alike(part, stored) else None
+    tolerance = 1e-4 if _device_of(part).type == "cpu" else 1e-2
+    for wide in (True, False):  # values from -4 to 4 show more of it, if it takes them
+        with suppress(Exception):  # its code is the user's, and may need inputs that only real rows give
+            values, points = _respond(part, call, wide, None)
+            stored = {"call": call, "wide": wide, "points": points, "values": values, "tolerance": tolerance}
+            if len(values) and values.isfinite().all() and responds_alike(part, stored):
+                return stored
+    return None
 
 
 def responds_alike(part: nn.Module, stored: dict[str, Any]) -> bool:
     try:
-        values = _respond(part, stored["call"], stored["points"], draws_before=1)[0]
+        values = _respond(part, stored["call"], stored["wide"], stored["points"], draws_before=1)[0]
     except Exception:
         return False
     expected, share = stored["values"], stored["tolerance"] if _device_of(part).type == "cpu" else 1e-2
@@ -77,7 +90,7 @@ def _device_of(part: nn.Module) -> torch.device:
 
 
 def _respond(
-    part: nn.Module, call: Call, points: list[Tensor] | None, draws_before: int = 0
+    part: nn.Module, call: Call, wide: bool, points: list[Tensor] | None, draws_before: int = 0
 ) -> tuple[Tensor, list[Tensor]]:
     """Return all numbers that the part gives. A distribution gives its log density at `points` or new draws."""
     device, values = _device_of(part), [torch.empty(0)]
@@ -92,8 +105,11 @@ def _respond(
         else:
             values.append(output)
 
+    def as_input(value: Tensor) -> Tensor:
+        return (9 * (value - 0.5) if wide and value.is_floating_point() else value).to(device, copy=True)
+
     with evaluating(part), torch.autocast(device.type, enabled=False):
         torch.rand(draws_before, device=device)  # so a part that draws at random does not repeat itself
-        args, kwargs = apply_to_collection(call, Tensor, lambda value: value.to(device, copy=True))
+        args, kwargs = apply_to_collection(call, Tensor, as_input)
         apply_to_collection(part(*args, **kwargs), (Tensor, Distribution), read)
     return torch.cat([value.flatten().float().cpu() for value in values]), used

@@ -35,7 +35,7 @@ def latent_names(count: int) -> list[str]:
 
 def embed(module: can.Autoencodes, rows: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the posterior means, and the standard deviations where the model has them."""
-    mean, std = module.embed(rows)
+    mean, std = can.mean_and_std_of(module.embed(rows))
     return _finite(mean).numpy(), None if std is None else std.detach().cpu().numpy()
 
 

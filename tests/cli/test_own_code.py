@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lvm_lightning import load
+from lvm_lightning.cli.assembly import fitted_model
 from lvm_lightning.data.images import digits
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 SMALL = "model.hidden=[8]", "model.latent_dim=2", "model.eval_samples=4", "trainer.max_epochs=2"
 QUICK = (*SMALL, "data=iris", "report=false")
-OWN_DATA = "~data", "+data={_target_:own_code.Rows}"
+OWN_DATA = ("data._target_=own_code.Rows",)
 NETWORK = "{_target_:torch.nn.Sequential,_args_:[{_target_:torch.nn.Linear,in_features:1,out_features:1}]}"
 
 
@@ -47,14 +48,15 @@ def test_parts_are_built_from_the_runs_seed_and_predict_needs_the_config(command
     assert "gives no model" in command("predict", tmp_path, *sample, "config=rows.csv").stderr
 
 
-def test_own_models_on_a_data_module_are_reported_and_ranked_beside_ours(run, tmp_path):
+def test_own_models_on_a_data_module_are_reported_and_ranked_beside_ours(run, configure, tmp_path):
     choices = {
         "ppca": ["model=ppca"],
-        "Diagonal": ["~model", "+model={_target_:own_code.Diagonal}"],
-        "Warped": ["~model", f"+model={{_target_:own_code.Warped,network:{NETWORK}}}", "trainer.max_epochs=2"],
+        "Diagonal": ["model._target_=own_code.Diagonal"],
+        "Warped": ["model._target_=own_code.Warped", f"+model.network={NETWORK}", "trainer.max_epochs=2"],
         "Penalized": ["model._target_=own_code.Penalized", *SMALL, "report=false"],
         "vae": ["model.prior={_target_:own_code.Wide}", *SMALL, "report=false"],
     }
+    (tmp_path / "config.yaml").write_text(json.dumps(configure("train", *choices["Warped"])))
     for name, options in choices.items():
         (tmp_path / name).mkdir()
         run(*OWN_DATA, *options, folder=tmp_path / name)
@@ -63,6 +65,8 @@ def test_own_models_on_a_data_module_are_reported_and_ranked_beside_ours(run, tm
     assert set(table.index) == set(choices) and table.loc["vae", "model.prior"] == "own_code.Wide"
     assert table["kind"]["Warped"] == "exact" and "Rows: 30 validation rows" in ranking.title
     assert all(title in (tmp_path / "Warped/report.html").read_text() for title in ("Latent space", "Training"))
+    loaded = fitted_model(tmp_path / "config.yaml", tmp_path / "Warped/model.ckpt")
+    assert loaded.lr == 1e-3  # its base's default, and not the one in the VAE's config
 
 
 def test_a_model_that_predicts_takes_a_data_modules_targets(run):
@@ -117,7 +121,7 @@ def test_pictures_and_the_use_of_z_are_logged_as_the_epochs_go_and_change_nothin
         (["model.prior={_target_:nowhere.Prior}"], "model.prior._target_=nowhere.Prior cannot be imported"),
         (["model.prior={_target_:own_code.Wide,sd:1}"], "model.prior: .*'sd'"),
         (["~model", "+model={_target_:own_code.Wide}"], "must extend GradientModule or EMModule"),
-        (["data._target_=own_code.Rows"], "data: .*remove one with ~data"),
+        ([*OWN_DATA, "+data.rows=5"], "data: .*remove one with ~data"),
         (["~data", "+data={_target_:own_code.Wide}"], "must give a LightningDataModule"),
         (["model=kalman", *OWN_DATA], "use data=table"),
         (["+callbacks.mine._target_=own_code.Wide"], "callbacks.mine gives a Wide"),

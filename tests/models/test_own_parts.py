@@ -229,6 +229,9 @@ def correlated(out):
         (TABLE, {"likelihood": lambda out: normal(out.view(-1, 3, 5)[..., 0], 1)}, "`n_outputs`"),
         (TABLE, {"likelihood": lambda out: D.Independent(D.Gamma(out.exp(), 1), 1)}, "'x.' has the value -.*support"),
         (GAPPY, {"likelihood": correlated}, "gaps in 'x0'.*the likelihood Own does not factorise"),
+        (TABLE, {"encoder": lambda x: x @ torch.ones(3, 4)}, r"encoder must take the shape \(n, 6\).*a flag"),
+        (TABLE, {"decoder": lambda z: z @ torch.ones(3, 3)}, r"decoder must take the shape \(n, 2\)"),
+        (TABLE, {"encoder": lambda x: {"mean": x}}, "gives a dict"),
         (TABLE, {"encoder": lambda x: D.Normal(x[:, :2], 1)}, r"event_shape \(2,\), as Independent"),
         (TABLE, {"encoder": lambda x: D.Independent(D.Poisson(x[:, :2].exp()), 1)}, "no rsample"),
         (TABLE, {"prior": lambda: D.MultivariateNormal(torch.zeros(2), torch.eye(2)), "free_bits": 1}, "free_bits"),
@@ -266,6 +269,25 @@ def test_units_far_from_a_networks_are_noted_and_a_part_can_adapt_to_them():
     part, seen = student_part(), []
     part.adapt = seen.append
     assert "adapt" not in fitted(1000 * TABLE, likelihood=part).notes[-1] and seen[0].equal(1000 * TABLE)
+
+
+def test_what_a_part_learns_in_adapt_must_be_storable():
+    part = student_part()
+    part.adapt = lambda rows: setattr(part, "center", rows.mean(0))
+    with pytest.raises(InputError, match="adapt sets 'center'.*a buffer"):
+        fitted(likelihood=part)
+
+
+def test_parts_that_are_assigned_after_the_fit_are_stored_and_checked(tmp_path):
+    def likelihood(activation):
+        return Own(lambda out: normal(activation(out), 1))
+
+    module = fitted()
+    module.likelihood = likelihood(torch.relu)
+    module.save(path := tmp_path / "own.ckpt")
+    assert load(path, likelihood=likelihood(torch.relu)).module_.elbo(TABLE).equal(module.elbo(TABLE))
+    with pytest.raises(InputError, match="is not the one"):
+        load(path, likelihood=likelihood(torch.clone))
 
 
 def test_a_divergence_inside_a_users_distribution_is_explained():

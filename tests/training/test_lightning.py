@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 import yaml
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
@@ -48,7 +48,7 @@ def test_any_optimizer_trains(kind, model):
 
 def test_a_schedule_takes_the_place_of_the_halving():
     fit(module := small(scheduler=partial(optim.lr_scheduler.ExponentialLR, gamma=0.9), lr=0.01))
-    assert module.history["lr"] == pytest.approx([0.009, 0.0081, 0.00729])
+    assert module.history["lr"] == pytest.approx([0.01, 0.009, 0.0081])
     trainer = fit(small(scheduler=partial(optim.lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=12)))
     assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 12
 
@@ -66,7 +66,8 @@ def test_a_fit_with_an_optimizer_and_a_schedule_resumes_and_refuses_others(tmp_p
     fit(small(**own), max_epochs=2).save_checkpoint(path := tmp_path / "last.ckpt")
     fit(resumed := small(**own), max_epochs=5, ckpt_path=path), fit(whole := small(**own), max_epochs=5)
     assert resumed.history == whole.history and VAEModule.load_from_checkpoint(path).schema == whole.schema
-    for other in ({}, own | {"optimizer": partial(optim.RMSprop, lr=0.02)}):
+    slower = partial(optim.lr_scheduler.StepLR, step_size=4)
+    for other in ({}, own | {"optimizer": partial(optim.RMSprop, lr=0.02)}, own | {"scheduler": slower}):
         with pytest.raises(InputError, match=r"trained by RMSprop\(lr=0.01.*with StepLR"):
             fit(small(**other), ckpt_path=path)
 
@@ -118,6 +119,21 @@ def test_a_pretrained_networks_statistics_stay(how):
     for _ in range(1 + (how == "frozen")):
         fit(module, DataLoader(X, 60))
     assert not body[1].running_mean.any() and head[1].running_mean.all()
+
+
+def test_a_network_that_a_callback_releases_trains_at_the_rate_that_it_sets():
+    class Release(BaseFinetuning):
+        def freeze_before_training(self, module):
+            module.encoder.requires_grad_(False)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.encoder, optimizer, lr=1e-9)
+
+    encoder = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4))
+    before = encoder[0].weight.detach().clone()
+    fit(small(encoder=encoder), callbacks=[Release()])
+    assert encoder[1].num_batches_tracked == 8 and (encoder[0].weight - before).abs().max() < 1e-6
 
 
 @pytest.mark.parametrize("model", [small, partial(models.PPCAModule, latent_dim=2)])

@@ -59,6 +59,17 @@ class Mixture:
         """Return the ELBO at the best q(parameters) for these sums: the log evidences plus the assignments' entropy."""
         return float(self.log_evidence(sums.moments).sum() + sums.entropy) + self.weights(sums.count).elbo_term
 
+    def divergence(self, sums: Sums) -> float:
+        """Return KL(q(weights, components) || their prior), for the posterior that these sums give.
+
+        It is what the expected log joint density of the rows and their clusters exceeds the log evidence by.
+        """
+        log_weight, mean, offset, precision = self.assigner(sums)
+        centring = torch.cat([-mean[..., None], torch.eye(mean.shape[-1]).to(mean).expand_as(precision)], -1)
+        squares = (precision * (centring @ sums.moments @ centring.mT)).sum()
+        expected = log_weight @ sums.count + (offset * sums.moments[..., 0, 0]).sum() - squares / 2
+        return float(expected + sums.entropy) - self.elbo(sums)
+
     def sums_of(self, x: Tensor, labels: Tensor) -> Sums:
         """Return the sums of complete rows that are assigned outright. There are no empty clusters among them."""
         parts = [x[labels == label] for label in labels.unique()]

@@ -20,23 +20,24 @@ class Predicted(NamedTuple):
     variance: Tensor
 
 
-def _student(components: Components) -> tuple[Tensor, Tensor]:
+def student(components: Components) -> tuple[Tensor, Tensor]:
     """Return the degrees of freedom, and the factor from the scatter to the t's scale matrix."""
     dof = components.nu - components.size + 1
     return dof, (components.kappa + 1) / (components.kappa * dof)
 
 
-def _log_t(distance: Tensor, log_det: Tensor, dof: Tensor, size: int) -> Tensor:
+def log_t(distance: Tensor, log_det: Tensor, dof: Tensor, size: int | Tensor) -> Tensor:
+    """Return a Student-t's log density, from the squared Mahalanobis distance and the log determinant of its scale."""
     constant = ((dof + size) / 2).lgamma() - (dof / 2).lgamma() - size / 2 * (math.pi * dof).log()
     return constant - 0.5 * (log_det + (dof + size) * torch.log1p(distance / dof))
 
 
 def predicted(x: Tensor, components: Components) -> Iterator[Predicted]:
-    (dof, factor), mean = _student(components), components.mean
+    (dof, factor), mean = student(components), components.mean
     if components.size == 1:
         scale, mean, dof = (factor * components.scatter[..., 0, 0])[:, None], mean.mT, dof[:, None]
         for rows in torch.arange(len(x), device=x.device).split(max(16, 2**19 // mean.numel())):
-            cells = _log_t((x[rows] - mean).square() / scale, scale.log(), dof, 1)
+            cells = log_t((x[rows] - mean).square() / scale, scale.log(), dof, 1)
             variance = scale * dof / (dof - 2)
             yield Predicted(rows, cells.nansum(2), mean.expand_as(cells), variance.expand_as(cells))
         return
@@ -47,13 +48,13 @@ def predicted(x: Tensor, components: Components) -> Iterator[Predicted]:
         widening = (dof + part.distance) / (dof + seen - 2)
         spreads = widening[..., None] * part.covariance.diagonal(dim1=-2, dim2=-1)
         variance = torch.zeros_like(part.deviation).scatter_(2, part.missing.expand_as(spreads), spreads)
-        log_density = _log_t(part.distance, log_det - part.log_det, dof, seen)
+        log_density = log_t(part.distance, log_det - part.log_det, dof, seen)
         yield Predicted(part.rows, log_density, part.deviation + mean, variance)
 
 
 def sample(components: Components, clusters: Tensor) -> Tensor:
     """Draw a row from each of `clusters`."""
-    dof, factor = _student(components)
+    dof, factor = student(components)
     cholesky = torch.linalg.cholesky(factor[..., None, None] * components.scatter)
     rows = components.mean[clusters]
     stretch = (dof[clusters] / torch.distributions.Chi2(dof[clusters]).sample()).sqrt()
