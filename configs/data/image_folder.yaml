@@ -6,4 +6,5 @@ resize: pad # pad | crop | stretch
 val_fraction: null
 test_fraction: null
 split_seed: 0
+condition: null # label: a VAE models the rows given their labels
 batch_size: null # null: the model's choice

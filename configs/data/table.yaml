@@ -1,6 +1,6 @@
 # Quote a path with unusual characters twice: 'data.path="é (1).csv"'. docs/tables.md has the details.
 _target_: lvm_lightning.data.tables.table
-path: ??? # .csv, .tsv, .xlsx, .parquet, .npy, or a folder of .parquet files
+path: ??? # .csv, .tsv, .xlsx, .parquet, .npy, a folder of .parquet files, or sparse counts as .npz or .mtx
 test_path: null
 
 columns: null # fit only these
@@ -9,6 +9,7 @@ id: null # copied into results
 label: null # colours plots, never fitted
 target: null # the column to predict; for kalman, the others become its inputs
 noise_std: null # a column with each target's known standard deviation
+condition: null # the columns that a VAE models the others given
 time: null
 group: null # tells the series of a long table apart
 time_step: null # in days, or in months for monthly dates; null: the usual gap, skipping closed days and hours
@@ -24,6 +25,10 @@ test_fraction: null
 split_seed: 0
 batch_size: null # null: the model's choice
 stream: auto # leave a .npy or Parquet on disk; auto: above 67 million cells
+
+# For a sparse matrix
+transpose: false # true if it has a column for each cell or document
+row_table: null # a table with a line for each of its rows, which holds the id, label and condition
 
 # For a file that could be read in more than one way
 encoding: null # null: UTF-8

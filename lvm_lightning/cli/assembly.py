@@ -24,7 +24,7 @@ from lvm_lightning.training.global_state import all_seeded
 
 T = TypeVar("T")
 
-_OF_BUILT_IN_DATA = ("name", "root", "val_fraction", "test_fraction", "split_seed", "batch_size")
+_OF_BUILT_IN_DATA = ("name", "root", "val_fraction", "test_fraction", "split_seed", "batch_size", "condition")
 
 
 def without_leftovers(settings: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:

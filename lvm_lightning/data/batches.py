@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.sequences import Sequences
+from lvm_lightning.data.sparse import SparseRows
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
 
@@ -39,11 +40,13 @@ class Batches:
         """A last few rows, too few for each process to have one, join the batch before them."""
         return 1 if self.part.sequences else max(1, math.ceil((self.part.size - self.processes + 1) / self.size))
 
-    def __iter__(self) -> Iterator[Tensor | Sequences]:
+    def __iter__(self) -> Iterator[Any]:
         return self._batches() if self.transform is None else map(self._augmented, self._batches())
 
-    def _augmented(self, batch: Any) -> Tensor:
+    def _augmented(self, batch: Any) -> Any:
         """Transform each image on its own, as a transform makes one random choice for all that it is given."""
+        if isinstance(batch, dict):
+            return batch | {"x": self._augmented(batch["x"])}
         images = list(map(self.transform, batch))  # type: ignore[arg-type]
         if (shape := getattr(images[0], "shape", type(images[0]).__name__)) != self.schema.shape:
             raise InputError(
@@ -51,7 +54,7 @@ class Batches:
             )
         return torch.stack(images)
 
-    def _batches(self) -> Iterator[Tensor | Sequences]:
+    def _batches(self) -> Iterator[Tensor | Sequences | dict[str, Tensor]]:
         if self.part.sequences:
             yield self.part.sequences
             return
@@ -59,6 +62,14 @@ class Batches:
         own, generator = slice(rank, None, self.processes), self._generator(rank) if self.shuffle else None
         sizes = [self.size] * (len(self) - 1)
         sizes.append(self.part.size - sum(sizes))
+        if self.schema.conditions or isinstance(self.part.stream, SparseRows):
+            order = (
+                torch.arange(self.part.size)
+                if generator is None
+                else torch.randperm(self.part.size, generator=generator)
+            )
+            yield from (self._at(index[own]) for index in order.split(sizes))
+            return
         if self.part.stream is not None:
             yield from (batch[own] for batch in _cut(self.part.stream.blocks(generator), sizes))
             return
@@ -68,6 +79,13 @@ class Batches:
             return
         for index in torch.randperm(len(rows), generator=generator).to(rows.device).split(sizes):
             yield rows.index_select(0, index[own])
+
+    def _at(self, index: Tensor) -> Tensor | dict[str, Tensor]:
+        sparse = self.part.stream if isinstance(self.part.stream, SparseRows) else None
+        rows, conditions = (
+            (sparse.at(index), sparse.conditions) if sparse else (self._rows()[index], self.part.conditions)
+        )
+        return rows if conditions is None else {"x": rows, "condition": conditions[index]}
 
     def _generator(self, rank: int) -> torch.Generator:
         """The processes share one order, and each has noise of its own. Both follow from the first's generator, which

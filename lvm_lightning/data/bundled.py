@@ -11,6 +11,7 @@ from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data.columns.choice import choose_columns
 from lvm_lightning.data.columns.targets import with_target
 from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.images import ByLabel, conditioned_on_labels
 from lvm_lightning.data.schema import Needs, Timing
 from lvm_lightning.data.series.timeline import lay_out
 from lvm_lightning.data.splits.division import Holdout
@@ -45,6 +46,7 @@ def bundled(
     val_fraction: Fraction | None = None,
     test_fraction: Fraction | None = 0.2,
     split_seed: Seed = 0,
+    condition: ByLabel = None,
 ) -> Splits:
     from sklearn import datasets
 
@@ -60,4 +62,5 @@ def bundled(
         target = "class" if "target_names" in data else "progression"
         schema, rows = with_target(schema, rows, table, Table(pd.DataFrame({target: labels}), name), needs)
     whole = Part(rows, None if needs.target else labels, pd.DataFrame(index=frame.index))
-    return split_rows(name, schema, whole, needs, Holdout(val_fraction, test_fraction, split_seed))
+    splits = split_rows(name, schema, whole, needs, Holdout(val_fraction, test_fraction, split_seed))
+    return conditioned_on_labels(splits, condition, needs)

@@ -3,19 +3,41 @@
 import gzip
 import tarfile
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 
 from lvm_lightning._options import Fraction, Seed, checked
+from lvm_lightning.data.columns.conditions import choose_conditions
+from lvm_lightning.data.columns.unused import UNUSED_CONDITION
+from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 
 _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10"}
+
+
+ByLabel = Literal["label"] | None  # the one condition that an image set has
+
+
+def conditioned_on_labels(splits: Splits, condition: ByLabel, needs: Needs) -> Splits:
+    if condition is None or not needs.conditions:
+        return replace(splits, warnings=splits.warnings + [UNUSED_CONDITION] * bool(condition))
+    if splits.train.labels is None:
+        raise InputError(
+            f"data.condition=label needs labels, and {splits.source} has none; put each kind in a subfolder."
+        )
+    labels = np.concatenate([part.labels for part in splits.parts.values()])  # type: ignore[type-var]
+    columns, values = choose_conditions(Table(pd.DataFrame({"label": labels}), splits.source), ["label"], {})
+    by_part = zip(splits.parts.items(), values.split([len(part) for part in splits.parts.values()]), strict=True)
+    parts = {name: replace(part, conditions=own) for (name, part), own in by_part}
+    return replace(splits, schema=replace(splits.schema, conditions=columns), parts=parts)
 
 
 def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> Splits:
@@ -27,14 +49,22 @@ def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> S
 
 @checked
 def digits(
-    needs: Needs, *, val_fraction: Fraction | None = 0.1, test_fraction: Fraction | None = 0.1, split_seed: Seed = 0
+    needs: Needs,
+    *,
+    val_fraction: Fraction | None = 0.1,
+    test_fraction: Fraction | None = 0.1,
+    split_seed: Seed = 0,
+    condition: ByLabel = None,
 ) -> Splits:
     """Load the 1,797 digits of 8 x 8 pixels that ship inside scikit-learn."""
     from sklearn.datasets import load_digits
 
     bundled = load_digits()
     pixels = torch.from_numpy(np.rint(bundled.images * (255 / 16)).astype(np.uint8))[:, None]
-    return split_images("digits", Part(pixels, bundled.target), needs, Holdout(val_fraction, test_fraction, split_seed))
+    splits = split_images(
+        "digits", Part(pixels, bundled.target), needs, Holdout(val_fraction, test_fraction, split_seed)
+    )
+    return conditioned_on_labels(splits, condition, needs)
 
 
 @checked
@@ -45,6 +75,7 @@ def torchvision_images(
     root: str,
     val_fraction: Fraction | None = 0.05,
     split_seed: Seed = 0,
+    condition: ByLabel = None,
 ) -> Splits:
     """Load a data set with its official test part from `root`, downloading it there if need be."""
     from torchvision import datasets
@@ -67,7 +98,7 @@ def torchvision_images(
             ) from error
     splits = split_images(name, train, needs, Holdout(val_fraction, None, split_seed))
     splits.parts["test"] = test
-    return splits
+    return conditioned_on_labels(splits, condition, needs)
 
 
 def _originals(dataset: Any) -> list[str]:

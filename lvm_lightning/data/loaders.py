@@ -7,12 +7,14 @@ from torch import Tensor
 
 from lvm_lightning.errors import InputError
 
+CONDITION = "condition"  # its key in a batch
 _ROW_KEYS, _LABEL_KEYS = ("x", "image"), ("y", "label", "target")
 
 
 def as_tuple(batch: Any) -> tuple[Any, ...]:
     """Return a batch as a tuple that starts with its rows. Any labels or targets come next."""
     if isinstance(batch, Mapping):
+        batch = {key: value for key, value in batch.items() if key != CONDITION}
         rows = _entry(batch, _ROW_KEYS, [key for key, value in batch.items() if getattr(value, "ndim", 0) > 1])
         if rows is None:
             raise InputError(f"A batch has the keys {list(batch)}; call the one that holds the rows 'x' or 'image'.")
@@ -25,6 +27,15 @@ def as_tuple(batch: Any) -> tuple[Any, ...]:
             "starts with one, or a dictionary."
         )
     return batch
+
+
+def condition_of(batch: Any) -> Tensor | None:
+    """Return a batch's conditions as (rows, conditions), if it has any."""
+    if not isinstance(batch, Mapping) or (values := batch.get(CONDITION)) is None:
+        return None
+    if not isinstance(values, Tensor):
+        raise InputError(f"A batch's condition must be a tensor of numbers, not a {type(values).__name__}.")
+    return values[:, None] if values.ndim == 1 else values
 
 
 def _entry(batch: Mapping[Any, Any], usual: tuple[str, ...], of_that_shape: list[Any]) -> Any:

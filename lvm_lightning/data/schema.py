@@ -31,6 +31,8 @@ class Needs:
     time: bool = False  # its rows are the steps of series
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
     labels: bool = True  # its results can show a label for each row
+    conditions: bool = False  # it can model rows given other columns
+    counts: bool = False  # all its cells are counts, which may come as a sparse matrix
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Schema:
     noise_std: str | None = None  # the one before it
     timing: Timing | None = None  # for a model of time
     pixel_range: tuple[float, float] = (0.0, 1.0)  # black and white
+    conditions: tuple[Column, ...] = ()  # what the rows are modelled given; they are not among `columns`
 
     @property
     def inputs(self) -> Self:
@@ -198,7 +201,8 @@ class Schema:
         if (timing := stored["timing"]) is not None:
             inputs = tuple(map(Column.from_dict, timing["inputs"]))
             timing = Timing(**timing | {"clock": Clock(**timing["clock"]), "inputs": inputs})
-        return replace(cls(**stored), columns=tuple(map(Column.from_dict, stored["columns"])), timing=timing)
+        columns, conditions = (tuple(map(Column.from_dict, stored[key])) for key in ("columns", "conditions"))
+        return replace(cls(**stored), columns=columns, conditions=conditions, timing=timing)
 
 
 def with_bulk(columns: tuple[Column, ...], blocks: list[np.ndarray], train: Tensor) -> tuple[Column, ...]:

@@ -7,20 +7,23 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import torch
 from pydantic import PositiveFloat
+from torch import Tensor
 
 from lvm_lightning._options import Fraction, Seed, checked
+from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.choice import choose_columns
 from lvm_lightning.data.columns.new_rows import as_in_training, rows_for
 from lvm_lightning.data.columns.roles import Assignment, Roles
 from lvm_lightning.data.columns.targets import with_target
-from lvm_lightning.data.columns.unused import unused_roles, unused_types
+from lvm_lightning.data.columns.unused import UNUSED_CONDITION, unused_roles, unused_types
 from lvm_lightning.data.files.blocks import BlockFile
 from lvm_lightning.data.files.options import Names, ReadOptions, read_options, unused_reading
 from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import typed
-from lvm_lightning.data.schema import Needs, with_bulk
+from lvm_lightning.data.schema import Needs, Schema, with_bulk
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
 from lvm_lightning.data.splits.parts import Part, Splits
@@ -42,6 +45,7 @@ def table(
     label: str | None = None,
     target: str | None = None,
     noise_std: str | None = None,
+    condition: Names | None = None,
     time: str | None = None,
     group: str | None = None,
     time_step: PositiveFloat | None = None,
@@ -53,6 +57,8 @@ def table(
     test_fraction: Fraction | None = None,
     split_seed: Seed = 0,
     stream: Streaming = "auto",
+    transpose: bool = False,
+    row_table: str | None = None,
     **reading: Any,
 ) -> Splits:
     if test_path and test_fraction:
@@ -62,10 +68,32 @@ def table(
     options = read_options(**reading)
     given = {"id": id, "label": label, "target": target, "noise_std": noise_std, "time": time, "group": group}
     types: dict[ColumnType, Any] = {"real": real, "categorical": categorical, "count": count, "date": date}
-    asked = Roles({role: name for role, name in given.items() if name is not None}, types, columns, drop or [])
+    asked = Roles(
+        {role: name for role, name in given.items() if name is not None}, types, columns, drop or [], condition or []
+    )
     holdout = Holdout(val_fraction, test_fraction, split_seed)
 
-    file = file_to_stream(source := Path(path).expanduser(), stream, needs, options)
+    if sparse.is_sparse_file(source := Path(path).expanduser()):
+        others = {
+            "test_path": test_path,
+            "columns": columns,
+            "drop": drop,
+            "time_step": time_step,
+            "stream": stream is True,
+        }
+        others |= {role: given[role] for role in ("target", "noise_std", "time", "group")}
+        for name in (name for name, value in others.items() if value):
+            raise InputError(f"data.{name} does not apply to a sparse matrix; leave it out.")
+        return _count_matrix(source, transpose, row_table, asked, options, needs, holdout)
+    if transpose or row_table:
+        raise InputError(
+            "data.transpose and data.row_table apply only to a sparse matrix, in .npz or .mtx; leave them out."
+        )
+    if condition and needs.conditions:
+        if stream is True:
+            raise InputError("data.stream=true cannot serve data.condition; leave one of them out.")
+        stream = False
+    file = file_to_stream(source, stream, needs, options)
     as_text = [*asked.single.values(), *asked.drop, *(categorical or ())]
     cells = read_cells(source, options, keep_as_text=as_text) if file is None else telling_rows(file, asked, options)
     assignment = Assignment(cells, asked, needs)
@@ -74,7 +102,7 @@ def table(
 
     notes, label = cells.notes + id_notes(schema, rows), assignment.roles.get("label")
     unused = unused_roles(assignment.roles, needs) + unused_types(cells, assignment.types, schema, needs)
-    unused += unused_reading(source, options)
+    unused += unused_reading(source, options) + [UNUSED_CONDITION] * bool(condition and not needs.conditions)
     if file is None:
         line = None if schema.timing is None else lay_out(cells, schema.timing, time_step)
         whole = part_of(cells, rows, schema, label)
@@ -97,6 +125,49 @@ def table(
         screened = with_bulk(splits.schema.columns, cells_of(splits.parts.values()), splits.train.rows)
         splits.warnings.extend(wild_cell_warnings(test_path, screened, [splits.parts["test"]]))
     return splits
+
+
+def _count_matrix(
+    path: Path,
+    transpose: bool,
+    row_table: str | None,
+    asked: Roles,
+    options: ReadOptions,
+    needs: Needs,
+    holdout: Holdout,
+) -> Splits:
+    if not needs.counts:
+        raise InputError(
+            f"{path} is a sparse matrix, which needs model=vae with model.likelihood=negative_binomial or poisson."
+        )
+    matrix = sparse.read_matrix(path, transpose)
+    if row_table is None and (asked.single or asked.conditions or any(asked.types.values())):
+        raise InputError(
+            f"{path} has no named columns; give ids, labels and conditions in a table, as data.row_table=<file>."
+        )
+    cells = describing_rows(row_table, path, matrix.shape[0], options, [*asked.single.values()])
+    assignment = Assignment(cells, replace(asked, columns=[]), needs)
+    cells = typed(cells, assignment.to_parse(), options)
+    keys = tuple(name for role, name in assignment.roles.items() if role == "id")
+    reading = {"missing": options.missing, "transpose": transpose}
+    about = Schema((0,), keys=keys, reading=reading, conditions=assignment.described_conditions(cells))
+    described = part_of(cells, torch.empty(matrix.shape[0], 0), about, assignment.roles.get("label"))
+    splits = sparse.split_matrix(str(path), matrix, described, needs, holdout)
+    splits.warnings.extend(unused_reading(Path(row_table or path), options))
+    return replace(splits, schema=replace(splits.schema, keys=keys, reading=reading, conditions=about.conditions))
+
+
+def describing_rows(row_table: str | None, matrix: Path, rows: int, options: ReadOptions, as_text: list[str]) -> Table:
+    """Read the table that has a line for each row of a matrix, or return one without columns."""
+    if row_table is None:
+        return Table(pd.DataFrame(index=range(1, rows + 1)), str(matrix))
+    cells = read_cells(Path(row_table).expanduser(), options, keep_as_text=as_text)
+    if len(cells.frame) != rows:
+        raise InputError(
+            f"{row_table} has {len(cells.frame):,} rows, and {matrix} has {rows:,}. Give a line for each, in the same "
+            "order; if the matrix has them as columns, set data.transpose=true."
+        )
+    return cells
 
 
 def _test_part(path: str, file: BlockFile | None, splits: Splits, options: ReadOptions, label: str | None) -> Part:
@@ -125,6 +196,7 @@ def table_in_memory(
     val_fraction: float | None = None,
     targets: pd.DataFrame | None = None,
     line: Timeline | None = None,
+    conditions: Tensor | None = None,
 ) -> Splits:
     """`targets` has the target as its first column, and may have its known noise as a second."""
     types = {table.find(name, "column_types"): kind for name, kind in types.items()}
@@ -133,7 +205,7 @@ def table_in_memory(
     schema = replace(schema, keys=keys)
     if targets is not None:
         schema, rows = with_target(schema, rows, table, Table(targets, "y"), needs)
-    whole = Part(rows, keys=pd.DataFrame(index=table.frame.index))
+    whole = Part(rows, keys=pd.DataFrame(index=table.frame.index), conditions=conditions)
     splits = split_rows(table.source, schema, whole, needs, Holdout(val_fraction), line)
     splits.warnings.extend(unused_types(table, types, schema, needs))
     return splits

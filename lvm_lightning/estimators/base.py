@@ -153,12 +153,13 @@ class Estimator(BaseEstimator):
         val_fraction: Fraction | None = None,
         column_types: dict[str, ColumnType] | None = None,
         targets: pd.DataFrame | None = None,
+        conditions: Tensor | None = None,
     ) -> tuple[Splits, dict[str, Any]]:
         data = as_data(X)
         if isinstance(data, Table):
-            splits = table_in_memory(data, needs, column_types or {}, val_fraction, targets)
+            splits = table_in_memory(data, needs, column_types or {}, val_fraction, targets, conditions=conditions)
         else:
-            splits = split_images("X", Part(data), needs, Holdout(val_fraction))
+            splits = split_images("X", Part(data, conditions=conditions), needs, Holdout(val_fraction))
             if X.ndim == 3 and data.dtype != torch.uint8 and (data.shape[2] != data.shape[3] or data.min() < 0):
                 splits.warnings.append(
                     f"X has shape {tuple(X.shape)}, and is taken for {len(X):,} grey pictures. If they are, give "

@@ -1,18 +1,46 @@
 """The variational autoencoder as an estimator."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, replace
+from typing import Any, Self
 
-from torch import nn
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
 
-from lvm_lightning.estimators.base import estimator
+from lvm_lightning._options import checked
+from lvm_lightning.data import sparse
+from lvm_lightning.data.columns.conditions import as_condition_table, choose_conditions, conditions_from
+from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.splits.division import Holdout
+from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.errors import InputError
+from lvm_lightning.estimators.base import estimator, seed_of
 from lvm_lightning.estimators.verbs import Embeds, Generates
 from lvm_lightning.models import VAEModule
+from lvm_lightning.training import tasks
+from lvm_lightning.training.base import LatentModule
+
+
+def _has_clusters(model: "VAE") -> bool:
+    return model.prior == "stick_breaking"
 
 
 @estimator
 class VAE(Embeds, Generates):
     """A variational autoencoder for tables with gaps and categories, and for images (n, channels, height, width).
+
+    With a likelihood of counts, X may be a SciPy sparse matrix. With prior="stick_breaking" it has `predict`,
+    `predict_proba` and `n_clusters_`.
+
+    `fit(X, condition=)` models X given that condition, which the other methods then take too. It is the name of a
+    column of X or a list of names, or values: one for each row or for all rows, or a data frame or dictionary of them.
 
     Examples
     --------
@@ -49,3 +77,130 @@ class VAE(Embeds, Generates):
     max_epochs: int | None = None
     val_fraction: float | None = None
     column_types: Mapping[str, str] | None = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.positive_only = self.likelihood in ("negative_binomial", "poisson")
+        return tags
+
+    def fit(self, X: Any, y: Any = None, condition: Any = None) -> Self:
+        """Fit to an array, DataFrame, tensor or sparse matrix, with NaN for missing. `y` is ignored."""
+        return self._fit(X, condition=condition)
+
+    def fit_transform(self, X: Any, y: Any = None, condition: Any = None) -> Any:
+        return self.fit(X, condition=condition).transform(X, condition=condition)
+
+    def _splits(self, X: Any, needs: Needs, condition: Any = None, **options: Any) -> tuple[Splits, dict[str, Any]]:  # type: ignore[override]
+        types, columns, values = dict(options.get("column_types") or {}), (), None
+        chosen = {key: options.get(key) for key in ("val_fraction", "column_types")}
+        if names := _columns_named(X, condition):
+            X, condition = X.drop(columns=names), X[names]
+        elif isinstance(condition, str):
+            raise InputError(f"X has no column {condition!r}; give condition a column's name, or a value for each row.")
+        if condition is not None:
+            table = as_condition_table(condition, _length(X))
+            own = {name: types.pop(name) for name in table.frame if name in types}
+            columns, values = choose_conditions(table, list(table.frame), own)  # type: ignore[assignment]
+        if not scipy.sparse.issparse(X):
+            splits = super()._splits(X, needs, **options | {"column_types": types}, conditions=values)[0]
+        elif needs.counts:
+            about = Part(torch.empty(X.shape[0], 0), conditions=values)
+            splits = sparse.split_matrix("X", sparse.as_counts(X, "X"), about, needs, Holdout(chosen["val_fraction"]))
+            splits.warnings.extend(["column_types is not used: a sparse matrix holds only counts."] * bool(types))
+        else:
+            raise TypeError("Sparse data needs likelihood='negative_binomial' or 'poisson'; else give X.toarray().")
+        return replace(splits, schema=replace(splits.schema, conditions=columns)), chosen
+
+    def _adopt(self, module: LatentModule) -> None:
+        super()._adopt(module)
+        vars(self).pop("n_clusters_", None)
+        if hasattr(module, "n_clusters"):
+            self.n_clusters_ = module.n_clusters
+
+    def _conditions(self, X: Any, condition: Any, rows: int) -> Tensor | None:
+        check_is_fitted(self)
+        if not (columns := self.module_.schema.conditions):
+            if condition is not None:
+                raise InputError("This model was fitted without a condition; leave condition out.")
+            return None
+        wanted = [column.name for column in columns]
+        if names := _columns_named(X, wanted if condition is None else condition):
+            condition = X[names] if condition is None or names == wanted else X[names].to_numpy()
+        if condition is None:
+            raise InputError(f"This model is conditioned on {', '.join(map(repr, wanted))}; give condition=.")
+        return conditions_from(condition, columns, rows)
+
+    def _given(self, conditions: Tensor | None) -> Self:
+        """Return a copy on which the methods of any estimator apply under these conditions."""
+        other = copy.copy(self)
+        other.module_ = tasks.given(self.module_, conditions)
+        return other
+
+    def _blocks(self, X: Any, condition: Any) -> Iterator[tuple[Self, Any]]:
+        conditions = self._conditions(X, condition, _length(X))
+        if not (scipy.sparse.issparse(X) and self.module_.needs.counts):
+            yield self._given(conditions), X
+            return
+        rows = sparse.SparseRows(sparse.as_counts(X, "X"), np.arange(X.shape[0]))
+        for places in rows.places():
+            yield self._given(None if conditions is None else conditions[places]), rows.at(places).numpy()
+
+    def _apply(self, method: Callable[..., Any], X: Any, condition: Any, *args: Any) -> Any:
+        results = [method(model, block, *args) for model, block in self._blocks(X, condition)]
+        if len(results) == 1:
+            return results[0]
+        return (
+            tuple(map(np.concatenate, zip(*results, strict=True)))
+            if isinstance(results[0], tuple)
+            else np.concatenate(results)
+        )
+
+    def transform(self, X: Any, return_std: bool = False, condition: Any = None) -> Any:
+        """Return each row's posterior mean in the latent space, and on request its standard deviation."""
+        return self._apply(Embeds.transform, X, condition, return_std)
+
+    def inverse_transform(self, Z: Any, condition: Any = None) -> Any:
+        """Return the expected row at each latent point. Under another condition than a row's own, this redraws it."""
+        return Embeds.inverse_transform(self._given(self._conditions(None, condition, _length(Z))), Z)
+
+    def impute(self, X: Any, return_std: bool = False, condition: Any = None) -> Any:
+        """Return X with its gaps or holes filled, and on request each value's standard deviation or probability."""
+        return self._apply(Generates.impute, X, condition, return_std)
+
+    def score_samples(self, X: Any, condition: Any = None) -> np.ndarray:
+        """Return the log-likelihood of each row's observed values, in nats and in the data's own units."""
+        return self._apply(Generates.score_samples, X, condition)
+
+    def score(self, X: Any, y: Any = None, condition: Any = None) -> float:
+        """Return the mean of `score_samples`. Higher is better."""
+        return float(self.score_samples(X, condition).mean())
+
+    @checked
+    def sample(
+        self, n: PositiveInt = 1, random_state: Any = None, condition: Any = None, cluster: NonNegativeInt | None = None
+    ) -> Any:
+        """Draw n new rows, or with `cluster` rows of that cluster. Without a `random_state` the estimator's own is used."""
+        module = self._given(self._conditions(None, condition, n)).module_
+        seed = seed_of(self.random_state if random_state is None else random_state)
+        return self._as_given(tasks.sample(module, n, seed, **{} if cluster is None else {"cluster": cluster}))
+
+    @available_if(_has_clusters)
+    def predict_proba(self, X: Any, condition: Any = None) -> np.ndarray:
+        """Return each row's probability of each cluster. The largest cluster comes first."""
+        return self._apply(lambda m, x: tasks.as_array(m.module_.cluster_probabilities(m._read(x)[1])), X, condition)
+
+    @available_if(_has_clusters)
+    def predict(self, X: Any, condition: Any = None) -> np.ndarray:
+        """Return each row's likeliest cluster."""
+        return self.predict_proba(X, condition).argmax(1)
+
+
+def _length(X: Any) -> int:
+    return X.shape[0] if getattr(X, "shape", ()) else len(np.atleast_1d(np.asarray(X)))
+
+
+def _columns_named(X: Any, condition: Any) -> list[str]:
+    """Return the columns of X that `condition` names, or none if it holds values."""
+    names = [condition] if isinstance(condition, str) else condition
+    is_names = isinstance(X, pd.DataFrame) and isinstance(names, list | tuple) and len(names) < X.shape[1]
+    return list(names) if is_names and all(isinstance(name, str) and name in X for name in names) else []

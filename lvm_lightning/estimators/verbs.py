@@ -66,7 +66,8 @@ class Imputes(Estimator):
 
     def _imputed(self, X: Any, table: Table | None, rows: Any, return_std: bool) -> Any:
         if table is None:
-            raise InputError("Images cannot be imputed; fit on a column for each pixel.")
+            filled, std = (part.reshape(np.shape(X)) for part in tasks.impute_images(self.module_, rows))
+            return (filled, std) if return_std else filled
         values, spreads = tasks.impute(self.module_, table, rows)
         cells = table.frame
         results = [tasks.fill_gaps(cells, cells.isna(), values), spreads.reindex(columns=cells.columns)]

@@ -64,9 +64,18 @@ def log_mean_exp(values: Tensor) -> Tensor:
 
 def negative_binomial_log_prob(x: Tensor, log_mean: Tensor, log_shape: Tensor) -> Tensor:
     """Return the log mass of a Poisson count with a Gamma rate, whose variance is mean + mean^2 / shape."""
-    shape, logit = log_shape.exp(), log_mean - log_shape
-    arrangements = torch.lgamma(x + shape) - torch.lgamma(shape) - torch.lgamma(x + 1)
-    return arrangements + x * F.logsigmoid(logit) + shape * F.logsigmoid(-logit)
+    return negative_binomial_arrangements(x, log_shape.exp()) + negative_binomial_kernel(x, log_mean, log_shape)
+
+
+def negative_binomial_arrangements(x: Tensor, shape: Tensor) -> Tensor:
+    """Return the part of that log mass which is free of the mean. It is 0 where x is."""
+    return torch.lgamma(x + shape) - torch.lgamma(shape) - torch.lgamma(x + 1)
+
+
+def negative_binomial_kernel(x: Tensor, log_mean: Tensor, log_shape: Tensor) -> Tensor:
+    """Return the rest: x log p + shape log(1 - p), with p = mean / (mean + shape)."""
+    logit = log_mean - log_shape
+    return x * F.logsigmoid(logit) + log_shape.exp() * F.logsigmoid(-logit)
 
 
 def normal_cross_entropy(mean: Tensor, log_var: Tensor, other_mean: Tensor, other_log_var: Tensor) -> Tensor:

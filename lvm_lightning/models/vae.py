@@ -1,6 +1,7 @@
 """The variational autoencoder."""
 
 import math
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -12,9 +13,10 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.distributions import described
 from lvm_lightning.functional.memory import require_memory
-from lvm_lightning.models.autoencoder import AutoencoderModule
-from lvm_lightning.nn import networks
+from lvm_lightning.models.vae_clusters import Clustering
+from lvm_lightning.nn import conditions, networks
 from lvm_lightning.nn.columns import Columns
+from lvm_lightning.nn.counts import Counts
 from lvm_lightning.nn.likelihoods import Bernoulli, Discretized, Gaussian, Likelihood
 from lvm_lightning.nn.own_likelihood import OwnLikelihood, decoder_shape, distribution_from, input_coding
 from lvm_lightning.nn.priors import PRIORS, Prior
@@ -24,10 +26,12 @@ from lvm_lightning.training.optimizers import Factory
 from lvm_lightning.training.own_parts import noting_calls
 
 _PARTS = ("encoder", "decoder", "likelihood", "prior")
+_OF_COUNTS = ("negative_binomial", "poisson")
+_SAMPLED_COUNTS = 2**23
 _PIXELS_TO_BINARIZE = 256  # a smaller picture is hard to recognize in black and white
 
 
-class VAEModule(AutoencoderModule):
+class VAEModule(Clustering):
     """A variational autoencoder: z ~ p(z) and x ~ p(x | decoder(z)), with q(z | x) = N(mu(x), diag sigma^2(x)).
 
     Adam maximizes ELBO = E_q log p(x | z) - KL(q || p). The networks are sized from the data when the fit starts.
@@ -36,9 +40,10 @@ class VAEModule(AutoencoderModule):
     ----------
     latent_dim : int or None
         The number of latent dimensions. None takes one for each column or each 12 pixels, and at most 20.
-    likelihood : {"auto", "bernoulli", "gaussian", "discretized"} or torch.nn.Module
+    likelihood : {"auto", "bernoulli", "gaussian", "discretized", "negative_binomial", "poisson"} or torch.nn.Module
         The distribution p(x | z). "auto" chooses by the kind of image, and gives each column of a table its own.
-        A module takes the decoder's output, and returns a torch distribution over whole rows.
+        The last two are for a count matrix, with each row's total as its size factor. A module takes the decoder's
+        output, and returns a torch distribution over whole rows.
     variance : {"shared", "decoder"}
         Whether a Gaussian likelihood's variance is learned once (for each column of a table), or by the decoder.
     network : {"auto", "mlp", "conv"}
@@ -52,11 +57,11 @@ class VAEModule(AutoencoderModule):
         docs/own-parts.md gives the shapes.
     decoder : torch.nn.Module or None
         Your own decoder, which returns the likelihood's parameters.
-    prior : {"standard", "mixture", "vamp"} or torch.nn.Module
-        The prior p(z): N(0, I), a learned mixture of Gaussians, the VampPrior, or a module that returns a torch
-        distribution over a whole z.
+    prior : {"standard", "mixture", "vamp", "stick_breaking"} or torch.nn.Module
+        The prior p(z): N(0, I), a learned mixture of Gaussians, the VampPrior, a Dirichlet-process mixture that finds
+        clusters, or a module that returns a torch distribution over a whole z.
     prior_components : int
-        The number of components of a learned prior.
+        The number of components of a learned prior. For "stick_breaking" it is the most that may be used.
     beta : float
         The weight of the KL term.
     warmup_epochs : int
@@ -86,10 +91,10 @@ class VAEModule(AutoencoderModule):
     exhibits = ("vae",)
     name = "vae"
     title = "Variational autoencoder"
-    needs = Needs(val_fraction=0.1, categories=True)
+    needs = Needs(val_fraction=0.1, categories=True, conditions=True)
     log_likelihood_kind = "importance estimate"
     _scored_training_rows = 2000
-    _free_on_resume = (*AutoencoderModule._free_on_resume, "eval_samples")
+    _free_on_resume = (*Clustering._free_on_resume, "eval_samples")
     _free_on_load = ("lr", "beta", "warmup_epochs", "free_bits", "importance_samples")
 
     @checked
@@ -97,14 +102,15 @@ class VAEModule(AutoencoderModule):
         self,
         *,
         latent_dim: PositiveInt | None = None,
-        likelihood: Literal["auto", "bernoulli", "gaussian", "discretized"] | nn.Module = "auto",
+        likelihood: Literal["auto", "bernoulli", "gaussian", "discretized", "negative_binomial", "poisson"]
+        | nn.Module = "auto",
         variance: Literal["shared", "decoder"] = "shared",
         network: Literal["auto", "mlp", "conv"] = "auto",
         hidden: list[PositiveInt] | None = None,
         activation: Literal["silu", "relu", "tanh"] = "silu",
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
-        prior: Literal["standard", "mixture", "vamp"] | nn.Module = "standard",
+        prior: Literal["standard", "mixture", "vamp", "stick_breaking"] | nn.Module = "standard",
         prior_components: PositiveInt = 50,
         beta: NonNegativeFloat = 1.0,
         warmup_epochs: NonNegativeInt = 0,
@@ -124,6 +130,8 @@ class VAEModule(AutoencoderModule):
         self.beta, self.warmup_epochs, self.free_bits = beta, warmup_epochs, free_bits
         self.importance_samples, self.eval_samples = importance_samples, eval_samples
         self.kl_weight.fill_(beta)
+        if likelihood in _OF_COUNTS:
+            self.needs = replace(self.needs, counts=True, categories=False, keeps_constant_columns=True)
         self._built: dict[str, nn.Module] = {}  # any other part is the user's, whether given here or assigned later
         for name, part in given.items():
             if isinstance(part, nn.Module):
@@ -166,7 +174,15 @@ class VAEModule(AutoencoderModule):
     def _require_input(self, name: str, shape: tuple[int, ...], meaning: str) -> None:
         try:
             with evaluating(self):
-                self.get_submodule(name)(torch.full((2, *shape), 0.5, dtype=self.dtype))
+                inputs = torch.full((2, *shape), 0.5, dtype=self.dtype), self._neutral(2)
+                self.get_submodule(name)(*(part for part in inputs if part is not None))
+        except TypeError as error:
+            if not self.schema.conditions:
+                raise
+            width = conditions.width_of(self.schema.conditions)
+            raise InputError(
+                f"The {name} must take the coded condition, (n, {width}), as a second argument: {error}."
+            ) from error
         except RuntimeError as error:
             if "shape" in str(error) or "size" in str(error):
                 raise InputError(
@@ -208,7 +224,7 @@ class VAEModule(AutoencoderModule):
     def _adapt_likelihood(self) -> None:
         z = self.kl_weight.new_zeros(2, self.latent_dim, dtype=self.dtype)
         with evaluating(self), torch.inference_mode(False):
-            example = distribution_from(self.likelihood, self.decoder(z), 2, self.schema)
+            example = distribution_from(self.likelihood, self._run_decoder(z), 2, self.schema)
             adapter = OwnLikelihood(self.schema, self.likelihood, example, not self._has_own_network()).to(z.device)
         self.adapter: OwnLikelihood = adapter.train(self.training)
 
@@ -216,9 +232,10 @@ class VAEModule(AutoencoderModule):
         link, own = self._link, self._own_parts()
         link.check(rows)
         observed = link.learned_from(link.observe(rows, self.dtype))
+        link.measure_rows(observed)
         features = link.features(observed)
         if "encoder" not in own:
-            networks.centre_encoder(self.encoder, features.mean(0))
+            networks.centre_encoder(self.encoder, features.mean(0), self._neutral(1))
         if "likelihood" not in own:
             typical_output = link.initialize(observed)
             if "decoder" not in own:
@@ -226,13 +243,18 @@ class VAEModule(AutoencoderModule):
         if "prior" not in own:
             self.prior.initialize(features)  # type: ignore[operator]
 
+    def _sample_size(self, width: int) -> int:
+        most = super()._sample_size(width)
+        return min(most, max(100, _SAMPLED_COUNTS // width)) if self.needs.counts else most
+
     def _try_parts(self, rows: Tensor) -> None:
         link, few = self._link, rows[:2].to(self.kl_weight.device)
         self._try_posterior(link.features(link.observe(few, self.dtype)))
         if isinstance(link, OwnLikelihood):
             observed = link.observe(rows[:1000].to(few.device), self.dtype)
             link.require_support(observed, self._decode(observed.new_zeros(len(observed), self.latent_dim)))
-        if self._own_parts() and not AutoencoderModule.objective(self, few)["kl"].isfinite():
+        anywhere = [0.0] * len(self.schema.conditions) or None
+        if self._own_parts() and not Clustering.objective(self, few, anywhere)["kl"].isfinite():
             raise InputError(
                 f"The prior, {described(self._prior())}, gives no density to some z that the posterior can draw; give "
                 "the encoder a distribution on the prior's support."
@@ -253,6 +275,12 @@ class VAEModule(AutoencoderModule):
 
     def _choose_likelihood(self) -> Likelihood:
         schema, choice, shared = self.schema, self.hparams["likelihood"], self.hparams["variance"] == "shared"
+        if choice in _OF_COUNTS:
+            if schema.is_image:
+                raise InputError(
+                    f"likelihood={choice} takes a matrix of counts, and the data is images; use likelihood=auto."
+                )
+            return Counts(schema, overdispersed=choice == "negative_binomial")
         if choice == "auto" and schema.is_image and schema.shape[0] > 1:
             choice = "discretized"
         elif choice == "auto" and schema.is_image and schema.width >= _PIXELS_TO_BINARIZE:
@@ -266,23 +294,29 @@ class VAEModule(AutoencoderModule):
     def _make_networks(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
         kind, hidden, activation = (self.hparams[key] for key in ("network", "hidden", "activation"))
         latent, n_outputs, decoder = self.latent_dim, math.prod(outputs), nn.Module()
+        given = conditions.width_of(self.schema.conditions)
+        is_conv = kind == "conv" or (kind == "auto" and self.schema.is_image and self.schema.width > 1024)
         if kind == "conv" and not self.schema.is_image:
             raise InputError("network=conv needs images, and the data is a table; use network=mlp.")
-        if kind == "conv" or (kind == "auto" and self.schema.is_image and self.schema.width > 1024):
+        if is_conv:
             channels, (planes, rest) = (
                 hidden or networks.default_channels(*inputs[1:]),
                 divmod(n_outputs, math.prod(inputs[1:])),
             )
             if rest:
                 raise InputError(f"A convolution cannot give the likelihood's {n_outputs} values; use network=mlp.")
-            encoder = networks.conv_encoder(inputs, channels, 2 * latent, activation)
-            decoder = networks.ConvDecoder(latent, channels, (planes, *inputs[1:]), activation)
+            encoder = networks.conv_encoder((inputs[0] + given, *inputs[1:]), channels, 2 * latent, activation)
+            decoder = networks.ConvDecoder(latent + given, channels, (planes, *inputs[1:]), activation)
             decoder.is_flat = "likelihood" in self._own_parts() and len(outputs) == 1
         else:
             widths = networks.default_widths(self.schema.width) if hidden is None else hidden
-            encoder = networks.mlp_encoder(inputs, widths, 2 * latent, activation)
-            decoder = networks.mlp([latent, *reversed(widths), n_outputs], activation)
+            encoder = networks.mlp_encoder(
+                (math.prod(inputs) + given,) if given else inputs, widths, 2 * latent, activation
+            )
+            decoder = networks.mlp([latent + given, *reversed(widths), n_outputs], activation)
             decoder.extend([nn.Unflatten(1, outputs)] if len(outputs) > 1 else [])
+        if given:
+            return conditions.WithCondition(encoder, as_planes=is_conv), conditions.WithCondition(decoder)
         return encoder, decoder
 
     def _learns_built_in_prior(self) -> bool:
@@ -291,7 +325,7 @@ class VAEModule(AutoencoderModule):
     def _idle_options(self) -> dict[str, str]:
         idle, own = super()._idle_options(), self._own_parts().keys()
         if not self._learns_built_in_prior():
-            idle["prior_components"] = "to prior=mixture or vamp"
+            idle["prior_components"] = "to prior=mixture, vamp or stick_breaking"
         if not isinstance(self.likelihood, Gaussian | Columns):
             idle["variance"] = "to a built-in Gaussian likelihood"
         if own >= {"encoder", "decoder"}:
@@ -305,7 +339,5 @@ class VAEModule(AutoencoderModule):
         return min(15, super()._auto_patience()) if self.schema.is_image else super()._auto_patience()
 
     def on_train_epoch_start(self) -> None:
+        super().on_train_epoch_start()
         self.kl_weight.fill_(self.beta * min(1.0, (self.current_epoch + 1) / (self.warmup_epochs + 1)))
-
-    def _objective_is_final(self) -> bool:
-        return self.current_epoch >= self.warmup_epochs

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import negative_binomial_log_prob, normal_log_prob
 from lvm_lightning.nn.likelihoods import MIN_STD, Likelihood, floored
 from lvm_lightning.training.internals import HoldsConstants
@@ -163,7 +162,7 @@ class _Categories(_Block):
 class Columns(Likelihood, HoldsConstants):
     """Observed rows keep NaN in their gaps, and list their columns block by block."""
 
-    takes_gaps = True
+    flags_gaps = True
 
     restore: Tensor
     feature_column: Tensor
@@ -203,10 +202,6 @@ class Columns(Likelihood, HoldsConstants):
     def _in_order(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, -1)[..., self.restore]
 
-    def check(self, x: Tensor) -> None:
-        if x.isinf().any():
-            raise InputError("A cell is infinite; correct it, or make it NaN to treat it as missing.")
-
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         x = self.schema.flatten(x, torch.float64)
         return torch.cat([block.observe(x[:, block.positions]) for block in self.blocks], 1).to(dtype)
@@ -239,7 +234,7 @@ class Columns(Likelihood, HoldsConstants):
         """Return each cell's expected value, or for a category the likeliest one."""
         return self._in_order([block.summary(block.moments(part))[0] for block, part in self._outputs(output)])
 
-    def mixture(self, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def mixture(self, observed: Tensor, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         summaries = [b.summary((weights[..., None] * b.moments(part)).sum(0)) for b, part in self._outputs(output)]
         return self._in_order([value for value, _ in summaries]), self._in_order([spread for _, spread in summaries])
 

@@ -13,12 +13,18 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import bernoulli_log_prob, discretized_logistic_log_prob, normal_log_prob
 from lvm_lightning.functional.noise import fresh_uniform, keyed_uniform, row_keys
 
+_QUANTILES = 32
 MIN_STD = 1e-3  # of a pixel's range, or of a column's standard deviation
 
 
 def floored(raw_log_std: Tensor) -> Tensor:
     """Return log(exp(raw) + MIN_STD): without a floor, a value that never varies has unbounded likelihood."""
     return math.log(MIN_STD) + F.softplus(raw_log_std - math.log(MIN_STD))
+
+
+def may_have_gaps(x: Tensor) -> bool:
+    """Say whether NaN must be masked. A GPU would have to wait for the answer, so there it always is."""
+    return not x.is_cpu or torch.compiler.is_compiling() or bool(x.sum().isnan())
 
 
 class Likelihood(nn.Module):
@@ -31,7 +37,8 @@ class Likelihood(nn.Module):
     """
 
     outputs_per_value = 1
-    takes_gaps = False
+    takes_gaps = True
+    flags_gaps = False  # the encoder's input says where the gaps are
     measure: str | None = None  # what it is a probability of, where that is not the table's columns as they are
 
     def __init__(self, schema: Schema) -> None:
@@ -51,8 +58,8 @@ class Likelihood(nn.Module):
 
     def check(self, x: Tensor) -> None:
         """Refuse rows that the likelihood cannot score."""
-        if x.is_floating_point() and not x.isfinite().all():
-            raise InputError("Pixels cannot be missing or infinite; give such data as a table, a column for each.")
+        if x.is_floating_point() and x.isinf().any():
+            raise InputError("A value is infinite; correct it, or make it NaN to treat it as missing.")
 
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the values that are scored."""
@@ -63,15 +70,31 @@ class Likelihood(nn.Module):
         return observed
 
     def features(self, observed: Tensor) -> Tensor:
-        """Return the encoder's input."""
-        return observed.unflatten(1, self.input_shape)
+        """Return the encoder's input. A hole is mid-grey there."""
+        return (observed.nan_to_num(0.5) if may_have_gaps(observed) else observed).unflatten(1, self.input_shape)
+
+    def measure_rows(self, observed: Tensor) -> None:
+        """Take from the training rows whatever `features` needs."""
 
     def initialize(self, observed: Tensor) -> Tensor:
         """Start any parameters of its own, and return the output that fits best without z."""
         raise NotImplementedError
 
     def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        """Return log p(x | z), summed over the row."""
+        """Return log p(x | z), summed over the row's observed values."""
+        if not may_have_gaps(observed):
+            return self.log_prob_by_value(observed, output).sum(-1)
+        return self.log_prob_by_value(observed.nan_to_num(), output).masked_fill(observed.isnan(), 0).sum(-1)
+
+    def log_prob_by_value(self, observed: Tensor, output: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def reconstruction(self, observed: Tensor, output: Tensor) -> Tensor:
+        """Return the expected value of this row, which is `mean` unless the likelihood takes something as given."""
+        return self.mean(output)
+
+    def moments(self, observed: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each value's mean and variance."""
         raise NotImplementedError
 
     def mean(self, output: Tensor) -> Tensor:
@@ -80,9 +103,11 @@ class Likelihood(nn.Module):
     def sample(self, output: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def mixture(self, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def mixture(self, observed: Tensor, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return best values and their spread under a mixture of (draws, n, outputs) with (draws, n) weights."""
-        raise NotImplementedError
+        means, variances = (part.double() for part in self.moments(observed, output))
+        mean = (weights[..., None] * means).sum(0)
+        return mean, (weights[..., None] * (variances + (means - mean).square())).sum(0).sqrt()
 
     def at_floor(self, output: Tensor) -> list[str]:
         """Name the columns or pixels whose standard deviation is at its floor."""
@@ -115,9 +140,14 @@ class RowDistribution(Distribution):
         return self.likelihood.sample(output).unflatten(-1, self.event_shape)
 
 
+def _with_means_in_gaps(observed: Tensor) -> Tensor:
+    return observed.where(~observed.isnan(), observed.nanmean(0).nan_to_num(0.5))
+
+
 class _UnitRange(Likelihood):
     def check(self, x: Tensor) -> None:
         super().check(x)
+        x = x.nan_to_num() if x.is_floating_point() else x
         if not (x.dtype == torch.uint8 and self.schema.is_image) and x.numel() and (x.min() < 0 or x.max() > 1):
             raise InputError(
                 f"The {type(self).__name__} likelihood takes values from 0 to 1, and the data runs from "
@@ -133,13 +163,17 @@ class Bernoulli(_UnitRange):
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         grey = self.schema.flatten(x, torch.float32)
         chance = fresh_uniform(grey) if self.training else keyed_uniform(row_keys(grey), grey.shape[1])
-        return chance.lt_(grey).to(dtype)
+        binary = chance.lt_(grey).to(dtype)
+        return binary.masked_fill_(grey.isnan(), math.nan) if x.is_floating_point() and may_have_gaps(grey) else binary
 
     def initialize(self, observed: Tensor) -> Tensor:
-        return torch.logit((observed.sum(0) + 0.5) / (len(observed) + 1))
+        return torch.logit((observed.nansum(0) + 0.5) / ((~observed.isnan()).sum(0) + 1))
 
-    def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        return bernoulli_log_prob(observed, output).sum(-1)
+    def log_prob_by_value(self, observed: Tensor, output: Tensor) -> Tensor:
+        return bernoulli_log_prob(observed, output)
+
+    def moments(self, observed: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        return (chance := output.sigmoid()), chance * (1 - chance)
 
     def mean(self, output: Tensor) -> Tensor:
         return output.sigmoid()
@@ -161,11 +195,20 @@ class Discretized(_UnitRange):
         return mean, log_scale.clamp(-9, 3)  # past these, a bin has all of the mass or the tails have
 
     def initialize(self, observed: Tensor) -> Tensor:
+        observed = _with_means_in_gaps(observed)
         scale = observed.std(0, correction=0).clamp(min=0.01) * math.sqrt(3) / math.pi
         return torch.cat([observed.mean(0), scale.log()])
 
-    def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        return discretized_logistic_log_prob(observed, *self._parameters_of(output)).sum(-1)
+    def log_prob_by_value(self, observed: Tensor, output: Tensor) -> Tensor:
+        return discretized_logistic_log_prob(observed, *self._parameters_of(output))
+
+    def moments(self, observed: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Integrate the logistic that is clamped to 0 and 1, by the midpoint rule over its quantiles."""
+        (mean, log_scale), total, squares = self._parameters_of(output), 0.0, 0.0
+        for quantile in torch.logit((torch.arange(_QUANTILES) + 0.5) / _QUANTILES).tolist():
+            value = torch.add(mean, log_scale.exp(), alpha=quantile).clamp_(0, 1)
+            total, squares = total + value / _QUANTILES, squares + value.square() / _QUANTILES
+        return total, (squares - total**2).clamp(min=0)  # type: ignore
 
     def mean(self, output: Tensor) -> Tensor:
         return self._parameters_of(output)[0].clamp(0, 1)
@@ -199,15 +242,19 @@ class Gaussian(Likelihood):
         return mean, floored(raw)
 
     def initialize(self, observed: Tensor) -> Tensor:
+        observed = _with_means_in_gaps(observed)
         variance = observed.var(0, correction=0).mean().clamp(min=1e-4)
         if self.raw_log_std is None:
             return torch.cat([observed.mean(0), 0.5 * variance.log().expand(observed.shape[1])])
         self.raw_log_std.copy_(0.5 * variance.log())
         return observed.mean(0)
 
-    def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        log_jacobian = -self.schema.width * math.log(self._unit)
-        return normal_log_prob(observed, *self._parameters_of(output)).sum(-1) + log_jacobian
+    def log_prob_by_value(self, observed: Tensor, output: Tensor) -> Tensor:
+        by_value = normal_log_prob(observed, *self._parameters_of(output))
+        return by_value if self._unit == 1 else by_value - math.log(self._unit)
+
+    def moments(self, observed: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        return self.mean(output), (self._unit * self._parameters_of(output)[1].exp()).square()
 
     def mean(self, output: Tensor) -> Tensor:
         return self._origin + self._unit * self._parameters_of(output)[0]

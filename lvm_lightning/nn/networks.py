@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from lvm_lightning.nn.conditions import WithCondition
 from lvm_lightning.nn.dense import Dense
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"silu": nn.SiLU, "relu": nn.ReLU, "tanh": nn.Tanh}
@@ -92,12 +93,15 @@ def _coarsest(shape: Sequence[int], channels: Sequence[int]) -> tuple[int, int, 
     return channels[-1], math.ceil(shape[1] / 2 ** len(channels)), math.ceil(shape[2] / 2 ** len(channels))
 
 
-def centre_encoder(encoder: nn.Module, mean_input: Tensor) -> None:
+def centre_encoder(encoder: nn.Module, mean_input: Tensor, condition: Tensor | None) -> None:
+    if isinstance(encoder, WithCondition) and condition is not None:
+        encoder, mean_input = encoder.network, encoder.join(mean_input[None], condition)[0]
     encoder[0].mean.copy_(mean_input)  # type: ignore[index]
 
 
 def bias_decoder(decoder: nn.Module, typical_output: Tensor) -> None:
     """Start a built-in decoder at the model that ignores z."""
+    decoder = decoder.network if isinstance(decoder, WithCondition) else decoder
     last = decoder[-1] if isinstance(decoder, nn.Sequential) else decoder
     if isinstance(last, Dense | ConvDecoder):
         last.bias.copy_(typical_output.view_as(last.bias))

@@ -12,7 +12,7 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.distributions import described, factors, support_of_values
 from lvm_lightning.nn.columns import Columns
-from lvm_lightning.nn.likelihoods import Bernoulli, Gaussian, Likelihood
+from lvm_lightning.nn.likelihoods import Bernoulli, Gaussian, Likelihood, may_have_gaps
 from lvm_lightning.training.global_state import seeded
 
 _DRAWS_FOR_MOMENTS = 64
@@ -74,7 +74,8 @@ class OwnLikelihood(Likelihood):
         self.name, support = type(part).__name__, support_of_values(example)
         self.is_discrete = getattr(support, "is_discrete", None)  # None where it does not say
         self.inputs = input_coding(schema, support is constraints.boolean, rescaled)
-        self.input_shape, self.takes_gaps = self.inputs.input_shape, not schema.is_image and bool(factors(example))
+        self.input_shape, self.takes_gaps = self.inputs.input_shape, bool(factors(example))
+        self.flags_gaps = self.takes_gaps and self.inputs.flags_gaps
         if self.is_discrete is not None:
             self.measure = self.inputs.measure or ("probability" if self.is_discrete else "density")
         self._categorical = [j for j, column in enumerate(schema.columns) if column.categories]
@@ -117,8 +118,8 @@ class OwnLikelihood(Likelihood):
 
     def _cells(self, observed: Tensor, output: Output) -> Tensor:
         """Repeat the rows for each draw. A gap gets its column's mean, which keeps its unused gradient finite."""
-        if self.takes_gaps:
-            typical = observed.new_tensor([0 if c.categories else c.center for c in self.schema.columns])
+        if self.takes_gaps and may_have_gaps(observed):
+            typical = observed.new_tensor([0 if c.categories else c.center for c in self.schema.columns] or [0.5])
             observed = observed.where(~observed.isnan(), typical.round() if self.is_discrete else typical)
         return observed.expand(*output.leading, -1).reshape(-1, *output.distribution.event_shape)
 
@@ -164,11 +165,15 @@ class OwnLikelihood(Likelihood):
         drawn = output.distribution.sample().reshape(*output.leading, -1)
         return drawn if drawn.is_floating_point() else drawn.double()
 
-    def mixture(self, output: Output, weights: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        means, variances = (part.double() for part in self._moments(output))
-        mean = (weights[..., None] * means).sum(0)
-        spread = (weights[..., None] * (variances + (means - mean).square())).sum(0).sqrt()
-        mean, single = mean.round() if self.is_discrete else mean, factors(output.distribution)
+    def moments(self, observed: Tensor, output: Output) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return self._moments(output)
+
+    def mixture(self, observed: Tensor, output: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
+        mean, spread = super().mixture(observed, output, weights)
+        mean, single = (
+            mean.round() if self.is_discrete and not self.schema.is_image else mean,
+            factors(output.distribution),
+        )
         for j in self._categorical:
             cells, chances = self._cells(torch.full_like(mean, torch.nan).to(weights.device), output).clone(), []
             for category in range(len(self.schema.columns[j].categories)):

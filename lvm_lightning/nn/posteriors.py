@@ -1,5 +1,7 @@
 """The approximate posterior q(z | x) that an encoder gives: its draws, its moments and its divergence from a prior."""
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,12 +10,13 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal, kl_divergence
 
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.densities import LOG_2PI, standard_normal_log_prob
+from lvm_lightning.functional.densities import LOG_2PI, log_mean_exp, standard_normal_log_prob
 from lvm_lightning.functional.distributions import base_and_transforms, described, factors, transformed
 from lvm_lightning.functional.noise import keyed_normal
 from lvm_lightning.training.global_state import seeded
 
 _DRAWS_FOR_MOMENTS = 256
+_REFINING_STEPS, _REFINING_RATE = 100, 0.1
 
 
 class DiagonalNormal(Independent):
@@ -109,3 +112,31 @@ def divergence(q: Distribution, prior: Distribution, z: Tensor, by_dimension: bo
             entropy = -q.log_prob(z).mean(0)
         kl = -entropy - prior.log_prob(z).mean(0)
     return kl.reshape(z.shape[1], -1)
+
+
+def defensive_draws(q: Distribution, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Return draws for importance sampling, and their log density.
+
+    Every other draw of a Gaussian comes from a copy twice as wide. That bounds the weights where q is too narrow.
+    """
+    if not isinstance(q, DiagonalNormal):
+        return (z := draw(q, noise)), q.log_prob(z)
+    widths = torch.tensor([1, 2]).to(q.mean)[:, None, None]
+    noise = noise * widths.repeat(len(noise) // 2, 1, 1)
+    by_width = standard_normal_log_prob(noise / widths[..., None]) - widths[..., None].log()
+    return draw(q, noise), log_mean_exp(by_width.sum(-1)) - 0.5 * q.log_var.sum(-1)
+
+
+def refined(
+    mean: Tensor, log_var: Tensor, log_joint: Callable[[Tensor], Tensor], keys: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Raise each row's own ELBO in the mean and log variance of its q, by Adam on draws that its key fixes."""
+    noise = keyed_normal(keys, _REFINING_STEPS, mean.shape[1], stream=1)
+    point = torch.stack([mean, log_var]).detach().requires_grad_()
+    optimizer = torch.optim.Adam([point], betas=(0.8, 0.99), maximize=True)
+    for step, own in enumerate(noise):
+        optimizer.param_groups[0]["lr"] = _REFINING_RATE * (1 + math.cos(math.pi * step / _REFINING_STEPS)) / 2
+        z = point[0] + torch.exp(0.5 * point[1]) * torch.stack([own, -own])
+        (point.grad,) = torch.autograd.grad(log_joint(z).mean(0).sum() + 0.5 * point[1].sum(), point)
+        optimizer.step()
+    return point[0].detach(), point[1].detach()

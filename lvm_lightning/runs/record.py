@@ -17,7 +17,7 @@ RECORD, METRICS, _SCORES = "run.json", "metrics.json", "scores.npz"
 WITHOUT_EFFECT = ("trainer.enable_progress_bar",)
 # The first release lacked these, so unset they must not tell its runs from ours.
 _LATER_KEYS = (
-    "data.first_year",
+    *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table")),
     "callbacks",
     *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
 )
@@ -101,7 +101,7 @@ def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) -> str:
     kept = {key: value for key, value in flat_settings(settings).items() if key not in ignored}
     kept = {key: value for key, value in kept.items() if key.split(".")[0] != "logger" and not key.endswith(".dirpath")}
-    kept = {key: value for key, value in kept.items() if value is not None or key not in _LATER_KEYS}
+    kept = {key: value for key, value in kept.items() if value not in (None, False) or key not in _LATER_KEYS}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import lightning
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from lvm_lightning._docstrings import is_ours
 from lvm_lightning.data.batches import Batches
-from lvm_lightning.data.loaders import as_tuple
-from lvm_lightning.data.schema import Needs, Schema
+from lvm_lightning.data.columns.conditions import conditions_of_tensor
+from lvm_lightning.data.loaders import as_tuple, condition_of
+from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
 from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
@@ -230,14 +232,14 @@ class LatentModule(StoredModule):
             )
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        if len(rows := self._rows_of(batch)) and (scores := self._row_scores(rows)):
+        if len(rows := self._rows_of(batch)) and (scores := self._row_scores(rows, **self._given(batch))):
             self._tallies[dataloader_idx].add(scores)
 
     def on_test_epoch_end(self) -> None:
         self._log_tallies("test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        return self(self._rows_of(batch))
+        return self(self._rows_of(batch), **self._given(batch))
 
     def _log_tallies(self, part: str) -> None:
         for suffix, means in self._pop_tallies():
@@ -269,9 +271,18 @@ class LatentModule(StoredModule):
 
     def _taken_from(self, batch: Any) -> Any:
         """Return what a step needs of a batch."""
-        return self._rows_of(batch)
+        return batch if self.schema.conditions else self._rows_of(batch)
+
+    def _given(self, batch: Any) -> dict[str, Tensor]:
+        """Return what the model's methods take beside a batch's rows."""
+        if self.schema.conditions and condition_of(batch) is None:
+            raise InputError("This model is conditional; give batches as {'x': rows, 'condition': conditions}.")
+        return {"condition": batch["condition"]} if self.schema.conditions else {}
 
     def _schema_of(self, sample: Tensor) -> Schema:
+        if self.needs.counts and sample.ndim == 2:
+            schema = Schema.of_tensor(sample[:1])
+            return replace(schema, columns=tuple(Column(column.name, "count") for column in schema.columns))
         is_opaque = self._is_from_scratch() and sample.ndim not in (1, 2, 4)  # such as series; the user knows what
         return Schema(tuple(sample.shape[1:])) if is_opaque else Schema.of_tensor(sample)
 
@@ -280,12 +291,14 @@ class LatentModule(StoredModule):
         if isinstance(loader, Batches):
             return loader.schema, loader.part.sample(self._sample_size(loader.schema.width))
         sample: list[Tensor] = []
-        step, seen, kept = 1, 0, 0
+        step, seen, kept, conditions = 1, 0, 0, []
         for batch in datamodules.batches_of(loader, getattr(internals.trainer_of(self), "datamodule", None)):
             rows = self._rows_of(batch)
+            conditions.append(condition_of(batch) if self.needs.conditions else None)
             sample.append(rows[one_in(step, len(rows), seen)])
             seen, kept = seen + len(rows), kept + len(sample[-1])
-            if self._shuffles and seen >= SAMPLE_ROWS:  # the others' rows may be sorted, so all are looked at
+            # The others' rows may be sorted, and a condition's categories must all be found, so there all are looked at.
+            if self._shuffles and seen >= self._sample_size(rows.shape[1:].numel()) and conditions[-1] is None:
                 break
             if kept >= 2 * self._sample_size(rows.shape[1:].numel()):
                 half = torch.cat(sample)[one_in(2, kept)]
@@ -294,6 +307,8 @@ class LatentModule(StoredModule):
             raise InputError("The training DataLoader gives no batches.")
         rows = torch.cat(sample)
         schema = self._schema_of(rows)
+        if conditions[-1] is not None:
+            schema = replace(schema, conditions=conditions_of_tensor(torch.cat(conditions)))  # type: ignore[arg-type]
         numbered = Part(rows.detach().cpu())  # by their place in the sample
         for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema.columns, [numbered]):
             warnings.warn(warning, stacklevel=2)

@@ -14,7 +14,8 @@ import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from lvm_lightning.data.loaders import as_tuple
+from lvm_lightning.data.columns.conditions import conditions_of_tensor
+from lvm_lightning.data.loaders import as_tuple, condition_of
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
@@ -45,6 +46,8 @@ class _Loaded:
     loader: Any
     source: lightning.LightningDataModule
     rows_of: Any
+    takes_conditions: bool
+    conditions: Tensor | None = None
     size: int = 0
     missing: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
     extremes: list[Extremes] = field(default_factory=list)
@@ -59,7 +62,7 @@ class _Loaded:
     def part(self) -> Part:
         kept: list[Tensor] = []
         labels: list[Any] = []
-        step, count = 1, 0
+        step, count, conditions, places = 1, 0, [], []
         for batch in self._batches():
             rows, given = self.rows_of(batch).detach().as_subclass(Tensor), as_tuple(batch)[1:2]
             if kept and rows.shape[1:] != kept[0].shape[1:]:
@@ -67,6 +70,8 @@ class _Loaded:
                 raise InputError(f"{type(self.source).__name__} gives rows of the shapes {shapes}; resize them to one.")
             chosen = one_in(step, len(rows), self.size)
             kept.append(rows[chosen])
+            places.append(self.size + chosen)
+            conditions.append(condition_of(batch) if self.takes_conditions else None)
             is_label = (
                 given
                 and getattr(given[0], "shape", (len(given[0]),)) == rows.shape[:1]
@@ -78,11 +83,13 @@ class _Loaded:
             if count > max(SAMPLE_ROWS // 5, _HELD_CELLS // math.prod(rows.shape[1:])):
                 half = one_in(2, count)
                 labels = [None if any(each is None for each in labels) else np.concatenate(labels)[half.numpy()]]
-                kept, step, count = [torch.cat(kept)[half]], 2 * step, len(half)
+                kept, places, step, count = [torch.cat(kept)[half]], [torch.cat(places)[half]], 2 * step, len(half)
         if not count:
             return Part(torch.empty(0))
         joined = None if any(each is None for each in labels) else np.concatenate(labels)
-        return Part(torch.cat(kept), joined, stream=self if step > 1 else None)
+        self.conditions = None if conditions[0] is None else torch.cat(conditions)  # type: ignore[arg-type]
+        given = None if self.conditions is None else self.conditions[torch.cat(places)]
+        return Part(torch.cat(kept), joined, stream=self if step > 1 else None, conditions=given)
 
 
 def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
@@ -114,7 +121,11 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
             raise InputError(f"{name} has several training DataLoaders; join their data sets with ConcatDataset.")
         if len(loaders) > 1:
             notes.append(f"The run's {part} scores are those of the first of {len(loaders)} DataLoaders.")
-        if loaders and loaders[0] is not None and len(read := _Loaded(loaders[0], owner, module._rows_of).part()):
+        if (
+            loaders
+            and loaders[0] is not None
+            and len(read := _Loaded(loaders[0], owner, module._rows_of, module.needs.conditions).part())
+        ):
             parts[part] = read
     if "train" not in parts:
         raise InputError(f"{name} gives no training rows; its train_dataloader must return a DataLoader of some.")
@@ -124,6 +135,8 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
     source.prepare_data = source.setup = _done  # type: ignore[method-assign]
     ForkingPickler.register(type(source), _for_another_process)
     schema = module._schema_of(parts["train"].rows)
+    if (conditions := getattr(parts["train"].stream, "conditions", parts["train"].conditions)) is not None:
+        schema = replace(schema, conditions=conditions_of_tensor(conditions))
     if schema.is_image:
         parts = {key: replace(part, rows=part.rows.view(-1, *schema.shape)) for key, part in parts.items()}
         schema = replace(schema, reading={"datamodule": name})

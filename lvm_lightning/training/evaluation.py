@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import DivergedError
-from lvm_lightning.functional.sampling import thin
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.tally import Tally, prefixed
 
@@ -29,12 +28,12 @@ class Evaluation:
 @torch.no_grad()
 def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
     result, limit = Evaluation(), module._scored_training_rows
-    train = thin(splits.train.rows, limit)
+    train = splits.train.thinned(limit)
     for name, part in splits.parts.items():
-        scored = Part(train) if name == "train" and limit else part
+        scored = train if name == "train" and limit else part
         tally, kept, digest = Tally(), [], hashlib.sha256()
-        for rows in scored.blocks():
-            scores = module._row_scores(part.sequences or rows)  # type: ignore[arg-type]
+        for rows, given in scored.given_blocks():
+            scores = module._row_scores(part.sequences or rows, **given)  # type: ignore[arg-type]
             if name != "train" and "log_likelihood" in scores:
                 kept.append(scores["log_likelihood"][: max(0, _KEPT_SCORES - tally.rows)].cpu().clone())
                 digest.update(_scored_values(splits.schema, rows))
@@ -45,7 +44,7 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
         if kept:
             result.by_row[name], result.fingerprints[name] = torch.cat(kept).numpy(), digest.hexdigest()[:16]
     metrics = result.metrics
-    metrics |= module._figures(train)
+    metrics |= module._figures(train.rows, **train.given)
     if broken := [key for key, value in metrics.items() if not math.isfinite(value)]:
         raise DivergedError(f"{broken[0]} is {metrics[broken[0]]}; look for extreme values in those rows.")
     if "train/log_likelihood" in metrics:

@@ -164,7 +164,7 @@ class GradientModule(LatentModule):
     # A step
 
     def _taken_from(self, batch: Any) -> Any:
-        return batch if self.whole_batches else self._rows_of(batch)
+        return batch if self.whole_batches else super()._taken_from(batch)
 
     def training_step(self, batch: Any, batch_idx: int = 1) -> Tensor:
         if not (rows := len(self._rows_of(batch))):  # its only row was padding, and the others wait for a gradient
@@ -184,7 +184,11 @@ class GradientModule(LatentModule):
     def _terms(self, batch: Any) -> dict[str, Tensor]:
         """Return the batch's mean of each term."""
         try:
-            terms = self.objective(self._taken_from(batch))
+            terms = (
+                self.objective(batch)
+                if self.whole_batches
+                else self.objective(self._rows_of(batch), **self._given(batch))
+            )
         except ValueError as error:  # torch's distributions have no error of their own for an invalid value
             if not isinstance(error, LVMError):
                 has_overflowed = self.global_step > 0 and str(error).startswith("Expected parameter")
@@ -330,7 +334,7 @@ class GradientModule(LatentModule):
         trainer = self.trainer
         return (
             self.cuda_graph
-            and not (self._recipe or self.whole_batches or self._averages_weights())
+            and not (self._recipe or self.whole_batches or self.schema.conditions or self._averages_weights())
             and self.device.type == "cuda"
             and isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP wraps the step even on one GPU
             and trainer.accumulate_grad_batches == 1

@@ -1,6 +1,7 @@
 """The tasks turn a fitted module's tensors into named columns, for the estimators, predict.py and the report."""
 
-from typing import NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -19,13 +20,30 @@ from lvm_lightning.training.global_state import seeded
 
 # The method behind each task.
 _METHODS = {"embed": "embed", "reconstruct": "reconstruct", "impute": "impute", "score": "log_likelihood"}
-_METHODS |= {"sample": "sample", "cluster": "cluster_probabilities", "forecast": "forecast"}
+_METHODS |= {"sample": "sample", "cluster": "cluster_probabilities", "forecast": "forecast", "decode": "decode"}
+_TAKE_CONDITIONS = {*_METHODS.values(), "kl_by_dimension"}
+
+
+class _Given:
+    """A conditional module whose methods have been given their condition."""
+
+    def __init__(self, module: Any, condition: Tensor) -> None:
+        self._module, self._condition = module, condition
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._module, name)
+        return partial(member, condition=self._condition) if name in _TAKE_CONDITIONS else member
+
+
+def given(module: Any, condition: Tensor | None) -> Any:
+    """Return the module in a form that the tasks below can use, whether it is conditional or not."""
+    return module if condition is None else _Given(module, condition)
 
 
 def supported(module: can.Fitted) -> list[str]:
     tasks = [task for task, method in _METHODS.items() if hasattr(module, method)]
     tasks += ["predict"] if module.schema.target is not None else []
-    senseless = {"impute": module.schema.is_image, "embed": not getattr(module, "latent_dim", 0)}
+    senseless = dict.fromkeys(("embed", "decode"), not getattr(module, "latent_dim", 0))
     return [task for task in tasks if not senseless.get(task)]
 
 
@@ -130,20 +148,27 @@ def coefficients(module: can.HasRegressors) -> pd.DataFrame:
     return pairs.to_frame(index=False).assign(coefficient=mean, standard_error=std)
 
 
-def reconstruct(module: can.Autoencodes, rows: Tensor) -> pd.DataFrame | np.ndarray:
-    return _as_rows(module, module.reconstruct(rows))
+def reconstruct(module: can.Autoencodes, rows: Tensor, **options: Any) -> pd.DataFrame | np.ndarray:
+    return _as_rows(module, module.reconstruct(rows, **options))
 
 
 def from_latent(module: can.Autoencodes, z: np.ndarray) -> pd.DataFrame | np.ndarray:
     return _as_rows(module, module.decode(torch.tensor(z)))
 
 
-def sample(module: can.Samples, n: int, seed: int | None) -> pd.DataFrame | np.ndarray:
+def sample(module: can.Samples, n: int, seed: int | None, **options: Any) -> pd.DataFrame | np.ndarray:
     size = getattr(module, "latent_dim", 0)
     cells = 4 * (module.schema.width + size) + (4 * size**2 if module.schema.timing else 0)  # a row's, with its copies
     require_memory(8 * n * cells, module.device, f"A sample of n={n:,} rows", "draw fewer at a time")
     with seeded(seed, module.device):
-        return _as_rows(module, module.sample(n))
+        return _as_rows(module, module.sample(n, **options))
+
+
+def impute_images(module: can.Imputes, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Return images with their holes filled, and each pixel's standard deviation."""
+    shape = module.schema.shape
+    filled, std = module.impute(module.schema.flatten(images, torch.float64))
+    return as_array(filled).reshape(-1, *shape), std.detach().cpu().numpy().reshape(-1, *shape)
 
 
 def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFrame, pd.DataFrame]:

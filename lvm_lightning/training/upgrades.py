@@ -46,8 +46,9 @@ def _from_version_2(described: dict[str, Any], weights: dict[str, Any]) -> None:
 
 
 def _from_version_3(described: dict[str, Any], weights: dict[str, Any]) -> None:
-    """Version 4 stores how a user's own parts respond. Those of an older file are checked only by their weights."""
+    """Version 4 knows conditions, and how a user's own parts respond. An older file's are checked by their weights."""
     described["responses"] = {}
+    described.setdefault("schema", {})["conditions"] = ()
 
 
 # Each step takes a file's description and weights from its version to the next, in place.

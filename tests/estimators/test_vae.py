@@ -50,7 +50,7 @@ def test_imputation_and_score_match_quadrature_also_for_unseen_patterns(model, f
     observed = module.likelihood.observe(model._read(new)[1], torch.float32)
     output = module.decoder(z)[:, None].expand(-1, 6, -1)
     log_joint = module.likelihood.log_prob(observed, output) + torch.distributions.Normal(0, 1).log_prob(z)
-    value, spread = module.likelihood.mixture(output, log_joint.double().softmax(0))
+    value, spread = module.likelihood.mixture(None, output, log_joint.double().softmax(0))
     filled, std = model.impute(new, return_std=True)
     np.testing.assert_allclose(filled["mass"], value[:, 2], atol=10)
     np.testing.assert_allclose(std[["mass", "sex"]], spread[:, 2:], rtol=0.03)

@@ -53,6 +53,6 @@ def test_draws_and_summaries_follow_the_laws(likelihood, laws):
     draws = likelihood.sample(output.expand(100_000, -1))
     assert draws.mean(0).tolist() == pytest.approx([law.mean() for law in laws], abs=0.03)
     assert draws.std(0).tolist() == pytest.approx([law.std() for law in laws], rel=0.02)
-    value, spread = likelihood.mixture(output[None, None], torch.ones(1, 1))
+    value, spread = likelihood.mixture(None, output[None, None], torch.ones(1, 1))
     assert value[0].tolist() == pytest.approx([2, laws[1].mean(), 3, 1], abs=1e-5)
     assert spread[0].tolist() == pytest.approx([laws[0].pmf(2), laws[1].std(), laws[2].std(), laws[3].pmf(1)], rel=1e-5)

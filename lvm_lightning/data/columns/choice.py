@@ -31,7 +31,13 @@ def choose_columns(
     dtypes = table.frame.dtypes.to_dict()
     for name in offered:
         plain = dtypes[name].kind in "iuf" and name not in types
-        column = Column(name) if plain else _describe(table, name, types.get(name), name in required, needs)
+        column = Column(name) if plain else describe(table, name, types.get(name), name in required, needs)
+        if needs.counts and isinstance(column, Column):
+            column = (
+                replace(column, kind="count")
+                if types.get(name, "count") == "count"
+                else "not of the type count, which this likelihood needs"
+            )
         if isinstance(column, Column):
             columns.append(column)
         elif name in required:
@@ -63,7 +69,7 @@ def choose_columns(
     return schema, rows if len(kept) == len(columns) else rows[:, kept]
 
 
-def _describe(table: Table, name: str, asked: ColumnType | None, required: bool, needs: Needs) -> Column | str:
+def describe(table: Table, name: str, asked: ColumnType | None, required: bool, needs: Needs) -> Column | str:
     """Return the column's description, or the reason why it is skipped."""
     cells = table.frame[name]
     if asked in ("real", "count"):

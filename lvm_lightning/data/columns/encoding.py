@@ -25,7 +25,7 @@ def matched(table: Table, schema: Schema) -> list[str]:
     if len(given) == len(schema.names):
         by_position = dict(zip(schema.names, given, strict=True))
         return [by_position[name] for name in modelled]
-    aside = {*schema.skipped, *schema.keys} - {*schema.names}
+    aside = {*schema.skipped, *schema.keys, *(column.name for column in schema.conditions)} - {*schema.names}
     if len(given) != len(modelled) and not schema.named and aside and {*schema.names, *aside} <= set(given):
         return modelled  # laid out as the training file was, ids and times included
     if len(given) != len(modelled):
@@ -36,8 +36,13 @@ def matched(table: Table, schema: Schema) -> list[str]:
 def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Tensor:
     """Return a tensor (rows, columns), with NaN for missing. An array of floats is used without a copy."""
     frame = table.frame if list(table.frame.columns) == list(names) else table.frame[list(names)]
-    if {column.kind for column in columns} == {"real"} and set(frame.dtypes) in ({np.dtype("f8")}, {np.dtype("f4")}):
+    kinds, dtypes = {column.kind for column in columns}, set(frame.dtypes)
+    if kinds == {"real"} and dtypes in ({np.dtype("f8")}, {np.dtype("f4")}):
         matrix = frame.to_numpy()
+    elif kinds == {"count"} and all(isinstance(d, np.dtype) and d.kind in "iuf" for d in dtypes):  # often thousands
+        matrix = frame.to_numpy(float)
+        for j in np.flatnonzero(((matrix < 0) | (np.floor(matrix) < matrix)).any(0)):
+            _encode_column(table, columns[j], names[j])  # to say where
     else:
         matrix = np.empty((len(columns), len(frame))).T
         for j, (column, name) in enumerate(zip(columns, names, strict=True)):

@@ -43,6 +43,7 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
     names = matched(cells, schema)
     types: dict[str, ColumnType | None] = {}
     inputs = {cells.find(c.name, "the model, as an input,"): c for c in (schema.timing.inputs if schema.timing else ())}
+    inputs |= {name: column for column in schema.conditions if (name := cells.named_like(column.name)) is not None}
     for name, column in (dict(zip(names, schema.columns, strict=True)) | inputs).items():
         is_text = bool(column.categories) and isinstance(column.categories[0], str | bool)
         types[name] = "categorical" if is_text else "date" if column.kind == "date" else "real"

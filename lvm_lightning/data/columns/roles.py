@@ -1,17 +1,18 @@
 """From the columns that the user named, and the cells of all, to a schema."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from lvm_lightning.data.columns.choice import choose_columns, choose_inputs
+from lvm_lightning.data.columns.conditions import choose_conditions
 from lvm_lightning.data.columns.new_rows import conventions_of
 from lvm_lightning.data.columns.targets import with_target
 from lvm_lightning.data.files.header import UNNAMED
 from lvm_lightning.data.files.options import ReadOptions
 from lvm_lightning.data.files.table import ColumnType, Table
-from lvm_lightning.data.schema import Needs, Schema, Timing
+from lvm_lightning.data.schema import Column, Needs, Schema, Timing
 
 _WHY_ASIDE = {
     "id": "the id",
@@ -31,6 +32,7 @@ class Roles:
     types: Mapping[ColumnType, list[str]]
     columns: list[str] | None
     drop: list[str]
+    conditions: list[str] = field(default_factory=list)
 
 
 class Assignment:
@@ -50,13 +52,22 @@ class Assignment:
         inputs = ("time", "group") if needs.target else ()
         self.aside |= dict.fromkeys(find("drop", asked.drop), "in data.drop")
         self.aside |= {name: _WHY_ASIDE[role] for role, name in self.roles.items() if role not in inputs}
+        self.conditions = find("condition", asked.conditions)
+        self.aside |= dict.fromkeys(self.conditions, "a condition, which this model does not use")
         self.offered = [name for name in self.chosen or cells.frame if name not in self.aside]
 
     def to_parse(self) -> dict[str, ColumnType | None]:
         """Return the columns whose cells must be parsed, each with the type that the user gave it, if any."""
         used = {"target": self.needs.target or self.needs.time, "noise_std": self.needs.known_noise, "time": True}
         names = *self.offered, *(name for role, name in self.roles.items() if used.get(role))
-        return {name: self.types.get(name) for name in names}
+        return {name: self.types.get(name) for name in (*names, *self.conditions * self.needs.conditions)}
+
+    def described_conditions(self, values: Table) -> tuple[Column, ...]:
+        return (
+            choose_conditions(values, self.conditions, self.types)[0]
+            if self.conditions and self.needs.conditions
+            else ()
+        )
 
     def encode(self, values: Table, options: ReadOptions) -> tuple[Schema, Tensor]:
         """Return the schema of the parsed table, without its scales, and all its rows."""
@@ -72,6 +83,8 @@ class Assignment:
             names = [roles["target"], *([roles["noise_std"]] if needs.known_noise and "noise_std" in roles else [])]
             schema, rows = with_target(schema, rows, values, replace(values, frame=values.frame[names]), needs)
         in_use = [*schema.value_names, *(roles.get(role) for role in ("time", "group") if needs.time)]
+        schema = replace(schema, conditions=self.described_conditions(values))
+        in_use += [column.name for column in schema.conditions]
         skipped = {name: why for name, why in self.aside.items() if name not in in_use} | schema.skipped
         keys = tuple(roles[role] for role in ("id", "group", "time") if role in roles)
         reading = {"missing": options.missing, "conventions": conventions_of(values, options)}

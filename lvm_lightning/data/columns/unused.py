@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Needs, Schema
 
+UNUSED_CONDITION = "data.condition is not used: it applies only to vae."
+
 
 def unused_roles(roles: Mapping[str, str], needs: Needs) -> list[str]:
     in_time = needs.time or needs.target  # to a model that predicts, they are inputs
@@ -25,8 +27,8 @@ def unused_roles(roles: Mapping[str, str], needs: Needs) -> list[str]:
 def unused_types(table: Table, types: Mapping[str, ColumnType], schema: Schema, needs: Needs) -> list[str]:
     """A type is used where the column is modelled as that type, or is a constant or a key."""
     inputs = schema.timing.inputs if schema.timing else ()
-    kinds = {column.name: column.kind for column in (*schema.columns, *inputs)}
-    counted = [column.name for column in schema.columns if needs.categories and not needs.target]
+    kinds = {column.name: column.kind for column in (*schema.columns, *inputs, *schema.conditions)}
+    counted = [column.name for column in schema.columns if needs.counts or (needs.categories and not needs.target)]
     warnings = []
     for name, asked in types.items():
         if name in schema.skipped and name not in schema.keys:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.sequences import Sequences
-from lvm_lightning.functional.sampling import one_in
+from lvm_lightning.functional.sampling import one_in, thin
 
 SAMPLE_ROWS = 10_000  # at least, of the rows that a model starts from
 
@@ -43,6 +43,7 @@ class Part:
     keys: pd.DataFrame | None = None  # a table's ids, indexed by row number
     sequences: Sequences | None = None  # for a model of time: these rows, with all steps that lead up to them
     stream: Stream | None = None  # if there is one, the fields above are only a sample of it
+    conditions: Tensor | None = None  # (rows, conditions), for a conditional model
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,6 +54,22 @@ class Part:
 
     def blocks(self) -> Iterator[Tensor]:
         return iter([self.rows]) if self.stream is None else self.stream.blocks()
+
+    @property
+    def given(self) -> dict[str, Tensor]:
+        """What a module's methods take beside these rows."""
+        return {} if self.conditions is None else {"condition": self.conditions}
+
+    def given_blocks(self) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Yield all rows in blocks, each with what is `given` beside it."""
+        conditions, start = getattr(self.stream, "conditions", self.conditions), 0
+        for block in self.blocks():
+            yield block, {} if conditions is None else {"condition": conditions[start : start + len(block)]}
+            start += len(block)
+
+    def thinned(self, limit: int | None) -> "Part":
+        """Return at most that many of the rows in memory, spread evenly."""
+        return replace(self.take(thin(np.arange(len(self)), limit)), stream=None)
 
     def sample(self, least: int) -> Tensor:
         """Return between that many rows and twice as many, or all. A stream is read again unless its sample serves."""
@@ -70,7 +87,8 @@ class Part:
         if len(index) == len(self):
             return self
         labels = None if self.labels is None else self.labels[index]
-        return Part(self.rows[index], labels, None if self.keys is None else self.keys.iloc[index])
+        keys, conditions = None if self.keys is None else self.keys.iloc[index], self.conditions
+        return Part(self.rows[index], labels, keys, conditions=None if conditions is None else conditions[index])
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,8 @@ class Splits:
             digest.update(str(part.size).encode())
             for block in part.rows.split(4096):
                 digest.update(block.contiguous().numpy())
+            if part.conditions is not None:
+                digest.update(part.conditions.numpy().tobytes())
             if part.sequences is not None and part.sequences.inputs is not None:
                 digest.update(part.sequences.inputs.numpy().tobytes())
         return digest.hexdigest()[:16]

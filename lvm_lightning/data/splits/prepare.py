@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from lvm_lightning.data.columns.conditions import encode_conditions
 from lvm_lightning.data.columns.new_rows import key_columns
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.parsing.cells import clean_text
@@ -23,10 +24,12 @@ class SetAside(str):
 
 
 def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Part:
+    names = [table.find(column.name, "the model, as its condition,") for column in schema.conditions]
+    conditions = encode_conditions(table, schema.conditions, names) if names else None
     labels = None
     if label is not None and (label := table.named_like(label)) is not None:
         labels = clean_text(table.frame[label], schema.reading["missing"]).to_numpy(object, na_value="(missing)")
-    return Part(rows, labels, key_columns(table, schema.keys))
+    return Part(rows, labels, key_columns(table, schema.keys), conditions=conditions)
 
 
 def empty_rows(rows: Tensor, schema: Schema) -> np.ndarray:
@@ -57,6 +60,8 @@ def split_rows(
     # Empty rows go after the division, so that it does not depend on the columns that a model takes.
     division, notes = Division(len(whole), needs, holdout), list[str]()
     parts = {name: without_empty_rows(part, schema, name, notes) for name, part in division.parts_of(whole).items()}
+    if needs.counts:  # counts have long tails by nature, and their likelihood needs no scale
+        return Splits(source, schema, {name: part for name, part in parts.items() if len(part)}, notes + division.notes)
     splits = measured(source, schema, parts, notes + division.notes)
     splits.warnings.extend(screening.matrix_warnings(source, whole.rows))
     return splits

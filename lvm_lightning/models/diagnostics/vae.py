@@ -13,7 +13,7 @@ _FAR_FROM_ONE = 30  # a new network's outputs are of size 1, and take long to gr
 
 def on_fit(link: Likelihood, output: Any, rows: int, masks_cells: bool) -> Iterator[str]:
     """`output` is the decoder's, at some of the training rows' posterior means."""
-    if link.takes_gaps and rows < _FEW_ROWS:
+    if link.flags_gaps and rows < _FEW_ROWS:
         yield (
             f"{rows} rows are few for a network, so expect its standard deviations to be too narrow; "
             "bayesian_pca suits small tables of numbers."
@@ -22,7 +22,7 @@ def on_fit(link: Likelihood, output: Any, rows: int, masks_cells: bool) -> Itera
         yield "The networks take the wild cells for missing. A row's score still counts them."
     if floored := link.at_floor(output):
         yield f"The noise's standard deviation is at its floor for {', '.join(floored)}."
-    if link.takes_gaps and not masks_cells:
+    if link.flags_gaps and not masks_cells:
         yield (
             "The encoder's distribution has no inverse, so it could not be trained on random gaps. Scores and "
             "imputations may be poor for rows with other gaps than the training rows had."

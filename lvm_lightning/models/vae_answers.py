@@ -1,0 +1,204 @@
+"""What a fitted autoencoder answers, without gradients: scores, embeddings, samples and imputations."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.errors import InputError
+from lvm_lightning.functional.densities import log_mean_exp
+from lvm_lightning.functional.noise import keyed_normal, row_keys
+from lvm_lightning.models.autoencoder import AutoencoderModule
+from lvm_lightning.models.diagnostics.vae import on_fit
+from lvm_lightning.nn import posteriors
+from lvm_lightning.nn.conditions import as_tensor
+from lvm_lightning.nn.likelihoods import Discretized
+from lvm_lightning.nn.posteriors import DiagonalNormal, divergence, draw
+
+_ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
+_IMPUTATION_SAMPLES = 1000  # at least
+_DRAWS_OF_A_REFINED_POSTERIOR = 32
+
+
+class Encoded(NamedTuple):
+    """A chunk of rows."""
+
+    observed: Tensor
+    c: Tensor | None
+    q: Distribution
+
+    def noise(self, samples: int) -> Tensor:
+        return keyed_normal(row_keys(self.observed), samples, self.q.event_shape[0])
+
+
+class Answers(AutoencoderModule):
+    """In a conditional model each method takes `condition`: (n, conditions), or one line or value for all rows."""
+
+    def _chunks(self, x: Tensor, condition: Any, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        c = self._coded(condition, len(x))
+        for start in range(0, max(1, len(x)), size):
+            yield x[start : start + size], None if c is None else c[start : start + size]
+
+    def _encoded(self, x: Tensor, condition: Any, samples: int = 1) -> Iterator[Encoded]:
+        """Yield rows with their posteriors, in chunks for which `samples` outputs per row fit in the cache."""
+        for rows, c in self._chunks(x, condition, max(8, self._draws_at_once() // samples)):
+            observed = self._observe(rows)
+            chunk = Encoded(observed, c, self._encode(self._link.features(observed), c))
+            yield chunk if self._link.flags_gaps or not observed.isnan().any() else self._refined(chunk)
+
+    def _refined(self, chunk: Encoded) -> Encoded:
+        """Fit q to the observed values of each row that has gaps, since this encoder cannot see where they are."""
+        if not isinstance(chunk.q, DiagonalNormal):
+            return chunk
+        with torch.inference_mode(False):
+            gappy, prior = chunk.observed.isnan().any(1), self._prior()
+            observed, c = chunk.observed[gappy], None if chunk.c is None else chunk.c[gappy]
+            mean, log_var = chunk.q.mean.detach().clone(), chunk.q.log_var.detach().clone()
+
+            def log_joint(z: Tensor) -> Tensor:
+                return self._link.log_prob(observed, self._decode(z, c)) + prior.log_prob(z)
+
+            with torch.enable_grad():
+                found = posteriors.refined(mean[gappy], log_var[gappy], log_joint, row_keys(observed))
+            mean[gappy], log_var[gappy] = found
+        return chunk._replace(q=DiagonalNormal(mean, log_var))
+
+    def _log_weights(self, x: Tensor, condition: Any) -> Iterator[Tensor]:
+        """Yield log p(x, z) - log q(z | x) for draws from q, as (samples, rows) for each chunk of rows."""
+        prior, at_once = self._prior(), self._draws_at_once()
+        for chunk in self._encoded(x, condition, min(self.eval_samples, 32)):
+            (observed, c, q), weights = chunk, []
+            for part in chunk.noise(self.eval_samples).split(max(1, at_once // len(observed))):
+                z = draw(q, part)
+                log_px = self._link.log_prob(observed, self._decode(z, c))
+                weights.append(log_px + (prior.log_prob(z) - posteriors.log_density(q, z, part)))
+            yield torch.cat(weights).double()
+
+    @torch.no_grad()
+    def log_likelihood(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Estimate log p(x) by importance sampling with `eval_samples` draws from q: (n, ...) -> (n,)."""
+        return torch.cat([log_mean_exp(weights) for weights in self._log_weights(x, condition)])
+
+    @torch.no_grad()
+    def embed(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the mean and standard deviation of q(z | x), each (n, latent)."""
+        moments = (posteriors.mean_and_std(q, row_keys(observed)) for observed, _, q in self._encoded(x, condition))
+        means, stds = zip(*moments, strict=True)
+        return torch.cat(means), torch.cat(stds)
+
+    @torch.no_grad()
+    def decode(self, z: Tensor, condition: Any = None) -> Tensor:
+        """Return the expected row at each latent point: (n, latent) -> (n, ...)."""
+        chunks = self._chunks(z.to(self.device), condition, self._draws_at_once())
+        return torch.cat([self._link.mean(self._decode(*chunk)) for chunk in chunks]).view(-1, *self.schema.shape)
+
+    @torch.no_grad()
+    def reconstruct(self, x: Tensor, condition: Any = None, new_condition: Any = None) -> Tensor:
+        """Return the expected row at each row's posterior mean. With `new_condition`, redraw it under that."""
+        z, size = self.embed(x, **self._named(condition))[0], self._draws_at_once()
+        chunks = zip(
+            x.split(size), self._chunks(z, condition if new_condition is None else new_condition, size), strict=True
+        )
+        rows = [self._link.reconstruction(self._observe(given), self._decode(*chunk)) for given, chunk in chunks]
+        return torch.cat(rows).view(-1, *self.schema.shape)
+
+    @staticmethod
+    def _named(condition: Any) -> dict[str, Any]:
+        """A subclass's methods need not take a condition."""
+        return {} if condition is None else {"condition": condition}
+
+    @torch.no_grad()
+    def sample_latent(self, n: int, cluster: int | None = None) -> Tensor:
+        """Draw from the prior, or from one of its clusters: (n, latent)."""
+        if cluster is not None:
+            raise InputError("Only a model with prior=stick_breaking has clusters; leave cluster out.")
+        return self._prior().sample((n,))
+
+    @torch.no_grad()
+    def sample(self, n: int, condition: Any = None, cluster: int | None = None) -> Tensor:
+        """Draw new rows, with the likelihood's own noise."""
+        z = self.sample_latent(n) if cluster is None else self.sample_latent(n, cluster)
+        chunks = self._chunks(z, condition, self._draws_at_once())
+        return torch.cat([self._link.sample(self._decode(*chunk)) for chunk in chunks]).view(n, *self.schema.shape)
+
+    @torch.no_grad()
+    def impute(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the rows with their gaps filled, and each value's standard deviation or category's probability.
+
+        p(gap | observed) = E p(gap | z) over p(z | observed). For a table that is by self-normalized importance sampling.
+        Images and count matrices have so many values that one draw would get all the weight, so there it is over q.
+        """
+        if not self._link.takes_gaps:
+            raise InputError("Rows can be imputed only under a likelihood that factorises over their cells.")
+        filled = self.schema.flatten(x.to(self.device), torch.float64).clone()
+        spread = filled.new_tensor([bool(c.categories) for c in self.schema.columns] or [0]).expand_as(filled).clone()
+        gappy = filled.isnan().any(1).nonzero()[:, 0]
+        if condition is not None and self._coded(condition, len(x)) is not None:
+            condition = as_tensor(condition, self.schema.conditions, len(x)).to(gappy.device)[gappy]
+        is_weighted = self._link.flags_gaps
+        samples = (
+            2 * math.ceil(max(self.eval_samples, _IMPUTATION_SAMPLES) / 2)
+            if is_weighted
+            else _DRAWS_OF_A_REFINED_POSTERIOR
+        )
+        chunks = self._encoded(filled[gappy], condition, samples) if len(gappy) else ()
+        guesses, gaps = [self._guess(chunk, samples, is_weighted) for chunk in chunks], filled[gappy].isnan()
+        for result, guess in zip((filled, spread), zip(*guesses, strict=True), strict=False):
+            result[gappy] = torch.cat(guess).where(gaps, result[gappy])
+        return filled.view(-1, *self.schema.shape), spread.view(-1, *self.schema.shape)
+
+    def _guess(self, chunk: Encoded, samples: int, is_weighted: bool) -> tuple[Tensor, Tensor]:
+        (observed, c, q), noise = chunk, chunk.noise(samples)
+        if not is_weighted:
+            z = draw(q, torch.cat([noise[::2], -noise[::2]]))
+            return self._link.mixture(observed, self._decode(z, c), z.new_full(z.shape[:2], 1 / samples).double())
+        z, log_q = posteriors.defensive_draws(q, noise)
+        output = self._decode(z, c)
+        log_weights = self._link.log_prob(observed, output) + self._prior().log_prob(z) - log_q
+        return self._link.mixture(observed, output, log_weights.double().softmax(0))
+
+    @torch.no_grad()
+    def kl_by_dimension(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Return each latent dimension's share of KL(q || p), averaged over the rows: (latent,).
+
+        With a prior or posterior of your own whose dimensions depend on each other, it is the whole, (1,).
+        """
+        prior, chunks = self._prior(), self._encoded(x, condition, 32)
+        return torch.cat([divergence(chunk.q, prior, draw(chunk.q, chunk.noise(8))) for chunk in chunks]).mean(0)
+
+    # A run's scores
+
+    @torch.no_grad()
+    def _row_scores(self, x: Tensor, condition: Any = None) -> dict[str, Tensor]:
+        by_chunk = [torch.stack([log_mean_exp(w), w.mean(0)]) for w in self._log_weights(x, condition)]
+        log_likelihood, elbo = torch.cat(by_chunk, 1)
+        if type(self).log_likelihood is not Answers.log_likelihood:  # a subclass has its own
+            log_likelihood = self.log_likelihood(x, **self._named(condition))
+        return {"log_likelihood": log_likelihood, "elbo": elbo}
+
+    def _summary(self, means: dict[str, float]) -> dict[str, float]:
+        if isinstance(self.likelihood, Discretized):
+            return means | {"bits_per_dim": -means["log_likelihood"] / (self.schema.width * math.log(2))}
+        return means
+
+    def _measure(self) -> str:
+        given = ", ".join(sorted(column.name for column in self.schema.conditions))
+        return (self._link.measure or super()._measure()) + (f", given {given}" if given else "")
+
+    @torch.no_grad()
+    def _review(self, train: Part) -> None:
+        self._try_posterior(self._link.features(self._observe(train.rows[:2])))  # the fit may have run elsewhere
+        few = train.take(np.arange(min(256, len(train))))
+        output = self._decode(self.embed(few.rows, **few.given)[0], self._coded(few.conditions, len(few)))
+        self.notes += on_fit(self._link, output, train.size, self._masks_cells)
+
+    @torch.no_grad()
+    def _figures(self, x: Tensor, condition: Any = None) -> dict[str, float]:
+        means, kls = self.embed(x, **self._named(condition))[0], self.kl_by_dimension(x, condition).tolist()
+        figures = {"active_units": int((means.var(0, correction=0) > _ACTIVE_VARIANCE).sum())}
+        return figures | {f"kl/z{j + 1}": kl for j, kl in enumerate(kls) if len(kls) == self.latent_dim}

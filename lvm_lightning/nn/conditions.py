@@ -1,0 +1,61 @@
+"""A row's condition as the networks see it: each category one-hot, and each number standardized."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lvm_lightning.data.schema import Column
+from lvm_lightning.errors import InputError
+
+
+def width_of(columns: Sequence[Column]) -> int:
+    return sum(max(1, len(column.categories)) for column in columns)
+
+
+def as_tensor(condition: Any, columns: Sequence[Column], rows: int) -> Tensor:
+    """Return (rows, conditions), given one value or line for all rows, or one for each. A category is its position."""
+    names = ", ".join(repr(column.name) for column in columns)
+    if condition is None:
+        raise InputError(f"This model is conditioned on {names}; give condition=.")
+    values = torch.as_tensor(condition, dtype=torch.float64)
+    values = (
+        values.reshape(-1, len(columns))
+        if values.ndim < 2 and values.numel() in (len(columns), rows * len(columns))
+        else values
+    )
+    if values.shape not in ((1, len(columns)), (rows, len(columns))):
+        raise InputError(
+            f"condition has shape {tuple(values.shape)}; for {names} it must be ({rows}, {len(columns)}), or one line."
+        )
+    return values.expand(rows, -1)
+
+
+def coded(values: Tensor, columns: Sequence[Column], checked: bool) -> Tensor:
+    parts = []
+    for column, cells in zip(columns, values.split(1, 1), strict=True):
+        if column.categories:
+            parts.append((cells == torch.arange(len(column.categories), device=cells.device)).to(cells))
+        else:
+            parts.append((cells - column.center) / column.scale)
+        if checked and (wrong := parts[-1].sum(1) != 1 if column.categories else ~cells[:, 0].isfinite()).any():
+            wanted = f"a category's position, 0 to {len(column.categories) - 1}" if column.categories else "a number"
+            raise InputError(f"The condition {column.name!r} is {cells[wrong][0, 0]:g} in a row; it must be {wanted}.")
+    return torch.cat(parts, 1)
+
+
+class WithCondition(nn.Module):
+    """A built-in network that gets the condition after its flat input, or with `as_planes` as further channels."""
+
+    def __init__(self, network: nn.Module, as_planes: bool = False) -> None:
+        super().__init__()
+        self.network, self.as_planes = network, as_planes
+
+    def join(self, x: Tensor, condition: Tensor) -> Tensor:
+        if self.as_planes:
+            return torch.cat([x, condition[..., None, None].expand(-1, -1, *x.shape[2:])], 1)
+        return torch.cat([x.flatten(1), condition], 1)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        return self.network(self.join(x, condition))
