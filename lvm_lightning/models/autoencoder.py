@@ -32,6 +32,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
     decoder: nn.Module
     likelihood: nn.Module
     prior: nn.Module
+    idle_units: conditions.IdleUnits  # of a conditional model
     kl_weight: Tensor
     free_bits = 0.0
     importance_samples = 1
@@ -64,7 +65,8 @@ class AutoencoderModule(GradientModule, HoldsConstants):
     def _encode(self, features: Tensor, c: Tensor | None = None) -> Distribution:
         c = self._neutral(features.shape[0]) if c is None else c
         output = self.encoder(features) if c is None else self.encoder(features, c)
-        return as_posterior(output, features.shape[0], self.latent_dim, self.dtype)
+        q = as_posterior(output, features.shape[0], self.latent_dim, self.dtype)
+        return self.idle_units(q) if c is not None and not self.training and isinstance(q, DiagonalNormal) else q
 
     def _run_decoder(self, z: Tensor, c: Tensor | None = None) -> Any:
         """Return the decoder's own output for z (..., n, latent), as one flat batch."""
@@ -102,6 +104,8 @@ class AutoencoderModule(GradientModule, HoldsConstants):
         link, c = self._link, self._coded(condition, len(x))
         observed = link.learned_from(link.observe(x, self.dtype))
         q, masking_term = self._encode_with_masking(observed, c)
+        if c is not None and self.training and isinstance(q, DiagonalNormal):
+            self.idle_units.watch(q)
         noise, prior = self._noise(observed, self.importance_samples), self._prior()
         z = draw(q, noise)
         log_px = link.log_prob(observed, self._decode(z, c))

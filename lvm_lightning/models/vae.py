@@ -148,6 +148,8 @@ class VAEModule(Clustering):
         for part in own.values():
             part.to("cpu")  # type: ignore[attr-defined]
         self.latent_dim = options["latent_dim"] or self._default_latent_dim()
+        if self.schema.conditions:
+            self.idle_units = conditions.IdleUnits(self.latent_dim)
         if "likelihood" not in own:
             likelihood = self._add("likelihood", self._choose_likelihood())
             shapes: tuple[tuple[int, ...], tuple[int, ...]] = likelihood.input_shape, (likelihood.n_outputs,)

@@ -8,6 +8,10 @@ from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Column
 from lvm_lightning.errors import InputError
+from lvm_lightning.nn.posteriors import DiagonalNormal
+
+_IDLE_SHARE = 2e-3  # of the posterior variance; such a dimension tells 0.001 nats about a row
+_MOMENTUM = 0.03
 
 
 def width_of(columns: Sequence[Column]) -> int:
@@ -43,6 +47,30 @@ def coded(values: Tensor, columns: Sequence[Column], checked: bool) -> Tensor:
             wanted = f"a category's position, 0 to {len(column.categories) - 1}" if column.categories else "a number"
             raise InputError(f"The condition {column.name!r} is {cells[wrong][0, 0]:g} in a row; it must be {wanted}.")
     return torch.cat(parts, 1)
+
+
+class IdleUnits(nn.Module):
+    """Gives each latent dimension that the model does not use one posterior for all rows, outside training.
+
+    The means of such a dimension vary by a hundredth of its standard deviation. But they vary with the condition, which
+    the encoder sees, and any method that rescales z would find it there.
+    """
+
+    running: Tensor  # (3, latent): the posterior means' mean and variance, and the mean log variance
+
+    def __init__(self, latent_dim: int) -> None:
+        super().__init__()
+        self.register_buffer("running", torch.tensor([[0.0], [1], [0]]).repeat(1, latent_dim))
+
+    @torch.no_grad()
+    def watch(self, q: DiagonalNormal) -> None:
+        if len(q.mean) > 1:
+            self.running.lerp_(torch.stack([q.mean.mean(0), q.mean.var(0), q.log_var.mean(0)]), _MOMENTUM)
+
+    def forward(self, q: DiagonalNormal) -> DiagonalNormal:
+        mean, spread, log_var = self.running
+        is_idle = spread < _IDLE_SHARE * log_var.exp()
+        return DiagonalNormal(mean.where(is_idle, q.mean), log_var.where(is_idle, q.log_var))
 
 
 class WithCondition(nn.Module):

@@ -24,7 +24,8 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.nn.posteriors import DiagonalNormal
 from lvm_lightning.nn.priors import PRIORS, Prior
 
-_START = components.Prior(variance=0.3, kappa=0.1)
+# kappa is held low. The networks can widen the gaps between clusters at will, so a new one must pay more for its mean.
+_START = components.Prior(variance=0.3, kappa=0.01)
 _PROPOSAL_ROWS = 10_000
 _SEARCH_STEPS = 300
 _TOL = 1e-3  # nats per row; the draws change by more from one epoch to the next
@@ -147,7 +148,7 @@ class StickBreakingPrior(Prior):
     def update(self, z: Tensor, with_moves: bool, seed: int) -> None:
         """Raise the bound in the mixture, given a draw of z for every training row."""
         z, most, model = z.double(), len(self.count), self.mixture
-        setting = Setting(model, ("variance", "kappa"), most, thin(z, _PROPOSAL_ROWS), _TOL)
+        setting = Setting(model, ("variance",), most, thin(z, _PROPOSAL_ROWS), _TOL)
         if self.count.any():
             sums = model.e_step(z, self.sums)
         else:

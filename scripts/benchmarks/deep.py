@@ -40,7 +40,10 @@ def conditions() -> None:
     random = np.random.default_rng(0)
     group, batch = random.integers(4, size=3000), random.integers(3, size=3000)
     z = 2 * random.normal(size=(4, 3))[group] + 0.5 * random.normal(size=(3000, 3))
-    x = z @ random.normal(size=(3, 20)) * random.uniform(0.7, 1.3, (3, 20))[batch] + 2 * random.normal(size=(3, 20))[batch]
+    x = (
+        z @ random.normal(size=(3, 20)) * random.uniform(0.7, 1.3, (3, 20))[batch]
+        + 2 * random.normal(size=(3, 20))[batch]
+    )
     x += 0.5 * random.normal(size=x.shape)
     for name, condition in {"without the condition": None, "with it": batch}.items():
         z = VAE(random_state=0).fit_transform(x, condition=condition)
@@ -83,7 +86,9 @@ def counts() -> None:
         z = VAE(10, likelihood=likelihood, random_state=0).fit_transform(x)
         index = adjusted_rand_score(group, KMeans(6, n_init=10, random_state=0).fit_predict(z))
         with_depth = abs(np.corrcoef(z[:, z.var(0).argmax()], np.log(x.sum(1)))[0, 1])
-        print(f"{likelihood}: adjusted Rand index {index:.3f}; the first dimension's correlation with depth {with_depth:.2f}")
+        print(
+            f"{likelihood}: adjusted Rand index {index:.3f}; the first dimension's correlation with depth {with_depth:.2f}"
+        )
 
 
 def settings_for(*overrides: str) -> dict:
@@ -101,10 +106,14 @@ def memory(folder: Path) -> None:
     random, rows, columns = np.random.default_rng(0), 100_000, 20_000
     places = (50 * np.arange(400, dtype=np.int32) + random.integers(50, size=(rows, 400), dtype=np.int32)).ravel()
     values = random.geometric(0.5, len(places)).astype(np.float32)
-    matrix = scipy.sparse.csr_array((values, places, np.arange(0, len(places) + 1, 400, dtype=np.int32)), (rows, columns))
+    matrix = scipy.sparse.csr_array(
+        (values, places, np.arange(0, len(places) + 1, 400, dtype=np.int32)), (rows, columns)
+    )
     scipy.sparse.save_npz(folder / "counts.npz", matrix, compressed=False)
     del matrix, places, values
-    print(f"Peak memory of a whole run on 100,000 x 20,000 at 2%: {harness.in_fresh_process(peak_of_a_run, folder):,.0f} MB")
+    print(
+        f"Peak memory of a whole run on 100,000 x 20,000 at 2%: {harness.in_fresh_process(peak_of_a_run, folder):,.0f} MB"
+    )
 
 
 def reuters() -> None:
@@ -134,7 +143,9 @@ def holes(root: str, folder: Path) -> None:
     filled, std = map(torch.tensor, load(folder / "model.ckpt").impute(test.masked_fill(hole, torch.nan), True))
     nearest = torch.cdist(test.flatten(1)[:, ~hole.flatten()], known[:, ~hole.flatten()]).topk(5, largest=False).indices
     errors, theirs = (filled - test)[:, hole], (known[nearest].mean(1) - test.flatten(1))[:, hole.flatten()]
-    print(f"RMSE in the hole: {errors.square().mean().sqrt():.4f}; 5 nearest images {theirs.square().mean().sqrt():.4f}")
+    print(
+        f"RMSE in the hole: {errors.square().mean().sqrt():.4f}; 5 nearest images {theirs.square().mean().sqrt():.4f}"
+    )
     print(f"True pixels within 1.645 standard deviations: {(errors.abs() < 1.645 * std[:, hole]).float().mean():.3f}")
 
 

@@ -94,7 +94,8 @@ def floor(raw):
 
 def on_the_same_draws(monkeypatch):
     """A row's draws follow from its values as the likelihood scores them, which for a table are in other units."""
-    monkeypatch.setattr("lvm_lightning.models.autoencoder.row_keys", lambda x: torch.arange(len(x)))
+    for file in ("autoencoder", "vae_answers"):
+        monkeypatch.setattr(f"lvm_lightning.models.{file}.row_keys", lambda x: torch.arange(len(x)))
 
 
 IMAGE_LIKELIHOODS = {
