@@ -1,9 +1,10 @@
 """One prediction, from a checkpoint and an input file to an output file."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+import inspect
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -12,40 +13,28 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 import lvm_lightning.models  # noqa: F401  (a checkpoint finds its class among the imported ones)
 from lvm_lightning._options import Seed, checked
 from lvm_lightning.cli.assembly import fitted_model
-from lvm_lightning.data.columns.new_rows import as_in_training, key_columns, rows_for
+from lvm_lightning.cli.inputs import Input, Reader, conditions_of, latent_names, reader, with_holes
+from lvm_lightning.data.columns.encoding import decode
+from lvm_lightning.data.columns.new_rows import key_columns
 from lvm_lightning.data.columns.targets import require_inputs
 from lvm_lightning.data.files.disk import atomic_write
-from lvm_lightning.data.files.options import TEXT_SUFFIXES, read_options, unused_reading
-from lvm_lightning.data.files.pictures import read_pictures
-from lvm_lightning.data.files.read import read_cells
+from lvm_lightning.data.files.options import TEXT_SUFFIXES
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.files.write import SUFFIXES, write_table
-from lvm_lightning.data.schema import Needs, Schema
+from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.regressors import is_ahead
 from lvm_lightning.data.series.timeline import Timeline, lay_out
-from lvm_lightning.data.streams import Streaming, file_to_stream
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training import abilities as can
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.fit import available
-
-
-@dataclass
-class _Input:
-    cells: Table  # as they stand in the file
-    values: Table
-    rows: Any  # a tensor, or series
-    line: Timeline | None = None
-
-
-_Reader = Callable[[], Iterator[_Input]]  # each call goes through the input again
 
 
 @checked
@@ -62,6 +51,9 @@ def predict(
     accelerator: Literal["auto", "cpu", "cuda"],
     data: dict[str, Any],
     config: str | None = None,
+    condition: Any = None,
+    cluster: NonNegativeInt | None = None,
+    mask: str | None = None,
 ) -> None:
     if config is None:
         module = LatentModule.load_from_checkpoint(checkpoint, map_location=available(accelerator))
@@ -73,8 +65,15 @@ def predict(
         raise InputError(
             f"task={task} " + ("needs input=<file>." if input is None else "takes no input; set n=<rows>.")
         )
-    target, pictures = Path(output).expanduser(), module.schema.is_image and task in ("sample", "reconstruct")
-    _require_usable(target, pictures, checkpoint, input)
+    target, pictures = (
+        Path(output).expanduser(),
+        module.schema.is_image and task in ("sample", "reconstruct", "decode", "impute"),
+    )
+    _require_usable(target, pictures, checkpoint, input, mask)
+    if cluster is not None and not (task == "sample" and "cluster" in inspect.signature(module.sample).parameters):  # type: ignore[arg-type]
+        raise InputError("cluster applies only to task=sample, of a VAE with prior=stick_breaking; leave it out.")
+    if mask is not None and task in ("sample", "decode", "forecast"):
+        raise InputError(f"mask does not apply to task={task}; leave it out.")
     if pictures and not module.schema.can_be_drawn and target.suffix.lower() != ".npy":
         raise InputError(f"This model's rows are not pictures, so output={target} must end in .npy.")
 
@@ -85,23 +84,29 @@ def predict(
     delimiter = decimal = None
     results: Iterable[Any]
     if input is None and task == "sample":
-        results = [tasks.sample(cast(can.Samples, module), n, seed)]
+        results = [_sample(module, n, seed, condition, cluster)]
     elif input is None:
+        conditions_of(module.schema, Table(pd.DataFrame()), condition, False)  # to refuse one
         results = [tasks.forecast_table(cast(can.Forecasts, module), steps, uncertainty=uncertainty)]
     else:
-        blocks = _reader(module, task, Path(input).expanduser(), **data)
+        blocks = reader(module, task, Path(input).expanduser(), **data)
+        if mask is not None:
+            masked = with_holes(next(blocks()), module.schema, Path(mask).expanduser())
+            blocks = partial(iter, [masked])
         first = next(blocks()).values
         delimiter, decimal = first.delimiter, first.decimal
         if target.suffix.lower() == ".csv" and delimiter == "\t":
             delimiter = None
         for note in first.notes:
             print(note)
-        if task == "impute":
-            results = _imputed(module, blocks, uncertainty, as_text=target.suffix.lower() in TEXT_SUFFIXES)
+        if task == "impute" and pictures:
+            results = [_filled_images(module, next(blocks()), condition, target if uncertainty else None)]
+        elif task == "impute":
+            results = _imputed(module, blocks, condition, uncertainty, as_text=target.suffix.lower() in TEXT_SUFFIXES)
         else:
-            results = (_answer(module, task, block, steps, uncertainty) for block in blocks())
+            results = (_answer(module, task, block, condition, steps, uncertainty) for block in blocks())
     count = (
-        _write_images(next(iter(results)), target, module.schema.pixel_range)
+        _write_images(np.concatenate(list(results)), target, module.schema.pixel_range)
         if pictures
         else write_table(results, target, delimiter, decimal)
     )
@@ -119,62 +124,44 @@ def _require_usable(target: Path, pictures: bool, *sources: str | None) -> None:
             raise InputError(f"output={target} would become a part of the table {source}; choose another folder.")
 
 
-@checked
-def _reader(module: Any, task: str, path: Path, *, stream: Streaming = "auto", **reading: Any) -> _Reader:
-    schema, options = module.schema.inputs if task == "predict" else module.schema, read_options(**reading)
-    options = as_in_training(schema, options)
-    for warning in unused_reading(path, options):
-        print(f"Warning: {warning}")
-    file = None if schema.is_image else file_to_stream(path, stream, Needs(time=module.needs.time), options)
-    if file is not None:
-        options = replace(options, footer_rows=0)
-        return lambda: (_Input(block, *rows_for(schema, block, options)) for block in file.blocks())
-    if schema.is_image:
-        whole = _pictures(schema, path)
-    else:
-        cells = read_cells(path, options)
-        if task == "forecast" and schema.timing.inputs and cells.named_like(schema.columns[0].name) is None:
-            cells.frame[schema.columns[0].name] = np.nan  # a file of future inputs needs no target
-        whole = _Input(cells, *rows_for(schema, cells, options))
-        whole.line = None if schema.timing is None else lay_out(whole.values, schema.timing)
-    if whole.line is not None and task != "forecast":
-        whole.rows = whole.line.sequences(whole.rows)
-    return lambda: iter([whole])
+def _sample(module: Any, n: int, seed: int | None, condition: Any, cluster: int | None) -> pd.DataFrame | np.ndarray:
+    conditions = conditions_of(module.schema, Table(pd.DataFrame(index=range(1, n + 1))), condition, False)[0]
+    rows = tasks.sample(tasks.given(module, conditions), n, seed, **{} if cluster is None else {"cluster": cluster})
+    return (
+        tasks.beside(_spelled(module, conditions), rows)
+        if conditions is not None and isinstance(rows, pd.DataFrame)
+        else rows
+    )
 
 
-def _pictures(schema: Schema, path: Path) -> _Input:
-    mode = "grey" if schema.shape[0] == 1 else "colour"
-    if path.suffix.lower() == ".npy":
-        return _pixels(schema, path)
-    if not (path.is_dir() and schema.can_be_drawn):
-        raise InputError(f"This model takes pictures, and input={path} is not a folder of them, or a .npy file.")
-    if source := schema.reading.get("datamodule"):
-        print(
-            f"Warning: The pictures are read with pixels from 0 to 1, and without the transforms of {source}. If those "
-            "change the pixels' range, give the transformed images as a .npy file."
-        )
-    _, height, width = schema.shape
-    files, pixels = read_pictures(path, height, width, mode, schema.reading.get("resize", "pad"))
-    return _Input(files, files, pixels)
+def _spelled(module: Any, conditions: Any) -> pd.DataFrame:
+    return decode(Schema((conditions.shape[1],), module.schema.conditions), conditions)
 
 
-def _pixels(schema: Schema, path: Path) -> _Input:
-    try:
-        pixels = torch.from_numpy(np.load(path))
-    except (OSError, ValueError, TypeError, EOFError) as error:
-        raise InputError(f"Cannot read {path} as an array of numbers: {error}") from None
-    if pixels.shape[1:] not in (schema.shape, schema.shape[schema.shape[0] == 1 :]) or not len(pixels):
-        raise InputError(
-            f"{path} has shape {tuple(pixels.shape)}, and the model takes (images, {str(schema.shape)[1:]}."
-        )
-    numbers = Table(pd.DataFrame(index=range(len(pixels))))
-    return _Input(numbers, numbers, pixels.reshape(-1, *schema.shape))
+def _filled_images(module: Any, given: Input, condition: Any, target: Path | None) -> np.ndarray:
+    """Return the filled images. Beside `target`, write each pixel's standard deviation."""
+    if not (holes := int(given.rows.isnan().sum())):
+        raise InputError("The images have no holes; give mask=<picture or .npy>, or a .npy input with NaN in them.")
+    module = tasks.given(module, conditions_of(module.schema, given.values, condition, False)[0])
+    filled, std = tasks.impute_images(module, given.rows)
+    if target is not None:
+        black, white = module.schema.pixel_range
+        _write_images(std, path := target.with_stem(f"{target.stem}_std"), (0, (white - black) / 2))
+    print(f"Filled {holes:,} values." + (f" Their standard deviations are in {path}." if target is not None else ""))
+    return filled
 
 
-def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool) -> pd.DataFrame | np.ndarray:
+def _answer(
+    module: Any, task: str, given: Input, condition: Any, steps: int, uncertainty: bool
+) -> pd.DataFrame | np.ndarray:
+    own, new = conditions_of(module.schema, given.values, condition, redraws=task in ("reconstruct", "decode"))
+    last = own if new is None else new
+    module = tasks.given(module, last if task == "decode" else own)
     if task == "forecast":
         return tasks.forecast_table(module, steps, *_past_and_inputs(given), uncertainty=uncertainty)
     keys = given.cells.frame if module.schema.is_image else key_columns(given.cells, module.schema.keys)
+    if last is not None:
+        keys = tasks.beside(keys, _spelled(module, last))
     if task == "predict":
         require_inputs(module.schema.inputs, given.rows, given.values)
         return tasks.beside(keys, tasks.predictions(module, given.rows, uncertainty))
@@ -182,11 +169,17 @@ def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool
         return tasks.beside(keys, tasks.clusters(module, given.rows, uncertainty))
     if task == "score":
         return tasks.beside(keys, pd.DataFrame({"log_likelihood": tasks.score(module, given.rows)}))
-    if task == "reconstruct":
-        rows = tasks.reconstruct(module, given.rows)
+    if task == "decode":
+        for row, j in given.rows.isnan().nonzero()[:1].tolist():
+            where = given.values.where(given.values.frame.index[row], latent_names(module)[j])
+            raise InputError(f"{where} is missing, and task=decode needs every latent value; fill it in.")
+        rows = tasks.from_latent(module, given.rows.double().numpy())
+    elif task == "reconstruct":
+        rows = tasks.reconstruct(module, given.rows, **{} if new is None else {"new_condition": new})
+    if task in ("decode", "reconstruct"):
         return tasks.beside(keys, rows) if isinstance(rows, pd.DataFrame) else rows
     mean, std = tasks.embed(module, given.rows)
-    names = module.state_names() if module.schema.timing else tasks.latent_names(mean.shape[1])
+    names = latent_names(module) if module.schema.timing else tasks.latent_names(mean.shape[1])
     result = tasks.beside(keys, pd.DataFrame(mean, columns=names))
     return (
         tasks.beside(result, pd.DataFrame(std, columns=names).add_suffix("_std"))
@@ -195,7 +188,7 @@ def _answer(module: Any, task: str, given: _Input, steps: int, uncertainty: bool
     )
 
 
-def _past_and_inputs(given: _Input) -> tuple[Any, Timeline | None, Table | None]:
+def _past_and_inputs(given: Input) -> tuple[Any, Timeline | None, Table | None]:
     """Split a file into the series' past, if any, and the future inputs in the rows after their last values."""
     assert given.line is not None
     if not (timing := given.line.timing).inputs:
@@ -207,11 +200,12 @@ def _past_and_inputs(given: _Input) -> tuple[Any, Timeline | None, Table | None]
     return given.rows[~ahead], lay_out(past, timing), future if ahead.any() else None
 
 
-def _imputed(module: Any, blocks: _Reader, uncertainty: bool, as_text: bool) -> Iterator[pd.DataFrame]:
+def _imputed(module: Any, blocks: Reader, condition: Any, uncertainty: bool, as_text: bool) -> Iterator[pd.DataFrame]:
     """The gaps are counted first, because they decide which columns every block has."""
     counts: pd.Series = reduce(add, (given.values.frame.isna().sum() for given in blocks()))
     for given in blocks():
-        values, spreads = tasks.impute(module, given.values, given.rows)
+        conditions = conditions_of(module.schema, given.values, condition, False)[0]
+        values, spreads = tasks.impute(tasks.given(module, conditions), given.values, given.rows)
         typed, cells = given.values.frame, given.cells.frame.copy()
         gappy = [name for name in values if counts[name]]
         for name, dtype in cells.dtypes.items():

@@ -70,15 +70,10 @@ class SparseRows:
     conditions: Tensor | None = None
     extremes: list[Extremes] = field(default_factory=list)
 
-    @property
-    def size(self) -> int:
-        return len(self.index)
-
-    @property
-    def missing(self) -> np.ndarray:
-        gaps = np.flatnonzero(np.isnan(self.matrix.data))
+    def __post_init__(self) -> None:
+        self.size, gaps = len(self.index), np.flatnonzero(np.isnan(self.matrix.data))
         own = np.isin(np.searchsorted(self.matrix.indptr, gaps, "right") - 1, self.index)
-        return np.bincount(self.matrix.indices[gaps[own]], minlength=self.matrix.shape[1])
+        self.missing: np.ndarray = np.bincount(self.matrix.indices[gaps[own]], minlength=self.matrix.shape[1])
 
     def at(self, positions: Any) -> Tensor:
         return torch.from_numpy(self.matrix[self.index[np.asarray(positions)]].astype(np.float32).toarray())

@@ -102,7 +102,9 @@ class VAE(Embeds, Generates):
             own = {name: types.pop(name) for name in table.frame if name in types}
             columns, values = choose_conditions(table, list(table.frame), own)  # type: ignore[assignment]
         if not scipy.sparse.issparse(X):
-            splits = super()._splits(X, needs, **options | {"column_types": types}, conditions=values)[0]
+            splits = super()._splits(
+                X, needs, val_fraction=chosen["val_fraction"], column_types=types, conditions=values
+            )[0]
         elif needs.counts:
             about = Part(torch.empty(X.shape[0], 0), conditions=values)
             splits = sparse.split_matrix("X", sparse.as_counts(X, "X"), about, needs, Holdout(chosen["val_fraction"]))
@@ -113,7 +115,7 @@ class VAE(Embeds, Generates):
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
-        vars(self).pop("n_clusters_", None)
+        self.__dict__.pop("n_clusters_", None)
         if hasattr(module, "n_clusters"):
             self.n_clusters_ = module.n_clusters
 
@@ -179,7 +181,7 @@ class VAE(Embeds, Generates):
     def sample(
         self, n: PositiveInt = 1, random_state: Any = None, condition: Any = None, cluster: NonNegativeInt | None = None
     ) -> Any:
-        """Draw n new rows, or with `cluster` rows of that cluster. Without a `random_state` the estimator's own is used."""
+        """Draw n new rows, of one `cluster` if that is given. Without a `random_state` the estimator's own is used."""
         module = self._given(self._conditions(None, condition, n)).module_
         seed = seed_of(self.random_state if random_state is None else random_state)
         return self._as_given(tasks.sample(module, n, seed, **{} if cluster is None else {"cluster": cluster}))

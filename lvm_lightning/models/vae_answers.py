@@ -130,8 +130,8 @@ class Answers(AutoencoderModule):
     def impute(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
         """Return the rows with their gaps filled, and each value's standard deviation or category's probability.
 
-        p(gap | observed) = E p(gap | z) over p(z | observed). For a table that is by self-normalized importance sampling.
-        Images and count matrices have so many values that one draw would get all the weight, so there it is over q.
+        p(gap | observed) = E p(gap | z) over p(z | observed). A table gets self-normalized importance sampling.
+        Images and count matrices have so many values that one draw would get all the weight, so they average over q.
         """
         if not self._link.takes_gaps:
             raise InputError("Rows can be imputed only under a likelihood that factorises over their cells.")

@@ -87,7 +87,7 @@ class Clustering(Answers):
 
     @property
     def cluster_probabilities(self) -> Callable[..., Tensor]:
-        """The method that gives E_q p(cluster | z) for each row: (n, ...) -> (n, n_clusters). The largest comes first."""
+        """The method that gives E_q p(cluster | z) for each row, as (n, n_clusters). The largest comes first."""
         if self._sticks is None:
             raise AttributeError
         return self._cluster_probabilities

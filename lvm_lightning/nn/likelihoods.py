@@ -204,11 +204,12 @@ class Discretized(_UnitRange):
 
     def moments(self, observed: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
         """Integrate the logistic that is clamped to 0 and 1, by the midpoint rule over its quantiles."""
-        (mean, log_scale), total, squares = self._parameters_of(output), 0.0, 0.0
+        mean, log_scale = self._parameters_of(output)
+        total = squares = torch.zeros_like(mean)
         for quantile in torch.logit((torch.arange(_QUANTILES) + 0.5) / _QUANTILES).tolist():
             value = torch.add(mean, log_scale.exp(), alpha=quantile).clamp_(0, 1)
             total, squares = total + value / _QUANTILES, squares + value.square() / _QUANTILES
-        return total, (squares - total**2).clamp(min=0)  # type: ignore
+        return total, (squares - total**2).clamp(min=0)
 
     def mean(self, output: Tensor) -> Tensor:
         return self._parameters_of(output)[0].clamp(0, 1)

@@ -95,7 +95,8 @@ def _coarsest(shape: Sequence[int], channels: Sequence[int]) -> tuple[int, int, 
 
 def centre_encoder(encoder: nn.Module, mean_input: Tensor, condition: Tensor | None) -> None:
     if isinstance(encoder, WithCondition) and condition is not None:
-        encoder, mean_input = encoder.network, encoder.join(mean_input[None], condition)[0]
+        mean_input = encoder.join(mean_input[None], condition)[0]
+        encoder = encoder.network
     encoder[0].mean.copy_(mean_input)  # type: ignore[index]
 
 

@@ -51,12 +51,23 @@ def learning_curve(module: Any) -> Exhibit | None:
     return Exhibit("training", "Training", "Higher is better. A curve that still rises has not converged.", figure)
 
 
+def under_conditions_of(module: Any, part: Part, count: int) -> Any:
+    """Return the module, ready to draw that many rows under conditions like the part's."""
+    if part.conditions is None:
+        return module
+    return tasks.given(module, part.conditions[np.linspace(0, len(part) - 1, count).round().astype(int)])
+
+
+def embedded(module: Any, parts: Collection[Part]) -> np.ndarray:
+    return np.concatenate([tasks.embed(tasks.given(module, part.conditions), part.rows)[0] for part in parts])
+
+
 def embedding(module: Any, splits: Splits) -> Exhibit:
     parts = list(splits.parts.values())
     total = sum(map(len, parts))
     listed = can_list(splits) and total * module.latent_dim <= 32 * LISTED_ROWS
     parts = [p if listed else p.take(thin(np.arange(len(p)), math.ceil(_PLOTTED_ROWS * len(p) / total))) for p in parts]
-    z, labels = np.concatenate([tasks.embed(module, part.rows)[0] for part in parts]), labels_of(parts)
+    z, labels = embedded(module, parts), labels_of(parts)
 
     figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), _PLOTTED_ROWS)
     axes, names = figure.subplots(), tasks.latent_names(z.shape[1])
@@ -118,7 +129,8 @@ def marginals(module: Any, splits: Splits) -> Exhibit:
     columns = splits.schema.columns[:_PANELS]
     data = thin(splits.train.rows, 20_000)[:, :_PANELS].numpy()
     with seeded(0, module.device):
-        drawn = module.sample(min(4000, 10**7 // splits.schema.width))[:, :_PANELS].cpu().numpy()
+        count = min(4000, 10**7 // splits.schema.width)
+        drawn = under_conditions_of(module, splits.train, count).sample(count)[:, :_PANELS].cpu().numpy()
     across = min(3, len(columns))
     down = math.ceil(len(columns) / across)
     figure = Figure((7.5, 0.4 + 1.8 * down))

@@ -14,7 +14,7 @@ def exhibits(module: LatentModule, splits: Splits) -> list[Exhibit]:
     shown: list[Exhibit | None] = []
     with style(), torch.no_grad():
         if splits.schema.can_be_drawn:
-            shown += image_exhibits(module, splits.shown.rows)
+            shown += image_exhibits(module, splits.shown)
         for name in module.exhibits:
             shown += EXHIBITS[name](module, splits)
         independent = splits.schema.timing is None

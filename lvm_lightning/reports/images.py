@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -11,8 +12,10 @@ from torchvision.transforms.functional import to_pil_image
 from torchvision.utils import make_grid
 
 from lvm_lightning._docstrings import is_ours
-from lvm_lightning.functional.sampling import thin
+from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.reports.common import under_conditions_of
 from lvm_lightning.reports.exhibit import Exhibit
+from lvm_lightning.training import tasks
 from lvm_lightning.training.abilities import mean_and_std_of
 from lvm_lightning.training.global_state import seeded
 
@@ -20,24 +23,39 @@ _COLUMNS = 12
 _TILE = 56  # pixels; smaller images are enlarged by a whole factor
 
 
-def reconstructions_and_samples(module: Any, rows: Tensor) -> Iterator[Exhibit]:
-    as_shown = module.schema.as_shown
+def reconstructions_and_samples(module: Any, part: Part) -> Iterator[Exhibit]:
+    as_shown, few = module.schema.as_shown, part.thinned(_COLUMNS)
     if hasattr(module, "reconstruct"):
-        shown = thin(rows, _COLUMNS)
-        grid = picture_grid(torch.cat([as_shown(shown), as_shown(module.reconstruct(shown))]), len(shown))
+        grid = picture_grid(
+            torch.cat([as_shown(few.rows), as_shown(module.reconstruct(few.rows, **few.given))]), len(few)
+        )
         caption = "Images above, and the model's version of each below."
         yield Exhibit("reconstructions", "Reconstructions", caption, grid)
     if (has_prior := hasattr(module, "sample_latent")) or (hasattr(module, "sample") and not is_ours(type(module))):
+        given = under_conditions_of(module, part, count := 6 * _COLUMNS)
         with seeded(0, module.device):
-            drawn = module.decode(module.sample_latent(6 * _COLUMNS)) if has_prior else module.sample(6 * _COLUMNS)
+            drawn = given.decode(module.sample_latent(count)) if has_prior else given.sample(count)
         caption = "The expected image at draws from the prior, without pixel noise." * has_prior
         yield Exhibit("samples", "Samples", caption, picture_grid(as_shown(drawn), _COLUMNS))
 
 
-def image_exhibits(module: Any, rows: Tensor) -> Iterator[Exhibit]:
-    yield from reconstructions_and_samples(module, rows)
+def filled_holes(module: Any, part: Part) -> Iterator[Exhibit]:
+    holed = part.take(np.flatnonzero(part.rows.isnan().flatten(1).any(1))).thinned(_COLUMNS)
+    if len(holed) and hasattr(module, "impute"):
+        filled, std = map(torch.from_numpy, tasks.impute_images(tasks.given(module, holed.conditions), holed.rows))
+        (black, white), as_shown = module.schema.pixel_range, module.schema.as_shown
+        grid = picture_grid(torch.cat([as_shown(holed.rows), as_shown(filled), 2 * std / (white - black)]), len(holed))
+        caption = "Images with their holes in grey, then filled, then the standard deviation: white is half the range."
+        yield Exhibit("holes", "Filled holes", caption, grid)
+
+
+def image_exhibits(module: Any, part: Part) -> Iterator[Exhibit]:
+    yield from reconstructions_and_samples(module, part)
+    yield from filled_holes(module, part)
     if hasattr(module, "decode") and hasattr(module, "embed") and getattr(module, "latent_dim", None):
-        images = module.decode(_traversals(mean_and_std_of(module.embed(thin(rows, 1000)))[0]))
+        some = part.thinned(1000)
+        points = _traversals(mean_and_std_of(module.embed(some.rows, **some.given))[0])
+        images = tasks.given(module, None if some.conditions is None else some.conditions[:1]).decode(points)
         grid = picture_grid(module.schema.as_shown(images), _COLUMNS)
         caption = "Each row moves one latent dimension over the range that the data takes, the most used one first."
         yield Exhibit("traversals", "Latent traversals", caption, grid)
@@ -55,5 +73,5 @@ def _traversals(z: Tensor) -> Tensor:
 def picture_grid(images: Tensor, columns: int) -> Image.Image:
     zoom = max(1, _TILE // max(images.shape[2:]))
     images = images if images.shape[1] in (1, 3) else images.mean(1, keepdim=True)
-    images = F.interpolate(images.float().cpu(), scale_factor=zoom, mode="bicubic").clamp(0, 1)
+    images = F.interpolate(images.float().cpu().nan_to_num(0.5), scale_factor=zoom, mode="bicubic").clamp(0, 1)
     return to_pil_image(make_grid(images, nrow=columns, pad_value=0.5))

@@ -35,6 +35,10 @@ def data_facts(splits: Splits) -> list[str]:
         )
     if schema.timing is not None and schema.timing.inputs:
         facts.append(f"inputs: {listed([column.name for column in schema.timing.inputs])}")
+    for column in schema.conditions:
+        facts.append(
+            f"condition: {column.name} ({f'{len(column.categories)} categories' if column.categories else 'a number'})"
+        )
     if schema.constants:
         facts.append(f"constant, so kept out of the model and put back into results: {listed(list(schema.constants))}")
     for reason in dict.fromkeys(schema.skipped.values()):

@@ -12,7 +12,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.functional.sampling import thin
-from lvm_lightning.reports.common import labels_of
+from lvm_lightning.reports.common import embedded, labels_of
 from lvm_lightning.reports.exhibit import Exhibit, as_pixels
 from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import internals, tasks
@@ -69,8 +69,8 @@ def log_embedding(writer: Any, module: Any, splits: Splits) -> None:
     if (labels := labels_of(parts)) is not None:  # a tab, a newline or an empty label would shift the projector's rows
         columns = {"label": [" ".join(str(label).split()) or "(none)" for label in labels]} | columns
     if schema.can_be_drawn and schema.shape[0] in (1, 3):
-        thumbnails = schema.as_shown(rows)
+        thumbnails = schema.as_shown(rows).nan_to_num(0.5)
         thumbnails = F.interpolate(thumbnails, size=(_THUMBNAIL, _THUMBNAIL), mode="area")
     metadata = list(zip(*columns.values(), strict=True)) if len(columns) > 1 else columns["part"]
     header = list(columns) if len(columns) > 1 else None
-    writer.add_embedding(tasks.embed(module, rows)[0], metadata, thumbnails, tag="latent", metadata_header=header)
+    writer.add_embedding(embedded(module, parts), metadata, thumbnails, tag="latent", metadata_header=header)

@@ -7,7 +7,6 @@ import lightning
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lvm_lightning.data.splits.parts import Part, Splits
-from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports import common, images
 from lvm_lightning.reports.exhibit import Exhibit, style
 from lvm_lightning.reports.tensorboard import log_exhibits
@@ -22,7 +21,8 @@ class Watch(lightning.Callback):
     """After an epoch, logs pictures and the use of the latent dimensions, as often as its share of the time allows."""
 
     def __init__(self, splits: Splits) -> None:
-        self.splits = Splits(splits.source, splits.schema, {"train": Part(thin(splits.shown.rows, _ROWS).clone())})
+        few = splits.shown.thinned(_ROWS)
+        self.splits = Splits(splits.source, splits.schema, {"train": Part(few.rows.clone(), conditions=few.conditions)})
         self.started = self.spent = self.last_cost = 0.0
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
@@ -36,7 +36,8 @@ class Watch(lightning.Callback):
             return
         boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
         with evaluating(pl_module):
-            figures = pl_module._figures(self.splits.train.rows) if hasattr(pl_module, "kl_by_dimension") else {}
+            few = self.splits.train
+            figures = pl_module._figures(few.rows, **few.given) if hasattr(pl_module, "kl_by_dimension") else {}
             shown = self._pictures(pl_module, now - self.started) if boards else []
         for logger in trainer.loggers if figures else ():
             logger.log_metrics(figures, trainer.global_step)
@@ -47,7 +48,7 @@ class Watch(lightning.Callback):
 
     def _pictures(self, module: Any, elapsed: float) -> list[Exhibit]:
         if self.splits.schema.can_be_drawn:
-            return list(images.reconstructions_and_samples(module, self.splits.train.rows))
+            return list(images.reconstructions_and_samples(module, self.splits.train))
         if elapsed < _FIRST_FIGURE or not hasattr(module, "sample") or self.splits.schema.is_image:
             return []
         with style():

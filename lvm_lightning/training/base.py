@@ -297,7 +297,7 @@ class LatentModule(StoredModule):
             conditions.append(condition_of(batch) if self.needs.conditions else None)
             sample.append(rows[one_in(step, len(rows), seen)])
             seen, kept = seen + len(rows), kept + len(sample[-1])
-            # The others' rows may be sorted, and a condition's categories must all be found, so there all are looked at.
+            # All are looked at where the rows may be sorted, and where a condition's categories must all be found.
             if self._shuffles and seen >= self._sample_size(rows.shape[1:].numel()) and conditions[-1] is None:
                 break
             if kept >= 2 * self._sample_size(rows.shape[1:].numel()):

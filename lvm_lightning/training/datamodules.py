@@ -88,8 +88,8 @@ class _Loaded:
             return Part(torch.empty(0))
         joined = None if any(each is None for each in labels) else np.concatenate(labels)
         self.conditions = None if conditions[0] is None else torch.cat(conditions)  # type: ignore[arg-type]
-        given = None if self.conditions is None else self.conditions[torch.cat(places)]
-        return Part(torch.cat(kept), joined, stream=self if step > 1 else None, conditions=given)
+        of_kept = None if self.conditions is None else self.conditions[torch.cat(places)]
+        return Part(torch.cat(kept), joined, stream=self if step > 1 else None, conditions=of_kept)
 
 
 def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:

@@ -86,9 +86,7 @@ def counts() -> None:
         z = VAE(10, likelihood=likelihood, random_state=0).fit_transform(x)
         index = adjusted_rand_score(group, KMeans(6, n_init=10, random_state=0).fit_predict(z))
         with_depth = abs(np.corrcoef(z[:, z.var(0).argmax()], np.log(x.sum(1)))[0, 1])
-        print(
-            f"{likelihood}: adjusted Rand index {index:.3f}; the first dimension's correlation with depth {with_depth:.2f}"
-        )
+        print(f"{likelihood}: adjusted Rand index {index:.3f}; correlation of z with depth {with_depth:.2f}")
 
 
 def settings_for(*overrides: str) -> dict:
@@ -111,13 +109,11 @@ def memory(folder: Path) -> None:
     )
     scipy.sparse.save_npz(folder / "counts.npz", matrix, compressed=False)
     del matrix, places, values
-    print(
-        f"Peak memory of a whole run on 100,000 x 20,000 at 2%: {harness.in_fresh_process(peak_of_a_run, folder):,.0f} MB"
-    )
+    print(f"Peak of a run on 100,000 x 20,000 at 2%: {harness.in_fresh_process(peak_of_a_run, folder):,.0f} MB")
 
 
 def reuters() -> None:
-    """The baseline has a mean share and a dispersion for each word, at the better of two smoothings."""
+    """The baseline has a mean share and a dispersion for each word, or a common one where that is better."""
     from lda.datasets import load_reuters
 
     test, fitted = np.split(np.random.default_rng(0).permutation(load_reuters()), [80])

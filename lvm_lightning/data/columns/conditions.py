@@ -70,7 +70,8 @@ def as_condition_table(given: Any, rows: int, names: Sequence[str] = ()) -> Tabl
         raise InputError(f"condition has {len(frame):,} rows; give one value, or one for each of the {rows:,} rows.")
     if not named and names and frame.shape[1] != len(names):
         raise InputError(
-            f"condition has {frame.shape[1]} column(s), and the model has {', '.join(map(repr, names))}; give a dictionary or a data frame."
+            f"condition has {frame.shape[1]} column(s), and the model has {list(names)}; "
+            "give a dictionary or a data frame."
         )
     if not named and not (isinstance(given, pd.Series) and isinstance(given.name, str) and not names):
         width = frame.shape[1]

@@ -26,7 +26,13 @@ def matched(table: Table, schema: Schema) -> list[str]:
         by_position = dict(zip(schema.names, given, strict=True))
         return [by_position[name] for name in modelled]
     aside = {*schema.skipped, *schema.keys, *(column.name for column in schema.conditions)} - {*schema.names}
-    if len(given) != len(modelled) and not schema.named and aside and {*schema.names, *aside} <= set(given):
+    is_described = bool(schema.reading) and "transpose" in schema.reading  # a sparse matrix, beside its row table
+    if (
+        len(given) != len(modelled)
+        and not schema.named
+        and (aside or is_described)
+        and {*schema.names, *aside} <= set(given)
+    ):
         return modelled  # laid out as the training file was, ids and times included
     if len(given) != len(modelled):
         raise InputError(f"{table.source} has {len(given)} columns, and the model was fitted on {len(modelled)}.")
@@ -41,7 +47,7 @@ def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Ten
         matrix = frame.to_numpy()
     elif kinds == {"count"} and all(isinstance(d, np.dtype) and d.kind in "iuf" for d in dtypes):  # often thousands
         matrix = frame.to_numpy(float)
-        for j in np.flatnonzero(((matrix < 0) | (np.floor(matrix) < matrix)).any(0)):
+        for j in np.flatnonzero(((matrix < 0) | (np.floor(matrix) < matrix)).any(0)).tolist():
             _encode_column(table, columns[j], names[j])  # to say where
     else:
         matrix = np.empty((len(columns), len(frame))).T

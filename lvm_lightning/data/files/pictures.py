@@ -44,6 +44,25 @@ def read_pictures(folder: Path, height: int, width: int, mode: str, resize: str)
     return Table(names, notes=notes), torch.from_numpy(pixels)
 
 
+def read_mask(path: Path, shape: tuple[int, ...], resize: str) -> Tensor:
+    """Read where the holes are in images of this shape: a picture that is white there, or a .npy that is not 0."""
+    count, _, height, width = shape
+    if path.suffix.lower() != ".npy":
+        holes = np.asarray(_open(path, (width, height), resize, "black").convert("L")) > 127
+    else:
+        try:
+            holes = np.load(path) != 0
+        except (OSError, ValueError, TypeError, EOFError) as error:
+            raise InputError(f"Cannot read mask={path} as an array: {error}") from None
+    if holes.shape not in ((height, width), (count, height, width), (count, 1, height, width), tuple(shape)):
+        raise InputError(
+            f"mask={path} has shape {holes.shape}; it must be {(height, width)}, or {(count, height, width)}."
+        )
+    if not holes.any():
+        raise InputError(f"mask={path} marks no pixel; make the holes white, or in a .npy 1.")
+    return torch.from_numpy(holes[:, None] if holes.ndim == 3 else holes)
+
+
 def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """List pictures and other files, without the hidden ones that operating systems leave behind."""
     if not folder.is_dir():
@@ -55,13 +74,13 @@ def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
     return pictures, [file for file in files if file.suffix.lower() not in _SUFFIXES]
 
 
-def _open(file: Path, size: tuple[int, int], resize: str) -> Image.Image:
-    """Open a picture as upright 8-bit RGB, with anything transparent laid over white."""
+def _open(file: Path, size: tuple[int, int], resize: str, background: str = "white") -> Image.Image:
+    """Open a picture as upright 8-bit RGB, with anything transparent laid over the background."""
     try:
         with Image.open(file) as stored:
             stored.draft(None, (2 * max(size),) * 2)  # a JPEG then decodes at a fraction of its size
             picture = _to_8_bits(ImageOps.exif_transpose(stored)).convert("RGBA")
-        opaque = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+        opaque = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
         return _RESIZE[resize](opaque, size)  # type: ignore[operator]
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{file} cannot be read as a picture ({error}); repair it or move it away.") from error

@@ -1,0 +1,179 @@
+"""What predict.py reads: a table, pictures, a sparse matrix or latent points, with any conditions and mask."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lvm_lightning._options import checked
+from lvm_lightning.data import sparse
+from lvm_lightning.data.columns.conditions import as_condition_table, encode_conditions
+from lvm_lightning.data.columns.new_rows import as_in_training, rows_for
+from lvm_lightning.data.files.options import ReadOptions, read_options, unused_reading
+from lvm_lightning.data.files.pictures import read_mask, read_pictures
+from lvm_lightning.data.files.read import read_cells
+from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.parsing.cells import typed
+from lvm_lightning.data.schema import Column, Needs, Schema
+from lvm_lightning.data.series.timeline import Timeline, lay_out
+from lvm_lightning.data.streams import Streaming, file_to_stream
+from lvm_lightning.data.tables import describing_rows
+from lvm_lightning.errors import InputError
+from lvm_lightning.training import tasks
+
+
+@dataclass
+class Input:
+    cells: Table  # as they stand in the file
+    values: Table
+    rows: Any  # a tensor, or series
+    line: Timeline | None = None
+
+
+Reader = Callable[[], Iterator[Input]]  # each call goes through the input again
+
+
+@checked
+def reader(
+    module: Any,
+    task: str,
+    path: Path,
+    *,
+    stream: Streaming = "auto",
+    transpose: bool | None = None,
+    row_table: str | None = None,
+    **reading: Any,
+) -> Reader:
+    schema, options = module.schema.inputs if task == "predict" else module.schema, read_options(**reading)
+    schema = _of_latent_points(module) if task == "decode" else schema
+    options = as_in_training(schema, options)
+    for warning in unused_reading(Path(row_table or path), options):
+        print(f"Warning: {warning}")
+    if sparse.is_sparse_file(path) and module.needs.counts and task != "decode":
+        is_transposed = schema.reading.get("transpose", False) if transpose is None else transpose
+        return _matrix(schema, path, is_transposed, row_table, options)
+    if transpose or row_table:
+        raise InputError("data.transpose and data.row_table apply only to a sparse matrix of counts; leave them out.")
+    file = None if schema.is_image else file_to_stream(path, stream, Needs(time=module.needs.time), options)
+    if file is not None:
+        options = replace(options, footer_rows=0)
+        return lambda: (Input(block, *rows_for(schema, block, options)) for block in file.blocks())
+    if schema.is_image:
+        whole = _pictures(schema, path)
+    else:
+        cells = read_cells(path, options)
+        if task == "forecast" and module.schema.timing.inputs and cells.named_like(schema.columns[0].name) is None:
+            cells.frame[schema.columns[0].name] = np.nan  # a file of future inputs needs no target
+        whole = Input(cells, *rows_for(schema, cells, options))
+        whole.line = None if schema.timing is None else lay_out(whole.values, schema.timing)
+    if whole.line is not None and task != "forecast":
+        whole.rows = whole.line.sequences(whole.rows)
+    return lambda: iter([whole])
+
+
+def latent_names(module: Any) -> list[str]:
+    return module.state_names() if module.schema.timing else tasks.latent_names(module.latent_dim)
+
+
+def _of_latent_points(module: Any) -> Schema:
+    """Return the schema of what task=embed writes."""
+    names, schema = tuple(latent_names(module)), module.schema
+    columns = tuple(map(Column, names))
+    return Schema((len(names),), columns, names, named=True, keys=schema.keys, conditions=schema.conditions)
+
+
+def _matrix(schema: Schema, path: Path, transpose: bool, row_table: str | None, options: ReadOptions) -> Reader:
+    matrix = sparse.read_matrix(path, transpose)
+    if matrix.shape[1] != schema.width:
+        raise InputError(
+            f"{path} has {matrix.shape[1]:,} columns, and the model has {schema.width:,}; check data.transpose."
+        )
+    rows = sparse.SparseRows(matrix, np.arange(matrix.shape[0]))
+    about = describing_rows(row_table, path, rows.size, options, [])
+    numeric = [name for c in schema.conditions if not c.categories and (name := about.named_like(c.name))]
+    about = typed(about, dict.fromkeys(numeric, "real"), options)
+
+    def block(places: np.ndarray) -> Input:
+        counts, own = rows.at(places), about.frame.iloc[places]
+        frame = pd.concat([own, pd.DataFrame(counts.numpy(), own.index, schema.value_names)], axis=1)
+        return Input(table := replace(about, frame=frame, named=False), table, counts)
+
+    return lambda: map(block, rows.places())
+
+
+def with_holes(given: Input, schema: Schema, mask: Path) -> Input:
+    if not schema.can_be_drawn:
+        raise InputError("mask applies only to pictures; in a table, leave the cells empty.")
+    images = schema.flatten(given.rows, torch.float32).view(-1, *schema.shape)
+    return replace(
+        given, rows=images.masked_fill(read_mask(mask, images.shape, schema.reading.get("resize", "pad")), torch.nan)
+    )
+
+
+def conditions_of(schema: Schema, table: Table, condition: Any, redraws: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Return the rows' own conditions, and if `redraws` those that `condition` puts in their place.
+
+    A row's own are in its table, or are its picture's subfolder. `condition` supplies the ones that are not.
+    """
+    if not (columns := schema.conditions):
+        if condition is not None:
+            raise InputError("This model was fitted without data.condition; leave condition out.")
+        return None, None
+    names, rows = [column.name for column in columns], len(table.frame)
+    own = {name: table.frame[found].to_numpy() for name in names if (found := table.named_like(name))}
+    if names == ["label"] and list(table.frame) == ["file"]:
+        folders = np.array([Path(file).parent.as_posix() for file in table.frame["file"]])
+        are_labels = set(folders) <= set(map(str, columns[0].categories))
+        own = {"label": folders} if (are_labels if condition is not None else set(folders) != {"."}) else {}
+    stated = Table(pd.DataFrame(), "condition") if condition is None else as_condition_table(condition, rows, names)
+    new = {name: stated.frame[found].to_numpy() for name in names if (found := stated.named_like(name))}
+    if len(new) < stated.frame.shape[1]:
+        raise InputError(f"condition names {list(stated.frame)}, and the model's conditions are {names}.")
+    if absent := [name for name in names if name not in own | new]:
+        raise InputError(
+            f"This model is conditioned on {absent[0]!r}; give 'condition={{{absent[0]}:<value>}}', "
+            "or that column in the input."
+        )
+    if (both := sorted(own.keys() & new.keys())) and not redraws:
+        raise InputError(
+            f"{table.source} has its own {both[0]!r}; leave condition out, or redraw with task=reconstruct."
+        )
+
+    def encoded(values: dict[str, Any], source: Table) -> Tensor:
+        return encode_conditions(replace(source, frame=pd.DataFrame(values, table.frame.index)), columns, names)
+
+    return encoded(new | own, table if own else stated), encoded(own | new, stated) if both else None
+
+
+def _pictures(schema: Schema, path: Path) -> Input:
+    mode = "grey" if schema.shape[0] == 1 else "colour"
+    if path.suffix.lower() == ".npy":
+        return _pixels(schema, path)
+    if not (path.is_dir() and schema.can_be_drawn):
+        raise InputError(f"This model takes pictures, and input={path} is not a folder of them, or a .npy file.")
+    if source := schema.reading.get("datamodule"):
+        print(
+            f"Warning: The pictures are read with pixels from 0 to 1, and without the transforms of {source}. If those "
+            "change the pixels' range, give the transformed images as a .npy file."
+        )
+    _, height, width = schema.shape
+    files, pixels = read_pictures(path, height, width, mode, schema.reading.get("resize", "pad"))
+    return Input(files, files, pixels)
+
+
+def _pixels(schema: Schema, path: Path) -> Input:
+    try:
+        pixels = torch.from_numpy(np.load(path))
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise InputError(f"Cannot read {path} as an array of numbers: {error}") from None
+    if pixels.shape[1:] not in (schema.shape, schema.shape[schema.shape[0] == 1 :]) or not len(pixels):
+        raise InputError(
+            f"{path} has shape {tuple(pixels.shape)}, and the model takes (images, {str(schema.shape)[1:]}."
+        )
+    numbers = Table(pd.DataFrame(index=range(len(pixels))))
+    return Input(numbers, numbers, pixels.reshape(-1, *schema.shape))
