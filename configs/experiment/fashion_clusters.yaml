@@ -15,4 +15,4 @@ model:
   patience: 6
   eval_samples: 50
 trainer:
-  max_epochs: 40
+  max_epochs: 30

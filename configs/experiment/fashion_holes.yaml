@@ -7,10 +7,10 @@ defaults:
 data:
   batch_size: 256
 model:
-  latent_dim: 48
+  latent_dim: 24
   likelihood: gaussian
-  lr: 0.001
+  lr: 0.002
   patience: 6
   eval_samples: 20
 trainer:
-  max_epochs: 20
+  max_epochs: 40

@@ -1,6 +1,5 @@
 """Checkpoint files: written atomically, marked with a format version, and read without running code."""
 
-import io
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -20,10 +19,11 @@ UNSTARTED = "unstarted"  # marks a state from before the first epoch, which is g
 
 
 def write(checkpoint: dict[str, Any], path: Path) -> None:
-    contents = io.BytesIO()  # torch would report a full disk as an obscure RuntimeError
-    torch.save(checkpoint, contents)
     with atomic_write(path) as file:
-        file.write(contents.getbuffer())
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch reports a full disk as an obscure failure to close its archive
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def read(path: Path) -> dict[str, Any]:

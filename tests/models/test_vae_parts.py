@@ -55,7 +55,7 @@ def sites():
 
 @pytest.fixture(scope="module")
 def conditional(sites):
-    return VAE(1, max_epochs=40, **TINY).fit(sites, condition=["site", "dose"])
+    return VAE(1, patience=12, **TINY).fit(sites, condition=["site", "dose"])
 
 
 def test_the_conditional_bound_and_score_match_quadrature(conditional, sites):
@@ -142,7 +142,9 @@ def test_the_predictive_prior_is_a_density_that_its_draws_follow():
     assert density.sum().item() == pytest.approx(1, abs=1e-4)
     draws = predictive.sample((100_000,))
     for limit in (-2.5, -2, 0, 2.3):
-        assert (draws < limit).double().mean().item() == pytest.approx(density[grid[:, 0] < limit].sum(), abs=0.006)
+        assert (draws < limit).double().mean().item() == pytest.approx(
+            density[grid[:, 0] < limit].sum().item(), abs=0.006
+        )
 
 
 @pytest.mark.parametrize("training", [False, True])
