@@ -30,6 +30,12 @@ CASES = {
     "vae-float-images": (lvm.VAE(2, **SMALL), GREY.astype(np.float32)),
     "vae-bernoulli-images": (lvm.VAE(2, prior="vamp", **SMALL), PIXELS[:, :1]),
     "vae-conv-discretized": (lvm.VAE(2, network="conv", **SMALL), PIXELS),
+    "vae-conditional-clusters": (
+        lvm.VAE(2, prior="stick_breaking", column_types=TYPES, **SMALL),
+        TABLE.fillna({"site": "north"}),
+    ),
+    "vae-negative-binomial": (lvm.VAE(2, likelihood="negative_binomial", **SMALL), ROWS.abs().round()),
+    "vae-poisson": (lvm.VAE(2, likelihood="poisson", **SMALL), ROWS.abs().round()),
     "ppca-images": (lvm.PPCA(2), GREY),
     "pca-standardized": (lvm.PCA(2, standardize=True), ROWS.assign(constant=1.0)),
     "fa-promax": (lvm.FactorAnalysis(2, rotation="promax"), ROWS),
@@ -68,7 +74,7 @@ def fitted(name):
     model, *data = CASES[name]
     if name == "kalman-inputs":
         return model.fit(data[0], inputs=data[1])
-    return model.set_params(random_state=0).fit(*data)
+    return model.set_params(random_state=0).fit(*data, **{"condition": "site"} if "conditional" in name else {})
 
 
 def answers(model, name):
