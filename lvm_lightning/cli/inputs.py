@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from lvm_lightning._options import checked
 from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.conditions import as_condition_table, encode_conditions
-from lvm_lightning.data.columns.new_rows import as_in_training, rows_for
+from lvm_lightning.data.columns.new_rows import as_in_training, conditions_in, rows_for
 from lvm_lightning.data.files.options import ReadOptions, read_options, unused_reading
 from lvm_lightning.data.files.pictures import read_mask, read_pictures
 from lvm_lightning.data.files.read import read_cells
@@ -59,14 +60,15 @@ def reader(
         return _matrix(schema, path, is_transposed, row_table, options)
     if transpose or row_table:
         raise InputError("data.transpose and data.row_table apply only to a sparse matrix of counts; leave them out.")
+    name = partial(_with_latent_names, schema) if task == "decode" else lambda cells: cells
     file = None if schema.is_image else file_to_stream(path, stream, Needs(time=module.needs.time), options)
     if file is not None:
         options = replace(options, footer_rows=0)
-        return lambda: (Input(block, *rows_for(schema, block, options)) for block in file.blocks())
+        return lambda: (Input(block, *rows_for(schema, block, options)) for block in map(name, file.blocks()))
     if schema.is_image:
         whole = _pictures(schema, path)
     else:
-        cells = read_cells(path, options)
+        cells = name(read_cells(path, options))
         if task == "forecast" and module.schema.timing.inputs and cells.named_like(schema.columns[0].name) is None:
             cells.frame[schema.columns[0].name] = np.nan  # a file of future inputs needs no target
         whole = Input(cells, *rows_for(schema, cells, options))
@@ -85,6 +87,13 @@ def _of_latent_points(module: Any) -> Schema:
     names, schema = tuple(latent_names(module)), module.schema
     columns = tuple(map(Column, names))
     return Schema((len(names),), columns, names, named=True, keys=schema.keys, conditions=schema.conditions)
+
+
+def _with_latent_names(schema: Schema, cells: Table) -> Table:
+    """An array holds the latent points, and perhaps after them the standard deviations that task=embed adds."""
+    if cells.named or cells.frame.shape[1] not in (schema.width, 2 * schema.width):
+        return cells
+    return replace(cells, frame=cells.frame.iloc[:, : schema.width].set_axis(schema.value_names, axis=1), named=True)
 
 
 def _matrix(schema: Schema, path: Path, transpose: bool, row_table: str | None, options: ReadOptions) -> Reader:
@@ -125,10 +134,10 @@ def conditions_of(schema: Schema, table: Table, condition: Any, redraws: bool) -
             raise InputError("This model was fitted without data.condition; leave condition out.")
         return None, None
     names, rows = [column.name for column in columns], len(table.frame)
-    own = {name: table.frame[found].to_numpy() for name in names if (found := table.named_like(name))}
+    own = {column.name: table.frame[name].to_numpy() for name, column in conditions_in(table, schema).items()}
     if names == ["label"] and list(table.frame) == ["file"]:
         folders = np.array([Path(file).parent.as_posix() for file in table.frame["file"]])
-        are_labels = set(folders) <= set(map(str, columns[0].categories))
+        are_labels = set(folders) & set(map(str, columns[0].categories))
         own = {"label": folders} if (are_labels if condition is not None else set(folders) != {"."}) else {}
     stated = Table(pd.DataFrame(), "condition") if condition is None else as_condition_table(condition, rows, names)
     new = {name: stated.frame[found].to_numpy() for name in names if (found := stated.named_like(name))}

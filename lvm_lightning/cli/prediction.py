@@ -82,9 +82,10 @@ def predict(
         if is_given and task != its_task:
             print(f"Warning: {name} is not used: it applies only to task={its_task}.")
     delimiter = decimal = None
+    has_names = target.suffix.lower() != ".npy"  # in an array, added conditions would shift the other columns unseen
     results: Iterable[Any]
     if input is None and task == "sample":
-        results = [_sample(module, n, seed, condition, cluster)]
+        results = [_sample(module, n, seed, condition, cluster, has_names)]
     elif input is None:
         conditions_of(module.schema, Table(pd.DataFrame()), condition, False)  # to refuse one
         results = [tasks.forecast_table(cast(can.Forecasts, module), steps, uncertainty=uncertainty)]
@@ -104,7 +105,7 @@ def predict(
         elif task == "impute":
             results = _imputed(module, blocks, condition, uncertainty, as_text=target.suffix.lower() in TEXT_SUFFIXES)
         else:
-            results = (_answer(module, task, block, condition, steps, uncertainty) for block in blocks())
+            results = (_answer(module, task, block, condition, steps, uncertainty, has_names) for block in blocks())
     count = (
         _write_images(np.concatenate(list(results)), target, module.schema.pixel_range)
         if pictures
@@ -124,12 +125,14 @@ def _require_usable(target: Path, pictures: bool, *sources: str | None) -> None:
             raise InputError(f"output={target} would become a part of the table {source}; choose another folder.")
 
 
-def _sample(module: Any, n: int, seed: int | None, condition: Any, cluster: int | None) -> pd.DataFrame | np.ndarray:
+def _sample(
+    module: Any, n: int, seed: int | None, condition: Any, cluster: int | None, has_names: bool
+) -> pd.DataFrame | np.ndarray:
     conditions = conditions_of(module.schema, Table(pd.DataFrame(index=range(1, n + 1))), condition, False)[0]
     rows = tasks.sample(tasks.given(module, conditions), n, seed, **{} if cluster is None else {"cluster": cluster})
     return (
         tasks.beside(_spelled(module, conditions), rows)
-        if conditions is not None and isinstance(rows, pd.DataFrame)
+        if conditions is not None and has_names and isinstance(rows, pd.DataFrame)
         else rows
     )
 
@@ -152,7 +155,7 @@ def _filled_images(module: Any, given: Input, condition: Any, target: Path | Non
 
 
 def _answer(
-    module: Any, task: str, given: Input, condition: Any, steps: int, uncertainty: bool
+    module: Any, task: str, given: Input, condition: Any, steps: int, uncertainty: bool, has_names: bool
 ) -> pd.DataFrame | np.ndarray:
     own, new = conditions_of(module.schema, given.values, condition, redraws=task in ("reconstruct", "decode"))
     last = own if new is None else new
@@ -160,7 +163,7 @@ def _answer(
     if task == "forecast":
         return tasks.forecast_table(module, steps, *_past_and_inputs(given), uncertainty=uncertainty)
     keys = given.cells.frame if module.schema.is_image else key_columns(given.cells, module.schema.keys)
-    if last is not None:
+    if last is not None and has_names:
         keys = tasks.beside(keys, _spelled(module, last))
     if task == "predict":
         require_inputs(module.schema.inputs, given.rows, given.values)

@@ -98,7 +98,10 @@ class VAE(Embeds, Generates):
         elif isinstance(condition, str):
             raise InputError(f"X has no column {condition!r}; give condition a column's name, or a value for each row.")
         if condition is not None:
-            table = as_condition_table(condition, _length(X))
+            table = as_condition_table(_in_step(X, condition), _length(X))
+            if isinstance(X, pd.DataFrame):  # a column that is given as the condition is not modelled too
+                given = (name for name in table.frame if name in X)
+                X = X.drop(columns=[name for name in given if X[name].tolist() == table.frame[name].tolist()])
             own = {name: types.pop(name) for name in table.frame if name in types}
             columns, values = choose_conditions(table, list(table.frame), own)  # type: ignore[assignment]
         if not scipy.sparse.issparse(X):
@@ -127,10 +130,10 @@ class VAE(Embeds, Generates):
             return None
         wanted = [column.name for column in columns]
         if names := _columns_named(X, wanted if condition is None else condition):
-            condition = X[names] if condition is None or names == wanted else X[names].to_numpy()
+            condition = X[names] if condition is None or set(names) == set(wanted) else X[names].to_numpy()
         if condition is None:
             raise InputError(f"This model is conditioned on {', '.join(map(repr, wanted))}; give condition=.")
-        return conditions_from(condition, columns, rows)
+        return conditions_from(_in_step(X, condition), columns, rows)
 
     def _given(self, conditions: Tensor | None) -> Self:
         """Return a copy on which the methods of any estimator apply under these conditions."""
@@ -163,7 +166,9 @@ class VAE(Embeds, Generates):
 
     def inverse_transform(self, Z: Any, condition: Any = None) -> Any:
         """Return the expected row at each latent point. Under another condition than a row's own, this redraws it."""
-        return Embeds.inverse_transform(self._given(self._conditions(None, condition, _length(Z))), Z)
+        given = self._given(self._conditions(Z, condition, _length(Z)))
+        names = _columns_named(Z, [column.name for column in self.module_.schema.conditions])
+        return Embeds.inverse_transform(given, Z.drop(columns=names) if names else Z)
 
     def impute(self, X: Any, return_std: bool = False, condition: Any = None) -> Any:
         """Return X with its gaps or holes filled, and on request each value's standard deviation or probability."""
@@ -204,5 +209,23 @@ def _length(X: Any) -> int:
 def _columns_named(X: Any, condition: Any) -> list[str]:
     """Return the columns of X that `condition` names, or none if it holds values."""
     names = [condition] if isinstance(condition, str) else condition
-    is_names = isinstance(X, pd.DataFrame) and isinstance(names, list | tuple) and len(names) < X.shape[1]
-    return list(names) if is_names and all(isinstance(name, str) and name in X for name in names) else []
+    if not (isinstance(X, pd.DataFrame) and isinstance(names, list | tuple | pd.Index) and len(names) < X.shape[1]):
+        return []
+    known = [name for name in names if isinstance(name, str) and name in X]
+    if known and len(known) < len(names) != len(X):
+        raise InputError(
+            f"X has no column {next(name for name in names if name not in known)!r}, which condition needs."
+        )
+    return known if len(known) == len(names) else []
+
+
+def _in_step(X: Any, condition: Any) -> Any:
+    """Conditions are matched by position, so refuse one that has X's index in another order."""
+    if isinstance(X, pd.DataFrame) and isinstance(condition, pd.Series | pd.DataFrame):
+        ours, theirs = X.index, condition.index
+        if len(ours) == len(theirs) and not ours.equals(theirs) and theirs.isin(ours).all():
+            raise InputError(
+                "condition has the index of X in another order; give condition.loc[X.index] to match by index, or "
+                "condition.to_numpy() to match by position."
+            )
+    return condition

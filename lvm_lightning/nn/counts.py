@@ -97,7 +97,11 @@ class Counts(Likelihood):
         return self.draw(self.mean(output) * (self.log_totals[1] * torch.randn_like(output[..., :1])).exp())
 
     def moments(self, observed: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        mean = self.reconstruction(observed, output)
+        """Where the observed cells are all 0, half a count among them gives the depth; without any, the typical one."""
+        seen = ~observed.isnan()
+        half_a_count = (0.5 / seen.sum(-1, keepdim=True)).where(seen, torch.nan).to(observed)
+        observed = observed.where(observed.nansum(-1, keepdim=True) > 0, half_a_count)
+        mean = self.reconstruction(observed, output).where(seen.any(-1, keepdim=True), self.mean(output))
         return mean, mean if self.log_shape is None else mean + mean.square() * torch.exp(-self._shape())
 
     def mixture(self, observed: Tensor, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

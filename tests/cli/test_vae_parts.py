@@ -62,6 +62,34 @@ def test_a_conditional_table(run, predict, birds, tmp_path):
     assert "data.condition is not used" in load(other / "model.ckpt").module_.notes[0]
 
 
+def test_arrays_keep_their_layout_beside_a_condition(run, predict):
+    rows = np.random.default_rng(0).normal(size=(60, 4))
+    np.save("rows.npy", rows)
+    folder, _ = run("data=table", "data.path=rows.npy", "data.condition=x1", *SMALL, "report=false")
+    model = load(folder / "model.ckpt")
+    drawn = predict(folder, "task=sample", "condition=1", "n=5", output="drawn.npy")
+    z = predict(folder, "task=embed", "input=drawn.npy", "condition=1", output="z.npy")[:, :2]
+    np.testing.assert_allclose(z, model.transform(drawn, condition=1))
+    np.save("whole.npy", np.insert(drawn, 1, 1, axis=1))
+    np.testing.assert_allclose(predict(folder, "task=embed", "input=whole.npy")[["z1", "z2"]], z, atol=1e-6)
+    decoded = predict(folder, "task=decode", "input=z.npy", "condition=1", output="decoded.npy")
+    np.testing.assert_allclose(decoded, model.inverse_transform(z, 1))
+
+
+def test_a_pictures_subfolder_is_its_label(run, predict, tmp_path):
+    for j, name in enumerate(["01", "02"] * 6):
+        (tmp_path / "pictures" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), 20 * j).save(f"pictures/{name}/{j}.png")
+    folder, _ = run(
+        "data=image_folder", "data.root=pictures", "data.size=4", "data.condition=label", *SMALL, "report=false"
+    )
+    assert predict(folder, "task=score", "input=pictures")["label"].tolist() == [1] * 6 + [2] * 6
+    (tmp_path / "pictures/new").mkdir()
+    Image.new("L", (4, 4)).save("pictures/new/0.png")
+    with pytest.raises(InputError, match="'new' is a category that the model has not seen"):
+        predict(folder, "task=reconstruct", "input=pictures", "condition=02", output="redrawn.npy")
+
+
 def test_labels_clusters_and_holes_of_images(run, predict):
     folder, metrics = run(*SMALL, "data.condition=label", "model.prior=stick_breaking")
     model, images = load(folder / "model.ckpt"), load_digits().images[:5] / 16

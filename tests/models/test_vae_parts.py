@@ -74,6 +74,16 @@ def test_rows_are_drawn_and_redrawn_under_a_condition(conditional, sites):
     assert np.abs(moved.to_numpy() - north[list("abc")].to_numpy() - [6, 0, 0]).mean() < 0.35
 
 
+def test_every_form_of_a_condition_means_the_same(conditional, sites):
+    rows, names = sites[:1], ["site", "dose"]
+    forms = names[::-1], pd.Index(names), rows[names[::-1]], rows.loc[0, names], rows.loc[0, names].tolist()
+    z = conditional.transform(rows)
+    assert all((conditional.transform(rows, condition=form) == z).all() for form in forms)
+    beside = conditional.inverse_transform(pd.DataFrame(z).join(rows[names]).rename(columns=str))
+    assert beside.equals(conditional.inverse_transform(z, rows[names]))
+    assert "site" not in VAE(max_epochs=1).fit(sites, condition=sites["site"]).module_.schema.value_names
+
+
 def test_unused_dimensions_hold_no_trace_of_the_condition(sites):
     z = VAE(3, max_epochs=60, **TINY | {"lr": 0.01}).fit_transform(sites[["a", "c", "site"]], condition="site")
     assert (np.ptp(z, axis=0) == 0).any() and z.var(0).max() > 0.5
@@ -93,6 +103,9 @@ def test_unused_dimensions_hold_no_trace_of_the_condition(sites):
         (lambda m, t: m.module_.sample(1, [2, 1.0]), "a category's position, 0 to 1"),
         (lambda m, t: m.sample(3, condition=t[:3][["site", "dose"]], cluster=0), "prior=stick_breaking"),
         (lambda m, t: VAE().fit(t, condition="place"), "no column 'place'"),
+        (lambda m, t: VAE().fit(t, condition=["site", "does"]), "no column 'does'"),
+        (lambda m, t: VAE().fit(t, condition=["place"]), "is 'place' in every row"),
+        (lambda m, t: m.score(t, condition=t[["site", "dose"]][::-1]), "index of X in another order"),
         (lambda m, t: VAE(max_epochs=1).fit(t).transform(t, condition=1), "fitted without a condition"),
         (lambda m, t: VAE(1, decoder=nn.Linear(1, 4)).fit(t, condition="site"), r"condition, \(n, 2\), as a second"),
     ],
@@ -203,6 +216,10 @@ def test_the_bound_and_imputations_of_counts_match_quadrature(counts, likelihood
     assert (module.impute(rows)[0][rows.isnan()] - expected).abs().max() < 0.5 + 0.1 * expected.max()
     torch.testing.assert_close(module.embed(10 * rows[2:])[0], module.embed(rows[2:])[0])
     torch.testing.assert_close(module.reconstruct(rows[2:]).sum(1).double(), rows[2:].sum(1), atol=1e-3, rtol=0)
+    filled, std = module.impute(torch.tensor([[math.nan, 0, 0, 0], [math.nan] * 4]))
+    assert std[0, 0] > 0.1 and filled[1].sum().item() == pytest.approx(
+        module.likelihood.log_totals[0].exp().item(), abs=2
+    )
     assert np.median(module.sample(2000).sum(1)) == pytest.approx(np.median(counts.sum(1)), rel=0.2)
 
 

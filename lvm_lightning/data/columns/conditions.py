@@ -29,6 +29,11 @@ def choose_conditions(
             column: Column | str = Column(name, "categorical", categories=categories_of(cells))
         else:
             column = describe(table, name, types.get(name), True, Needs(categories=True))
+        if isinstance(column, Column) and cells.nunique() == 1:
+            raise InputError(
+                f"{table.source}: the condition {name!r} is {cells.dropna().tolist()[0]!r} in every row, so it tells "
+                "nothing; give the name of a column that varies, or a value for each row."
+            )
         if isinstance(column, str):
             raise InputError(f"{table.source}, column {name!r} cannot be a condition: it is {column}.")
         columns.append(column)
@@ -47,7 +52,10 @@ def encode_conditions(table: Table, columns: Sequence[Column], names: Sequence[s
                 f"{table.where(table.frame.index[gaps.argmax()], name)} is missing, and every row needs its condition; "
                 f"{gaps.sum():,} row(s) lack it. Fill it in, perhaps as a category of its own, or leave those rows out."
             )
-    return encode(table, columns, names).double()
+    try:
+        return encode(table, columns, names).double()
+    except InputError as error:
+        raise InputError(str(error).replace(", or leave the cell empty", " of those")) from None
 
 
 def as_condition_table(given: Any, rows: int, names: Sequence[str] = ()) -> Table:
@@ -56,6 +64,8 @@ def as_condition_table(given: Any, rows: int, names: Sequence[str] = ()) -> Tabl
     It is a value, a sequence, a data frame, or a dictionary of values or sequences. One line serves all rows.
     """
     given = given.detach().cpu().numpy() if isinstance(given, Tensor) else given
+    if len(names) > 1 and isinstance(given, list | tuple | pd.Series | np.ndarray) and np.shape(given) == (len(names),):
+        given = given.to_dict() if isinstance(given, pd.Series) else dict(zip(names, given, strict=True))
     named = isinstance(given, Mapping | pd.DataFrame)
     try:
         if isinstance(given, Mapping):

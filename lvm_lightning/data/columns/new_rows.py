@@ -43,7 +43,7 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
     names = matched(cells, schema)
     types: dict[str, ColumnType | None] = {}
     inputs = {cells.find(c.name, "the model, as an input,"): c for c in (schema.timing.inputs if schema.timing else ())}
-    inputs |= {name: column for column in schema.conditions if (name := cells.named_like(column.name)) is not None}
+    inputs |= conditions_in(cells, schema)
     for name, column in (dict(zip(names, schema.columns, strict=True)) | inputs).items():
         is_text = bool(column.categories) and isinstance(column.categories[0], str | bool)
         types[name] = "categorical" if is_text else "date" if column.kind == "date" else "real"
@@ -59,6 +59,13 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
     if schema.target is not None:
         require_inputs(schema, rows, values)
     return values, rows
+
+
+def conditions_in(table: Table, schema: Schema) -> dict[str, Column]:
+    """Return the conditions that a table has, by its names. Without names, it has them only beside all the others."""
+    if not table.named and table.frame.shape[1] <= len(schema.names):
+        return {}
+    return {name: column for column in schema.conditions if (name := table.named_like(column.name)) is not None}
 
 
 def _with_likelier_mark(values: Table, cells: Table, columns: dict[str, Column], options: ReadOptions) -> Table:
