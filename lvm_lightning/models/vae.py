@@ -1,6 +1,5 @@
 """The variational autoencoder."""
 
-import math
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,8 +11,8 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.distributions import described
-from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.models.vae_clusters import Clustering
+from lvm_lightning.models.vae_networks import Networks
 from lvm_lightning.nn import conditions, networks
 from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.counts import Counts
@@ -157,8 +156,9 @@ class VAEModule(Clustering):
             with evaluating(self):
                 outputs = self.schema.shape if "decoder" in own else decoder_shape(self.likelihood, self.schema)
             shapes = input_coding(self.schema).input_shape, outputs
-        self._require_memory(*shapes)
-        for name, network in zip(_PARTS, self._make_networks(*shapes), strict=False):
+        plan = Networks(options, self.schema, self.latent_dim, *shapes, keeps_shape="likelihood" in own)
+        plan.require_memory(options["prior_components"] if self._learns_built_in_prior() else 0, self.device)
+        for name, network in zip(_PARTS, plan.make(), strict=False):
             if name not in own:
                 self._add(name, network)
         if "prior" not in own:
@@ -262,19 +262,6 @@ class VAEModule(Clustering):
                 "the encoder a distribution on the prior's support."
             )
 
-    def _require_memory(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> None:
-        """Count the weights with their gradients, Adam's moments and the best copy, and the draws of z."""
-        with torch.device("meta"):
-            weights = sum(w.numel() for network in self._make_networks(inputs, outputs) for w in network.parameters())
-        options, widest = self.hparams, max(self.latent_dim, math.prod(outputs), *(self.hparams["hidden"] or ()))
-        components = options["prior_components"] if self._learns_built_in_prior() else 0
-        in_training = 128 * self.importance_samples * (8 * widest + components * self.latent_dim)
-        in_scoring = 64 * self.eval_samples * (self.latent_dim + 3)
-        sizes = ("latent_dim", "hidden", "prior_components", "importance_samples", "eval_samples")
-        given = ", ".join(f"{name}={options[name]}" for name in sizes if options[name] is not None)
-        needed = 4 * (5 * (weights + 2 * components * widest) + in_training + in_scoring)
-        require_memory(needed, self.device, f"A VAE with {given}", "lower the largest of these")
-
     def _choose_likelihood(self) -> Likelihood:
         schema, choice, shared = self.schema, self.hparams["likelihood"], self.hparams["variance"] == "shared"
         if choice in _OF_COUNTS:
@@ -292,34 +279,6 @@ class VAEModule(Clustering):
         if other := [column.name for column in schema.columns if column.kind != "real" and column.categories != (0, 1)]:
             raise InputError(f"likelihood={choice} cannot model the column {other[0]!r}; use likelihood=auto.")
         return {"bernoulli": Bernoulli, "discretized": Discretized}[choice](schema)
-
-    def _make_networks(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
-        kind, hidden, activation = (self.hparams[key] for key in ("network", "hidden", "activation"))
-        latent, n_outputs, decoder = self.latent_dim, math.prod(outputs), nn.Module()
-        given = conditions.width_of(self.schema.conditions)
-        is_conv = kind == "conv" or (kind == "auto" and self.schema.is_image and self.schema.width > 1024)
-        if kind == "conv" and not self.schema.is_image:
-            raise InputError("network=conv needs images, and the data is a table; use network=mlp.")
-        if is_conv:
-            channels, (planes, rest) = (
-                hidden or networks.default_channels(*inputs[1:]),
-                divmod(n_outputs, math.prod(inputs[1:])),
-            )
-            if rest:
-                raise InputError(f"A convolution cannot give the likelihood's {n_outputs} values; use network=mlp.")
-            encoder = networks.conv_encoder((inputs[0] + given, *inputs[1:]), channels, 2 * latent, activation)
-            decoder = networks.ConvDecoder(latent + given, channels, (planes, *inputs[1:]), activation)
-            decoder.is_flat = "likelihood" in self._own_parts() and len(outputs) == 1
-        else:
-            widths = networks.default_widths(self.schema.width) if hidden is None else hidden
-            encoder = networks.mlp_encoder(
-                (math.prod(inputs) + given,) if given else inputs, widths, 2 * latent, activation
-            )
-            decoder = networks.mlp([latent + given, *reversed(widths), n_outputs], activation)
-            decoder.extend([nn.Unflatten(1, outputs)] if len(outputs) > 1 else [])
-        if given:
-            return conditions.WithCondition(encoder, as_planes=is_conv), conditions.WithCondition(decoder)
-        return encoder, decoder
 
     def _learns_built_in_prior(self) -> bool:
         return "prior" not in self._own_parts() and self.hparams["prior"] != "standard"
