@@ -95,7 +95,7 @@ def settings_for(*overrides: str) -> dict:
 
 
 def peak_of_a_run(folder: Path) -> float:
-    options = "model.likelihood=negative_binomial", "model.eval_samples=10", "trainer.max_epochs=1"
+    options = "model.likelihood=negative_binomial", "model.eval_samples=10", "trainer.max_epochs=2"
     train(settings_for("data=table", f"data.path={folder / 'counts.npz'}", *options), folder)
     return harness.memory_mb()
 
