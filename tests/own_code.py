@@ -4,6 +4,7 @@ import random
 
 import lightning
 import torch
+from sklearn.datasets import load_digits
 from torch import distributions as D
 from torch import nn
 from torch.utils.data import DataLoader, random_split
@@ -112,3 +113,12 @@ class Rows(lightning.LightningDataModule):
 
     def test_dataloader(self):
         return DataLoader(self.parts[2], 16)
+
+
+def holed_digits():
+    digits = load_digits()
+    images = torch.tensor(digits.images[:200, None] / 16).float()
+    images[::2, :, 2:5, 3:6] = torch.nan
+    rows = [{"image": image, "condition": int(label)} for image, label in zip(images, digits.target, strict=False)]
+    train, val = random_split(rows, [160, 40])
+    return lightning.LightningDataModule.from_datasets(train, val, batch_size=40)

@@ -20,9 +20,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import lvm_lightning as lvm
 from lvm_lightning.functional.kalman.likelihood import Likelihood
+from lvm_lightning.models import vae_clusters
+from lvm_lightning.nn import posteriors
 from lvm_lightning.reports import exhibit
 
 import test_contract as contract
+import test_contract_of_options as options
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -106,6 +109,7 @@ class PretendDevice(torch.overrides.TorchFunctionMode):
 @pytest.fixture
 def pretend_device(monkeypatch):
     """Within the mode that this gives, a Trainer on the CPU moves its model and batches to the pretend device."""
+    torch.get_device_module("cuda")  # which is cached, and within the mode would be the CPU's
 
     @contextlib.contextmanager
     def pretending():
@@ -168,3 +172,22 @@ def test_a_run_is_scored_and_reported(name, pretend_device, run, monkeypatch):
     with pretend_device():
         folder, _ = run(f"model={name}", *BRIEF.get(name, ()))
     assert (folder / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", options.CASES)
+def test_the_vaes_options_keep_to_the_device(name, pretend_device, monkeypatch):
+    monkeypatch.setattr(vae_clusters, "_FIRST_STEPS", 3)
+    monkeypatch.setattr(posteriors, "_REFINING_STEPS", 2)
+    _, x, condition = options.CASES[name]
+    with pretend_device():
+        model = options.unfitted(name).set_params(max_epochs=2).fit(x, condition=condition)
+        assert np.isfinite(options.answers(model, x, condition)).all() and model.module_.device == CUDA
+        assert len(model.sample(2, condition=None if condition is None else condition[:2])) == 2
+
+
+def test_their_figures_keep_to_it_too(pretend_device, run, monkeypatch):
+    blank, render = Image.new("RGB", (1, 1)), exhibit.rendered
+    monkeypatch.setattr(exhibit, "rendered", lambda picture, form: render(blank, form.replace("svg", "png")))
+    with pretend_device():
+        folder, _ = run("model.prior=stick_breaking", "data.condition=label", "data.test_fraction=0.8", *BRIEF["vae"])
+    assert (folder / "results/assignments.csv").exists()

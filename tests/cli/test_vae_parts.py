@@ -62,6 +62,12 @@ def test_a_conditional_table(run, predict, birds, tmp_path):
     assert "data.condition is not used" in load(other / "model.ckpt").module_.notes[0]
 
 
+@pytest.mark.parametrize("options", [SMALL, ("model=ppca", "model.latent_dim=2")], ids=["vae", "ppca"])
+def test_a_data_modules_holes_and_conditions_have_their_figures(run, options):
+    shown = pictures_of(run("data._target_=own_code.holed_digits", *options)[0])
+    assert "holes" in shown and ("samples_by_condition" in shown) == (options is SMALL)
+
+
 def test_arrays_keep_their_layout_beside_a_condition(run, predict):
     rows = np.random.default_rng(0).normal(size=(60, 4))
     np.save("rows.npy", rows)

@@ -209,6 +209,24 @@ def test_own_parts_together_match_quadrature_with_gaps(kind):
         assert module.log_likelihood(rows[3:4]).item() == pytest.approx(module.log_likelihood(rows)[3].item(), abs=1e-4)
 
 
+def test_own_parts_combine_with_a_condition_holes_and_clusters(tmp_path):
+    def parts():
+        return {
+            "encoder": Own(lambda x, c, weight: torch.cat([x.flatten(1), c], 1) @ weight, weight=torch.zeros(14, 2)),
+            "decoder": Own(lambda z, c, weight: torch.cat([z, c], 1) @ weight, weight=torch.zeros(3, 12)),
+            "likelihood": Own(lambda out: D.Independent(D.Laplace(out, 0.1), 1)),
+        }
+
+    is_bright = np.arange(40) % 2
+    images = 0.2 + 0.6 * is_bright[:, None, None, None] + 0.1 * (IMAGES.numpy() / 255 - 0.5)
+    images[::3, 0, 1, 1] = np.nan
+    VAE(1, prior="stick_breaking", lr=0.02, max_epochs=40, random_state=0, **parts()).fit(
+        images, condition=is_bright
+    ).save(tmp_path / "own.ckpt")
+    filled = load(tmp_path / "own.ckpt", **parts()).impute(images, condition=is_bright)
+    np.testing.assert_allclose(filled[::3, 0, 1, 1], 0.2 + 0.6 * is_bright[::3], atol=0.1)
+
+
 def test_the_kl_is_in_closed_form_where_torch_has_it():
     module = fitted(prior=Own(lambda: D.Independent(D.Laplace(torch.zeros(2), 1), 1)))
     expected = D.kl_divergence(D.Normal(*module.embed(TABLE)), D.Laplace(0, 1)).mean(0)
