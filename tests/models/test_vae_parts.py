@@ -272,6 +272,17 @@ def test_holes_are_integrated_out_and_filled(likelihood):
     assert (filled.reshape(3, 6)[:, :5] == whole[:, :5].numpy()).all() and not std.reshape(3, 6)[:, :5].any()
 
 
+def test_the_intervals_of_holes_hold_where_the_model_is_right_though_training_had_none():
+    random = np.random.default_rng(0)
+    pixels = (
+        0.5 + 0.1 * random.normal(size=(1500, 2)) @ random.normal(size=(2, 16)) + 0.05 * random.normal(size=(1500, 16))
+    )
+    train, test = np.split(pixels.reshape(-1, 1, 4, 4), [1000])
+    holes = random.random(test.shape) < 0.3
+    filled, std = VAE(2, hidden=[], lr=0.01, random_state=0).fit(train).impute(np.where(holes, np.nan, test), True)
+    assert 0.85 < (np.abs(filled - test) < 1.645 * std)[holes].mean() < 0.95
+
+
 def test_an_exact_model_fills_holes_as_it_fills_cells():
     x = np.random.default_rng(0).normal(size=(60, 6)).cumsum(1) / 6
     x[::4, 2] = np.nan
