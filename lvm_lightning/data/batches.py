@@ -62,7 +62,7 @@ class Batches:
         own, generator = slice(rank, None, self.processes), self._generator(rank) if self.shuffle else None
         sizes = [self.size] * (len(self) - 1)
         sizes.append(self.part.size - sum(sizes))
-        if self.schema.conditions or isinstance(self.part.stream, SparseRows):
+        if self.part.conditions is not None or isinstance(self.part.stream, SparseRows):
             order = (
                 torch.arange(self.part.size)
                 if generator is None

@@ -327,14 +327,14 @@ class GradientModule(LatentModule):
             self.train()
         if self._resumed is not None:
             self._resume(self._resumed)
-        if self._can_capture():
+        if self._can_capture() and not self.schema.conditions:  # a graph's one input is the rows
             self._graphed_step = GraphedStep(self._whole_step, self.trainer.optimizers[0])
 
     def _can_capture(self) -> bool:
         trainer = self.trainer
         return (
             self.cuda_graph
-            and not (self._recipe or self.whole_batches or self.schema.conditions or self._averages_weights())
+            and not (self._recipe or self.whole_batches or self._averages_weights())
             and self.device.type == "cuda"
             and isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP wraps the step even on one GPU
             and trainer.accumulate_grad_batches == 1

@@ -13,6 +13,7 @@ from lvm_lightning.functional import gp_log_marginal_likelihood
 from lvm_lightning.kernels import Kernel
 from lvm_lightning.nn.gaussian_process import Regression
 from lvm_lightning.nn.kernel_syntax import parse_kernel
+from lvm_lightning.training.global_state import seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -31,7 +32,8 @@ class InInit(Projected):
 
 class OfClass(Projected):
     name = "of_class"
-    project = nn.Linear(4, 1, bias=False)
+    with seeded(0, torch.device("cpu")):  # this runs on import, before any test's seed
+        project = nn.Linear(4, 1, bias=False)
 
 
 class AsModule(Projected, nn.Module):
