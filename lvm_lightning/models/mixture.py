@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -227,12 +226,7 @@ class MixtureModule(EMModule):
         return max(1, int((self.count >= _LEAST_ROWS).sum()))
 
     def _predictive(self) -> tuple[Tensor, Components]:
-        """Return the weights and the components. The last is the prior, for a row that opens a new cluster."""
-        order = self.count.argsort(descending=True, stable=True)
-        weights = self.count.new_tensor(self.mixture.weights(self.count).expected)[order]
-        moments = F.pad(self.moments[order], (0, 0, 0, 0, 0, 0, 0, 1))
-        left_over = (1 - weights.sum()).clamp(min=0)[None]
-        return torch.cat([weights, left_over]), Components.given(moments, self.mixture.prior)
+        return self.mixture.predictive(self.count, self.moments)
 
     def _joint(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, predictive.Predicted]]:
         """Yield positions of rows, and their log p(row, cluster) as (clusters, n), in standardized units."""

@@ -89,9 +89,6 @@ class OwnLikelihood(Likelihood):
     def part(self) -> nn.Module:
         return self._held[0]
 
-    def forward(self, decoded: Tensor) -> Distribution:
-        return self.part(decoded)
-
     def output_of(self, decoded: Any, leading: torch.Size, dtype: torch.dtype) -> Output:
         decoded = apply_to_collection(decoded, Tensor, lambda part: part.to(dtype))
         return Output(distribution_from(self.part, decoded, leading.numel(), self.schema), leading)

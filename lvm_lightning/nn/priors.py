@@ -31,23 +31,22 @@ class StandardNormal(DiagonalNormal):
         return densities.kl_to_standard_normal(q.mean, q.log_var)
 
 
-class GaussianMixture(Distribution):
-    """sum_m w_m N(mean_m, diag var_m), from (components, latent) tensors."""
+class MixtureDistribution(Distribution):
+    """A mixture over z. A subclass gives `log_prob`, `log_prob_up_to` and `sample_of`."""
 
     arg_constraints, support = {}, constraints.real_vector
 
-    def __init__(self, logits: Tensor, means: Tensor, log_var: Tensor) -> None:
+    def __init__(self, log_weights: Tensor, means: Tensor) -> None:
         super().__init__(event_shape=means.shape[1:], validate_args=False)
-        self.log_weights, self.means, self.log_var = logits.log_softmax(0), means, log_var
+        self.log_weights, self.means = log_weights, means
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        # Expanded into products, so that no (samples, components, latent) tensor is made; float64
-        # keeps the expansion from cancelling.
-        point, mean, log_var = value.double(), self.means.double(), self.log_var.double()
-        precision = torch.exp(-log_var)
-        constant = self.log_weights - 0.5 * (mean.square() * precision + log_var + LOG_2PI).sum(1)
-        log_joint = constant + point @ (mean * precision).T - 0.5 * point.square() @ precision.T
-        return log_joint.logsumexp(-1).to(value.dtype)
+    def log_prob_up_to(self, z: Tensor) -> Tensor:
+        """Return log p(z_1, ..., z_j) for each j: (..., latent) -> (..., latent)."""
+        raise NotImplementedError
+
+    def sample_of(self, components: Tensor) -> Tensor:
+        """Draw a z from each of these components."""
+        raise NotImplementedError
 
     def kl_from(self, q: DiagonalNormal, z: Tensor, by_dimension: bool = True) -> Tensor:
         """Estimate KL(q || p) from q's entropy and the draws z (samples, n, latent).
@@ -58,15 +57,38 @@ class GaussianMixture(Distribution):
         entropy = q.entropy_by_dimension()
         if not by_dimension:
             return (-entropy.sum(-1) - self.log_prob(z).mean(0))[:, None]
-        by_component = densities.normal_log_prob(z[..., None, :], self.means, 0.5 * self.log_var).cumsum(-1)
-        up_to = (by_component + self.log_weights[:, None]).logsumexp(-2)
+        up_to = self.log_prob_up_to(z)
         return -entropy - up_to.diff(prepend=torch.zeros_like(up_to[..., :1])).mean(0)
 
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         shape = torch.Size(sample_shape)
-        chosen = torch.multinomial(self.log_weights.exp(), shape.numel(), replacement=True).view(shape)
-        return self.means[chosen] + torch.exp(0.5 * self.log_var[chosen]) * torch.randn_like(self.means[chosen])
+        return self.sample_of(torch.multinomial(self.log_weights.exp(), shape.numel(), replacement=True).view(shape))
+
+
+class GaussianMixture(MixtureDistribution):
+    """sum_m w_m N(mean_m, diag var_m), from (components, latent) tensors."""
+
+    def __init__(self, logits: Tensor, means: Tensor, log_var: Tensor) -> None:
+        super().__init__(logits.log_softmax(0), means)
+        self.log_var = log_var
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        # Expanded into products, so that no (samples, components, latent) tensor is made; float64
+        # keeps the expansion from cancelling.
+        point, mean, log_var = value.double(), self.means.double(), self.log_var.double()
+        precision = torch.exp(-log_var)
+        constant = self.log_weights - 0.5 * (mean.square() * precision + log_var + LOG_2PI).sum(1)
+        log_joint = constant + point @ (mean * precision).T - 0.5 * point.square() @ precision.T
+        return log_joint.logsumexp(-1).to(value.dtype)
+
+    def log_prob_up_to(self, z: Tensor) -> Tensor:
+        by_component = densities.normal_log_prob(z[..., None, :], self.means, 0.5 * self.log_var).cumsum(-1)
+        return (by_component + self.log_weights[:, None]).logsumexp(-2)
+
+    def sample_of(self, components: Tensor) -> Tensor:
+        means = self.means[components]
+        return means + torch.exp(0.5 * self.log_var[components]) * torch.randn_like(means)
 
 
 @PRIORS.named("standard")

@@ -10,19 +10,16 @@ Gradient steps raise it in the networks. After each epoch, coordinate ascent and
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 
 from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.mixture import components, moves, predictive
-from lvm_lightning.functional.mixture.components import Components
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
 from lvm_lightning.functional.mixture.search import Search, Setting
 from lvm_lightning.functional.mixture.weights import Sticks
 from lvm_lightning.functional.sampling import thin
-from lvm_lightning.nn.posteriors import DiagonalNormal
-from lvm_lightning.nn.priors import PRIORS, Prior
+from lvm_lightning.nn.priors import PRIORS, MixtureDistribution, Prior
 
 # kappa is held low. The networks can widen the gaps between clusters at will, so a new one must pay more for its mean.
 _START = components.Prior(variance=0.3, kappa=0.01)
@@ -31,18 +28,14 @@ _SEARCH_STEPS = 300
 _TOL = 1e-3  # nats per row; the draws change by more from one epoch to the next
 
 
-class Clusters(Distribution):
+class Clusters(MixtureDistribution):
     """sum_k weight_k times a Student-t with the scale matrix scale_k, or without `dof` a Gaussian."""
 
-    arg_constraints, support = {}, constraints.real_vector
-
     def __init__(self, log_weight: Tensor, mean: Tensor, scale: Tensor, dof: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__(event_shape=mean.shape[1:], validate_args=False)
+        super().__init__(log_weight.to(dtype), mean.to(dtype))
         cholesky = torch.linalg.cholesky(scale)
         whitening = torch.linalg.solve_triangular(cholesky, torch.eye(mean.shape[1]).to(mean), upper=False)
-        self.log_weight, self.means, self.cholesky, self.whitening = (
-            v.to(dtype) for v in (log_weight, mean, cholesky, whitening)
-        )
+        self.cholesky, self.whitening = cholesky.to(dtype), whitening.to(dtype)
         self.shift, self.dof = (whitening @ mean[..., None])[..., 0].to(dtype), dof
         self.log_dets = 2 * self.cholesky.diagonal(dim1=1, dim2=2).log().cumsum(1)
 
@@ -53,8 +46,8 @@ class Clusters(Distribution):
 
     def _log_joint(self, distance: Tensor, log_det: Tensor, size: Tensor | int) -> Tensor:
         if self.dof is None:
-            return self.log_weight[:, None] - 0.5 * (distance + log_det + size * LOG_2PI)
-        return self.log_weight[:, None] + predictive.log_t(distance, log_det, self.dof[:, None], size).to(distance)
+            return self.log_weights[:, None] - 0.5 * (distance + log_det + size * LOG_2PI)
+        return self.log_weights[:, None] + predictive.log_t(distance, log_det, self.dof[:, None], size).to(distance)
 
     def log_joint(self, z: Tensor) -> Tensor:
         """Return log p(z, cluster): (..., latent) -> (..., clusters)."""
@@ -63,17 +56,10 @@ class Clusters(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return self.log_joint(value).logsumexp(-1)
 
-    def kl_from(self, q: DiagonalNormal, z: Tensor, by_dimension: bool = True) -> Tensor:
-        """Estimate KL(q || p) as `GaussianMixture` does. The first j whitened values give the density of z_1 to z_j."""
-        if not by_dimension:
-            return (-q.entropy_by_dimension().sum(-1) - self.log_prob(z).mean(0))[:, None]
+    def log_prob_up_to(self, z: Tensor) -> Tensor:
+        """The first j whitened values give the density of z_1 to z_j."""
         sizes = torch.arange(1, z.shape[-1] + 1, device=z.device)
-        up_to = self._log_joint(self._squares(z).cumsum(-1), self.log_dets, sizes).logsumexp(-2)
-        return -q.entropy_by_dimension() - up_to.diff(prepend=torch.zeros_like(up_to[..., :1])).mean(0)
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        shape = torch.Size(sample_shape)
-        return self.sample_of(torch.multinomial(self.log_weight.exp(), shape.numel(), replacement=True).view(shape))
+        return self._log_joint(self._squares(z).cumsum(-1), self.log_dets, sizes).logsumexp(-2)
 
     def sample_of(self, clusters: Tensor) -> Tensor:
         noise = (self.cholesky[clusters] @ torch.randn_like(self.means[clusters])[..., None])[..., 0]
@@ -128,11 +114,8 @@ class StickBreakingPrior(Prior):
             log_weight, mean, offset, precision = model.assigner(sums)
             normalizer = 0.5 * (precision[:, 0].logdet() - mean.shape[-1] * LOG_2PI)
             return Clusters(log_weight + offset[:, 0] - normalizer, mean[:, 0], precision[:, 0].inverse(), None, dtype)
-        order = sums.count.argsort(descending=True, stable=True)
-        weights = sums.count.new_tensor(model.weights(sums.count).expected)[order]
-        # The last component is the prior, for a row that opens a new cluster.
-        posterior = Components.given(F.pad(sums.moments[order], (0, 0, 0, 0, 0, 0, 0, 1)), model.prior)
-        (dof, factor), weights = predictive.student(posterior), torch.cat([weights, 1 - weights.sum(0, keepdim=True)])
+        weights, posterior = model.predictive(sums.count, sums.moments)
+        dof, factor = predictive.student(posterior)
         scale = factor[..., None] * posterior.scatter[:, 0]
         return Clusters(weights.clamp(min=1e-30).log(), posterior.mean[:, 0], scale, dof[:, 0], dtype)
 

@@ -66,7 +66,7 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     parts = list(splits.parts.values())
     total = sum(map(len, parts))
     listed = can_list(splits) and total * module.latent_dim <= 32 * LISTED_ROWS
-    parts = [p if listed else p.take(thin(np.arange(len(p)), math.ceil(_PLOTTED_ROWS * len(p) / total))) for p in parts]
+    parts = [p if listed else p.thinned(math.ceil(_PLOTTED_ROWS * len(p) / total)) for p in parts]
     z, labels = embedded(module, parts), labels_of(parts)
 
     figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), _PLOTTED_ROWS)

@@ -11,7 +11,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard.summary import hparams
 
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.common import embedded, labels_of
 from lvm_lightning.reports.exhibit import Exhibit, as_pixels
 from lvm_lightning.reports.summary import PARTS
@@ -61,9 +60,7 @@ def log_embedding(writer: Any, module: Any, splits: Splits) -> None:
     if "embed" not in tasks.supported(module) or splits.schema.timing is not None:
         return
     total, schema = sum(map(len, splits.parts.values())), splits.schema
-    parts = [
-        p.take(thin(np.arange(len(p)), math.ceil(_PROJECTED_ROWS * len(p) / total))) for p in splits.parts.values()
-    ]
+    parts = [p.thinned(math.ceil(_PROJECTED_ROWS * len(p) / total)) for p in splits.parts.values()]
     rows, thumbnails = torch.cat([part.rows for part in parts]), None
     columns = {"part": np.repeat(list(splits.parts), list(map(len, parts))).tolist()}
     if (labels := labels_of(parts)) is not None:  # a tab, a newline or an empty label would shift the projector's rows

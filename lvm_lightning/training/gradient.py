@@ -268,13 +268,8 @@ class GradientModule(LatentModule):
         super().on_train_epoch_end()
         means = prefixed("train", self._train_means.pop(self._gathered)) | self._epoch_scores()
         self._require_finite(means)
-        if means and self._is_judged() and not self.trainer.enable_validation:
-            weights = dict if self._averages_weights() else self._copy_of_weights  # the average is the better end
-            self._plateau.check(means["train/objective"], self.current_epoch, weights)
         if self._is_judged():
-            self._plateau.end_epoch()
-        if self._is_judged() and (self._checked or (means and not self.trainer.enable_validation)):
-            self._judge()
+            self._end_judged_epoch(None if self.trainer.enable_validation else means.get("train/objective"))
         means["lr"] = self._epoch_lr if self._make_scheduler else self.trainer.optimizers[0].param_groups[0]["lr"]
         self._add_to_history(self._checked | means)
         self._report("train", means | self._logged_settings())
@@ -301,6 +296,15 @@ class GradientModule(LatentModule):
 
     def _is_judged(self) -> bool:
         return self.patience is not None and self._objective_is_final()
+
+    def _end_judged_epoch(self, training_score: float | None) -> None:
+        """Count the epoch, and judge it if it had a score. The training score stands in where nothing is validated."""
+        if training_score is not None:
+            weights = dict if self._averages_weights() else self._copy_of_weights  # the average is the better end
+            self._plateau.check(training_score, self.current_epoch, weights)
+        self._plateau.end_epoch()
+        if self._checked or training_score is not None:
+            self._judge()
 
     def _judge(self) -> None:
         """At the end of an epoch that had a score, stop or lower the learning rate if there has been no progress."""

@@ -26,7 +26,7 @@ def matched(table: Table, schema: Schema) -> list[str]:
         by_position = dict(zip(schema.names, given, strict=True))
         return [by_position[name] for name in modelled]
     aside = {*schema.skipped, *schema.keys, *(column.name for column in schema.conditions)} - {*schema.names}
-    is_described = bool(schema.reading) and "transpose" in schema.reading  # a sparse matrix, beside its row table
+    is_described = "transpose" in schema.reading  # a sparse matrix, beside its row table
     if (
         len(given) != len(modelled)
         and not schema.named

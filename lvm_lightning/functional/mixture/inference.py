@@ -70,6 +70,14 @@ class Mixture:
         expected = log_weight @ sums.count + (offset * sums.moments[..., 0, 0]).sum() - squares / 2
         return float(expected + sums.entropy) - self.elbo(sums)
 
+    def predictive(self, count: Tensor, moments: Tensor) -> tuple[Tensor, Components]:
+        """Return the weights and the components by size. The last is the prior, for a row that opens a new cluster."""
+        order = count.argsort(descending=True, stable=True)
+        weights = count.new_tensor(self.weights(count).expected)[order]
+        left_over = (1 - weights.sum()).clamp(min=0)[None]
+        with_empty = F.pad(moments[order], (0, 0, 0, 0, 0, 0, 0, 1))
+        return torch.cat([weights, left_over]), Components.given(with_empty, self.prior)
+
     def sums_of(self, x: Tensor, labels: Tensor) -> Sums:
         """Return the sums of complete rows that are assigned outright. There are no empty clusters among them."""
         parts = [x[labels == label] for label in labels.unique()]
