@@ -8,3 +8,5 @@ test_fraction: null
 split_seed: 0
 condition: null # label: a VAE models the rows given their labels
 batch_size: null # null: the model's choice
+row_table: null # for gp with a network: a table with a line for each picture, named in its column file
+target: null # the columns of that table to predict

@@ -9,6 +9,10 @@ model:
   ard: true
   mean: constant
   noise_variance: null
+  inducing: null
+  likelihood: gaussian
+  target_transform: null
+  network: null
   restarts: 2
   max_iter: 500
   tol: 1e-8

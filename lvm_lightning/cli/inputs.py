@@ -51,6 +51,8 @@ def reader(
     **reading: Any,
 ) -> Reader:
     schema, options = module.schema.inputs if task == "predict" else module.schema, read_options(**reading)
+    if task == "score" and schema.picture:
+        raise InputError("task=score needs targets beside the pictures; use task=predict, or log_likelihood in Python.")
     schema = _of_latent_points(module) if task == "decode" else schema
     options = as_in_training(schema, options)
     for warning in unused_reading(Path(row_table or path), options):

@@ -21,7 +21,6 @@ from lvm_lightning.cli.assembly import fitted_model
 from lvm_lightning.cli.inputs import Input, Reader, conditions_of, latent_names, reader, with_holes
 from lvm_lightning.data.columns.encoding import decode
 from lvm_lightning.data.columns.new_rows import key_columns
-from lvm_lightning.data.columns.targets import require_inputs
 from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.data.files.options import TEXT_SUFFIXES
 from lvm_lightning.data.files.table import Table
@@ -162,11 +161,10 @@ def _answer(
     module = tasks.given(module, last if task == "decode" else own)
     if task == "forecast":
         return tasks.forecast_table(module, steps, *_past_and_inputs(given), uncertainty=uncertainty)
-    keys = given.cells.frame if module.schema.is_image else key_columns(given.cells, module.schema.keys)
+    keys = given.cells.frame if module.schema.inputs.is_image else key_columns(given.cells, module.schema.keys)
     if last is not None and has_names:
         keys = tasks.beside(keys, _spelled(module, last))
     if task == "predict":
-        require_inputs(module.schema.inputs, given.rows, given.values)
         return tasks.beside(keys, tasks.predictions(module, given.rows, uncertainty))
     if task == "cluster":
         return tasks.beside(keys, tasks.clusters(module, given.rows, uncertainty))

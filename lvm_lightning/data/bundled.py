@@ -9,7 +9,7 @@ import scipy.signal
 
 from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data.columns.choice import choose_columns
-from lvm_lightning.data.columns.targets import with_target
+from lvm_lightning.data.columns.targets import with_targets
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.images import ByLabel, conditioned_on_labels
 from lvm_lightning.data.schema import Needs, Timing
@@ -53,14 +53,14 @@ def bundled(
     data = getattr(datasets, f"load_{name}")(as_frame=True)
     labels = data.target_names[data.target] if "target_names" in data else data.target.to_numpy()
     frame = data.data.set_axis(range(1, len(labels) + 1))
-    schema, rows = choose_columns(table := Table(frame, name), list(frame), {}, (), needs)
+    schema, rows = choose_columns(Table(frame, name), list(frame), {}, (), needs)
     if needs.target:
         if (needs.target == "categorical") != ("target_names" in data):
             raise InputError(
                 f"The target of data={name} is not of the kind that this model predicts; choose other data."
             )
         target = "class" if "target_names" in data else "progression"
-        schema, rows = with_target(schema, rows, table, Table(pd.DataFrame({target: labels}), name), needs)
+        schema, rows = with_targets(schema, rows, Table(pd.DataFrame({target: labels}), name), needs)
     whole = Part(rows, None if needs.target else labels, pd.DataFrame(index=frame.index))
     splits = split_rows(name, schema, whole, needs, Holdout(val_fraction, test_fraction, split_seed))
     return conditioned_on_labels(splits, condition, needs)

@@ -13,11 +13,13 @@ import torch
 
 from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data.columns.conditions import choose_conditions
+from lvm_lightning.data.columns.targets import of_pictures, with_targets
 from lvm_lightning.data.columns.unused import UNUSED_CONDITION
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.data.splits.prepare import split_rows
 from lvm_lightning.errors import InputError
 
 _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10"}
@@ -40,9 +42,22 @@ def conditioned_on_labels(splits: Splits, condition: ByLabel, needs: Needs) -> S
     return replace(splits, schema=replace(splits.schema, conditions=columns), parts=parts)
 
 
+def split_with_targets(
+    source: str, images: Part, targets: Table, needs: Needs, holdout: Holdout, noise_std: str | None = None
+) -> Splits:
+    """Divide images that are the inputs of a model that predicts. `targets` has a row for each."""
+    if not needs.pictures:
+        raise InputError(f"{source} holds images, which only gp with a network takes as inputs; else flatten them.")
+    shape = tuple(images.rows.shape[1:])
+    pixels = Schema(shape).flatten(images.rows, torch.float64)
+    schema, rows = with_targets(of_pictures(shape), pixels, targets, needs, noise_std)
+    return split_rows(source, schema, replace(images, rows=rows), needs, holdout)
+
+
 def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> Splits:
     if needs.target or needs.time:
-        raise InputError(f"{source} holds images, and this model takes a table; use data=table.")
+        other = ", or data=image_folder with data.row_table and data.target" * needs.pictures
+        raise InputError(f"{source} holds images, and this model takes a table; use data=table{other}.")
     division = Division(len(images), needs, holdout)
     return Splits(source, Schema.of_images(images.rows), division.parts_of(images), division.notes)
 

@@ -15,7 +15,7 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.functional.wild_cells import fences
 
-Kind = Literal["real", "date", "count", "binary", "categorical"]
+Kind = Literal["real", "positive", "date", "count", "binary", "categorical"]
 Value = str | float | bool
 
 
@@ -27,6 +27,9 @@ class Needs:
     categories: bool = False  # it has a likelihood for categories and counts
     keeps_constant_columns: bool = False
     target: Literal["real", "categorical"] | None = None  # it predicts one column from the others
+    target_kind: Literal["real", "positive", "count"] = "real"  # what a numeric target's cells must be
+    several_targets: bool = False
+    pictures: bool = False  # its inputs may be images
     known_noise: bool = False  # it can use a standard deviation for each row's target
     time: bool = False  # its rows are the steps of series
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
@@ -99,13 +102,27 @@ class Schema:
     pixel_range: tuple[float, float] = (0.0, 1.0)  # black and white
     conditions: tuple[Column, ...] = ()  # what the rows are modelled given; they are not among `columns`
 
+    target_count: int = 1  # with more than one, the others come just before `target`
+    picture: tuple[int, ...] = ()  # the images' shape, where the inputs are their pixels
+    # A model that predicts measures these two on its training rows.
+    gappy: tuple[int, ...] = ()  # the inputs that have gaps
+    log_scales: tuple[tuple[float, float], ...] = ()  # the centre and scale of each target's logarithm
+
+    @property
+    def targets(self) -> tuple[Column, ...]:
+        return () if self.target is None else self.columns[-self.target_count :]
+
+    @property
+    def input_columns(self) -> tuple[Column, ...]:
+        return self.columns[: len(self.columns) - len(self.targets) - bool(self.noise_std)]
+
     @property
     def inputs(self) -> Self:
         """The schema of rows that come without their target."""
         if self.target is None:
             return self
-        columns = self.columns[: -2 if self.noise_std else -1]
-        return replace(self, shape=(len(columns),), columns=columns, target=None, noise_std=None)
+        columns = () if self.picture else self.input_columns
+        return replace(self, shape=self.picture or (len(columns),), columns=columns, target=None, noise_std=None)
 
     @property
     def is_image(self) -> bool:
@@ -179,6 +196,7 @@ class Schema:
             columns = tuple(replace(column, bulk=None) for column in schema.columns)
             reading = {key: value for key, value in schema.reading.items() if key != "conventions"}
             timing = schema.timing and replace(schema.timing, clock=Clock(slots=schema.timing.clock.slots), ends=())
+            schema = replace(schema, gappy=(), log_scales=())
             return replace(schema, columns=columns, timing=timing, pixel_range=(0.0, 1.0), reading=reading)
 
         return recorded(self) == recorded(other)

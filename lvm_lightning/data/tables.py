@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 import pyarrow as pa
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from lvm_lightning._options import Fraction, Seed, checked
@@ -16,7 +16,7 @@ from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.choice import choose_columns
 from lvm_lightning.data.columns.new_rows import as_in_training, rows_for
 from lvm_lightning.data.columns.roles import Assignment, Roles
-from lvm_lightning.data.columns.targets import with_target
+from lvm_lightning.data.columns.targets import noise_column, with_targets
 from lvm_lightning.data.columns.unused import UNUSED_CONDITION, unused_roles, unused_types
 from lvm_lightning.data.files.blocks import BlockFile
 from lvm_lightning.data.files.options import Names, ReadOptions, read_options, unused_reading
@@ -43,7 +43,7 @@ def table(
     drop: Names | None = None,
     id: str | None = None,
     label: str | None = None,
-    target: str | None = None,
+    target: str | Annotated[list[str], Field(min_length=1)] | None = None,
     noise_std: str | None = None,
     condition: Names | None = None,
     time: str | None = None,
@@ -66,11 +66,11 @@ def table(
     if needs.target and target is None:
         raise InputError("This model predicts one column from the others; name it with data.target=<column>.")
     options = read_options(**reading)
-    given = {"id": id, "label": label, "target": target, "noise_std": noise_std, "time": time, "group": group}
+    first_target, *more_targets = target if isinstance(target, list) else [target]
+    given = {"id": id, "label": label, "target": first_target, "noise_std": noise_std, "time": time, "group": group}
     types: dict[ColumnType, Any] = {"real": real, "categorical": categorical, "count": count, "date": date}
-    asked = Roles(
-        {role: name for role, name in given.items() if name is not None}, types, columns, drop or [], condition or []
-    )
+    single = {role: name for role, name in given.items() if name is not None}
+    asked = Roles(single, types, columns, drop or [], condition or [], more_targets)  # type: ignore[arg-type]
     holdout = Holdout(val_fraction, test_fraction, split_seed)
 
     if sparse.is_sparse_file(source := Path(path).expanduser()):
@@ -94,7 +94,7 @@ def table(
             raise InputError("data.stream=true cannot serve data.condition; leave one of them out.")
         stream = False
     file = file_to_stream(source, stream, needs, options)
-    as_text = [*asked.single.values(), *asked.drop, *(categorical or ())]
+    as_text = [*asked.single.values(), *asked.more_targets, *asked.drop, *(categorical or ())]
     cells = read_cells(source, options, keep_as_text=as_text) if file is None else telling_rows(file, asked, options)
     assignment = Assignment(cells, asked, needs)
     cells = typed(cells, assignment.to_parse(), options)
@@ -198,13 +198,13 @@ def table_in_memory(
     line: Timeline | None = None,
     conditions: Tensor | None = None,
 ) -> Splits:
-    """`targets` has the target as its first column, and may have its known noise as a second."""
+    """`targets` has a column for each, and may have their known noise after them, as `noise_std`."""
     types = {table.find(name, "column_types"): kind for name, kind in types.items()}
     keys = () if line is None else tuple(name for name in (line.timing.group, line.timing.time) if name is not None)
     schema, rows = choose_columns(table, [name for name in table.frame if name not in keys], types, (), needs)
     schema = replace(schema, keys=keys)
     if targets is not None:
-        schema, rows = with_target(schema, rows, table, Table(targets, "y"), needs)
+        schema, rows = with_targets(schema, rows, Table(targets, "y"), needs, noise_column(targets))
     whole = Part(rows, keys=pd.DataFrame(index=table.frame.index), conditions=conditions)
     splits = split_rows(table.source, schema, whole, needs, Holdout(val_fraction), line)
     splits.warnings.extend(unused_types(table, types, schema, needs))

@@ -20,9 +20,10 @@ from torch import Tensor
 from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning._options import Fraction, OptionError, checked
 from lvm_lightning.data.columns.encoding import encode, matched
+from lvm_lightning.data.columns.targets import noise_column
 from lvm_lightning.data.files.header import column_names
 from lvm_lightning.data.files.table import ColumnType, Table
-from lvm_lightning.data.images import split_images
+from lvm_lightning.data.images import split_images, split_with_targets
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
@@ -158,6 +159,9 @@ class Estimator(BaseEstimator):
         data = as_data(X)
         if isinstance(data, Table):
             splits = table_in_memory(data, needs, column_types or {}, val_fraction, targets, conditions=conditions)
+        elif targets is not None:
+            whole, holdout = Part(data, keys=pd.DataFrame(index=targets.index)), Holdout(val_fraction)
+            splits = split_with_targets("X", whole, Table(targets, "y"), needs, holdout, noise_column(targets))
         else:
             splits = split_images("X", Part(data, conditions=conditions), needs, Holdout(val_fraction))
             if X.ndim == 3 and data.dtype != torch.uint8 and (data.shape[2] != data.shape[3] or data.min() < 0):
@@ -165,8 +169,8 @@ class Estimator(BaseEstimator):
                     f"X has shape {tuple(X.shape)}, and is taken for {len(X):,} grey pictures. If they are, give "
                     "X[:, None] to say so. If they are sequences, give StateSpaceModel one long table with a group."
                 )
-            if column_types:
-                splits.warnings.append("column_types is not used: it applies only to a table, and X holds images.")
+        if column_types and not isinstance(data, Table):
+            splits.warnings.append("column_types is not used: it applies only to a table, and X holds images.")
         return splits, {"val_fraction": val_fraction, "column_types": column_types}
 
     @classmethod
@@ -183,7 +187,7 @@ class Estimator(BaseEstimator):
         """Set the fitted attributes."""
         schema = module.schema
         self.module_, self.converged_ = module, module.converged
-        self.n_features_in_ = len(schema.names) or schema.width
+        self.n_features_in_ = len(schema.names) or schema.inputs.width
         self.__dict__.pop("feature_names_in_", None)
         if schema.named:
             self.feature_names_in_ = np.array(schema.names, dtype=object)

@@ -12,7 +12,7 @@ from lvm_lightning import models
 from lvm_lightning._options import checked
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import estimator, seed_of
-from lvm_lightning.estimators.supervised import Classifies, Regresses
+from lvm_lightning.estimators.supervised import Classifies, Regresses, marginal_likelihood_of
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.global_state import seeded
@@ -20,12 +20,16 @@ from lvm_lightning.training.global_state import seeded
 
 @estimator
 class GPRegressor(Regresses):
-    """Exact Gaussian-process regression, with hyperparameters that maximize the marginal likelihood.
+    """Gaussian-process regression, with hyperparameters that maximize the marginal likelihood.
 
     Attributes
     ----------
     kernel_ : str
-        The kernel expression with its fitted values.
+        The kernel expression with its fitted values. With several targets, its variance is the first one's.
+    target_correlation_ : array (targets, targets)
+        The correlations of the targets' functions.
+    fit_statistics_ : dict
+        More figures of the fit, such as the number of `inducing` inputs, `degrees_of_freedom` or `shape`.
 
     Examples
     --------
@@ -44,17 +48,31 @@ class GPRegressor(Regresses):
     ard: bool = True
     mean: str = "constant"
     noise_variance: float | str | None = None
+    inducing: int | None = None
+    likelihood: str = "gaussian"
+    target_transform: str | None = None
+    network: Any = None
     restarts: int = 2
     max_iter: int = 500
     tol: float = 1e-8
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
     def fit(self, X: Any, y: Any = None, noise_std: Any = None) -> Self:
-        """Fit to X and y. `noise_std` is each target's known standard deviation. Rows without y are set aside."""
+        """Fit to X and y, which may have a column for each of several targets. Rows without y are set aside.
+
+        `noise_std` is the known standard deviation of each row's target.
+        """
         return self._fit(X, targets=self._targets(X, y, noise_std))
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.kernel_: str = self.module_.kernel
+        self.target_correlation_ = self.module_.target_correlation().cpu().numpy()
+        self.fit_statistics_ = dict(module.fit_statistics)
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, *, noise: bool = True) -> Any:
         """Return the mean, and on request the spread of new observations, or without `noise` of the function."""
@@ -81,7 +99,8 @@ class GPRegressor(Regresses):
     def leave_one_out(self) -> tuple[np.ndarray, ...]:
         """Return the mean and standard deviation of each training target, predicted from the other rows."""
         check_is_fitted(self)
-        return tuple(map(tasks.as_array, self.module_._leave_one_out()))
+        y, left_out = self.module_._left_out()
+        return tuple(part.where(~y.isnan(), y).squeeze(1).cpu().numpy() for part in left_out.mean_and_std())
 
 
 @estimator
@@ -93,7 +112,8 @@ class GPClassifier(Classifies):
     kernel_ : str
         The kernel expression with its fitted values.
     log_marginal_likelihood_ : float
-        Laplace's approximation to the training classes' log marginal likelihood, in nats for all rows together.
+        Laplace's approximation to the training classes' log marginal likelihood, in nats for all rows together. With
+        inducing inputs it is a lower bound.
 
     Examples
     --------
@@ -107,6 +127,7 @@ class GPClassifier(Classifies):
     kernel: str = "rbf"
     _: KW_ONLY
     ard: bool = True
+    inducing: int | None = None
     restarts: int = 1
     max_iter: int = 500
     tol: float = 1e-8
@@ -114,7 +135,7 @@ class GPClassifier(Classifies):
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.kernel_: str = self.module_.kernel
-        self.log_marginal_likelihood_ = module.fit_statistics["log_marginal_likelihood"]
+        self.log_marginal_likelihood_ = marginal_likelihood_of(module)
 
     def latent_mean_and_variance(self, X: Any) -> tuple[np.ndarray, ...]:
         """Return the log-odds' mean and variance: (n,) for the second of two classes, and else (n, classes)."""
@@ -156,6 +177,7 @@ class BayesianLinearRegression(Regresses):
     width: float | None = None
     weight_variance: float | None = None
     noise_variance: float | None = None
+    target_transform: str | None = None
     max_iter: int = 200
     tol: float = 1e-12
 

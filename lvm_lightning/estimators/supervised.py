@@ -12,11 +12,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
+from lvm_lightning._options import checked
 from lvm_lightning.data.columns.encoding import encode
-from lvm_lightning.data.columns.targets import require_inputs
+from lvm_lightning.data.files.header import column_names
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import Estimator, as_data, estimator
+from lvm_lightning.models.kernel_model import BOUND
+from lvm_lightning.models.supervised import Level
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 
@@ -33,50 +36,61 @@ class _Predicts(Estimator):
 
     column_types: Mapping[str, str] | None = field(default=None, kw_only=True)
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = False
-        return tags
-
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit to X and y. Rows whose target is NaN are set aside, with a warning. Every input must be given."""
+        """Fit to X and y. Rows whose target is NaN are set aside, with a warning. Inputs may have gaps."""
         return self._fit(X, targets=self._targets(X, y))
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
-        self.n_iter_ = max(1, len(module.history.get("train/log_marginal_likelihood", ())))
+        self.n_iter_ = max(1, len(self.module_._curve()))
 
     def _targets(self, X: Any, y: Any, noise_std: Any = None) -> pd.DataFrame:
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        if not isinstance(table := as_data(X), Table):
-            raise InputError("X must have two dimensions, rows and columns; flatten images first.")
-        name = str(y.name) if isinstance(y, pd.Series) and y.name is not None else "y"
-        if not isinstance(y, pd.Series):
-            y = column_or_1d(y.detach().cpu() if isinstance(y, Tensor) else y, warn=True)
-        if len(y) != len(table.frame):
-            raise InputError(f"X has {len(table.frame):,} rows and y has {len(y):,}; give one target for each row.")
-        if isinstance(X, pd.DataFrame) and name != "y" and name in table.frame and X[name].equals(y):
-            raise InputError(f"X holds the target {name!r} itself; drop that column.")
-        targets = pd.DataFrame({"y" if name in table.frame else name: pd.Series(y).infer_objects().array})
+        data, targets = as_data(X), self._target_table(y)
+        frame = data.frame if isinstance(data, Table) else pd.DataFrame(index=range(len(data)))
+        if len(targets) != len(frame):
+            raise InputError(f"X has {len(frame):,} rows and y has {len(targets):,}; give one target for each row.")
+        for name in targets.columns.intersection(frame.columns) if isinstance(X, pd.DataFrame) else ():
+            if name != "y" and frame[name].equals(targets[name].set_axis(frame.index)):
+                raise InputError(f"X holds the target {name!r} itself; drop that column.")
+        if targets.shape[1] == 1 and targets.columns[0] in (*frame, "noise_std"):
+            targets.columns = pd.Index(["y"])
+        targets = targets.rename(columns={"noise_std": "noise_std_"})
         if noise_std is not None:
-            if np.ndim(noise_std) and np.shape(noise_std) != (len(y),):
+            if np.ndim(noise_std) and np.shape(noise_std) != (len(frame),):
                 raise InputError(f"noise_std has shape {np.shape(noise_std)}; give one number, or one for each row.")
-            targets["noise_std"] = np.broadcast_to(np.asarray(noise_std, float), len(y))
-        return targets.set_axis(table.frame.index)
+            targets["noise_std"] = np.broadcast_to(np.asarray(noise_std, float), len(frame))
+        return targets.set_axis(frame.index)
+
+    def _target_table(self, y: Any) -> pd.DataFrame:
+        y = y.detach().cpu() if isinstance(y, Tensor) else y
+        y = y.to_pandas() if hasattr(y, "to_pandas") and hasattr(y, "columns") else y
+        shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+        if self._module_class().needs.several_targets and len(shape) == 2 and shape[1] > 1:
+            if isinstance(y, pd.DataFrame) and any(isinstance(name, str) for name in y.columns):
+                return y.set_axis(column_names("y", list(y.columns), shape[1]), axis=1).reset_index(drop=True)
+            return pd.DataFrame(np.asarray(y)).add_prefix("y")
+        name = str(y.name) if isinstance(y, pd.Series) and y.name is not None else "y"
+        cells = y if isinstance(y, pd.Series) else pd.Series(column_or_1d(y, warn=True))
+        return pd.DataFrame({name: cells.infer_objects().array})
 
     def _inputs(self, X: Any) -> Tensor:
-        table, rows = self._read(X)
-        if table is not None:
-            require_inputs(self.module_.schema.inputs, rows, table)
-        return rows
+        rows = self._read(X)[1]
+        if rows.ndim > 2 and not self.module_.schema.picture:
+            raise InputError("X must have two dimensions, rows and columns; flatten images first.")
+        return self.module_._flat(rows)
 
     def _log_likelihood(self, X: Any, y: Any, noise_std: Any = None) -> np.ndarray:
         rows, schema = self._inputs(X), self.module_.schema
         if (noise_std is None) != (schema.noise_std is None):
             raise InputError("Give noise_std here if, and only if, it was given to fit.")
-        targets = Table(self._targets(X, y, noise_std), "y")
-        added = encode(targets, schema.columns[rows.shape[1] :], list(targets.frame)[::-1])
+        targets, fitted = self._targets(X, y, noise_std), [target.name for target in schema.targets]
+        names = list(targets.columns[: -1 if schema.noise_std else None])
+        if len(names) != len(fitted):
+            raise InputError(f"y has {len(names)} column(s), and the model was fitted to {len(fitted)}.")
+        names = ["noise_std"] * bool(schema.noise_std) + (fitted if set(names) == set(fitted) else names)
+        added = encode(Table(targets, "y"), schema.columns[rows.shape[1] :], names)
         return tasks.score(self.module_, torch.cat([rows.double(), added.double()], 1))
 
     def log_likelihood(self, X: Any, y: Any) -> np.ndarray:
@@ -90,15 +104,28 @@ class Regresses(RegressorMixin, _Predicts):
     Attributes
     ----------
     log_marginal_likelihood_ : float
-        The training targets' log marginal likelihood at the best hyperparameters, in nats for all rows together.
-    noise_variance_ : float
-        The variance of the noise, in the target's units.
+        The training targets' log marginal likelihood at the best hyperparameters, in nats for all rows together and
+        in the targets' own units. For a variational fit it is a lower bound.
+    noise_variance_ : float or array (targets,)
+        The variance of the noise, in the units of the target or of its logarithm. Counts have none.
     """
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
-        self.log_marginal_likelihood_ = module.fit_statistics["log_marginal_likelihood"]
-        self.noise_variance_ = module.fit_statistics["noise_variance"]
+        self.log_marginal_likelihood_ = marginal_likelihood_of(module)
+        noise = [value for key, value in module.fit_statistics.items() if key.startswith("noise_variance")]
+        vars(self).pop("noise_variance_", None)
+        if noise:
+            self.noise_variance_ = noise[0] if len(noise) == 1 else np.array(noise)
+
+    @checked
+    def predict_interval(self, X: Any, level: Level = 0.95) -> tuple[np.ndarray, ...]:
+        """Return the lower and upper limits that hold a new observation with the probability `level`.
+
+        Their tails are equal, so they are skewed as the target is. A count's are whole, and hold at least that much.
+        """
+        rows = self._inputs(X)
+        return tuple(map(tasks.as_array, self.module_.predict_interval(rows, level)))
 
     def predict(self, X: Any, return_std: bool = False, *, noise: bool = True) -> Any:
         """Return the mean, and on request the standard deviation of a new observation, or without `noise` of f(x)."""
@@ -117,7 +144,7 @@ class Classifies(ClassifierMixin, _Predicts):
     """
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit to X and y. Rows whose class is missing are set aside, with a warning. Every input must be given."""
+        """Fit to X and y. Rows whose class is missing are set aside, with a warning. Inputs may have gaps."""
         targets = self._targets(X, y)
         if (labels := targets.iloc[:, 0].dropna()).dtype.kind == "f":
             check_classification_targets(labels.to_numpy(float))
@@ -135,3 +162,7 @@ class Classifies(ClassifierMixin, _Predicts):
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+
+def marginal_likelihood_of(module: LatentModule) -> float:
+    return module.fit_statistics[BOUND if BOUND in module.fit_statistics else "log_marginal_likelihood"]

@@ -43,6 +43,15 @@ def _moved_sums(rows: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.nd
     return total, blas.dsyr2(-1.0, total + len(rows) / 2 * center, center, a=blas.dsyrk(1.0, rows.T), overwrite_a=True)
 
 
+def weighted_products(x: Tensor, weights: Tensor) -> Tensor:
+    """Return X' diag(weights) X. Of a large one, the blocks above the diagonal are copied and not computed."""
+    weighted, half = x * weights[:, None], x.shape[1] // 2
+    if half < 100:
+        return weighted.T @ x
+    lower = weighted[:, half:].T @ x
+    return torch.cat([torch.cat([weighted[:, :half].T @ x[:, :half], lower[:, :half].T], 1), lower])
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     return torch.from_numpy(a.numpy() @ b.numpy()) if a.is_cpu else a @ b
 

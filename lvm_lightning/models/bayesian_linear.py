@@ -1,7 +1,7 @@
 """Bayesian linear regression, in weight space."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import pandas as pd
@@ -10,12 +10,27 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
+from lvm_lightning.functional import linalg
+from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, Predictive
 from lvm_lightning.functional.lbfgs import Maximum, maximize
-from lvm_lightning.functional.moments import Moments
 from lvm_lightning.functional.ridge import FLOOR, Ridge
-from lvm_lightning.models.supervised import Regressor
+from lvm_lightning.functional.statistics import Statistics
+from lvm_lightning.models.supervised import Regressor, TargetTransform
 from lvm_lightning.nn.features import MOST_FEATURES, FeatureKind, Features
 from lvm_lightning.training.passes import PassModule
+
+_MOST_REWEIGHTINGS = 30
+
+
+@dataclass
+class Scatter(Statistics):
+    """Weighted sums of the features and the target, less a centre. A complete row has the weight 1."""
+
+    rows: int
+    weight: Tensor
+    total: Tensor
+    products: Tensor
+    jacobian: Tensor  # of the weighting, and of the target's logarithm
 
 
 class BayesianLinearModule(Regressor, PassModule):
@@ -23,6 +38,7 @@ class BayesianLinearModule(Regressor, PassModule):
 
     With Phi the centred features, w's posterior has the covariance S = (Phi' Phi / noise_variance + I /
     weight_variance)^-1 and the mean S Phi' y / noise_variance. One pass gathers these products, at O(n m^2).
+    A row with gaps has their expected features, and more noise by what they leave open. That takes further passes.
 
     Parameters
     ----------
@@ -74,11 +90,13 @@ class BayesianLinearModule(Regressor, PassModule):
         width: PositiveFloat | None = None,
         weight_variance: PositiveFloat | None = None,
         noise_variance: PositiveFloat | None = None,
+        target_transform: TargetTransform = None,
         max_iter: PositiveInt = 200,
         tol: NonNegativeFloat = 1e-12,
     ) -> None:
         super().__init__()
         self._limits = max_iter, tol
+        self.needs = replace(self.needs, target_kind="positive" if target_transform else "real")
         self.save_hyperparameters()
 
     def _build(self) -> None:
@@ -88,22 +106,35 @@ class BayesianLinearModule(Regressor, PassModule):
         self.register_buffer("center_variance", torch.zeros((), dtype=torch.float64))
 
     def _initialize(self, rows: Tensor) -> None:
+        super()._initialize(rows)
         if self.features.kind == "radial":
-            self.features.place(rows[:, :-1], self.hparams["centers"], self.hparams["width"])
+            points = self.gaps.averaged(self.features.inputs.standardized, rows[:, :-1])
+            self.features.place(points, self.hparams["centers"], self.hparams["width"])
         self.center = self._design(rows[:1000]).mean(0)
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return 8192
 
     def _design(self, rows: Tensor) -> Tensor:
-        return torch.column_stack([self.features(rows[:, :-1]), rows[:, -1].to(self.weight)])
+        return torch.column_stack([self.gaps.averaged(self.features, rows[:, :-1]), self._modelled_targets(rows)])
 
-    def _summarize(self, batch: Tensor) -> Moments:
-        return Moments.of(self._design(batch), self.center, wide=False)
+    def _noise_of(self, rows: Tensor) -> Tensor:
+        """Return each row's noise variance, with that of w' phi over its gaps."""
+        spread = self.gaps.variance(lambda x: self.features(x) @ self.weight, rows[:, :-1])
+        return self.fit_statistics["noise_variance"] + spread
 
-    def _update(self, statistics: Moments) -> None:
-        n, shift, unit = statistics.rows, statistics.total / statistics.rows, self.schema.columns[-1].scale
-        ridge = Ridge.of(statistics.products - n * torch.outer(shift, shift), n, unit)
+    def _summarize(self, batch: Tensor) -> Scatter:
+        design, jacobian = self._design(batch), self._jacobian(batch)
+        if self._in_first_pass:
+            return Scatter(len(batch), design.new_tensor(len(batch)), *linalg.scatter(design, self.center), jacobian)
+        weights, design = self.fit_statistics["noise_variance"] / self._noise_of(batch), design - self.center
+        sums = weights @ design, linalg.weighted_products(design, weights)
+        return Scatter(len(batch), weights.sum(), *sums, jacobian + 0.5 * weights.log().sum())
+
+    def _update(self, statistics: Scatter) -> None:
+        n, shift, target = statistics.rows, statistics.total / statistics.weight, self.schema.columns[-1]
+        unit = self.schema.log_scales[0][1] if self._takes_logs else target.scale
+        ridge = Ridge.of(statistics.products - statistics.weight * torch.outer(shift, shift), n, unit)
         starts = {"weight_variance": ridge.natural_variance, "noise_variance": 0.5}
         held = [self.hparams[name] / unit**2 if self.hparams[name] else None for name in starts]
         if n == 1:  # one row says nothing about either
@@ -112,49 +143,72 @@ class BayesianLinearModule(Regressor, PassModule):
         self.center, self.weight = self.center + shift, unit * ridge.axes @ posterior.mean
         within, between = ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between
         self.weight_cov_sqrt = unit * torch.cat([within, between], 1)
-        self.center_variance.fill_(posterior.noise_variance * unit**2 / n)
-        highest = self._maximize_evidence(ridge, held, list(starts.values()), unit)
+        self.center_variance.fill_(posterior.noise_variance * unit**2 / float(statistics.weight))
+        is_last = self._has_settled(posterior.noise_variance * unit**2)
+        offset = math.log(unit) - float(statistics.jacobian) / n
+        highest = self._maximize_evidence(ridge, held, list(starts.values()), offset, is_last)
         self.fit_statistics = {
             "log_marginal_likelihood": n * highest.value,
             "weight_variance": posterior.weight_variance * unit**2,
             "noise_variance": posterior.noise_variance * unit**2,
         }
-        if self.hparams["noise_variance"] is None and posterior.noise_variance < 10 * FLOOR:
+        if is_last and self.hparams["noise_variance"] is None and posterior.noise_variance < 10 * FLOOR:
             self.notes.append("The features explain the target exactly, so the noise variance is at its floor.")
-        self._state.done, self.converged = True, highest.converged
+        self._state.done, self.converged = is_last, is_last and highest.converged
 
-    def _maximize_evidence(self, ridge: Ridge, held: list[float | None], starts: list[float], unit: float) -> Maximum:
+    def _has_settled(self, noise_variance: float) -> bool:
+        """Say whether another pass would weigh the rows with gaps as this one did."""
+        if not self.schema.gappy:
+            return True
+        self._add_to_history({"gaps/noise_variance": noise_variance})
+        values = self.history["gaps/noise_variance"]
+        return len(values) > _MOST_REWEIGHTINGS or (len(values) > 3 and math.isclose(*values[-2:], rel_tol=1e-5))
+
+    def _maximize_evidence(
+        self, ridge: Ridge, held: list[float | None], starts: list[float], offset: float, is_logged: bool
+    ) -> Maximum:
         """Maximize the log marginal likelihood per row over the variances that are not held, as a GP reports it."""
 
         def evidence(logs: Tensor) -> Tensor:
             return ridge.log_marginal_likelihood((logs[0] - logs[1]).exp(), logs[1].exp()) / ridge.rows
 
-        lowest, offset = FLOOR * min(1, starts[0]), math.log(unit)
+        def log(value: float) -> None:
+            if is_logged:
+                self._log_iteration(value - offset)
+
+        lowest = FLOOR * min(1, starts[0])
         box = [[given] * 3 if given else [start, lowest, 1e12] for given, start in zip(held, starts, strict=True)]
         logs = self.weight.new_tensor(box).log().T
-        found = maximize(evidence, logs[0], logs[1:], *self._limits, lambda value: self._log_iteration(value - offset))
+        found = maximize(evidence, logs[0], logs[1:], *self._limits, log)
         return replace(found, value=evidence(found.point).item() - offset)
 
     def _idle_options(self) -> dict[str, str]:
         belongs = {"degree": "polynomial", "centers": "radial", "width": "radial"}
         return {name: f"to features={kind}" for name, kind in belongs.items() if kind != self.features.kind}
 
-    def predict(self, x: Tensor, noise: bool = True) -> tuple[Tensor, Tensor]:
+    def _latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
         means, variances = [], []
         for part in x.split(8192):
             phi = self.features(part) - self.center[:-1]
             means.append(self.center[-1] + phi @ self.weight)
             variances.append((phi @ self.weight_cov_sqrt).square().sum(1) + self.center_variance)
-        return torch.cat(means), (torch.cat(variances) + noise * self.fit_statistics["noise_variance"]).sqrt()
+        return torch.cat(means)[:, None], torch.cat(variances)[:, None, None]
 
-    def _leave_one_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
+        return self._in_own_units(Gaussian(self.center.new_tensor(self.fit_statistics["noise_variance"])))
+
+    def _left_out(self, rows: Tensor) -> tuple[Tensor, Predictive]:
         """The variances keep their posterior from all rows."""
-        mean, noise = self.predict(rows[:, :-1])[0], self.fit_statistics["noise_variance"]
-        given_variances = self.weight_cov_sqrt[:, : len(self.weight)]
-        parts = (self.features(part) - self.center[:-1] for part in rows[:, :-1].split(8192))
-        variance = torch.cat([(phi @ given_variances).square().sum(1) for phi in parts]) + self.center_variance
-        y, kept = rows[:, -1].to(mean), (1 - variance / noise).clamp(min=1e-15)  # one less the leverage
-        return y - (y - mean) / kept, (noise / kept).sqrt()
+        given_variances, residuals, variances = self.weight_cov_sqrt[:, : len(self.weight)], [], []
+        for part in rows.split(8192):
+            design = self._design(part) - self.center
+            residuals.append(design[:, -1] - design[:, :-1] @ self.weight)
+            variances.append((design[:, :-1] @ given_variances).square().sum(1) + self.center_variance)
+        noise = self._noise_of(rows)[:, None]
+        kept = (1 - torch.cat(variances)[:, None] / noise).clamp(min=1e-15)  # one less the leverage
+        mean, likelihood = self._modelled_targets(rows) - torch.cat(residuals)[:, None] / kept, Gaussian(noise)
+        left_out = Predictive.independent(self._in_own_units(likelihood), mean, noise / kept - noise)
+        return self._targets_of(rows).to(mean), left_out
 
     def coefficients(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the intercept, the weights and their covariance. Linear features are in the inputs' own units."""

@@ -1,70 +1,28 @@
-"""Exact Gaussian processes."""
+"""Gaussian processes."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Annotated, Any
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
-from torch import Tensor
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.errors import InputError
 from lvm_lightning.functional import laplace, linalg
-from lvm_lightning.functional.copies import distinct_rows
+from lvm_lightning.functional.gp_likelihoods import Likelihood, Predictive
 from lvm_lightning.functional.memory import require_matrices, require_memory
-from lvm_lightning.models.diagnostics.gp import on_hyperparameters, on_noise
-from lvm_lightning.models.supervised import Classifier, Regressor
-from lvm_lightning.nn.gaussian_process import Classification, GaussianProcess, Mean, Regression
-from lvm_lightning.nn.gp_search import Search, SearchState
+from lvm_lightning.functional.sparse_gp import Cells
+from lvm_lightning.models.diagnostics.gp import on_noise
+from lvm_lightning.models.kernel_model import KernelModel
+from lvm_lightning.models.supervised import Classifier, Regressor, TargetTransform
+from lvm_lightning.nn.deep_kernel import NetworkInputs, train_network
+from lvm_lightning.nn.gaussian_process import Classification, Mean, Noise, Regression
 from lvm_lightning.nn.kernel_syntax import Given, parse_kernel, parse_value
-from lvm_lightning.training.whole import WholeDataModule
+from lvm_lightning.training.own_parts import noting_calls
 
-
-class KernelModel(WholeDataModule):
-    """Holds a `process`, and maximizes its marginal likelihood with one start of the search in each epoch.
-
-    Parameters
-    ----------
-    kernel : str
-        Sums and products of rbf, matern12, matern32, matern52, rq, periodic, linear, constant and white, such as
-        "rbf + periodic(period=12) * rbf". A hyperparameter that is written there is held; the others are learned.
-    ard : bool
-        Whether each input has a lengthscale of its own, which is automatic relevance determination.
-    restarts : int
-        The number of further starts of L-BFGS. With over 400 rows, each start is optimized on a sample of 400, and
-        only the best goes on with all rows.
-    max_iter : int
-        The largest number of iterations from each start.
-    tol : float
-        A start has converged when an iteration gains less than about this, in nats per row.
-    """
-
-    process: GaussianProcess
-    _state: SearchState
-    _state_type = SearchState
-    _objective_name = "log_marginal_likelihood"
-    _free_on_resume: ClassVar[tuple[str, ...]] = ()
-
-    def _require_memory(self, matrices: float, n: int, cheaper_model: str) -> None:
-        remedy = f"fit a sample of the rows, or use {cheaper_model}"
-        require_matrices(matrices, n, self.device, f"An exact Gaussian process on {n:,} rows", remedy)
-
-    def _search_hyperparameters(self) -> None:
-        if not len(self.process.hyperparameters.theta) or len(self.process.y) == 1:
-            self._state.done = self.converged = True
-            return
-        search = Search(self.process, self.hparams["max_iter"], self.hparams["tol"], self._log_best)
-        search.try_next_start(self._state)
-        if self._state.starts > self.hparams["restarts"]:
-            self.converged, self._state.done = search.finish(), True
-
-    def _log_best(self, value: float) -> None:
-        self._log_iteration(max([value, *self._curve()[-1:]]))
-
-    @property
-    def kernel(self) -> str:
-        """The kernel expression with its fitted values."""
-        return self.process.covariance.written(self.process.hyperparameters())
+_COUNTS = ("poisson", "negative_binomial")
 
 
 class GPModule(Regressor, KernelModel):
@@ -75,7 +33,8 @@ class GPModule(Regressor, KernelModel):
         log p(y | x) = -(r' C^-1 r + log det C + n log 2 pi) / 2
 
     At a new input, whose kernel with the training rows is k, f has the mean k' C^-1 r and the variance k(x, x) -
-    k' C^-1 k. All of this comes from one Cholesky factor of C, so time grows as n^3 and memory as n^2.
+    k' C^-1 k. All of this comes from one Cholesky factor of C, so time grows as n^3 and memory as n^2. With inducing
+    inputs, or another likelihood, the posterior is variational and the marginal likelihood a lower bound.
 
     Parameters
     ----------
@@ -83,7 +42,12 @@ class GPModule(Regressor, KernelModel):
         The mean function. The uncertainty of its coefficients, under a flat prior, widens every band.
     noise_variance : float, str or None
         A number is held, "about(2)" is a start, and "lognormal(2, 0.5)" is a prior. None learns it, except beside
-        known noise (`noise_std`), to which it adds, and where None means 0.
+        known noise (`noise_std`), to which it adds, and where None means 0. For student_t it is the squared scale.
+    likelihood : {"gaussian", "student_t", "poisson", "negative_binomial"}
+        Student's t resists outliers. The last two are for counts, whose mean is exp(H beta + f(x)).
+    network : torch.nn.Module, list of int or None
+        A network whose outputs the kernel compares, or the widths of its layers with the outputs last. It may take
+        images. It is trained with the kernel until held-out rows gain no more, for `max_iter` times ten steps at most.
 
     Examples
     --------
@@ -98,9 +62,9 @@ class GPModule(Regressor, KernelModel):
 
     name = "gp"
     title = "Gaussian process regression"
-    needs = replace(Regressor.needs, known_noise=True)
+    needs = replace(Regressor.needs, known_noise=True, several_targets=True)
     process: Regression
-    exhibits = ("regression", "hyperparameters", "predictions")
+    exhibits = ("regression", "target_correlations", "hyperparameters", "predictions")
 
     @checked
     def __init__(
@@ -110,77 +74,188 @@ class GPModule(Regressor, KernelModel):
         ard: bool = True,
         mean: Mean = "constant",
         noise_variance: NonNegativeFloat | str | None = None,
+        inducing: PositiveInt | None = None,
+        likelihood: Noise = "gaussian",
+        target_transform: TargetTransform = None,
+        network: Annotated[list[PositiveInt], Field(min_length=1)] | nn.Module | None = None,
         restarts: NonNegativeInt = 2,
         max_iter: PositiveInt = 500,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters()
-        self._tree = parse_kernel(kernel)
+        self.save_hyperparameters(ignore=["network"] if isinstance(network, nn.Module) else None)
+        self._tree, self._network = parse_kernel(kernel), (network,)  # the process will hold it
         self._noise = None if noise_variance is None else parse_value("noise_variance", noise_variance)
+        if target_transform and likelihood != "gaussian":
+            why = (
+                "models the logarithm of the mean already" if likelihood in _COUNTS else "would leave y without a mean"
+            )
+            raise InputError(f"target_transform=log does not go with likelihood={likelihood}, which {why}; choose one.")
+        if likelihood in _COUNTS and noise_variance is not None:
+            raise InputError(f"likelihood={likelihood} has no noise_variance; leave it out.")
+        if network is not None and mean == "linear":
+            raise InputError("mean=linear does not go with a network; add linear to the kernel instead.")
+        kind: Any = "count" if likelihood in _COUNTS else "positive" if target_transform else "real"
+        self.needs = replace(self.needs, target_kind=kind, pictures=network is not None)
+
+    def _own_parts(self) -> dict[str, object]:
+        return super()._own_parts() | ({"network": self._network[0]} if isinstance(self._network[0], nn.Module) else {})
 
     def _build(self) -> None:
-        noise = self._noise or (Given((0.0,)) if self.schema.noise_std else None)
-        self.process = Regression(self.schema, self._tree, self.hparams["ard"], self.hparams["mean"], noise)
+        schema, options = self.schema, self.hparams
+        if schema.target_count > 1 and options["likelihood"] != "gaussian":
+            raise InputError(f"likelihood={options['likelihood']} takes one target; fit each on its own.")
+        if schema.noise_std and (schema.log_scales or schema.target_count > 1):
+            raise InputError("noise_std is for one target that is neither a count nor transformed; leave it out.")
+        noise = self._noise or (Given((0.0,)) if schema.noise_std else None)
+        inputs = None if self._network[0] is None else NetworkInputs(schema, self._network[0])
+        self.process = Regression(
+            schema, self._tree, options["ard"], options["mean"], noise, options["likelihood"], inputs
+        )
 
-    def _fit(self, rows: Tensor) -> None:
-        self._require_memory(2.2 if rows.is_cpu else 4, len(rows), "bayesian_linear with features=radial")
-        x, y = self._inputs_of(rows), rows[:, -1]
-        if self.schema.noise_std or not self.process.noise.learned:
-            self.process.observe(x, y, rows[:, -2] if self.schema.noise_std else None)
-        else:  # copies agree without noise, so they would take a learned noise variance to 0; they count once
-            kept, places = distinct_rows(x, y)
-            self.process.observe(x[kept], y[kept])
-            self.process.kept_row = places
-        self._search_hyperparameters()
+    def _idle_options(self) -> dict[str, str]:
+        unused = ("restarts",) if self.process.is_sparse else ("restarts", "tol")
+        return dict.fromkeys(() if self._network[0] is None else unused, "without a network")
+
+    # The fit
+
+    def _exact_matrices(self) -> float | None:
+        return (2.2 if self.process.x.is_cpu else 4) if self.process.is_gaussian else None
+
+    def _cells(self, rows: Tensor) -> Cells:
+        x, gappy = self._inputs_of(rows), list(self.schema.gappy)
+        known = rows[:, -2].square() if self.schema.noise_std else rows.new_zeros(len(rows))
+        spread = self.gaps.by_column(x)[:, gappy] if gappy and not self.process.is_count else x[:, :0]
+        return self.process.cells(
+            self.gaps.averaged(self.process.inputs, x), self._modelled_targets(rows), known, spread
+        )
+
+    def _hold(self, rows: Tensor) -> None:
+        super()._hold(rows)
+        self.process.seen = ~self._targets_of(rows[: len(rows) * (self.schema.target_count > 1)]).isnan()
+
+    def _held_jacobian(self) -> float:
+        return -float((self.process.y + self.process.offset(self.process.x)).sum()) if self._takes_logs else 0.0
+
+    def _learn_features(self, rows: Tensor) -> bool:
+        if self._network[0] is None:
+            return False
+        shift = float(self._jacobian(rows)) / len(rows)
+
+        def log(score: float) -> None:
+            self._add_to_history(values := {"val/log_likelihood": score + shift})
+            self._announce(values, len(self.history["val/log_likelihood"]))
+
+        self.converged = train_network(self.process, self._cells, rows, self.hparams["max_iter"], log)
+        with noting_calls(self._own_parts(), self._calls):
+            self._cells(rows[:2])
+        return True
+
+    def _sample_size(self, width: int) -> int:
+        """A network learns from the sample alone."""
+        return max(super()._sample_size(width), 0 if self._network[0] is None else 2**23 // width)
 
     def _review(self, train: Part) -> None:
-        if len(self.process.y) == len(self.process.kept_row):
+        if self.process.is_gaussian and len(self.process.y) == len(self.process.kept_row):
             super()._review(train)
 
     def _finish(self) -> None:
-        self.fit_statistics = {
-            "log_marginal_likelihood": self.process.posterior[0].log_marginal_likelihood.item(),
-            "noise_variance": self.process.noise_variance().item(),
-        }
-        self.notes += [*on_hyperparameters(self.process), *on_noise(self.process)]
+        super()._finish()
+        process, values = self.process, self.process.hyperparameters()
+        if not process.is_sparse:
+            value = process.posterior[0].log_marginal_likelihood.item() + self._held_jacobian()
+            self.fit_statistics = {"log_marginal_likelihood": value}
+            self.notes += on_noise(process)
+        if not process.is_count:
+            self.fit_statistics |= self._by_target("noise_variance", process.noise_variance().tolist())
+        if process.tail is not None:
+            self.fit_statistics[process.tail.name] = values[process.tail.at].item()
 
-    def predict(self, x: Tensor, noise: bool = True) -> tuple[Tensor, Tensor]:
-        mean, variance = self.process.marginals(x)
-        return mean, (variance + noise * self.process.noise_variance()).sqrt()
+    # Its answers
+
+    def _latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.process.moments(x)
+
+    def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
+        process, values = self.process, self.process.hyperparameters()
+        noise = values[:0] if process.is_count else process.noise_variance(known_noise)
+        return self._in_own_units(process.with_noise(values, noise))
+
+    def target_correlation(self) -> Tensor:
+        """Return the correlations of the targets' functions under the prior, as (targets, targets)."""
+        values, coupling = self.process.hyperparameters(), self.process.coupling
+        return values.new_ones(1, 1) if coupling is None else coupling.correlation(values)
 
     def predict_mean(self, x: Tensor) -> Tensor:
         """Return the mean alone. That saves the standard deviation's cost, which is quadratic in the training rows."""
-        return self.process.marginals(x, with_variance=False)[0]
+        if self.schema.log_scales:
+            return self.predict(x)[0]
+        means = self.gaps.averaged(lambda rows: self.process.moments(rows, with_variance=False)[0], self._flat(x))
+        return means.squeeze(1)
+
+    def _joint_latent(self, x: Tensor, prior: bool) -> tuple[Tensor, Tensor]:
+        """Rows with gaps keep their own means and variances, and covary as they would with their gaps filled."""
+        x, cells = self._flat(x), len(x) * self.schema.target_count
+        require_matrices(6, cells, self.device, f"The covariance of {len(x):,} rows", "ask for fewer at once")
+        mean, covariance = self.process.joint(self.gaps.averaged(self.process.inputs, x), prior)
+        if prior or not x.isnan().any():
+            return mean, covariance
+        own = self._predictive(x)
+        shrink = (own.variance.flatten() / covariance.diagonal().clamp(min=1e-300)).clamp(max=1).sqrt()
+        return own.mean.flatten(), (covariance * linalg.outer(shrink, shrink)).diagonal_scatter(own.variance.flatten())
 
     def predict_joint(self, x: Tensor, noise: bool = True, prior: bool = False) -> tuple[Tensor, Tensor]:
-        """Return the posterior mean (n,) and full covariance (n, n), or with `prior` those of the prior."""
-        require_matrices(6, len(x), self.device, f"The covariance of {len(x):,} rows", "ask for fewer at once")
-        mean, covariance = self.process.joint(x, prior)
-        covariance.diagonal().add_(noise * self.process.noise_variance())
-        return mean, covariance
+        """Return the posterior mean (n,) and full covariance (n, n), or with `prior` those of the prior.
+
+        With several targets they are (n, targets) and (n, targets, n, targets).
+        """
+        (latent, covariance), shape = self._joint_latent(x, prior), (len(x), self.schema.target_count)
+        mean, _, of_noise = self._likelihood().moments(latent.view(shape), covariance.diagonal().view(shape))
+        if self.schema.log_scales:
+            covariance = covariance.expm1() * linalg.outer(mean.flatten(), mean.flatten())
+        covariance.diagonal().add_(noise * of_noise.flatten())
+        return mean.squeeze(1), covariance.view(*shape, *shape).squeeze((1, 3))
 
     def sample_functions(self, x: Tensor, n: int, prior: bool = False) -> Tensor:
-        """Draw n functions at the rows of x, as (rows, n)."""
-        require_memory(24 * len(x) * n, self.device, f"{n:,} functions at {len(x):,} rows", "draw fewer at a time")
-        mean, covariance = self.predict_joint(x, noise=False, prior=prior)
-        return mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()
+        """Draw n functions at the rows of x, as (rows, n) or (rows, targets, n). Each is y's expected value."""
+        needed = 24 * len(x) * self.schema.target_count * n
+        require_memory(needed, self.device, f"{n:,} functions at {len(x):,} rows", "draw fewer at a time")
+        mean, covariance = self._joint_latent(x, prior)
+        f = (mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()).T.unflatten(
+            1, (len(x), -1)
+        )
+        return self._likelihood().moments(f, f.new_zeros(()))[0].permute(1, 2, 0).squeeze(1)
 
-    def _observations(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = self.process.marginals(self._inputs_of(rows))
-        known = rows[:, -2].to(mean).square() if self.schema.noise_std else 0.0
-        return mean, (variance + self.process.noise_variance(known)).sqrt()
+    def _left_out(self, rows: Tensor | None = None) -> tuple[Tensor, Predictive]:
+        process, values = self.process, self.process.hyperparameters()
+        if not process.is_sparse:
+            (cells, mean, variance), seen = process.leave_one_out(), process.seen
+        elif rows is not None:
+            rows = rows.to(values)
+            (cells, mean, variance), seen = process.leave_one_out(self._cells(rows)), ~self._targets_of(rows).isnan()
+        else:
+            raise InputError(
+                "A variational fit does not keep its rows, so it cannot leave one out; score held-out rows."
+            )
 
-    def _leave_one_out(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        mean, variance = self.process.leave_one_out()
-        return mean, variance.sqrt()
+        def by_row(by_cell: Tensor, empty: float) -> Tensor:
+            if process.coupling is None:
+                return by_cell[:, None]
+            return values.new_full(seen.shape, empty).masked_scatter(seen, by_cell)
+
+        offset = process.offset(cells.x)
+        noise = values[:0] if process.is_count else by_row(process.noise_of(cells), 1)
+        y, likelihood = by_row(cells.y[:, 0] + offset, torch.nan), self._in_own_units(process.with_noise(values, noise))
+        left_out = Predictive.independent(likelihood, by_row(mean + offset, 0), by_row(variance, 1))
+        return y.exp() if self._takes_logs else y, left_out
 
 
 class GPClassifierModule(Classifier, KernelModel):
     """Gaussian-process classification: p(y = 1 | x) = sigmoid(f(x)), with f ~ GP(0, kernel).
 
     Laplace's method approximates f's posterior by a Gaussian at its mode, and the hyperparameters maximize the
-    marginal likelihood that follows. With more than two classes, each has a function against the rest.
+    marginal likelihood that follows. With inducing inputs, the Gaussian is variational. With more than two classes,
+    each has a function against the rest.
 
     Examples
     --------
@@ -204,6 +279,7 @@ class GPClassifierModule(Classifier, KernelModel):
         *,
         kernel: str = "rbf",
         ard: bool = True,
+        inducing: PositiveInt | None = None,
         restarts: NonNegativeInt = 1,
         max_iter: PositiveInt = 500,
         tol: NonNegativeFloat = 1e-8,
@@ -215,23 +291,38 @@ class GPClassifierModule(Classifier, KernelModel):
     def _build(self) -> None:
         self.process = Classification(self.schema, self._tree, self.hparams["ard"])
 
-    def _fit(self, rows: Tensor) -> None:
-        self._require_memory(max(4, 1 + self.process.classes) + (0.2 if rows.is_cpu else 2), len(rows), "knn")
+    def _hold(self, rows: Tensor) -> None:
         self._require_classes(rows[:, -1])
-        self.process.observe(self._inputs_of(rows), rows[:, -1])
-        self._search_hyperparameters()
+        super()._hold(rows)
+
+    def _start_sparse(self, sample: Tensor) -> tuple[Tensor, bool]:
+        self._require_classes(sample[:, -1])
+        return super()._start_sparse(sample)
+
+    def _exact_matrices(self) -> float:
+        return max(4, 1 + self.process.classes) + (0.2 if self.process.x.is_cpu else 2)
+
+    def _cells(self, rows: Tensor) -> Cells:
+        return self.process.cells(self.gaps.averaged(self.process.inputs, self._inputs_of(rows)), rows[:, -1])
 
     def _finish(self) -> None:
-        total = sum(mode.log_marginal_likelihood.item() for mode in self.process.posterior)
-        self.fit_statistics = {"log_marginal_likelihood": total}
-        self.notes += on_hyperparameters(self.process)
+        super()._finish()
+        if not self.process.is_sparse:
+            total = sum(mode.log_marginal_likelihood.item() for mode in self.process.posterior)
+            self.fit_statistics = {"log_marginal_likelihood": total}
 
     def predict_latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return f's mean and variance: (n, 1) for two classes, where f favours the second, and else (n, classes)."""
-        return self.process.marginals(x)
 
-    def predict_log_proba(self, x: Tensor) -> Tensor:
-        mean, variance = self.predict_latent(x)
+        def latent(rows: Tensor) -> tuple[Tensor, Tensor]:
+            mean, variance = self.process.marginals(rows)
+            return mean, variance.diag_embed()
+
+        mean, covariance = self.gaps.moments(latent, x)
+        return mean, covariance.diagonal(dim1=1, dim2=2)
+
+    def _log_proba(self, x: Tensor) -> Tensor:
+        mean, variance = self.process.marginals(x)
         mean = torch.cat([-mean, mean], 1) if mean.shape[1] == 1 else mean
         parts = zip(mean.split(1024), variance.sqrt().expand_as(mean).split(1024), strict=True)
         return torch.cat([laplace.log_expected_sigmoid(*part) for part in parts]).log_softmax(1)

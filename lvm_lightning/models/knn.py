@@ -67,7 +67,7 @@ class KNNModule(Classifier, WholeDataModule):
         if k is not None and k > n:
             raise InputError(f"k={k} is more than the {n:,} training rows; lower it.")
         rows = rows[torch.randperm(n, generator=torch.Generator().manual_seed(0))]  # ties must not follow a sorted file
-        self.x, self.y = self.inputs.standardized(self._inputs_of(rows)), rows[:, -1].long()
+        self.x, self.y = self.gaps.averaged(self.inputs.standardized, self._inputs_of(rows)), rows[:, -1].long()
         kept = distinct_rows(self.x, rows[:, -1])[0]  # beside its own copy, a row would always favour k = 1
         x, y = self.x[kept], self.y[kept]
         truth = y[:_JUDGED_ROWS]
@@ -81,6 +81,6 @@ class KNNModule(Classifier, WholeDataModule):
     def _vote(self, labels: Tensor) -> Tensor:
         return ((F.one_hot(labels, self.classes).sum(1).double() + 1 / self.classes) / (labels.shape[1] + 1)).log()
 
-    def predict_log_proba(self, x: Tensor) -> Tensor:
+    def _log_proba(self, x: Tensor) -> Tensor:
         parts = self.inputs.standardized(x).split(4096)
         return torch.cat([self._vote(self.y[nearest(part, self.x, self.k)]) for part in parts])

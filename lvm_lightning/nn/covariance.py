@@ -136,10 +136,6 @@ class Covariance:
 
         return _combined(self._tree, of)
 
-    def among(self, values: Tensor, a: Tensor) -> Tensor:
-        matrix = self.between(values, a, a)
-        return ((matrix + matrix.T) / 2).diagonal_scatter(self.diagonal(values, a))
-
     def written(self, values: Tensor) -> str:
         """Return the expression that holds these values."""
 

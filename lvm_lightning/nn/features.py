@@ -35,9 +35,9 @@ class Features(nn.Module):
         self.register_buffer("centers", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("width", torch.ones((), dtype=torch.float64))
 
-    def place(self, x: Tensor, count: int, width: float | None) -> None:
+    def place(self, standardized: Tensor, count: int, width: float | None) -> None:
         """Without a `width`, a bump reaches twice the usual distance to the next one."""
-        points = self.inputs.standardized(x).unique(dim=0)
+        points = standardized.unique(dim=0)
         self.centers = torch.from_numpy(kmeans_plusplus(points.numpy(), min(count, len(points)), random_state=0)[0])
         gaps = torch.cdist(self.centers, self.centers).fill_diagonal_(math.inf).amin(1)
         self.width.fill_(width or (2 * gaps.mean().item() if len(gaps) > 1 else 1.0))

@@ -10,7 +10,8 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.nn.kernel_syntax import Given
 
 # How far each kind may move from its start, down and up, as powers of ten.
-_RANGE = {"variance": (-12, 6), "noise_variance": (-11, 4), "lengthscale": (-5, 5)}
+_RANGE: dict[str, tuple[float, float]] = {"variance": (-12, 6), "noise_variance": (-11, 4), "lengthscale": (-5, 5)}
+_RANGE |= {"degrees_of_freedom": (math.log10(2.1 / 4), 2), "shape": (-2, 5)}  # from 4; a variance needs more than 2
 _WEIGHT_RANGE = 100.0
 
 

@@ -17,7 +17,7 @@ class Inputs(nn.Module):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.columns = schema.inputs.columns
+        self.columns = schema.input_columns
         self._corners = [len(column.categories) if column.kind == "categorical" else 0 for column in self.columns]
         bulks = zip((column.robust for column in self.columns), self._corners, strict=True)
         plain = [(0.0, 1.0) if n else (bulk.center, bulk.scale) for bulk, n in bulks]
@@ -29,14 +29,17 @@ class Inputs(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2 or x.shape[1] != len(self.columns):
             raise InputError(f"The model takes inputs of shape (rows, {len(self.columns)}), not {tuple(x.shape)}.")
-        if not x.requires_grad and not x.sum().isfinite():
-            for row, j in (~x.isfinite()).nonzero()[:1].tolist():
-                raise InputError(f"Input {self.columns[j].name!r} is {x[row, j]} in data row {row + 1}; fill it in.")
+        if not x.requires_grad and not x.nansum().isfinite():
+            for row, j in x.isinf().nonzero()[:1].tolist():
+                raise InputError(f"Input {self.columns[j].name!r} is {x[row, j]} in data row {row + 1}; correct it.")
         x = x.to(self.center) - self.center
         if not any(self._corners):
             return x
         parts = zip(x.T, self._corners, strict=True)
-        return torch.column_stack([F.one_hot(v.long(), n).double() * 0.5**0.5 if n else v for v, n in parts])
+        # Adding 0 v makes all coordinates of a missing category NaN.
+        return torch.column_stack(
+            [F.one_hot(v.nan_to_num().long(), n).double() * 0.5**0.5 + 0 * v[:, None] if n else v for v, n in parts]
+        )
 
     def standardized(self, x: Tensor) -> Tensor:
         return self(x) / self.scale[self.owner]

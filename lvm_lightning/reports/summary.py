@@ -10,6 +10,7 @@ from lvm_lightning.training.base import LatentModule
 
 PARTS = {"train": "training", "val": "validation", "test": "test"}
 _SIZES = {"n_clusters": "clusters", "k": "neighbours", "active_units": "latent dimensions in use"}
+_SIZES |= {"inducing": "inducing inputs", "log_marginal_likelihood_lower_bound": "log marginal likelihood, at least"}
 _KINDS = {"real": "numbers", "date": "dates", "count": "counts", "binary": "binary", "categorical": "categories"}
 
 
@@ -19,6 +20,8 @@ def size_of(splits: Splits) -> str:
     modelled = "1 column" if shape == "1" else f"{shape} columns"
     arrays = "images" if splits.schema.can_be_drawn else "arrays"
     whole = f"{total:,} {arrays} of {shape}" if splits.schema.is_image else f"{total:,} rows, {modelled} modelled"
+    if splits.schema.picture:
+        whole = f"{total:,} images of {' x '.join(map(str, splits.schema.picture))}"
     parts = ", ".join(f"{part.size:,} {PARTS[name]}" for name, part in splits.parts.items())
     return f"{whole} ({parts})" if len(splits.parts) > 1 else whole
 
@@ -30,9 +33,8 @@ def data_facts(splits: Splits) -> list[str]:
         if names := [column.name for column in schema.inputs.columns if column.kind == kind]:
             facts.append(f"{title}: {listed(names)}")
     if schema.target is not None:
-        facts.append(
-            f"target: {schema.target}" + (f", with known noise in {schema.noise_std}" * bool(schema.noise_std))
-        )
+        known = f", with known noise in {schema.noise_std}" * bool(schema.noise_std)
+        facts.append(f"target: {listed([target.name for target in schema.targets])}{known}")
     if schema.timing is not None and schema.timing.inputs:
         facts.append(f"inputs: {listed([column.name for column in schema.timing.inputs])}")
     for column in schema.conditions:
@@ -53,7 +55,8 @@ def data_facts(splits: Splits) -> list[str]:
 def column_table(splits: Splits) -> pd.DataFrame:
     """Return a line for each modelled column. The statistics are the training rows'."""
     lines = []
-    for column, cells, gaps in zip(splits.schema.columns, splits.train.rows.T, _missing(splits), strict=True):
+    columns = [*zip(splits.schema.columns, splits.train.rows.T, _missing(splits), strict=True)]
+    for column, cells, gaps in columns[-splits.schema.target_count if splits.schema.picture else 0 :]:
         line: dict[str, Any] = {"column": column.name, "type": column.kind, "missing": gaps}
         cells = cells[~cells.isnan()].double()
         if column.categories:
@@ -89,6 +92,7 @@ def headline_scores(module: LatentModule) -> dict[str, str]:
         "amortization_gap": "amortization gap, nats a row",
         "explained_variance": "share of the variance explained",
         "rmse": "root mean squared error",
+        **{f"rmse_{target.name}": f"RMSE of {target.name}" for target in module.schema.targets},
         "rolling_rmse": "RMSE of rolling-origin forecasts",
         "naive_rmse": "RMSE of the seasonal naive rule",
         "accuracy": "accuracy",

@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from scipy.stats import norm
 from torch import Tensor
 
+from lvm_lightning.data.columns.encoding import decode
+from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.functional.gp_likelihoods import Predictive
 from lvm_lightning.functional.sampling import thin
-from lvm_lightning.models import BayesianLinearModule, KNNModule
-from lvm_lightning.models.gp import KernelModel
+from lvm_lightning.models import BayesianLinearModule, GPModule, KNNModule
+from lvm_lightning.models.kernel_model import KernelModel
 from lvm_lightning.models.supervised import Classifier, Regressor
 from lvm_lightning.reports.common import LISTED_ROWS, can_list, listing
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
@@ -22,6 +24,8 @@ from lvm_lightning.training import tasks
 
 _PLOTTED_ROWS = 2000
 _BARS = 25
+_PANELS = 6  # targets
+_CALIBRATED_ROWS = 20_000
 _SHUFFLED_INPUTS = 100
 
 
@@ -31,10 +35,18 @@ def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
     if len(inputs) == 1 and not inputs[0].categories:
         yield _curve(module, splits)
     held_out = splits.shown is not splits.train
-    rows = thin(splits.shown.rows, None if module.needs.all_rows else LISTED_ROWS)
-    mean, std = (v.cpu().numpy() for v in (module._observations if held_out else module._leave_one_out)(rows))
-    yield _agreement(module, rows[:, -1].numpy(), mean, std, "Held-out rows." if held_out else "Each row, left out.")
+    y, predictive = (module._observations if held_out else module._left_out)(thin(splits.shown.rows, _CALIBRATED_ROWS))
+    yield _agreement(module, y, predictive, "Held-out rows." if held_out else "Each row, left out.")
     yield from _relevance(module, splits)
+
+
+@EXHIBITS.named("target_correlations")
+def target_correlations(module: GPModule, splits: Splits) -> Iterator[Exhibit]:
+    if len(names := [target.name for target in module.schema.targets]) > 1:
+        matrix = pd.DataFrame(module.target_correlation().cpu().numpy(), columns=names)
+        caption = "How the targets' functions move together, noise aside. Near 1 or -1, one stands in for another."
+        table = tasks.beside(pd.DataFrame({"target": names}), matrix)
+        yield Exhibit("target_correlations", "Correlations of the targets", caption, table=table)
 
 
 @EXHIBITS.named("classification")
@@ -65,6 +77,7 @@ def feature_weights(module: BayesianLinearModule, splits: Splits) -> Iterator[Ex
     table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
     unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
     caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module.contrasts()
+    caption += " They are for the target's logarithm." * module._takes_logs
     if len(contrasts):
         caption += " The data decide only the differences between an input's categories: see Contrasts."
     yield Exhibit("weights", "Weights", caption, table=table)
@@ -76,68 +89,84 @@ def feature_weights(module: BayesianLinearModule, splits: Splits) -> Iterator[Ex
 @EXHIBITS.named("predictions")
 def predictions(module: Any, splits: Splits) -> Iterator[Exhibit]:
     if can_list(splits) and len(splits.train) <= (module._scored_training_rows or LISTED_ROWS):
-        rows, target = torch.cat([part.rows for part in splits.parts.values()]), module.schema.columns[-1]
-        observed = pd.Series(target.categories).to_numpy()[rows[:, -1].long()] if target.categories else rows[:, -1]
-        table = tasks.beside(pd.DataFrame({target.name: observed}), tasks.predictions(module, module._inputs_of(rows)))
+        rows, targets = torch.cat([part.rows for part in splits.parts.values()]), module.schema.targets
+        observed = decode(Schema((len(targets),), targets), module._targets_of(rows))
+        table = tasks.beside(observed, tasks.predictions(module, module._inputs_of(rows)))
         caption = "Every row's target beside the model's prediction."
         yield Exhibit("predictions", "Predictions", caption, table=listing(splits, table), table_on_page=False)
 
 
 def _curve(module: Regressor, splits: Splits) -> Exhibit:
-    column, target = module.schema.columns[0], module.schema.columns[-1]
-    low, high = (v.item() for v in torch.cat([part.rows[:, 0] for part in splits.parts.values()]).aminmax())
+    column, targets = module.schema.columns[0], module.schema.targets[:_PANELS]
+    inputs = torch.cat([part.rows[:, 0] for part in splits.parts.values()]).numpy()
+    low, high = float(np.nanmin(inputs)), float(np.nanmax(inputs))
     span, is_time = high - low or 1.0, column.kind == "date" or column.name in module.schema.keys
     grid = np.linspace(low - (0.01 if is_time else 0.1) * span, high + (0.25 if is_time else 0.1) * span, 1200)
-    mean, std = tasks.predict(module, torch.tensor(grid)[:, None], noise=False)
-    total = np.sqrt(std**2 + module.fit_statistics["noise_variance"])
-    figure = Figure((7.5, 4))
-    axes = figure.subplots()
-    for spread, colour, label in ((total, "#dbe7f3", "a new observation"), (std, "#a9c6e4", "the function")):
-        axes.fill_between(grid, mean - 1.96 * spread, mean + 1.96 * spread, color=colour, label=label, linewidth=0)
-    for (name, part), colour in zip(splits.parts.items(), ("#1f2933", *COLOURS[1:]), strict=False):
-        rows = thin(part.rows, 2 * _PLOTTED_ROWS)
-        size = 12 if len(splits.train) < 300 else 2
-        axes.scatter(rows[:, 0], rows[:, -1], s=size, color=colour, linewidths=0, label=f"{PARTS[name]} rows")
-    axes.plot(grid, mean, linewidth=1)
-    axes.set(xlabel=short(column.name), ylabel=short(target.name), xlim=(grid[0], grid[-1]))
+    predictive = module._predictive(torch.tensor(grid)[:, None])
+    reach, likelihood = 1.96 * predictive.variance.sqrt(), predictive.likelihood
+    function = [likelihood.moments(predictive.mean + side * reach, 0 * reach)[0] for side in (-1, 1)]
+    bands = (predictive.interval(0.95), "#dbe7f3", "a new observation"), (function, "#a9c6e4", "the function")
+    figure = Figure((7.5, 2 + 2 * len(targets)))
+    for j, axes in enumerate(figure.subplots(len(targets), sharex=True, squeeze=False)[:, 0]):
+        for limits, colour, label in bands:
+            axes.fill_between(grid, *(limit[:, j].cpu() for limit in limits), color=colour, label=label, linewidth=0)
+        for (name, part), colour in zip(splits.parts.items(), ("#1f2933", *COLOURS[1:]), strict=False):
+            rows, size = thin(part.rows, 2 * _PLOTTED_ROWS), 12 if len(splits.train) < 300 else 2
+            y = module._targets_of(rows)[:, j]
+            axes.scatter(rows[:, 0], y, s=size, color=colour, linewidths=0, label=f"{PARTS[name]} rows")
+        axes.plot(grid, predictive.mean_and_std()[0][:, j].cpu(), linewidth=1)
+        axes.set(ylabel=short(targets[j].name), xlim=(grid[0], grid[-1]))
+        if module.schema.log_scales:  # beyond the data the band grows exponentially, and would flatten them
+            axes.set_ylim(0, min(axes.get_ylim()[1], 2 * np.nanmax(module._targets_of(splits.train.rows)[:, j]) + 1e-9))
+    axes.set_xlabel(short(column.name))
     if column.kind == "date":
         axes.xaxis_date()
-    figure.legend(loc="outside upper center", ncols=5)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
     return Exhibit("fit", "The fit", "The posterior mean with its 95% bands, carried on beyond the data.", figure)
 
 
-def _agreement(module: Regressor, y: np.ndarray, mean: np.ndarray, std: np.ndarray, which: str) -> Exhibit:
-    figure, name = Figure((7.5, 3.6)), short(module.schema.target, 20)
-    left, right = figure.subplots(1, 2)
-    points = thin(np.column_stack([y, mean, std]), _PLOTTED_ROWS).T
-    if len(y) <= 300:
-        left.vlines(points[0], points[1] - 1.96 * points[2], points[1] + 1.96 * points[2], "#c9dbee", linewidth=0.8)
-    left.scatter(points[0], points[1], s=10, linewidths=0, zorder=2)
-    left.axline((y[0], y[0]), slope=1, color="#9aa5b1", linewidth=1)
-    left.set(xlabel=f"observed {name}", ylabel=f"predicted {name}")
-    left.locator_params("x", nbins=5)
-    levels = np.linspace(0.05, 0.95, 19).round(2)
-    held = [np.mean(np.abs(y - mean) <= norm.ppf(0.5 + level / 2) * std) for level in levels]
-    right.axline((0, 0), slope=1, color="#9aa5b1", linewidth=1)
-    right.plot(levels, held, marker=".")
-    right.set(xlabel="an interval's probability", ylabel="share of rows inside it", xlim=(0, 1), ylim=(0, 1.02))
+def _agreement(module: Regressor, y: Tensor, predictive: Predictive, which: str) -> Exhibit:
+    targets, levels = module.schema.targets[:_PANELS], np.linspace(0.05, 0.95, 19).round(2)
+    below = predictive.cdf(y)
+    if predictive.likelihood.is_discrete:  # a count takes up a stretch of the scale, and is placed at random within it
+        place = torch.rand(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
+        below = below - place * predictive.log_prob(y).exp()[:, None]
+    columns = [y, predictive.mean_and_std()[0], below, *(predictive.interval(0.95) if len(y) <= 300 else ())]
+    figure, table = Figure((7.5, 0.6 + 3 * len(targets))), pd.DataFrame({"probability": levels})
+    for j, (left, right) in enumerate(figure.subplots(len(targets), 2, squeeze=False)):
+        cells, name = torch.stack(columns, 2)[~y[:, j].isnan(), j].cpu().numpy(), short(targets[j].name, 20)
+        if not len(cells):
+            continue
+        observed, mean, _, *limits = thin(cells, _PLOTTED_ROWS).T
+        if limits:
+            left.vlines(observed, limits[0], limits[1], "#c9dbee", linewidth=0.8)
+        left.scatter(observed, mean, s=10, linewidths=0, zorder=2)
+        left.axline((observed[0], observed[0]), slope=1, color="#9aa5b1", linewidth=1)
+        left.set(xlabel=f"observed {name}", ylabel=f"predicted {name}")
+        left.locator_params("x", nbins=5)
+        held = [np.mean(np.abs(cells[:, 2] - 0.5) <= level / 2) for level in levels]
+        right.axline((0, 0), slope=1, color="#9aa5b1", linewidth=1)
+        right.plot(levels, held, marker=".")
+        right.set(xlabel="an interval's probability", ylabel="share of rows inside it", xlim=(0, 1), ylim=(0, 1.02))
+        table["share_inside" + f"_{targets[j].name}" * (len(targets) > 1)] = held
     caption = f"{which} Calibration above the diagonal means intervals that are too wide; below it, too narrow."
-    table = pd.DataFrame({"probability": levels, "share_inside": held})
     return Exhibit("calibration", "Predicted against observed, and calibration", caption, figure, table, False)
 
 
 def _relevance(module: Any, splits: Splits) -> Iterator[Exhibit]:
     x, classifies = module._inputs_of(thin(splits.train.rows, 400)), module.needs.target == "categorical"
-    if x.shape[1] == 1:
+    if x.shape[1] == 1 or module.schema.picture:
         return
+    targets = module.schema.targets
+    units = [target.scale if len(targets) > 1 else 1.0 for target in targets]
 
     def answer(inputs: Tensor) -> np.ndarray:
-        return tasks.probabilities(module, inputs) if classifies else tasks.predict(module, inputs, noise=False)[0]
+        return tasks.probabilities(module, inputs) if classifies else tasks.predict(module, inputs, False)[0] / units
 
     order, before, changes = np.random.default_rng(0).permutation(len(x)), answer(x), []
     names, tried = module.schema.inputs.value_names, np.arange(x.shape[1])
     if len(names) > _SHUFFLED_INPUTS:  # each costs a prediction from all inputs
-        centred = torch.nn.functional.normalize(x - x.mean(0), dim=0).numpy()
+        centred = torch.nn.functional.normalize((x - x.nanmean(0)).nan_to_num(), dim=0).numpy()
         closeness = np.square(centred.T @ before.reshape(len(x), -1)).sum(1)
         tried = np.argsort(-closeness, kind="stable")[:_SHUFFLED_INPUTS]
     changed = x.clone()
@@ -151,7 +180,8 @@ def _relevance(module: Any, splits: Splits) -> Iterator[Exhibit]:
     figure = Figure((7.5, 0.9 + 0.22 * len(top)))
     axes = figure.subplots()
     axes.barh(range(len(top)), top["relevance"], tick_label=[short(name) for name in top["input"]])
-    axes.set_xlabel("change in " + ("probability" if classifies else short(module.schema.target)))
+    changing = short(targets[0].name) if len(targets) == 1 else "the targets, in their standard deviations"
+    axes.set_xlabel(f"change in {'probability' if classifies else changing}")
     caption = "How far predictions move, as a root mean square, when one input is shuffled among the rows."
     caption += f" Only the {len(tried)} inputs that correlate most with them are tried." * (len(tried) < len(names))
     yield Exhibit("relevance", "Relevance of the inputs", caption, figure, table, table_on_page=False)

@@ -17,9 +17,10 @@ RECORD, METRICS, _SCORES = "run.json", "metrics.json", "scores.npz"
 WITHOUT_EFFECT = ("trainer.enable_progress_bar",)
 # The first release lacked these, so unset they must not tell its runs from ours.
 _LATER_KEYS = (
-    *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table")),
+    *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table", "target")),
     "callbacks",
     *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
+    *(f"model.{key}" for key in ("inducing", "target_transform", "network")),
 )
 
 
@@ -102,6 +103,8 @@ def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) 
     kept = {key: value for key, value in flat_settings(settings).items() if key not in ignored}
     kept = {key: value for key, value in kept.items() if key.split(".")[0] != "logger" and not key.endswith(".dirpath")}
     kept = {key: value for key, value in kept.items() if value not in (None, False) or key not in _LATER_KEYS}
+    if str(kept.get("model._target_")).endswith(".GPModule") and kept.get("model.likelihood") == "gaussian":
+        del kept["model.likelihood"]  # a later key too, whose default is a name
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -140,11 +140,11 @@ class LatentModule(StoredModule):
 
     def _measure(self) -> str:
         """Say what the likelihood is a density or probability of. Only scores of one measure can be compared."""
-        scored = self.schema.columns[-1:] if self.schema.target else self.schema.columns
-        discrete = sorted(column.name for column in scored if column.kind not in ("real", "date"))
+        scored = self.schema.targets or self.schema.columns
+        discrete = sorted(column.name for column in scored if column.kind not in ("real", "positive", "date"))
         mixed = f"density, and probability for {', '.join(discrete)}"
         measure = "density" if not discrete else "probability" if len(discrete) == len(scored) else mixed
-        return f"{measure} of {self.schema.target}" if self.schema.target else measure
+        return f"{measure} of {', '.join(sorted(column.name for column in scored))}" if self.schema.target else measure
 
     def _figures(self, x: Tensor) -> dict[str, float]:
         """Return figures that describe the model itself, given training rows."""

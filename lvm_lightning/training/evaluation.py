@@ -56,6 +56,6 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
 def _scored_values(schema: Schema, rows: Tensor) -> bytes:
     """Return the scored values in a form that ignores the columns' order and, beside a target, the inputs."""
     if not schema.is_image:
-        order = [-1] if schema.target else sorted(range(schema.width), key=schema.value_names.__getitem__)
+        order = sorted(range(schema.width)[-len(schema.targets) :], key=schema.value_names.__getitem__)
         rows = rows[:, order].double().nan_to_num(math.inf)
     return rows.numpy().tobytes()

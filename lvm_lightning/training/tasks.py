@@ -1,6 +1,6 @@
 """The tasks turn a fitted module's tensors into named columns, for the estimators, predict.py and the report."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,6 +14,7 @@ from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.series.regressors import future_inputs
 from lvm_lightning.data.series.timeline import Timeline, future
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.gp_likelihoods import Gaussian
 from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.training import abilities as can
 from lvm_lightning.training.global_state import seeded
@@ -61,7 +62,7 @@ def score(module: can.Scores, rows: Tensor) -> np.ndarray:
     """Return each row's log-likelihood, which is NaN for a row that lacks its target."""
     if module.schema.target is None:
         return as_array(module.log_likelihood(rows))
-    scores, known = np.full(len(rows), np.nan), ~rows[:, -1].isnan()
+    scores, known = np.full(len(rows), np.nan), ~rows[:, -module.schema.target_count :].isnan().all(1)
     if known.any():
         scores[known.numpy()] = as_array(module.log_likelihood(rows[known]))
     return scores
@@ -78,15 +79,29 @@ def probabilities(module: can.Classifies, inputs: Tensor) -> np.ndarray:
 
 def predictions(module: can.Regresses | can.Classifies, inputs: Tensor, uncertainty: bool = True) -> pd.DataFrame:
     target = module.schema.columns[-1]
-    if target.categories:
-        chances = probabilities(cast(can.Classifies, module), inputs)
-        columns = {"predicted": pd.Series(target.categories).to_numpy()[chances.argmax(1)]}
-        spreads = {f"probability_{label}": values for label, values in zip(target.categories, chances.T, strict=True)}
-    else:
-        mean, function_std = predict(cast(can.Regresses, module), inputs, noise=False)
-        std = np.sqrt(function_std**2 + module.fit_statistics["noise_variance"])
-        columns, spreads = {"predicted": mean}, {"std": std, "function_std": function_std}
+    if not target.categories:
+        return _regression_table(cast(can.Regresses, module), inputs, uncertainty)
+    chances = probabilities(cast(can.Classifies, module), inputs)
+    columns = {"predicted": pd.Series(target.categories).to_numpy()[chances.argmax(1)]}
+    spreads = {f"probability_{label}": values for label, values in zip(target.categories, chances.T, strict=True)}
     return pd.DataFrame(columns | (spreads if uncertainty else {})).add_prefix(f"{target.name}_")
+
+
+def _regression_table(module: can.Regresses, inputs: Tensor, uncertainty: bool) -> pd.DataFrame:
+    """Where the distribution is not Gaussian, its standard deviation does not give its limits, so they are added."""
+    predictive = module._predictive(inputs)
+    columns = dict(
+        zip(("predicted", "std") if uncertainty else ("predicted",), predictive.mean_and_std(), strict=False)
+    )
+    if uncertainty:
+        columns["function_std"] = predictive.mean_and_std(noise=False)[1]
+    if uncertainty and type(predictive.likelihood) is not Gaussian:
+        columns["lower_95"], columns["upper_95"] = predictive.interval(0.95)
+    by_target = (
+        pd.DataFrame({f"{target.name}_{name}": as_array(values[:, j]) for name, values in columns.items()})
+        for j, target in enumerate(module.schema.targets)
+    )
+    return reduce(beside, by_target)
 
 
 def clusters(module: can.Clusters, rows: Tensor, uncertainty: bool = True) -> pd.DataFrame:

@@ -51,11 +51,25 @@ def _from_version_3(described: dict[str, Any], weights: dict[str, Any]) -> None:
     described.setdefault("schema", {})["conditions"] = ()
 
 
+def _from_version_4(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Version 5 knows several targets, gaps in the inputs and inducing inputs. An older model has none of them."""
+    described["schema"] |= {"target_count": 1, "picture": (), "gappy": (), "log_scales": ()}
+    empty = torch.zeros(0, dtype=torch.float64)
+    if described["schema"].get("target") is not None:
+        weights |= dict.fromkeys(("gaps.mean", "gaps.weight", "gaps.noise"), empty)
+    if "process.hyperparameters.theta" in weights:
+        weights |= dict.fromkeys(("process.z", "process.site_precision", "process.site_shift"), empty)
+    if "process.known_noise" in weights:
+        weights["process.gap_variance"] = empty.new_zeros(len(weights["process.y"]), 0)
+        weights["process.seen"] = empty.bool()
+
+
 # Each step takes a file's description and weights from its version to the next, in place.
 STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: _from_version_1,
     2: _from_version_2,
     3: _from_version_3,
+    4: _from_version_4,
 }
 FORMAT_VERSION = max(STEPS) + 1
 

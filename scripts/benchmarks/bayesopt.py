@@ -9,12 +9,12 @@ import numpy as np
 import optuna
 from harness import print_machine
 
-from lvm_lightning.bayesopt import Optimizer, minimize
+from lvm_lightning.bayesopt import minimize
 
 Function = Callable[[np.ndarray], float]
 Box = list[tuple[float, float]]
 
-THEIR_START = 10  # random points
+FIRST_SEED = 1000  # the optimizer was tuned on Hartmann-6 alone, with seeds below this
 
 HEIGHTS = np.array([1, 1.2, 3, 3.2])
 RATES = np.array(
@@ -28,6 +28,10 @@ CENTRES = 1e-4 * np.array(
         [4047, 8828, 8732, 5743, 1091, 381],
     ]
 )
+WELLS = np.array(
+    [[4] * 4, [1] * 4, [8] * 4, [6] * 4, [3, 7] * 2, [2, 9] * 2, [5, 3] * 2, [8, 1] * 2, [6, 2] * 2, [7, 3.6] * 2]
+)
+WELL_WIDTHS = 0.1 * np.array([1, 2, 2, 4, 4, 6, 3, 7, 5, 5])
 
 
 def branin(x: np.ndarray) -> float:
@@ -39,9 +43,19 @@ def hartmann(x: np.ndarray) -> float:
     return -HEIGHTS @ np.exp(-(RATES * (x - CENTRES) ** 2).sum(1))
 
 
+def styblinski_tang(x: np.ndarray) -> float:
+    return (x**4 - 16 * x**2 + 5 * x).sum() / 2
+
+
+def shekel(x: np.ndarray) -> float:
+    return -(1 / (((x - WELLS) ** 2).sum(1) + WELL_WIDTHS)).sum()
+
+
 PROBLEMS = {  # function, box, calls, minimum
     "Branin": (branin, [(-5.0, 10.0), (0.0, 15.0)], 30, 0.39788735772973816),
     "Hartmann-6": (hartmann, [(0.0, 1.0)] * 6, 60, -3.322368011415515),
+    "Styblinski-Tang-3": (styblinski_tang, [(-5.0, 5.0)] * 3, 50, -3 * 39.16616570377142),
+    "Shekel-10": (shekel, [(0.0, 10.0)] * 4, 50, -10.536443153483528),
 }
 
 
@@ -50,50 +64,38 @@ def ours(function: Function, box: Box, calls: int, seed: int) -> float:
     return minimize(lambda **x: function(np.array(list(x.values()))), space, calls, seed=seed).best.value
 
 
-def study_of(function: Function, box: Box, calls: int, seed: int, deterministic: bool = False) -> optuna.Study:
+def gp_sampler(function: Function, box: Box, calls: int, seed: int) -> float:
     def objective(trial: optuna.Trial) -> float:
         return function(np.array([trial.suggest_float(f"x{j}", *limits) for j, limits in enumerate(box)]))
 
-    study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed, deterministic_objective=deterministic))
+    study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed))
     study.optimize(objective, calls)
-    return study
-
-
-def ours_from_their_start(function: Function, box: Box, calls: int, seed: int) -> float:
-    """The first points decide which of Hartmann's basins either finds, so this takes their luck out."""
-    optimizer = Optimizer({f"x{j}": limits for j, limits in enumerate(box)}, n_initial=THEIR_START, seed=seed)
-    for trial in study_of(function, box, THEIR_START, seed).trials:
-        optimizer.tell(trial.params, trial.value)
-    for _ in range(calls - THEIR_START):
-        params = optimizer.ask()
-        optimizer.tell(params, function(np.array(list(params.values()))))
-    return optimizer.best.value
+    return study.best_value
 
 
 def main() -> None:
+    contenders = {"lvm_lightning": ours, "GPSampler": gp_sampler}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=20)
-    seeds = range(parser.parse_args().seeds)
+    parser.add_argument("--seeds", type=int, default=40)
+    parser.add_argument("--only", choices=contenders)
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
+    options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.simplefilter("ignore")
     print_machine()
-    contenders = {
-        "lvm_lightning": ours,
-        "GPSampler": lambda *problem: study_of(*problem).best_value,
-        "GPSampler, told of no noise": lambda *problem: study_of(*problem, deterministic=True).best_value,
-        "ours, from GPSampler's start": ours_from_their_start,
-    }
-    for title, (function, box, calls, minimum) in PROBLEMS.items():
-        regrets, seconds = ({name: [] for name in contenders} for _ in range(2))
-        for seed in seeds:
-            for name, run in contenders.items():
-                started = time.perf_counter()
-                regrets[name].append(run(function, box, calls, seed) - minimum)
-                seconds[name].append(time.perf_counter() - started)
-        print(f"\n{title}, {calls} calls, {len(seeds)} seeds: median seconds, and the regret's quartiles")
-        for name in contenders:
-            quartiles = "".join(f"{value:11.2e}" for value in np.quantile(regrets[name], [0.25, 0.5, 0.75]))
-            print(f"  {name:30}{np.median(seconds[name]):7.2f}{quartiles}", flush=True)
+    for title in options.problems:
+        function, box, calls, minimum = PROBLEMS[title]
+        print(f"\n{title}, {calls} calls: median seconds, mean log10 regret with its standard error, and quartiles")
+        for name in [options.only] if options.only else contenders:
+            regrets, seconds = [], []
+            for seed in range(FIRST_SEED, FIRST_SEED + options.seeds):
+                started = time.process_time()
+                regrets.append(contenders[name](function, box, calls, seed) - minimum)
+                seconds.append(time.process_time() - started)
+            logs = np.log10(np.clip(regrets, 1e-12, None))
+            mean = f"{logs.mean():8.2f} ({logs.std(ddof=1) / len(logs) ** 0.5:.2f})"
+            quartiles = "".join(f"{value:11.2e}" for value in np.quantile(regrets, [0.25, 0.5, 0.75]))
+            print(f"  {name:16}{np.median(seconds):7.2f}{mean}{quartiles}", flush=True)
 
 
 if __name__ == "__main__":

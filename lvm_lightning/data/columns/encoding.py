@@ -77,6 +77,8 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
         if column.kind == "count":
             values = np.where((values >= 0) & (values == np.floor(values)), values, np.nan)
             problem = "is no count (0, 1, 2, ...); correct it."
+        elif column.kind == "positive":
+            values, problem = np.where(values > 0, values, np.nan), "has no logarithm; it must be a number above 0."
     if (lost := np.isnan(values) & cells.notna().to_numpy()).any():
         row = int(lost.argmax())
         raise InputError(f"{table.where(cells.index[row], name)}: {cells.iloc[[row]].tolist()[0]!r} {problem}")

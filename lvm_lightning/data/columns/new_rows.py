@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from lvm_lightning.data.columns.encoding import encode, matched
-from lvm_lightning.data.columns.targets import require_inputs
+from lvm_lightning.data.columns.targets import require_known_noise
 from lvm_lightning.data.files.options import Conventions, ReadOptions
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import clean_text, typed
@@ -56,8 +56,7 @@ def rows_for(schema: Schema, cells: Table, options: ReadOptions) -> tuple[Table,
         if cells.frame[name].dtype.kind == "O":
             values.frame[name] = clean_text(cells.frame[name], options.missing)
     rows = encode(values, schema.columns, names)
-    if schema.target is not None:
-        require_inputs(schema, rows, values)
+    require_known_noise(schema, rows, values)
     return values, rows
 
 

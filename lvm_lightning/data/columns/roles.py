@@ -8,11 +8,12 @@ from torch import Tensor
 from lvm_lightning.data.columns.choice import choose_columns, choose_inputs
 from lvm_lightning.data.columns.conditions import choose_conditions
 from lvm_lightning.data.columns.new_rows import conventions_of
-from lvm_lightning.data.columns.targets import with_target
+from lvm_lightning.data.columns.targets import with_targets
 from lvm_lightning.data.files.header import UNNAMED
 from lvm_lightning.data.files.options import ReadOptions
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Column, Needs, Schema, Timing
+from lvm_lightning.errors import InputError
 
 _WHY_ASIDE = {
     "id": "the id",
@@ -33,6 +34,7 @@ class Roles:
     columns: list[str] | None
     drop: list[str]
     conditions: list[str] = field(default_factory=list)
+    more_targets: list[str] = field(default_factory=list)  # after the one in `single`
 
 
 class Assignment:
@@ -52,6 +54,10 @@ class Assignment:
         inputs = ("time", "group") if needs.target else ()
         self.aside |= dict.fromkeys(find("drop", asked.drop), "in data.drop")
         self.aside |= {name: _WHY_ASIDE[role] for role, name in self.roles.items() if role not in inputs}
+        self.targets = find("target", [asked.single["target"], *asked.more_targets]) if "target" in self.roles else []
+        if len(self.targets) > 1 and not needs.several_targets:
+            raise InputError(f"data.target names {len(self.targets)} columns, and only gp takes several; name one.")
+        self.aside |= dict.fromkeys(self.targets[1:], _WHY_ASIDE["target"])
         self.conditions = find("condition", asked.conditions)
         self.aside |= dict.fromkeys(self.conditions, "a condition, which this model does not use")
         self.offered = [name for name in self.chosen or cells.frame if name not in self.aside]
@@ -59,7 +65,7 @@ class Assignment:
     def to_parse(self) -> dict[str, ColumnType | None]:
         """Return the columns whose cells must be parsed, each with the type that the user gave it, if any."""
         used = {"target": self.needs.target or self.needs.time, "noise_std": self.needs.known_noise, "time": True}
-        names = *self.offered, *(name for role, name in self.roles.items() if used.get(role))
+        names = *self.offered, *(name for role, name in self.roles.items() if used.get(role)), *self.targets[1:]
         return {name: self.types.get(name) for name in (*names, *self.conditions * self.needs.conditions)}
 
     def described_conditions(self, values: Table) -> tuple[Column, ...]:
@@ -80,8 +86,9 @@ class Assignment:
         else:
             schema, rows = choose_columns(values, self.offered, self.types, self.chosen, needs)
         if needs.target:
-            names = [roles["target"], *([roles["noise_std"]] if needs.known_noise and "noise_std" in roles else [])]
-            schema, rows = with_target(schema, rows, values, replace(values, frame=values.frame[names]), needs)
+            noise_std = roles.get("noise_std") if needs.known_noise else None
+            added = replace(values, frame=values.frame[[*self.targets, *filter(None, [noise_std])]])
+            schema, rows = with_targets(schema, rows, added, needs, noise_std)
         in_use = [*schema.value_names, *(roles.get(role) for role in ("time", "group") if needs.time)]
         schema = replace(schema, conditions=self.described_conditions(values))
         in_use += [column.name for column in schema.conditions]

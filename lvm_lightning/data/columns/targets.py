@@ -1,8 +1,9 @@
-"""Rows for a model that predicts: the inputs, then the target's known noise if any, then the target."""
+"""Rows for a model that predicts: the inputs, then the target's known noise if any, then the targets."""
 
+import math
 from dataclasses import replace
 
-import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -13,25 +14,39 @@ from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.errors import InputError
 
 
-def with_target(inputs: Schema, rows: Tensor, source: Table, table: Table, needs: Needs) -> tuple[Schema, Tensor]:
-    """Append the target to the inputs, which came from `source`. `table` holds the target, then any known noise."""
-    target, noise_std = table.frame.columns[0], next(iter(table.frame.columns[1:]), None)
-    if noise_std == target:
+def with_targets(
+    inputs: Schema, rows: Tensor, table: Table, needs: Needs, noise_std: str | None = None
+) -> tuple[Schema, Tensor]:
+    """Append the targets to the inputs. `table` holds them, and last of all any known noise."""
+    names = list(table.frame.columns[: -1 if noise_std else None])
+    if noise_std in names:
         raise InputError(
-            f"{table.source}: {target!r} cannot be both the target and its noise_std; name another column."
+            f"{table.source}: {noise_std!r} cannot be both the target and its noise_std; name another column."
         )
-    cells = table.frame[target]
-    if cells.isna().all():
-        raise InputError(f"{table.source}: the target {target!r} has no value in any row.")
-    column = _classes(table, target) if needs.target == "categorical" else Column(target)
-    if table.from_file and needs.target == "real" and cells.dtype.kind not in "biuf":
-        raise InputError(f"{table.source}: the target {target!r} holds no numbers; for classes, use a classifier.")
-    added = (column,) if noise_std is None else (Column(noise_std), column)
-    columns = inputs.columns + added
-    schema = replace(inputs, shape=(len(columns),), columns=columns, target=target, noise_std=noise_std)
+    if len(names) > 1 and not needs.several_targets:
+        raise InputError(f"{table.source}: there are {len(names)} targets, and only gp takes several; give one.")
+    added = (*[Column(noise_std or "")] * bool(noise_std), *(_target(table, name, needs) for name in names))
+    columns, named = inputs.columns + added, {"target": names[-1], "target_count": len(names), "noise_std": noise_std}
+    schema = replace(inputs, shape=(len(columns),), columns=columns, **named)
     rows = torch.cat([rows.double(), encode(table, added, [column.name for column in added]).double()], 1)
-    require_inputs(schema, rows, source)
+    require_known_noise(schema, rows, table)
     return schema, rows
+
+
+def noise_column(targets: pd.DataFrame) -> str | None:
+    """Return the name of the known noise among targets that were given in Python."""
+    return "noise_std" if "noise_std" in targets.columns[1:] else None
+
+
+def _target(table: Table, name: str, needs: Needs) -> Column:
+    cells: pd.Series = table.frame[name]
+    if cells.isna().all():
+        raise InputError(f"{table.source}: the target {name!r} has no value in any row.")
+    if needs.target == "categorical":
+        return _classes(table, name)
+    if table.from_file and cells.dtype.kind not in "biuf":
+        raise InputError(f"{table.source}: the target {name!r} holds no numbers; for classes, use a classifier.")
+    return Column(name, needs.target_kind)
 
 
 def _classes(table: Table, target: str) -> Column:
@@ -46,18 +61,16 @@ def _classes(table: Table, target: str) -> Column:
     return Column(target, "categorical", categories=classes)
 
 
-def require_inputs(schema: Schema, rows: Tensor, table: Table) -> None:
-    """A row needs all its inputs, unless it is set aside for having no target."""
-    wrong = rows.isnan()
+def require_known_noise(schema: Schema, rows: Tensor, table: Table) -> None:
+    """A row needs its noise_std, unless it is set aside for having no target."""
     if schema.noise_std is not None:
-        wrong[:, -2] |= rows[:, -2] < 0
-    if schema.target is not None:
-        wrong &= ~wrong[:, -1:].clone()
-    for row, j in np.argwhere(wrong.numpy())[:1].tolist():
-        where = table.where(table.frame.index[row], schema.columns[j].name)
-        if schema.columns[j].name == schema.noise_std:
+        for row in (~(rows[:, -2] >= 0) & ~rows[:, -1].isnan()).nonzero()[:1, 0].tolist():
+            where = table.where(table.frame.index[row], schema.noise_std)
             raise InputError(f"{where}: a target's known standard deviation must be a number, 0 or more.")
-        raise InputError(
-            f"{where} is missing (NaN), and this model needs every input; {int(wrong.any(1).sum()):,} row(s) lack one. "
-            "Fill the gaps, as the task impute of a PPCA or a VAE does, or leave out the rows or the column."
-        )
+
+
+def of_pictures(shape: tuple[int, ...], measured: tuple[Column, ...] = ()) -> Schema:
+    """Return the schema of inputs that are the pixels of images."""
+    columns = measured or (Column(""),) * math.prod(shape)
+    columns = tuple(replace(column, name=f"pixel {j}", bulk=None) for j, column in enumerate(columns))
+    return Schema((len(columns),), columns, picture=tuple(shape))

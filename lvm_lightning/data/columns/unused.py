@@ -29,6 +29,7 @@ def unused_types(table: Table, types: Mapping[str, ColumnType], schema: Schema, 
     inputs = schema.timing.inputs if schema.timing else ()
     kinds = {column.name: column.kind for column in (*schema.columns, *inputs, *schema.conditions)}
     counted = [column.name for column in schema.columns if needs.counts or (needs.categories and not needs.target)]
+    counted += [target.name for target in schema.targets if target.kind == "count"]
     warnings = []
     for name, asked in types.items():
         if name in schema.skipped and name not in schema.keys:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lvm_lightning.data.columns.conditions import encode_conditions
 from lvm_lightning.data.columns.new_rows import key_columns
+from lvm_lightning.data.columns.targets import of_pictures
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.schema import Column, Needs, Schema, Timing, with_bulk
@@ -35,7 +36,7 @@ def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Pa
 def empty_rows(rows: Tensor, schema: Schema) -> np.ndarray:
     """Return the positions of rows without a value, or without a target. They say nothing, and would score 0."""
     suspects = rows[:, -1].isnan().nonzero()[:, 0]
-    return (suspects if schema.target else suspects[rows[suspects].isnan().all(1)]).numpy()
+    return suspects[rows[suspects][:, -len(schema.targets) :].isnan().all(1)].numpy()
 
 
 def set_aside_note(schema: Schema, count: int, part: str, first: int) -> SetAside:
@@ -88,6 +89,13 @@ def measured(source: str, schema: Schema, parts: dict[str, Part], notes: list[st
     parts = {name: part for name, part in parts.items() if len(part)}
     train = parts["train"]
     columns = with_bulk(_scaled_columns(schema, train), screening.cells_of(parts.values()), train.rows)
+    if schema.picture:  # a pixel that is seldom lit is not wild
+        columns = (
+            of_pictures(schema.picture, columns[: (pixels := len(schema.input_columns))]).columns + columns[pixels:]
+        )
+    if schema.targets and schema.targets[0].kind in ("positive", "count"):  # these have long tails by nature
+        count = schema.target_count
+        columns = (*columns[:-count], *(replace(target, bulk=None) for target in columns[-count:]))
     warnings = screening.wild_cell_warnings(source, columns, parts.values())
     return Splits(source, replace(schema, columns=columns), parts, notes, warnings)
 
@@ -97,7 +105,7 @@ def _scaled_columns(schema: Schema, train: Part) -> tuple[Column, ...]:
     center, scale = center_and_scale(column_sample(train.rows))
     if (flat := scale == 0).any():
         center[flat], scale[flat] = pooled_center_and_scale(block[:, flat] for block in train.blocks())
-    if schema.target is not None:  # a constant target has no spread to take its unit from
-        scale[-1] = scale[-1] or center[-1].abs()
+    for j in range(-len(schema.targets), 0):  # a constant target has no spread to take its unit from
+        scale[j] = scale[j] or center[j].abs()
     moments = zip(schema.columns, center.tolist(), scale.tolist(), strict=True)
     return tuple(replace(column, center=c, scale=s or 1.0) for column, c, s in moments)

@@ -3,10 +3,25 @@
 from collections.abc import Iterator
 
 from lvm_lightning.nn.gaussian_process import GaussianProcess, Regression
+from lvm_lightning.nn.inducing_search import SparseState
+
+_MUCH = 0.1  # nats per row
 
 
-def on_hyperparameters(process: GaussianProcess) -> Iterator[str]:
-    vector, n = process.hyperparameters, len(process.y)
+def on_inducing(statistics: dict[str, float], bound: float, state: SparseState) -> Iterator[str]:
+    """Too few inducing inputs leave variance open, or hide that by taking the function's detail for noise."""
+    behind = 0 if state.start_value is None else state.start_value - (bound - state.jacobian) / state.cells
+    if (count := statistics["inducing"]) < state.cells and (
+        lost := max(statistics["lost_per_row"], behind / 2)
+    ) > _MUCH:
+        yield (
+            f"{count} inducing inputs are too few for this function: they cost the bound {lost:.2g} nats per row or "
+            f"more, so the fit is too smooth and its intervals too wide. Try inducing={2 * count}."
+        )
+
+
+def on_hyperparameters(process: GaussianProcess, n: int) -> Iterator[str]:
+    vector = process.hyperparameters
     learned = [slot for slot in vector.slots if slot.learned and slot.given is None]
     if any(vector.prior_precision[vector.source[slot.at] - 1].any() for slot in learned):
         yield (
@@ -31,7 +46,7 @@ def on_noise(process: Regression) -> Iterator[str]:
         yield "One row cannot decide the hyperparameters, so they keep their starting values."
     elif process.mean != "zero" and n > 1 and process.y.std() == 0:
         yield "The target is the same in every row, so the model is all but certain of it everywhere."
-    elif (process.hyperparameters()[process.noise.at] + process.known_noise < floor).any():
-        yield f"The noise variance was raised to {floor:.2g}, the least that the arithmetic can resolve."
-        if (solved.alpha * floor).abs().max() > 1e-3 * process.unit:  # these are the residuals
+    elif (is_raised := process.hyperparameters()[process.noise.at] + process.known_noise.min() < floor).any():
+        yield f"The noise variance was raised to {floor[is_raised][0]:.2g}, the least that the arithmetic can resolve."
+        if len(floor) == 1 and (solved.alpha * floor).abs().max() > 1e-3 * process.unit:  # these are the residuals
             yield "No function of this kernel passes through all targets; let noise_variance be learned."
