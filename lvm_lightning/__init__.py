@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 # ruff: noqa: F405
 __all__ = [
+    "GPLVM",
     "PCA",
     "PPCA",
     "VAE",

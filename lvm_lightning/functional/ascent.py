@@ -1,10 +1,13 @@
-"""L-BFGS as a record that takes one step at a time, for a function whose every value costs a pass over the rows."""
+"""Quasi-Newton ascent in forms that SciPy lacks: one step at a time with a state to store, and many at once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from lvm_lightning.functional.linalg import outer
 
 _MEMORY = 20
 _LONGEST_STEP = 2.0  # in any one coordinate
@@ -12,13 +15,14 @@ _LONGEST_STEP = 2.0  # in any one coordinate
 
 @dataclass
 class Ascent:
-    """Ask for a `proposal`. If it `gains`, `move` there with its gradient, and otherwise `shorten` the step."""
+    """L-BFGS. Ask for a `proposal`. If it `gains`, `move` there with its gradient, and otherwise `shorten` the step."""
 
     point: Tensor = field(default_factory=lambda: torch.zeros(0))
     gradient: Tensor | None = None  # None until the first point has been evaluated
     value: float = -math.inf
     steps: list[Tensor] = field(default_factory=list)
     changes: list[Tensor] = field(default_factory=list)  # by how much the gradient fell over each step
+    split: int = 0  # the coordinates before this one, and those from it on, each get a scale of their own
     length: float = 1.0  # of the next step, as a share of the quasi-Newton one
 
     def proposal(self, bounds: Tensor | None = None) -> Tensor:
@@ -38,7 +42,12 @@ class Ascent:
         for s, y, curvature in reversed(pairs):
             weights.append(s @ gradient / curvature)
             gradient = gradient - weights[-1] * y
-        direction = gradient * pairs[-1][2] / pairs[-1][1].square().sum()
+        direction, (s, y, curvature) = gradient.clone(), pairs[-1]
+        for block in (slice(self.split), slice(self.split, None)):
+            if len(s[block]):
+                common, own = curvature / (y @ y), sum(a[block] @ b[block] for a, b, _ in pairs[-3:])
+                own = own / sum(b[block] @ b[block] for _, b, _ in pairs[-3:])
+                direction[block] *= own if own > 0 and self.split else common
         for (s, y, curvature), weight in zip(pairs, reversed(weights), strict=True):
             direction = direction + (weight - y @ direction / curvature) * s
         return direction
@@ -66,3 +75,43 @@ class Ascent:
     def restart(self) -> None:
         """Keep the point and the curvature, for a function that resembles the last one."""
         self.gradient, self.value, self.length = None, -math.inf, 1.0
+
+
+def value_and_gradient(function: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a function's values, and the gradient of their sum."""
+    with torch.inference_mode(False), torch.enable_grad():
+        value = function(point := point.clone().requires_grad_())
+        gradient = torch.autograd.grad(value.sum(), point)[0] if value.requires_grad else torch.zeros_like(point)
+    return value.detach(), gradient
+
+
+def maximize_each(
+    function: Callable[[Tensor, Tensor], Tensor], starts: Tensor, inverse_hessians: Tensor, steps: int = 200
+) -> tuple[Tensor, Tensor]:
+    """Run BFGS from each row of `starts` on its own `function(points, rows)`, and return the points and values.
+
+    A row stops when its next step would gain under 1e-9, so its answer does not depend on the rows beside it.
+    """
+    rows, points, lengths = (
+        torch.arange(len(starts), device=starts.device),
+        starts.clone(),
+        starts.new_ones(len(starts)),
+    )
+    values, gradients = value_and_gradient(lambda at: function(at, rows), points)
+    for _ in range(steps):
+        directions = (inverse_hessians[rows] @ gradients[rows, :, None])[..., 0]
+        promised = lengths[rows] * (directions * gradients[rows]).sum(1)
+        rows, directions = rows[promised > 1e-9], directions[promised > 1e-9]
+        if not len(rows):
+            break
+        s = directions * (lengths[rows] / (directions.abs().amax(1) / _LONGEST_STEP).clamp(min=1))[:, None]
+        value, gradient = value_and_gradient(lambda at, rows=rows: function(at, rows), points[rows] + s)  # type: ignore[misc]
+        gains, y = value > values[rows], gradients[rows] - gradient
+        curvature = (s * y).sum(1)[:, None, None]
+        left = torch.eye(s.shape[1]).to(s) - outer(s, y) / curvature
+        updated = left @ inverse_hessians[rows] @ left.mT + outer(s, s) / curvature
+        inverse_hessians[rows] = updated.where(gains[:, None, None] & (curvature > 0), inverse_hessians[rows])
+        moved = rows[gains]
+        points[moved], values[moved], gradients[moved] = points[moved] + s[gains], value[gains], gradient[gains]
+        lengths[rows] = (lengths[rows] / 4).where(~gains, 1)
+    return points, values

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.errors import DivergedError
-from lvm_lightning.functional import linalg
+from lvm_lightning.functional import linalg, threads
 from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood
 from lvm_lightning.functional.statistics import Statistics
 
@@ -41,11 +41,16 @@ class Cells(NamedTuple):
         return Cells(*(part[index] for part in self))
 
 
-class Prior(Protocol):
-    """A Gaussian process and its likelihood, as functions of the hyperparameters' values."""
-
+class Kernel(Protocol):
     def between(self, values: Tensor, a: Tensor, b: Tensor) -> Tensor: ...
     def diagonal(self, values: Tensor, a: Tensor) -> Tensor: ...
+
+
+class Prior(Kernel, Protocol):
+    """A Gaussian process and its likelihood, as functions of the hyperparameters' values."""
+
+    @property
+    def is_thread_safe(self) -> bool: ...
     def basis(self, a: Tensor) -> Tensor: ...
     def likelihood(self, values: Tensor, cells: Cells) -> Likelihood: ...
 
@@ -77,6 +82,9 @@ class Projection:
     def whitened(self, cross: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.cholesky.T, cross, upper=True, left=False)
 
+    def unwhitened(self, rows: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.cholesky, rows, upper=False, left=False)
+
     def features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return (w, h) as (n, m + coefficients), and the variance of r."""
         w = self.whitened(self.prior.between(self.values, x, self.z))
@@ -87,6 +95,13 @@ class Projection:
         """Yield pieces whose kernel with z fits a CPU's cache."""
         size = max(256, (2**17 if cells.x.is_cpu else 2**24) // len(self.z))
         return (cells.take(slice(start, start + size)) for start in range(0, len(cells.x), size))
+
+    def total(self, function: Callable[[Cells], Any], cells: Cells) -> Any:
+        """Sum a function over the chunks. Threads that each take their own are twice as fast as ones that share."""
+        first, *others = self.chunks(cells)
+        if len(others) < 3 or not (cells.x.is_cpu and self.prior.is_thread_safe):
+            return reduce(add, map(function, (first, *others)))
+        return function(first) + threads.sum_of(function, others)  # the first fills the caches
 
 
 @dataclass
@@ -148,12 +163,20 @@ class Posterior:
         return sums.expected - sums.lost + 0.5 * explained
 
     @cached_property
-    def dual(self) -> tuple[Tensor, Tensor]:
-        """Return a and G, such that the mean at x is k' a + h' beta and the variance k(x, x) - w' G k."""
-        m = len(self.projection.z)
-        both = torch.cat([self.mean[:, None, :m], torch.eye(m).to(self.mean) - self.covariance], 1)
-        solved = torch.linalg.solve_triangular(self.projection.cholesky, both, upper=False, left=False)
-        return solved[:, 0], solved[:, 1:]
+    def dual(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Return a and the map k -> C k, such that the mean is k' a + h' beta and the variance k(x, x) - k' C k.
+
+        C = L^-T (I - P^-1) L^-1 is formed only where K(z, z) is far from singular. That saves a solve for each row.
+        """
+        projection, cholesky = self.projection, self.projection.cholesky
+        both = torch.cat(
+            [self.mean[:, None, : len(cholesky)], torch.eye(len(cholesky)).to(cholesky) - self.covariance], 1
+        )
+        a, half = projection.unwhitened(both).tensor_split([1], dim=1)
+        if (cholesky.diagonal() < 1e-3 * cholesky.norm(dim=1)).any():
+            return a[:, 0], lambda cross: projection.whitened(cross) @ half
+        whole = projection.unwhitened(half.mT)
+        return a[:, 0], lambda cross: cross @ whole
 
 
 def sites(likelihood: Likelihood, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -186,7 +209,7 @@ def site_sums(projection: Projection, posterior: Posterior | None, cells: Cells)
         products = torch.stack([linalg.weighted_products(features, weights) for weights in precision.T])
         return Sums(products, shift.T @ features, expected, 0.5 * (left @ precision).sum())
 
-    return reduce(add, map(of, projection.chunks(cells)))
+    return projection.total(of, cells)
 
 
 def cavity(posterior: Posterior, cells: Cells) -> tuple[Tensor, Tensor]:
@@ -205,10 +228,9 @@ def stand_in_by_rows(posterior: Posterior, moving: Projection, cells: Cells) -> 
 
     At the best q, the bound's gradient is that with q held, and it is held in its `dual` form.
     """
-    prior, values, (a, G) = moving.prior, moving.values, posterior.dual
+    prior, values, (a, times_c) = moving.prior, moving.values, posterior.dual
     cross = prior.between(values, cells.x, moving.z)
-    solved = posterior.projection.whitened(cross.detach()) @ G
-    explained = (cross * solved).sum(2).T
+    explained = (cross * times_c(cross.detach())).sum(2).T
     mean = cross @ a.T + prior.basis(cells.x) @ posterior.mean[:, len(moving.z) :].T
     variance = prior.diagonal(values, cells.x)[:, None] - 2 * explained + explained.detach()
     floored = variance + (_positive(variance) - variance).detach()
@@ -217,11 +239,10 @@ def stand_in_by_rows(posterior: Posterior, moving: Projection, cells: Cells) -> 
 
 def stand_in_for_divergence(posterior: Posterior, moving: Projection) -> Tensor:
     """Return a value with the gradient of -KL, which in K(z, z) is -L^-T (v v' + P + P^-1 - 2 I) L^-1 / 2."""
-    m, cholesky = len(moving.z), posterior.projection.cholesky
+    m, unwhitened = len(moving.z), posterior.projection.unwhitened
     v = posterior.mean[:, :m]
     inner = v.T @ v + (posterior.precision[:, :m, :m] + posterior.covariance - torch.eye(m).to(v)).sum(0)
-    half = torch.linalg.solve_triangular(cholesky, inner, upper=False, left=False)
-    return -0.5 * (moving.among_inducing() * torch.linalg.solve_triangular(cholesky.T, half, upper=True)).sum()
+    return -0.5 * (moving.among_inducing() * unwhitened(unwhitened(inner).T)).sum()
 
 
 class Fitted(NamedTuple):
@@ -273,7 +294,7 @@ def on_cells(computation: Generator[Pass, Any, Any], cells: Cells) -> Any:
         return end.value
 
 
-def choose_inducing(prior: Prior, values: Tensor, x: Tensor, count: int) -> Tensor:
+def choose_inducing(prior: Kernel, values: Tensor, x: Tensor, count: int) -> Tensor:
     """Return `count` of the rows x, by the randomly pivoted Cholesky factorization (Chen et al., 2025).
 
     Each is drawn in proportion to the share of its variance that those before it leave open. Taking the largest

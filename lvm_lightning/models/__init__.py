@@ -9,6 +9,7 @@ from lvm_lightning.models.bayesian_linear import BayesianLinearModule
 from lvm_lightning.models.bayesian_pca import BayesianPCAModule
 from lvm_lightning.models.factor_analysis import FactorAnalysisModule
 from lvm_lightning.models.gp import GPClassifierModule, GPModule
+from lvm_lightning.models.gplvm import GPLVMModule
 from lvm_lightning.models.kalman import StateSpaceModule
 from lvm_lightning.models.kde import KDEModule
 from lvm_lightning.models.knn import KNNModule
@@ -28,6 +29,7 @@ __all__ = [
     "FactorAnalysisModule",
     "FiniteMixtureModule",
     "GPClassifierModule",
+    "GPLVMModule",
     "GPModule",
     "GradientModule",
     "KDEModule",

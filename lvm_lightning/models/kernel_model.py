@@ -27,6 +27,7 @@ from lvm_lightning.training.passes import PassModule
 DEFAULT_INDUCING = 512
 BOUND = "log_marginal_likelihood_lower_bound"
 _LONG = 60  # seconds
+_SAMPLE_STEPS = 20  # more would fit the inducing inputs to the sample's own rows
 
 
 @dataclass
@@ -195,7 +196,7 @@ class KernelModel(Supervised, PassModule):
             InducingSearch.prepare(process, state, z, moves_z=len(z) < state.cells)
             if len(sample) < rows.rows:
                 cells = self._cells(sample)
-                sparse_gp.on_cells(self._search(z, len(cells.x)).run(limit), cells)
+                sparse_gp.on_cells(self._search(z, len(cells.x)).run(min(limit, _SAMPLE_STEPS)), cells)
                 state.reached = []
                 state.ascent.restart()
         run = self._search(process.z if process.is_sparse else z, state.cells).run(0 if is_settled else limit)
@@ -220,10 +221,10 @@ class KernelModel(Supervised, PassModule):
             search = Search(process, self.hparams["max_iter"], tol, lambda value: None)
             for _ in range(1 + self.hparams["restarts"]):
                 search.try_next_start(state)
-            self.converged = search.finish()
+            self.converged = search.finish() and is_settled
             state.start_value = float(process.log_marginal_likelihood(process.hyperparameters.theta)) / len(process.y)
         else:
-            self.converged |= not has_network
+            self.converged = is_settled and (self.converged or not has_network)
         process.hold(cells.take(torch.arange(0)))
         candidates = thin(cells.x, max(5000, 4 * count))
         return sparse_gp.choose_inducing(process, process.hyperparameters(), candidates, count), is_settled

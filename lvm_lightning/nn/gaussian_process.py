@@ -50,6 +50,11 @@ class GaussianProcess(NoticesMoves):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_load_state_dict_post_hook(_forget)
 
+    @property
+    def is_thread_safe(self) -> bool:
+        """A kernel's own network has its weights swapped for each call."""
+        return all(term.networks.is_empty for term in self.covariance.terms)
+
     def between(self, values: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return self.covariance.between(values, a, b)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lvm_lightning.errors import DivergedError
 from lvm_lightning.functional import sparse_gp
-from lvm_lightning.functional.ascent import Ascent
+from lvm_lightning.functional.ascent import Ascent, value_and_gradient
 from lvm_lightning.functional.sparse_gp import Cells, Fitted, Pass, Posterior, Projection
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 from lvm_lightning.nn.gp_search import SearchState
@@ -51,7 +51,9 @@ class InducingSearch:
         state.z_unit, state.ascent = None, Ascent(theta)
         if moves_z:
             state.z_unit = 0.7 * len(z) ** 0.5 * _reach(process, z)
-            state.ascent = Ascent(torch.cat([theta, (z[:, : len(state.z_unit)] / state.z_unit).flatten()]))
+            state.ascent = Ascent(
+                torch.cat([theta, (z[:, : len(state.z_unit)] / state.z_unit).flatten()]), split=len(theta)
+            )
 
     def _projection(self, point: Tensor) -> Projection:
         vector, unit, z = self.process.hyperparameters, self.state.z_unit, self.z
@@ -60,14 +62,13 @@ class InducingSearch:
         return Projection(self.process, vector(point[: len(vector.theta)]), z)
 
     def _gradient(self, point: Tensor, stand_in: Callable[[Projection], Tensor]) -> Tensor:
-        with torch.inference_mode(False), torch.enable_grad():
-            value = stand_in(self._projection(point := point.clone().requires_grad_()))
-            return torch.autograd.grad(value, point)[0] if value.requires_grad else torch.zeros_like(point)
+        return value_and_gradient(lambda at: stand_in(self._projection(at)), point)[1]
 
     def _gradient_by_rows(self, point: Tensor, posterior: Posterior, cells: Cells) -> Tensor:
-        chunks = posterior.projection.chunks(cells)
-        parts = (self._gradient(point, partial(sparse_gp.stand_in_by_rows, posterior, cells=c)) for c in chunks)
-        return sum(parts, next(parts))
+        def of(chunk: Cells) -> Tensor:
+            return self._gradient(point, partial(sparse_gp.stand_in_by_rows, posterior, cells=chunk))
+
+        return posterior.projection.total(of, cells)
 
     def run(self, max_iter: int) -> Generator[Pass, Any, bool]:
         """Go on from the state, for `max_iter` steps at most, and say whether the search converged."""

@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
 from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits.parts import Part, Splits
@@ -71,7 +72,11 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
 
     figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), _PLOTTED_ROWS)
     axes, names = figure.subplots(), tasks.latent_names(z.shape[1])
-    shown = sorted(np.argsort(-z.var(0))[:2])
+    shown = sorted(
+        np.argsort(
+            -(module.relevance.cpu().numpy() if isinstance(getattr(module, "relevance", None), Tensor) else z.var(0))
+        )[:2]
+    )
     points = z[drawn][:, shown] if len(shown) == 2 else np.column_stack([drawn, z[drawn]])
     scatter(axes, points, None if labels is None else labels[drawn])
     axes.set(xlabel=names[shown[0]] if len(shown) == 2 else "row", ylabel=names[shown[-1]])

@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,11 +27,11 @@ from lvm_lightning import GPRegressor
 from lvm_lightning.models import GPModule
 
 
-def rmse(predicted, truth) -> float:
+def rmse(predicted: Any, truth: Any) -> float:
     return float(np.sqrt(np.mean((np.asarray(predicted) - np.asarray(truth)) ** 2)))
 
 
-def scores(model, x, y) -> np.ndarray:
+def scores(model: GPRegressor, x: Any, y: Any) -> np.ndarray:
     """RMSE, log-likelihood per row, and the share inside 90% intervals."""
     lower, upper = model.predict_interval(x, 0.9)
     return np.array(
@@ -38,7 +39,7 @@ def scores(model, x, y) -> np.ndarray:
     )
 
 
-def line(title: str, figures, seconds: float | None = None) -> None:
+def line(title: str, figures: Any, seconds: float | None = None) -> None:
     print(
         f"  {title:38}" + "".join(f"{value:9.4f}" for value in figures) + (f"{seconds:8.1f} s" if seconds else ""),
         flush=True,
@@ -61,7 +62,7 @@ def svgp(x: pd.DataFrame, y: pd.Series, n: int, epochs: int) -> tuple[float, flo
             self.mean = gpytorch.means.ConstantMean()
             self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(ard_num_dims=table.shape[1]))
 
-        def forward(self, rows):
+        def forward(self, rows: torch.Tensor) -> Any:
             return gpytorch.distributions.MultivariateNormal(self.mean(rows), self.kernel(rows))
 
     started, model, noise = time.perf_counter(), Model(), gpytorch.likelihoods.GaussianLikelihood()
@@ -184,10 +185,10 @@ def deep(folder: Path) -> None:
 def gplvm(folder: Path) -> None:
     oil = pd.read_csv(folder / "oilflow_train.csv")
     classes = oil.pop("flow_class").to_numpy()
-    print("\noilflow: rows whose nearest neighbour in the first two dimensions is of another class")
+    print("\noilflow: rows whose nearest neighbour in the two most relevant dimensions is of another class")
     for name, model in (("GPLVM(10)", lvm.GPLVM(10, random_state=0)), ("PCA(2)", lvm.PCA(2))):
         started = time.perf_counter()
-        z = model.fit_transform(oil)[:, :2]
+        z = model.fit_transform(oil)[:, np.argsort(-getattr(model, "relevance_", np.ones(2)))[:2]]
         seconds, nearest = time.perf_counter() - started, NearestNeighbors(n_neighbors=1).fit(z).kneighbors()[1][:, 0]
         line(name, [(classes[nearest] != classes).sum()], seconds)
     found = []
