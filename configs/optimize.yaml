@@ -7,6 +7,7 @@ space: ??? # a YAML file with a line for each parameter
 experiments: ??? # a CSV with a column for each parameter and one for the objective; made if absent
 objective: ??? # its column. Leave a cell empty while the experiment is pending; write failed if it failed
 goal: ??? # maximize | minimize
+constraints: null # limits on other measured columns: 'constraints={impurity:{high:2.5},purity:{low:90}}'
 n: 1 # rows to add; 0: only the report
 noisy: true # false: the same settings always give the same value, so none is proposed twice
 acquisition: ei # ei | ucb | thompson

@@ -16,6 +16,9 @@ AcquisitionFunction = Callable[[Tensor], Tensor]
 
 ENUMERATED = 4096  # a space of no more points is searched whole
 _SPREAD, _NEARBY, _STARTS = 1024, 256, 8
+_SPENT = 1.5e-3  # a gain that is too little, as a share of the values' range
+_LAST_TRIALS, _MOST_BASINS = 4, 3
+_REFINING_TURN, _NEAR = 3, 0.9  # one turn in so many still goes to a point that correlates so closely with the best
 _UCB_WIDTH = 2.0  # standard deviations
 
 
@@ -35,16 +38,46 @@ def acquisition_function(kind: Acquisition, model: Surrogate, generator: torch.G
 
     def expected_improvement(points: Tensor) -> Tensor:
         mean, std = model.predict(points)
-        return log_improvement((model.lowest - mean) / std) + std.log() + model.log_success(points)
+        return log_improvement((model.lowest - mean) / std) + std.log() + model.log_usable(points)
 
     def lower_bound(points: Tensor) -> Tensor:
         mean, std = model.predict(points)
         return mean - _UCB_WIDTH * std
 
+    if model.lowest == math.inf:  # first find any point that meets the constraints
+        return model.log_usable
     if kind == "ei":
         return expected_improvement
     optimistic, worst = lower_bound if kind == "ucb" else model.sample_path(generator), model.y.max()
-    return lambda points: (worst - optimistic(points)) * model.log_success(points).exp()
+    worst = worst if model.is_feasible.all() else model.lowest  # or a far lower value would outweigh its small chance
+    return lambda points: (worst - optimistic(points)).clamp(min=1e-9).log() + model.log_usable(points)
+
+
+def next_points(space: Space, kind: Acquisition, model: Surrogate, generator: torch.Generator, turn: int) -> Tensor:
+    """Return points in the order in which to try them.
+
+    A model that has fitted one basin is too sure that there is no other. So once a basin is spent, most turns go to
+    a model of the trials outside it, and when that one's basin is spent too, to one of those outside both.
+    """
+    first = candidates(space, acquisition_function(kind, model, generator), model, generator)
+    if space.size <= ENUMERATED or not _is_spent(model, first[:1], generator):
+        return first
+    is_far = model.likeness_to_best(first) < _NEAR
+    for left in range(_MOST_BASINS if turn % _REFINING_TURN else 0):
+        if (left and turn % 2) or (other := model.beyond_best_basin()) is None:
+            break
+        model, points = other, candidates(space, acquisition_function(kind, other, generator), other, generator)
+        if not _is_spent(model, points[:1], generator):
+            return points
+    return first[is_far.byte().argsort(stable=True)]
+
+
+def _is_spent(model: Surrogate, proposal: Tensor, generator: torch.Generator) -> bool:
+    """Say whether the last trials gained little, and the next is expected to gain little, beside the values' range."""
+    little = _SPENT * float(model.y.max() - model.y.min())
+    if len(model.levels) <= _LAST_TRIALS or not model.levels[:-_LAST_TRIALS].min() - model.levels.min() < 3 * little:
+        return False
+    return bool(acquisition_function("ei", model, generator)(proposal).exp() < little)
 
 
 def candidates(space: Space, function: AcquisitionFunction, model: Surrogate, generator: torch.Generator) -> Tensor:

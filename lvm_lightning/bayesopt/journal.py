@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,18 @@ _USUAL = ReadOptions()
 
 
 class Journal:
-    def __init__(self, path: Path, space: Space, objective: str = "value", options: ReadOptions = _USUAL) -> None:
+    def __init__(
+        self,
+        path: Path,
+        space: Space,
+        objective: str = "value",
+        options: ReadOptions = _USUAL,
+        outcomes: Collection[str] = (),
+    ) -> None:
         if path.suffix.lower() not in TEXT_SUFFIXES:
             raise InputError(f"Trials are kept in a text table, and {path} is none; save it as .csv.")
-        self.names = [*space.dimensions, objective]
+        self.objective, self.outcomes = objective, list(outcomes)
+        self.names = [*space.dimensions, objective, *outcomes]
         if len({fold(name) for name in (*self.names, _VERSION)}) <= len(self.names):
             raise InputError(f"Two of the columns {[*self.names, _VERSION]} would share a name; rename a parameter.")
         self.path, self.space = path, space
@@ -50,20 +58,33 @@ class Journal:
         if not self._contents:
             return []
         cells = read_cells(self.path, self.options)
-        *names, objective = (cells.find(name, "the optimization") for name in self.names)
+        *names, objective = (cells.find(name, "the optimization") for name in (*self.space.dimensions, self.objective))
+        for name in (name for name in self.outcomes if cells.named_like(name) is None):
+            raise InputError(
+                f"{self.path} has no column for the constraint {name!r}; add one, empty where it is unknown."
+            )
+        outcomes = {name: cells.find(name, "the optimization") for name in self.outcomes}
         text = replace(cells, frame=cells.frame.apply(clean_text, missing=()) if len(cells.frame) else cells.frame)
         self._table, self.rows = cells, list(cells.frame.index)
         if not self.rows:
             return []
         _require_version(text)
         failed = text.frame[objective].str.lower().isin(_FAILED)
-        text.frame[objective] = text.frame[objective].mask(failed)
-        numeric = [objective, *(names[j] for j in self.space.numeric)]
+        for name in (measured := [objective, *outcomes.values()]):
+            text.frame[name] = text.frame[name].mask(text.frame[name].str.lower().isin(_FAILED))
+        numeric = [*measured, *(names[j] for j in self.space.numeric)]
         for name in numeric:
-            _require_numbers(text, name, "or write failed, or leave it empty" * (name == objective))
+            _require_numbers(text, name, "or write failed, or leave it empty" * (name in measured))
         values = typed(text, dict.fromkeys(numeric, "real"), self.options)
         self._table = replace(cells, decimal=values.decimal)
-        return [self._trial(values, row, names, objective, failed[row]) for row in self.rows]
+
+        def known(row: Any) -> dict[str, float]:
+            found = {name: float(values.frame.at[row, column]) for name, column in outcomes.items()}
+            return {name: value for name, value in found.items() if math.isfinite(value)}
+
+        return [
+            replace(self._trial(values, row, names, objective, failed[row]), outcomes=known(row)) for row in self.rows
+        ]
 
     def _trial(self, table: Table, row: Any, names: list[str], objective: str, failed: bool) -> Trial:
         params = {}
@@ -82,8 +103,10 @@ class Journal:
         """Add trials in the file's own column order, delimiter, decimal mark, encoding and line ends."""
         table, old = self._table, self._contents
         results = [t.value if t.value is None or t.succeeded else "failed" for t in trials]
-        columns = {name: [trial.params[name] for trial in trials] for name in self.space.dimensions}
-        columns |= {self.names[-1]: results, _VERSION: [FORMAT_VERSION] * len(trials)}
+        # An empty cell could be an oversight, so the choice None is spelled out.
+        columns = {n: ["None" if t.params[n] is None else t.params[n] for t in trials] for n in self.space.dimensions}
+        columns |= {name: [trial.outcomes.get(name) for trial in trials] for name in self.outcomes}
+        columns |= {self.objective: results, _VERSION: [FORMAT_VERSION] * len(trials)}
         found = {table.named_like(name): cells for name, cells in columns.items()}
         rows = pd.DataFrame({name: found.get(name) for name in table.frame}, dtype=object)
         delimiter = table.delimiter or self.options.delimiter or ("," if self.path.suffix.lower() == ".csv" else "\t")

@@ -13,7 +13,8 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import Seed, checked
-from lvm_lightning.bayesopt.acquisition import ENUMERATED, Acquisition, acquisition_function, candidates
+from lvm_lightning.bayesopt.acquisition import ENUMERATED, Acquisition, next_points
+from lvm_lightning.bayesopt.constraints import Constraints
 from lvm_lightning.bayesopt.journal import Journal
 from lvm_lightning.bayesopt.space import Params, Space, Trial
 from lvm_lightning.bayesopt.surrogate import Surrogate
@@ -44,11 +45,13 @@ class Optimizer:
         The seed of all proposals.
     log : path or None, default=None
         A CSV file of trials, which is read now and gains a row with each result.
+    constraints : dict or None, default=None
+        Limits on outcomes that are measured with each value, such as {"impurity": {"high": 2.5}}.
 
     Attributes
     ----------
     trials : list of Trial
-        The trials so far, each with its `params` and its `value`, which is None while it is pending.
+        The trials so far, each with its `params`, any `outcomes`, and its `value`, which is None while it is pending.
 
     Examples
     --------
@@ -71,11 +74,13 @@ class Optimizer:
         n_initial: PositiveInt | None = None,
         seed: Seed = 0,
         log: Path | None = None,
+        constraints: dict[str, Any] | None = None,
     ) -> None:
         self._space, self._sign = Space(space), -1 if maximize else 1
         self._noisy, self._acquisition, self._seed = noisy, acquisition, seed
         self._n_initial = n_initial or max(5, min(2 * len(self._space), 8 + len(self._space)))
-        self._journal = None if log is None else Journal(log.expanduser(), self._space)
+        self._constraints = Constraints(constraints)
+        self._journal = None if log is None else Journal(log.expanduser(), self._space, outcomes=self._constraints)
         self.trials: list[Trial] = [] if self._journal is None else self._journal.read()
 
     @overload
@@ -99,12 +104,16 @@ class Optimizer:
             raise ExhaustedError(f"All {self._space.size:,} points of the space have been tried; widen it.")
         return asked[0] if n is None else asked
 
-    def tell(self, params: Mapping[str, Any], value: float | None) -> None:
-        """Record a result, asked for or not. None, NaN and infinity mean that the trial failed."""
-        self._tell_all([(params, value)])
+    def tell(self, params: Mapping[str, Any], value: float | None, outcomes: Mapping[str, Any] | None = None) -> None:
+        """Record a result, asked for or not. None, NaN and infinity mean that the trial failed.
 
-    def _tell_all(self, results: Iterable[tuple[Mapping[str, Any], float | None]]) -> None:
+        `outcomes` has a measurement for each constraint, or None where that is unknown.
+        """
+        self._tell_all([(params, value)], outcomes)
+
+    def _tell_all(self, results: Iterable[tuple[Mapping[str, Any], float | None]], outcomes: Any = None) -> None:
         told = [Trial(self._space.checked(params), _as_value(value)) for params, value in results]
+        told = [replace(trial, outcomes=self._constraints.checked(outcomes, trial.succeeded)) for trial in told]
         if self._journal is not None:
             self._journal.append(told)
         for trial in told:
@@ -114,20 +123,23 @@ class Optimizer:
 
     @property
     def best(self) -> Trial:
-        """The trial with the best value or, if the function is noisy, the one that the model expects most of."""
+        """Of the trials that met the constraints, that with the best value or, with noise, the best expected one."""
         successes = [trial for trial in self.trials if trial.succeeded]
         if not successes:
             raise InputError("No trial has succeeded yet, so none is the best.")
+        if not any(met := [self._constraints.are_met(trial) for trial in successes]):
+            raise InputError("No trial has met the constraints yet, so none is the best; try more, or widen them.")
         with threads.only("none"):
             model = self._model() if self._noisy else None
-        levels = [self._sign * (trial.value or 0) for trial in successes] if model is None else model.levels
+        values = [self._sign * (t.value or 0) if is_met else math.inf for t, is_met in zip(successes, met, strict=True)]
+        levels = values if model is None else model.levels
         return successes[int(torch.as_tensor(levels, dtype=torch.float64).argmin())]
 
     def _model(self) -> Surrogate | None:
         signed = [replace(t, value=self._sign * t.value) for t in self.trials if t.value is not None]
         if len({trial.value for trial in signed if trial.succeeded}) < 2:
             return None
-        return Surrogate(self._space, signed, self._noisy, self._n_initial)
+        return Surrogate(self._space, signed, self._noisy, self._n_initial, self._constraints)
 
     def _proposal(self, model: Surrogate | None) -> Params | None:
         number, space = len(self.trials), self._space
@@ -135,7 +147,7 @@ class Optimizer:
             points, may_repeat = self._spread(number), False
         else:
             generator = torch.Generator().manual_seed(int(np.random.default_rng([self._seed, number]).integers(2**32)))
-            points = candidates(space, acquisition_function(self._acquisition, model, generator), model, generator)
+            points = next_points(space, self._acquisition, model, generator, number)
             may_repeat = self._noisy
         taken = {tuple(t.params.values()) for t in self.trials if not (may_repeat and t.succeeded)}
         fresh = (params for params in map(space.params, points) if tuple(params.values()) not in taken)
@@ -161,6 +173,7 @@ def minimize(f: Callable[..., Any], space: Any, n_calls: PositiveInt, **options:
     """Call `f(**params)` until `n_calls` trials have ended, counting those in a `log`, and return the `Optimizer`.
 
     `space` and `options` go to `Optimizer`. A call that raises an exception is a failed trial, and gives a warning.
+    With `constraints`, `f` returns the value and a dict of the outcomes.
 
     Examples
     --------
@@ -178,7 +191,7 @@ def minimize(f: Callable[..., Any], space: Any, n_calls: PositiveInt, **options:
         except Exception as error:
             warnings.warn(f"The trial {params} failed: {error!r}", stacklevel=4)
             value, failure = None, error
-        optimizer.tell(params, value)
+        optimizer.tell(params, *value if optimizer._constraints and isinstance(value, tuple) else (value,))
     if not any(trial.succeeded for trial in optimizer.trials):
         raise InputError(f"All {len(optimizer.trials)} trials failed; check the function and its ranges.") from failure
     return optimizer

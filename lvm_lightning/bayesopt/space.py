@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real as Number
 from typing import Any
@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.schema import Column, Schema, Value
+from lvm_lightning.data.schema import Column, Schema
 from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
 
@@ -23,10 +23,11 @@ _DIGITS = 7  # of the range, that a proposal keeps: few enough to survive a spre
 
 @dataclass(frozen=True)
 class Trial:
-    """`value` is NaN for a trial that failed, and None for one that is pending."""
+    """`value` is NaN for a trial that failed, and None for one that is pending. `outcomes` are constrained."""
 
     params: Params
     value: float | None = None
+    outcomes: dict[str, float] = field(default_factory=dict)
 
     @property
     def succeeded(self) -> bool:
@@ -93,13 +94,17 @@ class Integer(Real):
 
 
 class Categorical:
-    """One of `choices`, which are texts, numbers or booleans, and have no order."""
+    """One of `choices`, which are texts, numbers, booleans or None, and have no order."""
 
     @checked
     def __init__(self, choices: Sequence[Any]) -> None:
-        self.choices: tuple[Value, ...] = tuple(c.item() if hasattr(c, "item") else c for c in choices)
-        if not self.choices or not all(isinstance(c, str | int | float) and str(c).strip() for c in self.choices):
-            raise InputError(f"The choices {list(choices)} must be texts, numbers or booleans, and none empty.")
+        self.choices: tuple[Any, ...] = tuple(c.item() if hasattr(c, "item") else c for c in choices)
+        if not self.choices or not all(
+            isinstance(c, str | int | float | None) and str(c).strip() for c in self.choices
+        ):
+            raise InputError(
+                f"The choices {list(choices)} must be texts, numbers, booleans or None, and no text empty."
+            )
         self._size = len(self.choices)
         if min(len(set(self.choices)), len({fold(str(choice)) for choice in self.choices})) < self._size:
             raise InputError(f"Two of the choices {list(choices)} are the same but for spelling; name them apart.")
@@ -107,7 +112,7 @@ class Categorical:
     def __repr__(self) -> str:
         return f"Categorical({list(self.choices)})"
 
-    def _checked(self, value: Any) -> Value:
+    def _checked(self, value: Any) -> Any:
         if value not in self.choices:
             raise InputError(f"{value!r} is not one of {list(self.choices)}")
         return self.choices[self.choices.index(value)]

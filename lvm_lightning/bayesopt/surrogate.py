@@ -1,10 +1,14 @@
-"""What the trials so far say about the function: its value anywhere, and the chance that it fails there."""
+"""What the trials so far say about the function: its value anywhere, and the chance that a trial there is usable."""
 
+import copy
+import math
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from lvm_lightning.bayesopt.constraints import Constraints, Limits
 from lvm_lightning.bayesopt.space import Space, Trial
 from lvm_lightning.functional.lbfgs import maximize
 from lvm_lightning.nn.gaussian_process import Regression
@@ -14,12 +18,13 @@ from lvm_lightning.nn.kernel_syntax import Given, parse_kernel
 _KERNEL = "matern52(variance=lognormal(1, 1.5), lengthscale=lognormal({lengthscale}, 0.8))"
 _NOISE = {False: Given((1e-8,), learned=True, prior_sd=5.0), True: Given((0.03,), learned=True, prior_sd=2.0)}
 _FREQUENCIES = 512
+_BASIN = 0.25  # the least correlation with a basin's best point
 
 
 class Surrogate:
     """A Gaussian process for a function to be minimized. The `first` trials were spread out, and show its scale."""
 
-    def __init__(self, space: Space, trials: Sequence[Trial], noisy: bool, first: int) -> None:
+    def __init__(self, space: Space, trials: Sequence[Trial], noisy: bool, first: int, limits: Constraints) -> None:
         self.successes = [trial for trial in trials if trial.succeeded]
         self.x = space.points(self.successes)
         values = torch.tensor([trial.value for trial in self.successes], dtype=torch.float64)
@@ -27,7 +32,12 @@ class Surrogate:
         self.y = self._scale.forward(values)
         self.process = _fitted(space, self.x, self.y, _NOISE[noisy])
         self.levels = self.process.marginals(self.x, with_variance=False)[0] if noisy else self.y
-        self.lowest = float(self.levels.min())
+        self.is_feasible = torch.tensor([limits.are_met(trial) for trial in self.successes])
+        self.levels = self.levels.where(self.is_feasible, math.inf)
+        self.lowest = float(self.levels.min())  # infinite until a trial has met the constraints
+        measured = ((name, [trial for trial in trials if name in trial.outcomes]) for name in limits)
+        self._constraints = [_Constraint(space, name, own, limits[name], noisy) for name, own in measured if own]
+        self._space, self._noise, self._barriers = space, _NOISE[noisy], list[Callable[[Tensor], Tensor]]()
         self._outcomes: Regression | None = None
         if failed := [trial for trial in trials if trial.value is not None and not trial.succeeded]:
             signs = torch.tensor([1.0] * len(self.x) + [-1.0] * len(failed), dtype=torch.float64)
@@ -40,7 +50,28 @@ class Surrogate:
         self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, guesses])
         self.process.observe(self.x, self.y)
         if may_improve:
-            self.lowest = min(self.lowest, float(guesses.min()))
+            is_likely = self.log_feasible(points) > math.log(0.5)
+            self.lowest = min(self.lowest, float(guesses.where(is_likely, math.inf).min()))
+        for constraint in self._constraints:
+            constraint.condition_on_mean(points)
+
+    def likeness_to_best(self, points: Tensor) -> Tensor:
+        """Return the function's prior correlation between these points and the best trial."""
+        process, values = self.process, self.process.hyperparameters()
+        best = process.x[self.levels.argmin()][None]
+        return process.between(values, process.inputs(points), best)[:, 0] / process.diagonal(values, best)
+
+    def beyond_best_basin(self) -> Self | None:
+        """Return a model of the trials outside the best one's basin, with a barrier around it, if there are enough."""
+        other, outside = copy.copy(self), self.likeness_to_best(self.x) < _BASIN
+        other.is_feasible = self.is_feasible[outside[: len(self.levels)]]
+        if other.is_feasible.sum() < 3 or not (rest := self.y[outside]).std() > 0:
+            return None
+        other.x, other.y = self.x[outside], (rest - rest.mean()) / rest.std()
+        other.levels = other.y[: len(other.is_feasible)].where(other.is_feasible, math.inf)
+        other.lowest, other.process = float(other.levels.min()), _fitted(self._space, other.x, other.y, self._noise)
+        other._barriers = [*self._barriers, lambda points: -2 * (self.likeness_to_best(points) / _BASIN) ** 4]
+        return other
 
     def predict(self, points: Tensor, held_mean: bool = True) -> tuple[Tensor, Tensor]:
         """Return the standardized function's mean and standard deviation.
@@ -53,12 +84,19 @@ class Surrogate:
     def in_own_units(self, values: Tensor) -> Tensor:
         return self._scale.inverse(values)
 
-    def log_success(self, points: Tensor) -> Tensor:
-        """Return the log probability that a regression on +1 for success and -1 for failure is positive."""
+    def log_feasible(self, points: Tensor) -> Tensor:
+        return sum((each.log_probability(points) for each in self._constraints), points.new_zeros(len(points)))
+
+    def log_usable(self, points: Tensor) -> Tensor:
+        """Return the log probability that a trial succeeds and meets the constraints, less any basin's barrier.
+
+        Success is that a regression on +1 for success and -1 for failure is positive.
+        """
+        total = sum((barrier(points) for barrier in self._barriers), self.log_feasible(points))
         if self._outcomes is None:
-            return points.new_zeros(len(points))
+            return total
         mean, variance = self._outcomes.marginals(points, held_mean=True)
-        return torch.special.log_ndtr(mean / (variance + self._outcomes.noise_variance()).sqrt())
+        return total + torch.special.log_ndtr(mean / (variance + self._outcomes.noise_variance()).sqrt())
 
     def sample_path(self, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
         """Draw one posterior function: a prior draw of random Fourier features, updated by Matheron's rule."""
@@ -85,6 +123,30 @@ class Surrogate:
             return process.marginals(points, with_variance=False)[0] + deviation
 
         return path
+
+
+class _Constraint:
+    """A Gaussian process for one outcome, which gives the chance that it is within its limits."""
+
+    def __init__(self, space: Space, name: str, trials: Sequence[Trial], limits: Limits, noisy: bool) -> None:
+        values = torch.tensor([trial.outcomes[name] for trial in trials], dtype=torch.float64)
+        center = float(values.mean())
+        spread = float(values.std(correction=0)) or min(abs(end - center) for end in limits) or 1.0
+        self.x, self.y = space.points(trials), (values - center) / spread
+        self.low, self.high = (min(1e6, max(-1e6, (end - center) / spread)) for end in limits)
+        self.process = _fitted(space, self.x, self.y, _NOISE[noisy])
+
+    def condition_on_mean(self, points: Tensor) -> None:
+        guesses = self.process.marginals(points, with_variance=False)[0]
+        self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, guesses])
+        self.process.observe(self.x, self.y)
+
+    def log_probability(self, points: Tensor) -> Tensor:
+        mean, variance = self.process.marginals(points, held_mean=True)
+        low, high = ((end - mean) / variance.clamp(min=1e-14).sqrt() for end in (self.low, self.high))
+        # Of the interval and its mirror image, the one in the lower tail loses no digits.
+        low, high = (torch.special.log_ndtr(z.clamp(-1e4, 1e4)) for z in (low.minimum(-high), high.minimum(-low)))
+        return high + (-(low - high).clamp(max=-1e-12).expm1()).log()
 
 
 class _Scale:

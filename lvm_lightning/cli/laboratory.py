@@ -29,13 +29,21 @@ def propose(
     seed: Seed,
     report: str | None,
     data: dict[str, Any],
+    constraints: dict[str, Any] | None = None,
 ) -> None:
     path, dimensions = Path(experiments).expanduser(), read_space(Path(space).expanduser())
     page = path.with_name(f"{path.stem}-report.html") if report is None else Path(report).expanduser()
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"report={report} must end in .html.")
-    optimizer = Optimizer(dimensions, maximize=goal == "maximize", noisy=noisy, acquisition=acquisition, seed=seed)
-    journal = Journal(path, optimizer._space, objective, read_options(**data))
+    optimizer = Optimizer(
+        dimensions,
+        maximize=goal == "maximize",
+        noisy=noisy,
+        acquisition=acquisition,
+        seed=seed,
+        constraints=constraints,
+    )
+    journal = Journal(path, optimizer._space, objective, read_options(**data), optimizer._constraints)
     optimizer.trials = journal.read()
     for name, dimension in dimensions.items():
         if isinstance(dimension, Real):
@@ -47,7 +55,9 @@ def propose(
         journal.append(proposed)
         optimizer.trials = journal.read()
         table = trial_table(proposed, journal.rows[-len(proposed) :], objective).iloc[:, :-1]
-        print(f"Added to {path}; fill in {objective}, or write failed:\n{table.to_string(index=False)}")
+        print(
+            f"Added to {path}; fill in {' and '.join([objective, *optimizer._constraints])}, or write failed:\n{table.to_string(index=False)}"
+        )
     elif not optimizer.trials:
         raise InputError(f"{path} holds no experiments to report on; check the path, or propose some with n=5.")
     summary = summary_of(optimizer, journal.rows, objective)

@@ -22,7 +22,12 @@ def summary_of(optimizer: Optimizer, rows: Sequence[int], objective: str) -> lis
     trials = optimizer.trials
     done, pending = sum(t.succeeded for t in trials), sum(t.value is None for t in trials)
     lines = [f"Experiments: {done} with a result, {len(trials) - done - pending} failed, {pending} pending."]
-    if done:
+    if limits := optimizer._constraints:
+        stated, unknown = "; ".join(f"{name} {ends}" for name, ends in limits.items()), ""
+        if lacking := sum(trial.succeeded and len(trial.outcomes) < len(limits) for trial in trials):
+            unknown = f", and {lacking} lack a measurement to tell"
+        lines.append(f"Constraints: {stated}. Of the results, {sum(map(limits.are_met, trials))} meet them{unknown}.")
+    if any(map(limits.are_met, trials)):
         best = optimizer.best
         settings = ", ".join(f"{name} {_text(value)}" for name, value in best.params.items())
         allowing = ", allowing for noise" * optimizer._noisy
@@ -35,7 +40,8 @@ def summary_of(optimizer: Optimizer, rows: Sequence[int], objective: str) -> lis
 def trial_table(trials: Sequence[Trial], rows: Sequence[int], objective: str) -> pd.DataFrame:
     results = ["pending" if t.value is None else _text(t.value) if t.succeeded else "failed" for t in trials]
     lines = [[row, *map(_text, t.params.values()), value] for row, t, value in zip(rows, trials, results, strict=True)]
-    return pd.DataFrame(lines, columns=["row", *trials[0].params, objective])
+    outcomes = pd.DataFrame([{name: _text(value) for name, value in t.outcomes.items()} for t in trials]).fillna("")
+    return pd.concat([pd.DataFrame(lines, columns=["row", *trials[0].params, objective]), outcomes], axis=1)
 
 
 def write_optimization(
@@ -45,7 +51,7 @@ def write_optimization(
     with style():
         if any(trial.succeeded for trial in optimizer.trials):
             shown.append(_progress(optimizer, rows, objective))
-        if (model := optimizer._model()) is not None:
+        if (model := optimizer._model()) is not None and model.is_feasible.any():
             shown.append(_effects(optimizer, model, objective))
     shown.append(Exhibit("trials", "Experiments", table=trial_table(optimizer.trials, rows, objective)))
     write_page(path, "optimization", objective=objective, summary=summary, exhibits=shown)
@@ -60,8 +66,11 @@ def _progress(optimizer: Optimizer, rows: Sequence[int], objective: str) -> Exhi
     failed = [row for row, t in zip(rows, optimizer.trials, strict=True) if t.value is not None and not t.succeeded]
     figure, sign, values = Figure((7, 2.8)), optimizer._sign, values.dropna()
     axes = figure.subplots()
-    axes.step(values.index, sign * (sign * values).cummin(), where="post", label="best so far")
-    axes.plot(values, "o", markersize=4, color=COLOURS[7], label="result")
+    met = pd.Series(map(optimizer._constraints.are_met, optimizer.trials), rows)[values.index]
+    axes.step(values.index, sign * (sign * values.where(met)).cummin().ffill(), where="post", label="best so far")
+    axes.plot(values[met], "o", markersize=4, color=COLOURS[7], label="result")
+    if not met.all():
+        axes.plot(values[~met], "o", markersize=4, color=COLOURS[1], fillstyle="none", label="constraints not met")
     if failed:
         along_axis = axes.get_xaxis_transform()
         axes.plot(failed, [0.03] * len(failed), "x", color=COLOURS[3], transform=along_axis, label="failed")
@@ -78,7 +87,9 @@ def effect(optimizer: Optimizer, model: Surrogate, best: Trial, j: int) -> pd.Da
     mean, std = model.predict(line, held_mean=False)
     levels = optimizer._sign * model.in_own_units(torch.column_stack([mean - 1.96 * std, mean, mean + 1.96 * std]))
     settings = [list(space.params(point).values())[j] for point in line]
-    return pd.DataFrame(np.sort(levels.numpy()), settings, ["low", "expected", "high"])
+    return pd.DataFrame(
+        np.sort(levels.numpy()), ["None" if each is None else each for each in settings], ["low", "expected", "high"]
+    )
 
 
 def _effects(optimizer: Optimizer, model: Surrogate, objective: str) -> Exhibit:

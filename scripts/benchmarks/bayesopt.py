@@ -56,6 +56,7 @@ PROBLEMS = {  # function, box, calls, minimum
     "Hartmann-6": (hartmann, [(0.0, 1.0)] * 6, 60, -3.322368011415515),
     "Styblinski-Tang-3": (styblinski_tang, [(-5.0, 5.0)] * 3, 50, -3 * 39.16616570377142),
     "Shekel-10": (shekel, [(0.0, 10.0)] * 4, 50, -10.536443153483528),
+    "Hartmann-6-longer": (hartmann, [(0.0, 1.0)] * 6, 100, -3.322368011415515),
 }
 
 
