@@ -18,6 +18,7 @@ import lvm_lightning as lvm
 from lvm_lightning.cli.hydra_app import CONFIGS
 from lvm_lightning.estimators.lookup import estimator_for
 from lvm_lightning.functional import factor_search
+from lvm_lightning.models.kernel_model import KernelModel
 from lvm_lightning.training import tasks
 from lvm_lightning.training.fit import fit
 from lvm_lightning.training.passes import PassModule
@@ -40,6 +41,7 @@ MODELS = {
     "bayesian_pca": lvm.BayesianPCA(),
     "gp": lvm.GPRegressor(restarts=1, ard=False, tol=1e-6),
     "gp_classifier": lvm.GPClassifier(ard=False, restarts=0, tol=1e-5),
+    "gplvm": lvm.GPLVM(2, inducing=6, tol=1e-2),
     "bayesian_linear": lvm.BayesianLinearRegression(),
     "knn": lvm.KNNClassifier(),
     "dp_mixture": lvm.DPMixture(4),
@@ -169,7 +171,7 @@ def test_a_row_scores_the_same_alone_and_in_a_batch(name, fitted, table):
 @pytest.mark.parametrize("name", CHECKED)
 def test_a_checkpoint_from_the_middle_or_the_end_loads_and_resumes_to_the_same_fit(name, fitted, table, tmp_path):
     model, last = fitted(name), tmp_path / "last.ckpt"
-    early = 1 if isinstance(model.module_, WholeDataModule) or table.notna().all(axis=None) else 2
+    early = 1 if isinstance(model.module_, WholeDataModule | KernelModel) or table.notna().all(axis=None) else 2
     refit(model, table, max_epochs=early, callbacks=[SaveLast(last)])
     for _ in ("middle", "end"):
         assert np.isfinite(answers(lvm.load(last), table)).all()
@@ -268,8 +270,14 @@ def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, s
         assert first == second == f"{name} needs all rows in one process, so it cannot be spread; use one device."
         return
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
-    assert first.history == second.history and first.history.keys() == model.module_.history.keys()
-    if name in BY_PASSES:
+    assert first.history == second.history
+    assert first.history.keys() == ({"train/elbo"} if isinstance(first, KernelModel) else model.module_.history.keys())
+    if isinstance(first, KernelModel):  # inducing inputs take over; test_sparse_gp.py holds those to one process
+        assert any("took over" in note for note in first.notes)
+        model._adopt(first)
+        tolerance = 0.05 if is_classifier(model) else 1e-6  # the classifier's approximation is another
+        np.testing.assert_allclose(answers(model, table)[:, -1], answers(fitted(name), table)[:, -1], atol=tolerance)
+    elif name in BY_PASSES:
         model._adopt(first)
         np.testing.assert_allclose(answers(model, table), answers(fitted(name), table), atol=1e-8, rtol=0)
 

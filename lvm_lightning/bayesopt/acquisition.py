@@ -48,8 +48,9 @@ def acquisition_function(kind: Acquisition, model: Surrogate, generator: torch.G
         return model.log_usable
     if kind == "ei":
         return expected_improvement
-    optimistic, worst = lower_bound if kind == "ucb" else model.sample_path(generator), model.y.max()
-    worst = worst if model.is_feasible.all() else model.lowest  # or a far lower value would outweigh its small chance
+    optimistic = lower_bound if kind == "ucb" else model.sample_path(generator)
+    # Against the worst value, a far lower one beyond a constraint would outweigh its small chance.
+    worst = float(model.y.max()) if model.is_feasible.all() else model.lowest
     return lambda points: (worst - optimistic(points)).clamp(min=1e-9).log() + model.log_usable(points)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lvm_lightning.bayesopt.constraints import Constraints, Limits
 from lvm_lightning.bayesopt.space import Space, Trial
 from lvm_lightning.functional.lbfgs import maximize
-from lvm_lightning.nn.gaussian_process import Regression
+from lvm_lightning.nn.gp_regression import Regression
 from lvm_lightning.nn.kernel_syntax import Given, parse_kernel
 
 # Positions run from 0 to 1 and values are standardized, so one set of priors serves every problem.

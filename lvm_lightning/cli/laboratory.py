@@ -55,9 +55,8 @@ def propose(
         journal.append(proposed)
         optimizer.trials = journal.read()
         table = trial_table(proposed, journal.rows[-len(proposed) :], objective).iloc[:, :-1]
-        print(
-            f"Added to {path}; fill in {' and '.join([objective, *optimizer._constraints])}, or write failed:\n{table.to_string(index=False)}"
-        )
+        measured, listing = " and ".join([objective, *optimizer._constraints]), table.to_string(index=False)
+        print(f"Added to {path}; fill in {measured}, or write failed:\n{listing}")
     elif not optimizer.trials:
         raise InputError(f"{path} holds no experiments to report on; check the path, or propose some with n=5.")
     summary = summary_of(optimizer, journal.rows, objective)

@@ -114,7 +114,7 @@ class Regresses(RegressorMixin, _Predicts):
         super()._adopt(module)
         self.log_marginal_likelihood_ = marginal_likelihood_of(module)
         noise = [value for key, value in module.fit_statistics.items() if key.startswith("noise_variance")]
-        vars(self).pop("noise_variance_", None)
+        self.__dict__.pop("noise_variance_", None)
         if noise:
             self.noise_variance_ = noise[0] if len(noise) == 1 else np.array(noise)
 

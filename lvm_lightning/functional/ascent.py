@@ -42,12 +42,12 @@ class Ascent:
         for s, y, curvature in reversed(pairs):
             weights.append(s @ gradient / curvature)
             gradient = gradient - weights[-1] * y
-        direction, (s, y, curvature) = gradient.clone(), pairs[-1]
-        for block in (slice(self.split), slice(self.split, None)):
-            if len(s[block]):
-                common, own = curvature / (y @ y), sum(a[block] @ b[block] for a, b, _ in pairs[-3:])
-                own = own / sum(b[block] @ b[block] for _, b, _ in pairs[-3:])
-                direction[block] *= own if own > 0 and self.split else common
+        scale = (pairs[-1][2] / pairs[-1][1].square().sum()).repeat(len(gradient))
+        for block in (slice(self.split), slice(self.split, None)) if self.split else ():
+            s, y = (torch.stack([each[block] for each in last[-3:]]) for last in (self.steps, self.changes))
+            if (own := (s * y).sum() / y.square().sum()) > 0:
+                scale[block] = own
+        direction = scale * gradient
         for (s, y, curvature), weight in zip(pairs, reversed(weights), strict=True):
             direction = direction + (weight - y @ direction / curvature) * s
         return direction

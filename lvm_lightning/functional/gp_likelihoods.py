@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 512
 
 
 class Likelihood:
-    """A subclass gives `log_prob`. One that can predict also gives `moments`, `peak` and `threshold`."""
+    """A subclass gives `log_prob` and `start`, and if it is to predict a number, `moments`."""
 
     is_discrete = False
 

@@ -18,7 +18,8 @@ from lvm_lightning.models.diagnostics.gp import on_noise
 from lvm_lightning.models.kernel_model import KernelModel
 from lvm_lightning.models.supervised import Classifier, Regressor, TargetTransform
 from lvm_lightning.nn.deep_kernel import NetworkInputs, train_network
-from lvm_lightning.nn.gaussian_process import Classification, Mean, Noise, Regression
+from lvm_lightning.nn.gp_classification import Classification
+from lvm_lightning.nn.gp_regression import Mean, Noise, Regression
 from lvm_lightning.nn.kernel_syntax import Given, parse_kernel, parse_value
 from lvm_lightning.training.own_parts import noting_calls
 

@@ -37,7 +37,7 @@ class Supervised(LatentModule):
         batch, trainer = as_tuple(batch), trainer_of(self)
         if len(batch) == 1 or (trainer is not None and trainer.predicting):
             return batch[0]
-        x, y, count = *batch[:2], math.prod(getattr(batch[1], "shape", ())[1:])
+        x, y, count = batch[0], batch[1], math.prod(getattr(batch[1], "shape", ())[1:])
         if len(batch) > 2 or len(y) != len(x) or (count != 1 and not self.needs.several_targets):
             shapes = ", ".join(str(tuple(getattr(part, "shape", ()))) for part in batch)
             raise InputError(f"A batch has the shapes {shapes}; give (inputs, targets), with one target for each row.")
@@ -137,7 +137,7 @@ class Regressor(Supervised):
         raise NotImplementedError
 
     def _modelled_targets(self, rows: Tensor) -> Tensor:
-        y = self._targets_of(rows).to(self.device, torch.float64)
+        y = self._targets_of(rows).to(self.gaps.mean)
         return y.log() if self._takes_logs else y
 
     def _in_own_units(self, likelihood: Likelihood) -> Likelihood:

@@ -17,7 +17,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from lvm_lightning import GPRegressor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.functional import threads
-from lvm_lightning.nn.gaussian_process import Regression
+from lvm_lightning.nn.gp_regression import Regression
 from lvm_lightning.nn.kernel_syntax import parse_kernel, parse_value
 
 LENGTHSCALE, NOISE = 2.0, 0.1

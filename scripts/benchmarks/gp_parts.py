@@ -159,7 +159,7 @@ def rotated_digits(seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def deep(folder: Path) -> None:
     results: dict[str, list] = {}
-    for seed in range(3):
+    for seed in range(5):
         generator = np.random.default_rng(seed)
         x = generator.uniform(-1, 1, (2300, 1))
         y = np.sign(x[:, 0]) + 0.05 * generator.normal(size=len(x))
@@ -177,7 +177,7 @@ def deep(folder: Path) -> None:
             started = time.perf_counter()
             model = GPRegressor(**options, random_state=seed).fit(inputs[:n], target[:n])
             results.setdefault(name, []).append([*scores(model, inputs[n:], target[n:]), time.perf_counter() - started])
-    print("\nDeep kernels, mean of 3 seeds: RMSE, log-likelihood, share inside 90% intervals")
+    print("\nDeep kernels, mean of 5 seeds: RMSE, log-likelihood, share inside 90% intervals")
     for name, figures in results.items():
         line(name, np.mean(figures, 0)[:3], np.mean(figures, 0)[3])
 

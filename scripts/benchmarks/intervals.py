@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from joblib import Parallel, delayed
 from numpy.random import Generator
 from scipy.stats import norm
@@ -35,10 +34,11 @@ def regression(model: Any, rows: int, inputs: int, f: Callable, noise: float, g:
     x = g.normal(size=(rows + 50, inputs))
     y, seen = f(x) + noise * g.normal(size=len(x)), np.r_[:rows, :copies]
     model, new = clone(model).fit(x[seen], y[seen]), x[rows:]
+    left_out = model.module_._left_out(torch.tensor(np.column_stack([x, y])[seen]))[1]
     shares = {
         "new row": inside(y[rows:], *model.predict(new, return_std=True)),
         "function": inside(f(new), *model.predict(new, return_std=True, noise=False)),
-        "left out": inside(y[seen], *model.module_._leave_one_out(torch.tensor(np.column_stack([x, y])[seen]))),
+        "left out": inside(y[seen], *(part[:, 0] for part in left_out.mean_and_std())),
     }
     if hasattr(model, "coef_"):
         shares["coefficient"] = inside(f(np.eye(inputs)), model.coef_, model.coef_covariance_.diagonal() ** 0.5)

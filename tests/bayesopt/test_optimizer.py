@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from lvm_lightning.bayesopt import Categorical, Integer, Optimizer, Real, minimize
+from lvm_lightning.bayesopt import Categorical, Integer, Optimizer, Real, acquisition, minimize
 from lvm_lightning.bayesopt.acquisition import log_improvement
 from lvm_lightning.errors import InputError
 
@@ -94,6 +94,50 @@ def test_with_noise_the_best_is_not_the_luckiest():
     assert abs(optimizer.best.params["x"] - 0.7) < 0.15 and abs(optimizer.ask()["x"] - 0.7) < 0.2
 
 
+@pytest.mark.parametrize("acquisition", ["ei", "ucb", "thompson"])
+def test_a_constraint_moves_the_best_to_its_edge(acquisition, tmp_path):
+    def f(x, y):
+        return bowl(x, y), {"sum": 1000 * (x + y)}
+
+    options = {"constraints": {"sum": (1000, None)}, "acquisition": acquisition, "log": tmp_path / "trials.csv"}
+    result = minimize(f, BOX, 20, **options)
+    assert 1.5 <= result.best.value < 1.55 and result.best.outcomes["sum"] >= 1000  # by Lagrange, 1.5 at (1.5, -0.5)
+    again = Optimizer(BOX, **options)
+    assert again.best.params == result.best.params and again.best.outcomes == pytest.approx(result.best.outcomes)
+
+
+def test_a_narrow_feasible_region_is_found_from_outside():
+    limits = {"distance": {"high": 0.01}}
+    result = minimize(lambda x, y: (x, {"distance": bowl(x, y)}), BOX, 18, constraints=limits)
+    assert min(trial.outcomes["distance"] for trial in result.trials[:5]) > 0.01 >= result.best.outcomes["distance"]
+
+
+def test_none_is_a_choice_and_survives_the_log(tmp_path):
+    space = {"penalty": [None, "l1", 0]}
+    assert (
+        minimize(lambda penalty: penalty is not None, space, 3, log=tmp_path / "log.csv").best.params["penalty"] is None
+    )
+    assert Optimizer(space, log=tmp_path / "log.csv").best.params == {"penalty": None}
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+def test_a_spent_basin_is_left_for_the_best_trial_outside_it(leaves, monkeypatch):
+    """The first well ignores four parameters, so its model does too, and takes the second well's slope for noise."""
+
+    def wells(x):
+        return -np.exp(-20 * np.square(x[:2] - 0.8).sum()) - 1.5 * np.exp(-4 * np.square(x - 0.25).sum())
+
+    monkeypatch.setattr(acquisition, "_MOST_BASINS", acquisition._MOST_BASINS * leaves)
+    optimizer, points = Optimizer(dict.fromkeys("abcdef", (0.0, 1.0))), np.random.default_rng(0).random((45, 6))
+    points[15:, :2] = 0.8 + (points[15:, :2] - 0.5) * np.geomspace(0.5, 0.005, 30)[:, None]
+    points[15:, 2:] = 0.6 + 0.4 * points[15:, 2:]
+    for x in points:
+        optimizer.tell(dict(zip("abcdef", x, strict=True)), wells(x))
+    for _ in range(12):
+        optimizer.tell(params := optimizer.ask(), wells(np.array([*params.values()])))
+    assert (optimizer.best.params["a"] < 0.5) == leaves
+
+
 def test_units_change_nothing():
     plain, scaled = (minimize(lambda x, y, k=k: k * bowl(x, y) + 5 * k, BOX, 7).trials[-1].params for k in (1, 1e6))
     assert scaled == pytest.approx(plain, abs=1e-4)
@@ -121,6 +165,11 @@ def test_it_leaves_the_generator_alone():
         (lambda: Optimizer({"x": 3}), "x is 3; give a Real"),
         (lambda: Optimizer(BOX).tell({"x": 0}, 1), "must be a dict of"),
         (lambda: Optimizer(BOX).tell({"x": 0, "y": 0}, [1, 2]), "must be one number"),
+        (lambda: Optimizer(BOX, constraints={"a": 3}), "give a low, a high or both"),
+        (lambda: Optimizer(BOX, constraints={"a": (3, 1)}), "leaves no room"),
+        (lambda: Optimizer(BOX, constraints={"a": (0, 1)}).tell({"x": 0, "y": 0}, 1), "dict of the constraints"),
+        (lambda: Optimizer(BOX).tell({"x": 0, "y": 0}, 1, {"a": 1}), "dict of the constraints"),
+        (lambda: minimize(lambda x, y: (x, {"a": 2}), BOX, 7, constraints={"a": (0, 1)}).best, "No trial has met"),
         (lambda: Optimizer(BOX).best, "No trial has succeeded"),
         (lambda: minimize(lambda x, y: None, BOX, 3), "All 3 trials failed"),
     ],

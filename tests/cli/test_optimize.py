@@ -140,3 +140,14 @@ def test_a_log_of_format_1_opens(tmp_path):
         (0.5, "=b", "nan"),
         (1, "a", "None"),
     ]
+
+
+def test_a_constraint_is_a_column_that_is_filled_in(optimize, capsys):
+    limit, frame = "constraints={impurity:{high:2.5}}", pd.read_csv(io.StringIO(ROWS), dtype=str)
+    with pytest.raises(InputError, match="no column for the constraint 'impurity'; add one"):
+        optimize(ROWS.encode(), limit)
+    contents = frame.assign(Impurity=[1, 2.5, 4, None, None, 0.5, None]).to_csv(index=False).encode()
+    assert optimize(contents, limit, "noisy=false").startswith(contents)
+    said = capsys.readouterr().out
+    assert "3 meet them, and 1 lack a measurement" in said and "row 3, yield 40.25" in said
+    assert "impurity at most 2.5" in Path("runs-report.html").read_text()

@@ -24,9 +24,8 @@ def test_it_is_the_gp_with_a_linear_kernel(rows):
     process = GPRegressor(f"linear(variance=2, lengthscale={x.std(0).tolist()})", noise_variance=0.5).fit(x, y)
     assert ours.log_marginal_likelihood_ == pytest.approx(process.log_marginal_likelihood_, abs=1e-9)
     np.testing.assert_allclose(ours.predict(X, return_std=True), process.predict(X, return_std=True), atol=1e-9)
-    left_out = ours.module_._leave_one_out(
-        ours._splits(x, ours.module_.needs, targets=ours._targets(x, y))[0].train.rows
-    )
+    rows = ours._splits(x, ours.module_.needs, targets=ours._targets(x, y))[0].train.rows
+    left_out = torch.cat(ours.module_._left_out(rows)[1].mean_and_std(), 1).T
     np.testing.assert_allclose(left_out, process.leave_one_out(), atol=1e-9)
 
 
@@ -87,7 +86,7 @@ def test_the_band_and_leave_one_out_are_those_of_least_squares_under_a_wide_prio
     assert at_mean == pytest.approx((2 / 50) ** 0.5)
     band = fitted.get_prediction().se_mean * (2 / fitted.scale) ** 0.5
     np.testing.assert_allclose(model.predict(X, return_std=True, noise=False)[1], band, rtol=1e-7)
-    left_out = model.module_._leave_one_out(torch.tensor(np.column_stack([X, Y])))[0]
+    left_out = model.module_._left_out(torch.tensor(np.column_stack([X, Y])))[1].mean[:, 0]
     np.testing.assert_allclose(Y - left_out.numpy(), fitted.get_influence().resid_press, atol=1e-7)
 
 

@@ -13,7 +13,6 @@ from sklearn.gaussian_process import kernels as sk
 import lvm_lightning as lvm
 from lvm_lightning import GPRegressor
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import memory
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.cycles import strongest_cycles
 from lvm_lightning.kernels import Kernel, Stationary
@@ -232,26 +231,12 @@ def test_no_variance_is_negative(kernel, log_length, seed):
     assert (model.leave_one_out()[1] > 0).all()
 
 
-def test_a_table_too_large_is_refused_with_its_size(monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 8e9)
-    with pytest.raises(InputError, match="100,000 rows would need 176.0 GB of memory, and 8.0 GB is free") as refusal:
-        GPRegressor().fit(*wavy(100_000, 1))
-    assert "bayesian_linear" in str(refusal.value) and "knn" not in str(refusal.value)
-    with pytest.raises(InputError, match="or use knn"):
-        lvm.GPClassifier().fit(np.arange(1e5)[:, None], np.arange(100_000) % 2)
-
-
-def test_gaps_are_counted_or_named():
+def test_rows_without_a_target_are_counted():
     x, y = wavy(20, 2)
     y[[3, 4]], x[3, 0] = np.nan, np.nan
     with pytest.warns(UserWarning, match="without a target are set aside: 2 of train, the first at row 3"):
         model = GPRegressor().fit(x, y)
     assert len(model.leave_one_out()[0]) == 18
-    with pytest.raises(InputError, match="row 3, column 'x0' is missing"):
-        model.predict(x)
-    x[7, 1] = np.nan
-    with pytest.raises(InputError, match="row 7, column 'x1' is missing"):
-        model.fit(x, y)
 
 
 def test_the_factor_is_kept_but_not_stored():

@@ -11,7 +11,7 @@ from lvm_lightning import GPRegressor, load
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.functional import gp_log_marginal_likelihood
 from lvm_lightning.kernels import Kernel
-from lvm_lightning.nn.gaussian_process import Regression
+from lvm_lightning.nn.gp_regression import Regression
 from lvm_lightning.nn.kernel_syntax import parse_kernel
 from lvm_lightning.training.global_state import seeded
 

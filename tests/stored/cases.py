@@ -16,6 +16,7 @@ SMALL = {"hidden": [4], "max_epochs": 2, "eval_samples": 8, "prior_components": 
 TYPES = {"visits": "count", "day": "date"}
 TABLE = MIXED[["length", "mass", "site", "ringed", "visits", "day", "planet"]]
 INPUTS, GREY = MIXED[["length", "site", "day"]].fillna({"length": 40, "site": "north"}), PIXELS[:, :1, :8, :8]
+GAPPY, BRIEF = MIXED[["length", "site", "day"]], {"restarts": 0, "max_iter": 10}
 WILD = ROWS.assign(a=ROWS["a"].mask(ROWS.index == 20, 9999))
 WEEKDAYS = pd.DataFrame({"mass": MIXED["mass"].to_numpy()}, pd.bdate_range("2024-01-01", periods=len(MIXED)))
 GROWING = MIXED[["month"]].assign(sales=np.exp(MIXED["sales"].interpolate() / 3))
@@ -50,6 +51,17 @@ CASES = {
     "gp-zero-mean": (lvm.GPRegressor("matern32 + white", mean="zero", restarts=0), INPUTS, MIXED["mass"]),
     "gp-linear-mean": (lvm.GPRegressor("matern12", mean="linear", restarts=0), INPUTS, MIXED["mass"]),
     "gp-repeated-rows": (lvm.GPRegressor(restarts=0), pd.concat([INPUTS] * 2), pd.concat([MIXED["mass"]] * 2)),
+    "gp-inducing-log": (lvm.GPRegressor(inducing=8, target_transform="log", **BRIEF), GAPPY, MIXED["mass"]),
+    "gp-student-t": (lvm.GPRegressor(likelihood="student_t", **BRIEF), GAPPY, MIXED["mass"]),
+    "gp-poisson": (lvm.GPRegressor(likelihood="poisson", inducing=8, **BRIEF), GAPPY, MIXED["visits"]),
+    "gp-negative-binomial": (lvm.GPRegressor(likelihood="negative_binomial", **BRIEF), INPUTS, MIXED["visits"]),
+    "gp-two-targets": (lvm.GPRegressor(**BRIEF), MIXED[["site", "day"]], MIXED[["length", "mass"]]),
+    "gp-network": (lvm.GPRegressor(network=[4, 2], max_iter=2), GAPPY, MIXED["mass"]),
+    "gp-network-images": (lvm.GPRegressor(network=[2], inducing=8, max_iter=2), GREY, ROWS["a"][:40]),
+    "gp_classifier-inducing": (lvm.GPClassifier(inducing=8, **BRIEF), MIXED[["length", "day"]], MIXED["site"]),
+    "gplvm-matern": (lvm.GPLVM(2, kernel="matern52", inducing=6, standardize=True, max_iter=30), ROWS),
+    "knn-gaps": (lvm.KNNClassifier(3), MIXED[["length", "day"]], MIXED["site"]),
+    "bayesian_linear-log-gaps": (lvm.BayesianLinearRegression(target_transform="log"), GAPPY, MIXED["mass"]),
     "gp_classifier-three-classes": (lvm.GPClassifier(restarts=0), MIXED[["visits", "day"]], MIXED["site"]),
     "knn-three-classes": (lvm.KNNClassifier(), MIXED[["visits", "day"]], MIXED["site"]),
     "knn-wild-cell": (lvm.KNNClassifier(3), WILD.fillna(10), MIXED["site"]),

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from lvm_lightning.nn.gaussian_process import GaussianProcess, Regression
+from lvm_lightning.nn.gaussian_process import GaussianProcess
+from lvm_lightning.nn.gp_regression import Regression
 from lvm_lightning.nn.inducing_search import SparseState
 
 _MUCH = 0.1  # nats per row

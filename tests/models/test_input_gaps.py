@@ -1,0 +1,72 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone, is_classifier
+
+import lvm_lightning as lvm
+from lvm_lightning.errors import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+COVARIANCE = np.array([[1, 0.7, 0.2], [0.7, 1, 0], [0.2, 0, 1]])
+WEIGHTS = np.array([2, -1, 1.5])
+
+
+def table(n, share, seed=0):
+    generator = np.random.default_rng(seed)
+    x = generator.multivariate_normal([5, 0, -3], COVARIANCE, n)
+    return np.where(generator.random(x.shape) < share, np.nan, x), x @ WEIGHTS + 0.3 * generator.normal(size=n)
+
+
+@pytest.mark.parametrize("gaps", [[0], [0, 2], [0, 1, 2]])
+def test_a_linear_models_prediction_is_the_gaussian_conditional(gaps):
+    x, y = table(3000, 0)
+    model, row, seen = lvm.BayesianLinearRegression().fit(x, y), np.array([6.0, 1, -2]), np.setdiff1d(range(3), gaps)
+    covariance, weights = np.cov(x.T, ddof=0), model.coef_[gaps]
+    gain = np.linalg.solve(covariance[np.ix_(seen, seen)], covariance[np.ix_(seen, gaps)]).T
+    row[gaps] = x.mean(0)[gaps] + gain @ (row - x.mean(0))[seen]
+    left = covariance[np.ix_(gaps, gaps)] - gain @ covariance[np.ix_(seen, gaps)]
+    filled, std = model.predict([row], return_std=True)
+    row[gaps] = np.nan
+    mean, wider = model.predict([row], return_std=True)
+    assert mean == pytest.approx(filled) and wider == pytest.approx(
+        (std**2 + weights @ left @ weights) ** 0.5, rel=0.03
+    )
+
+
+@pytest.mark.parametrize("model", [lvm.BayesianLinearRegression(), lvm.GPRegressor("rbf", restarts=0)])
+def test_gaps_in_training_do_not_pass_for_noise_and_intervals_hold(model):
+    (x, y), (new, truth) = table(300, 0.2), table(1500, 0.2, seed=1)
+    lower, upper = model.fit(x, y).predict_interval(new, 0.9)
+    inside, complete = (lower < truth) & (truth < upper), ~np.isnan(new).any(1)
+    assert model.noise_variance_ == pytest.approx(0.09, rel=0.25)
+    assert 0.85 < inside[complete].mean() < 0.95 and 0.85 < inside[~complete].mean() < 0.95
+    assert (upper - lower)[~complete].min() > np.median((upper - lower)[complete])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lvm.BayesianLinearRegression("radial"),
+        lvm.GPRegressor(restarts=0),
+        lvm.GPClassifier(restarts=0),
+        lvm.KNNClassifier(5),
+    ],
+)
+def test_a_missing_category_is_averaged_over_by_its_shares(model):
+    generator = np.random.default_rng(0)
+    x = pd.DataFrame({"size": generator.normal(size=150), "site": generator.choice([*"abc"], 150, p=[0.6, 0.3, 0.1])})
+    y = 3.0 * (x["site"] == "b") + 0.3 * generator.normal(size=150)
+    model = clone(model).fit(x, y > 1.5 if is_classifier(model) else y)
+    answer = (lambda rows: model.predict_proba(rows)[:, 1]) if is_classifier(model) else model.predict
+    asked = pd.DataFrame({"size": [0.0, 0, 0, 0, np.nan], "site": ["a", "b", "c", None, None]})
+    found = answer(asked)
+    expected = x["site"].value_counts(normalize=True)[[*"abc"]] @ found[:3]
+    assert found[3] == pytest.approx(expected, abs=np.ptp(found) / 20)
+    np.testing.assert_allclose([answer(asked.iloc[[row]])[0] for row in (3, 4)], found[3:], atol=1e-9)
+
+
+def test_a_model_from_before_gaps_says_to_fit_again(request):
+    model = lvm.load(request.path.parents[1] / "stored" / "1" / "gp.ckpt")
+    with pytest.raises(InputError, match="stored without a model of gaps; fit it again"):
+        model.predict(np.array([[np.nan, 1, 1, 1, 1]]))
