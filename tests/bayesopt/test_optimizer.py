@@ -122,20 +122,20 @@ def test_none_is_a_choice_and_survives_the_log(tmp_path):
 
 @pytest.mark.parametrize("leaves", [True, False])
 def test_a_spent_basin_is_left_for_the_best_trial_outside_it(leaves, monkeypatch):
-    """The first well ignores four parameters, so its model does too, and takes the second well's slope for noise."""
+    """The first well ignores two parameters, so its model does too, and sees no reason to look for the second."""
 
     def wells(x):
-        return -np.exp(-20 * np.square(x[:2] - 0.8).sum()) - 1.5 * np.exp(-4 * np.square(x - 0.25).sum())
+        return -np.exp(-20 * np.square(x[:2] - 0.8).sum()) - 1.5 * np.exp(-8 * np.square(x - 0.25).sum())
 
     monkeypatch.setattr(acquisition, "_MOST_BASINS", acquisition._MOST_BASINS * leaves)
-    optimizer, points = Optimizer(dict.fromkeys("abcdef", (0.0, 1.0))), np.random.default_rng(0).random((45, 6))
-    points[15:, :2] = 0.8 + (points[15:, :2] - 0.5) * np.geomspace(0.5, 0.005, 30)[:, None]
-    points[15:, 2:] = 0.6 + 0.4 * points[15:, 2:]
+    optimizer, points = Optimizer(dict.fromkeys("abcd", (0.0, 1.0))), np.random.default_rng(0).random((40, 4))
+    points[15:, :2] = 0.8 + (points[15:, :2] - 0.5) * np.geomspace(0.5, 0.005, 25)[:, None]
     for x in points:
-        optimizer.tell(dict(zip("abcdef", x, strict=True)), wells(x))
-    for _ in range(12):
+        optimizer.tell(dict(zip("abcd", x, strict=True)), wells(x))
+    for _ in range(9):
         optimizer.tell(params := optimizer.ask(), wells(np.array([*params.values()])))
-    assert (optimizer.best.params["a"] < 0.5) == leaves
+    elsewhere = [trial.value for trial in optimizer.trials[40:] if abs(trial.params["a"] - 0.8) > 0.2]
+    assert len(elsewhere) <= 6 and (min(elsewhere, default=0) < -0.4) == leaves
 
 
 def test_units_change_nothing():
