@@ -41,7 +41,7 @@ class Constraints(dict[str, Limits]):
             numbers = {name: float(value) for name, value in outcomes.items() if value is not None}
         except (TypeError, ValueError):
             raise InputError(f"Each outcome must be one number, or None if it is unknown: {outcomes!r}.") from None
-        return {name: number for name, number in numbers.items() if math.isfinite(number)}
+        return {name: number for name, number in numbers.items() if not math.isnan(number)}
 
 
 def _limits(name: str, given: Any) -> Limits:

@@ -70,6 +70,7 @@ class Journal:
             return []
         _require_version(text)
         failed = text.frame[objective].str.lower().isin(_FAILED)
+        endless = text.frame[[*outcomes.values()]].apply(lambda own: own.str.lower()).to_dict()
         for name in (measured := [objective, *outcomes.values()]):
             text.frame[name] = text.frame[name].mask(text.frame[name].str.lower().isin(_FAILED))
         numeric = [*measured, *(names[j] for j in self.space.numeric)]
@@ -80,7 +81,8 @@ class Journal:
 
         def known(row: Any) -> dict[str, float]:
             found = {name: float(values.frame.at[row, column]) for name, column in outcomes.items()}
-            return {name: value for name, value in found.items() if math.isfinite(value)}
+            found |= {n: float(endless[c][row]) for n, c in outcomes.items() if endless[c][row] in ("inf", "-inf")}
+            return {name: value for name, value in found.items() if not math.isnan(value)}
 
         return [
             replace(self._trial(values, row, names, objective, failed[row]), outcomes=known(row)) for row in self.rows

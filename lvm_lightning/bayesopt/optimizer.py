@@ -137,7 +137,7 @@ class Optimizer:
 
     def _model(self) -> Surrogate | None:
         signed = [replace(t, value=self._sign * t.value) for t in self.trials if t.value is not None]
-        if len({trial.value for trial in signed if trial.succeeded}) < 2:
+        if len({(trial.value, *trial.outcomes.values()) for trial in signed if trial.succeeded}) < 2:
             return None
         return Surrogate(self._space, signed, self._noisy, self._n_initial, self._constraints)
 
@@ -191,7 +191,8 @@ def minimize(f: Callable[..., Any], space: Any, n_calls: PositiveInt, **options:
         except Exception as error:
             warnings.warn(f"The trial {params} failed: {error!r}", stacklevel=4)
             value, failure = None, error
-        optimizer.tell(params, *value if optimizer._constraints and isinstance(value, tuple) else (value,))
+        is_pair = optimizer._constraints and isinstance(value, tuple) and len(value) == 2
+        optimizer.tell(params, *value if is_pair else (value,))
     if not any(trial.succeeded for trial in optimizer.trials):
         raise InputError(f"All {len(optimizer.trials)} trials failed; check the function and its ranges.") from failure
     return optimizer

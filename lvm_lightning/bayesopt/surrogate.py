@@ -39,9 +39,13 @@ class Surrogate:
         self._constraints = [_Constraint(space, name, own, limits[name], noisy) for name, own in measured if own]
         self._space, self._noise, self._barriers = space, _NOISE[noisy], list[Callable[[Tensor], Tensor]]()
         self._outcomes: Regression | None = None
-        if failed := [trial for trial in trials if trial.value is not None and not trial.succeeded]:
-            signs = torch.tensor([1.0] * len(self.x) + [-1.0] * len(failed), dtype=torch.float64)
-            self._outcomes = _fitted(space, torch.cat([self.x, space.points(failed)]), signs, _NOISE[True])
+        failed = [trial for trial in trials if trial.value is not None and not trial.succeeded]
+        signs = [1.0 if len(trial.outcomes) == len(limits) else -1.0 for trial in self.successes] + [-1.0] * len(failed)
+        if min(signs) < 0:  # a result whose constraints are unknown is of no more use than a failure
+            self._outcomes = _fitted(
+                space, space.points([*self.successes, *failed]), self.y.new_tensor(signs), _NOISE[True]
+            )
+        if failed:
             self.condition_on_mean(space.points(failed), may_improve=False)
 
     def condition_on_mean(self, points: Tensor, may_improve: bool = True) -> None:
@@ -126,14 +130,20 @@ class Surrogate:
 
 
 class _Constraint:
-    """A Gaussian process for one outcome, which gives the chance that it is within its limits."""
+    """A Gaussian process for one outcome, which gives the chance that it is within its limits.
+
+    Distances from the limits grow only logarithmically, or a far outcome would flatten those near them.
+    """
 
     def __init__(self, space: Space, name: str, trials: Sequence[Trial], limits: Limits, noisy: bool) -> None:
-        values = torch.tensor([trial.outcomes[name] for trial in trials], dtype=torch.float64)
-        center = float(values.mean())
-        spread = float(values.std(correction=0)) or min(abs(end - center) for end in limits) or 1.0
-        self.x, self.y = space.points(trials), (values - center) / spread
-        self.low, self.high = (min(1e6, max(-1e6, (end - center) / spread)) for end in limits)
+        values = torch.tensor([*limits, *(trial.outcomes[name] for trial in trials)], dtype=torch.float64)
+        values -= values[:2][values[:2].isfinite()].mean()
+        unit = float(values[2:].abs().where(values[2:].isfinite(), math.nan).nanmedian().nan_to_num()) or 1.0
+        ends, warped = (values / unit).asinh().tensor_split([2])
+        warped = warped.clamp(-(most := float(warped.nan_to_num(0, 0, 0).abs().max()) + 1), most)  # infinite ones
+        center, spread = warped.mean(), float(warped.std(correction=0)) or 1.0
+        self.x, self.y = space.points(trials), (warped - center) / spread
+        self.low, self.high = ((ends - center) / spread).clamp(-1e6, 1e6).tolist()
         self.process = _fitted(space, self.x, self.y, _NOISE[noisy])
 
     def condition_on_mean(self, points: Tensor) -> None:

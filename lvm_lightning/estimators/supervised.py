@@ -1,5 +1,6 @@
 """What the estimators that predict a target share."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import field
 from typing import Any, Self
@@ -8,8 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.exceptions import DataConversionWarning
+from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import column_or_1d
+from sklearn.utils.validation import check_consistent_length, column_or_1d
 from torch import Tensor
 
 from lvm_lightning._options import checked
@@ -117,6 +120,20 @@ class Regresses(RegressorMixin, _Predicts):
         self.__dict__.pop("noise_variance_", None)
         if noise:
             self.noise_variance_ = noise[0] if len(noise) == 1 else np.array(noise)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R^2 over the targets that are observed. With several targets, it is the mean of theirs."""
+        predicted = self.predict(X)
+        with warnings.catch_warnings(action="ignore", category=DataConversionWarning):  # one column is fine here
+            targets = self._target_table(y)
+        names = [target.name for target in self.module_.schema.targets]
+        truth = (targets[names] if set(targets) == set(names) else targets).to_numpy(float, na_value=np.nan)
+        check_consistent_length(predicted, truth, sample_weight)
+        weights = np.ones(len(truth)) if sample_weight is None else np.asarray(sample_weight)
+        columns = zip(truth.T, predicted.reshape(len(truth), -1).T, ~np.isnan(truth.T), strict=True)
+        return float(
+            np.mean([r2_score(a[seen], b[seen], sample_weight=weights[seen]) for a, b, seen in columns if seen.any()])
+        )
 
     @checked
     def predict_interval(self, X: Any, level: Level = 0.95) -> tuple[np.ndarray, ...]:

@@ -61,11 +61,8 @@ class Likelihood:
         center, *parts = self.moments(mean, variance)
         std = torch.add(*parts).sqrt()
         low, high = center - std * (1 / p - 1) ** 0.5, center + std * (p / (1 - p)) ** 0.5
-        if self.is_discrete:
-            low, high = (low.floor() - 1).clamp(min=-1), high.ceil()
-        for _ in range(math.ceil(math.log2((high - low).nan_to_num(1, 1).max())) if self.is_discrete else 30):
-            middle = ((low + high) / 2).ceil() if self.is_discrete else (low + high) / 2
-            reached = self.cdf(middle, mean, variance) >= p
+        for _ in range(30):
+            reached = self.cdf(middle := (low + high) / 2, mean, variance) >= p
             low, high = low.where(reached, middle), middle.where(reached, high)
         return high
 
@@ -162,32 +159,51 @@ class StudentT(Likelihood):
 
 @dataclass
 class Counts(Likelihood):
-    """A count with the mean exp(offset + f). It is negative binomial, or without a `shape` Poisson."""
+    """A count with the mean m = exp(offset + f), and the variance m + excess m^2.
+
+    It is negative binomial with the shape 1 / excess, and Poisson where there is no excess.
+    """
 
     offset: Tensor
-    shape: Tensor | None = None
+    excess: Tensor | None = None
 
     is_discrete = True
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
-        if self.shape is None:
-            return y * (f + self.offset) - (f + self.offset).clamp(max=300).exp() - (y + 1).lgamma()
-        return negative_binomial_log_prob(y, f + self.offset, self.shape.log())
+        log_mean = f + self.offset
+        poisson = y * log_mean - log_mean.clamp(max=300).exp() - (y + 1).lgamma()
+        if self.excess is None:
+            return poisson
+        log_shape = -self.excess.clamp(min=1e-7).log()
+        return negative_binomial_log_prob(y, log_mean, log_shape).where(self.excess > 1e-7, poisson)
 
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return (y + 0.5).log() - self.offset, (1 / (y + 0.5) + self._excess()).sqrt()
-
-    def _excess(self) -> Tensor | float:
-        return 0.0 if self.shape is None else 1 / self.shape
+        return (y + 0.5).log() - self.offset, (1 / (y + 0.5) + (0 if self.excess is None else self.excess)).sqrt()
 
     def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        if self.shape is None:
+        if self.excess is None:
             return self.log_prob(y, mean + variance / 2) - y * variance / 2
         return super().expected_log_prob(y, mean, variance)
 
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rate = (self.offset + mean + variance / 2).exp()
-        return rate, rate.square() * variance.expm1(), rate + rate.square() * variance.exp() * self._excess()
+        more = 0 if self.excess is None else rate.square() * variance.exp() * self.excess
+        return rate, rate.square() * variance.expm1(), rate + more
+
+    def cdf(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """Beyond 1e9 the density has no digits left, and only the ratio of y to its mean matters."""
+        return super().cdf(y.clamp(max=1e9), mean - (y / 1e9).clamp(min=1).log(), variance)
+
+    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
+        """Bisect the whole numbers, up to a limit that f and the count given f each exceed with half of 1 - p."""
+        rare = mean + variance.sqrt() * torch.special.ndtri(mean.new_tensor(0.5 + p / 2))
+        rate, _, spread = self.moments(rare.clamp(max=300), torch.zeros_like(variance))
+        low, high = torch.full_like(mean, -1), (rate + (2 * spread / (1 - p)).sqrt()).ceil()
+        while (high - low > (1e-9 * high).clamp(min=1)).any():
+            middle = (((low + 2) * (high + 2)).sqrt() - 2).floor().maximum(low + 1).minimum(high)
+            reached = self.cdf(middle, mean, variance) >= p
+            low, high = low.where(reached, middle), middle.where(reached, high)
+        return high
 
 
 class Bernoulli(Likelihood):

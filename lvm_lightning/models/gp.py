@@ -14,7 +14,7 @@ from lvm_lightning.functional import laplace, linalg
 from lvm_lightning.functional.gp_likelihoods import Likelihood, Predictive
 from lvm_lightning.functional.memory import require_matrices, require_memory
 from lvm_lightning.functional.sparse_gp import Cells
-from lvm_lightning.models.diagnostics.gp import on_noise
+from lvm_lightning.models.diagnostics.gp import on_noise, on_targets
 from lvm_lightning.models.kernel_model import KernelModel
 from lvm_lightning.models.supervised import Classifier, Regressor, TargetTransform
 from lvm_lightning.nn.deep_kernel import NetworkInputs, train_network
@@ -114,6 +114,17 @@ class GPModule(Regressor, KernelModel):
             schema, self._tree, options["ard"], options["mean"], noise, options["likelihood"], inputs
         )
 
+    def _initialize(self, rows: Tensor) -> None:
+        super()._initialize(rows)
+        for target, y in zip(self.schema.targets, self._targets_of(rows).T, strict=True):
+            values = y[~y.isnan()].unique().tolist()
+            if values == [0] and self.process.is_count:
+                raise InputError(f"Every count of {target.name!r} is 0, so its mean has no logarithm to model.")
+            if len(values) == 1 and self.schema.target_count > 1:
+                raise InputError(
+                    f"The target {target.name!r} never varies, and would flatten the others; leave it out."
+                )
+
     def _idle_options(self) -> dict[str, str]:
         unused = ("restarts",) if self.process.is_sparse else ("restarts", "tol")
         return dict.fromkeys(() if self._network[0] is None else unused, "without a network")
@@ -126,7 +137,7 @@ class GPModule(Regressor, KernelModel):
     def _cells(self, rows: Tensor) -> Cells:
         x, gappy = self._inputs_of(rows), list(self.schema.gappy)
         known = rows[:, -2].square() if self.schema.noise_std else rows.new_zeros(len(rows))
-        spread = self.gaps.by_column(x)[:, gappy] if gappy and not self.process.is_count else x[:, :0]
+        spread = self.gaps.by_column(x)[:, gappy] if gappy else x[:, :0]
         return self.process.cells(
             self.gaps.averaged(self.process.inputs, x), self._modelled_targets(rows), known, spread
         )
@@ -169,6 +180,7 @@ class GPModule(Regressor, KernelModel):
             self.notes += on_noise(process)
         if not process.is_count:
             self.fit_statistics |= self._by_target("noise_variance", process.noise_variance().tolist())
+        self.notes += on_targets(process, self.schema)
         if process.tail is not None:
             self.fit_statistics[process.tail.name] = values[process.tail.at].item()
 
@@ -245,7 +257,7 @@ class GPModule(Regressor, KernelModel):
             return values.new_full(seen.shape, empty).masked_scatter(seen, by_cell)
 
         offset = process.offset(cells.x)
-        noise = values[:0] if process.is_count else by_row(process.noise_of(cells), 1)
+        noise = by_row(process.noise_of(cells), 1)
         y, likelihood = by_row(cells.y[:, 0] + offset, torch.nan), self._in_own_units(process.with_noise(values, noise))
         left_out = Predictive.independent(likelihood, by_row(mean + offset, 0), by_row(variance, 1))
         return y.exp() if self._takes_logs else y, left_out

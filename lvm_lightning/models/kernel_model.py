@@ -222,7 +222,9 @@ class KernelModel(Supervised, PassModule):
             for _ in range(1 + self.hparams["restarts"]):
                 search.try_next_start(state)
             self.converged = search.finish() and is_settled
-            state.start_value = float(process.log_marginal_likelihood(process.hyperparameters.theta)) / len(process.y)
+            value = float(process.log_marginal_likelihood(process.hyperparameters.theta)) / len(process.y)
+            # Above this, the exact process has less noise than the sparse one can resolve.
+            state.start_value = value if value + math.log(process.unit) < 6 else None
         else:
             self.converged = is_settled and (self.converged or not has_network)
         process.hold(cells.take(torch.arange(0)))

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from lvm_lightning.nn.hyperparameters import Hyperparameters
 
+_PRIOR_SD = 1.5  # without a prior, the correlation of a target that is all noise runs to 1 or -1
+
 
 class Coregionalization:
     """B has full rank. It is a correlation matrix, times each target's variance relative to the first one's."""
@@ -15,6 +17,7 @@ class Coregionalization:
         self._below = torch.tril_indices(len(names), len(names), -1)
         zeros = vector.start.new_zeros(self._below.shape[1])
         self._weights = vector.add_weights(zeros, torch.ones_like(zeros, dtype=torch.bool))
+        vector.prior_precision[-len(zeros) :] = _PRIOR_SD**-2
 
     def correlation(self, values: Tensor) -> Tensor:
         """Normalize the rows of a unit triangle. The sinh brings correlations near 1 within a few steps."""

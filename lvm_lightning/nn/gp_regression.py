@@ -63,7 +63,7 @@ class Regression(GaussianProcess):
         if not self.is_count:
             starts = [0.1 * unit**2 for unit in self.units]
             self.noise = add("noise", "noise_variance", noise, starts, names if len(names) > 1 else None)
-        gappy = [] if self.is_count else [schema.columns[j].name for j in schema.gappy]
+        gappy = [schema.columns[j].name for j in schema.gappy]
         self.gap_noise = (
             add("noise", "gap_share", Given((0.2,), True, 2.0), [0.2] * len(gappy), gappy) if gappy else None
         )
@@ -138,7 +138,7 @@ class Regression(GaussianProcess):
 
     def _noise(self, values: Tensor, cells: Cells) -> Tensor:
         """Return each cell's noise variance. Its gaps' variances add to that, at rates that are learned."""
-        noise = self._own(values[self.noise.at], cells.x) + cells.known_noise
+        noise = cells.known_noise + (0 if self.is_count else self._own(values[self.noise.at], cells.x))
         if self.gap_noise is None:
             return noise
         return noise + self._own(noise.new_tensor(self.units), cells.x).square() * (
@@ -150,14 +150,18 @@ class Regression(GaussianProcess):
 
     def likelihood(self, values: Tensor, cells: Cells) -> Likelihood:
         if self.is_count:
-            return self.with_noise(values, values[:0])
+            return self.with_noise(
+                values, values[:0] if self.gap_noise is None else self._noise(values, cells)[:, None]
+            )
         floor = self._own(self._sparse_floor(values), cells.x)
         return self.with_noise(values, self._noise(values, cells).maximum(floor)[:, None])
 
     def with_noise(self, values: Tensor, noise: Tensor) -> Likelihood:
+        """For counts, `noise` is what gaps add to the variance of the mean's logarithm. It is empty without gaps."""
         tail = None if self.tail is None else values[self.tail.at.start]
         if self.is_count:
-            return Counts(values.new_tensor(self.offsets[0]), tail)
+            excess = [*([] if tail is None else [1 / tail]), *[noise] * bool(len(noise))]
+            return Counts(values.new_tensor(self.offsets[0]), sum(excess[1:], excess[0]) if excess else None)
         return Gaussian(noise) if tail is None else StudentT(noise, tail)
 
     def _diagonal(self, values: Tensor, cells: Cells) -> Tensor:
@@ -199,6 +203,8 @@ class Regression(GaussianProcess):
         return self._sparse_floor(self.z) if self.is_sparse else self.posterior[1]
 
     def noise_of(self, cells: Cells) -> Tensor:
+        if self.is_count:
+            return self._noise(self.hyperparameters(), cells)
         return self._noise(self.hyperparameters(), cells).maximum(self._own(self.least_noise(), cells.x))
 
     def noise_variance(self, known: Tensor | float = 0.0) -> Tensor:

@@ -108,8 +108,19 @@ def test_a_constraint_moves_the_best_to_its_edge(acquisition, tmp_path):
 
 def test_a_narrow_feasible_region_is_found_from_outside():
     limits = {"distance": {"high": 0.01}}
-    result = minimize(lambda x, y: (x, {"distance": bowl(x, y)}), BOX, 18, constraints=limits)
+    result = minimize(lambda x, y: (0, {"distance": bowl(x, y)}), BOX, 18, constraints=limits)
     assert min(trial.outcomes["distance"] for trial in result.trials[:5]) > 0.01 >= result.best.outcomes["distance"]
+
+
+@pytest.mark.parametrize("beyond", [math.inf, None, 1e6])
+def test_an_outcome_that_is_endless_unknown_or_far_marks_its_region(beyond, tmp_path):
+    options = {"constraints": {"c": {"high": 90}}, "log": tmp_path / "log.csv"}
+    result = minimize(lambda x: (-x, {"c": beyond if x > 0.6 else math.exp(9 * x)}), {"x": (0.0, 1.0)}, 14, **options)
+    assert result.best.params["x"] == pytest.approx(0.5, abs=0.02)
+    assert {t.outcomes.get("c") for t in Optimizer({"x": (0.0, 1.0)}, **options).trials if t.params["x"] > 0.6} == {
+        beyond
+    }
+    assert len(minimize(lambda x: (x, {"c": None}), {"x": (0.0, 1.0)}, 7, constraints={"c": (0, 1)}).trials) == 7
 
 
 def test_none_is_a_choice_and_survives_the_log(tmp_path):

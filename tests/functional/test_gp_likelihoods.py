@@ -16,7 +16,7 @@ PAIRS = {  # ours, and scipy's distribution of y given f
     "student_t": (StudentT(cell(0.04), cell(3.0)[0, 0]), lambda f: (stats.t, 3, f, 0.2)),
     "poisson": (Counts(cell(0.5)[0, 0]), lambda f: (stats.poisson, np.exp(f + 0.5))),
     "negative_binomial": (
-        Counts(cell(0.0)[0, 0], cell(2.5)[0, 0]),
+        Counts(cell(0.0)[0, 0], cell(1 / 2.5)[0, 0]),
         lambda f: (stats.nbinom, 2.5, 2.5 / (2.5 + np.exp(f))),
     ),
     "log": (LogGaussian(cell(0.09)), lambda f: (stats.lognorm, 0.3, 0, np.exp(f))),
@@ -56,3 +56,13 @@ def test_the_expected_log_likelihood_against_adaptive_quadrature(name):
 
     expected = integrate.quad(lambda f: log_prob(f) * stats.norm.pdf(f, 1.5, 0.3), -2, 5)[0]
     assert likelihood.expected_log_prob(cell(2), cell(1.5), cell(0.09)).item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["poisson", "negative_binomial"])
+@pytest.mark.parametrize("std", [6, 20])
+def test_a_counts_limits_under_a_very_wide_function_are_those_of_its_mean(name, std):
+    likelihood = PAIRS[name][0]
+    lower, upper = Predictive.independent(likelihood, cell(-2), cell(std**2)).interval(0.95)
+    assert str(lower.item()) == "0.0" and upper.log().item() == pytest.approx(
+        likelihood.offset.item() - 2 + 1.96 * std, abs=0.25
+    )

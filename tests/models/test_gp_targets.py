@@ -8,6 +8,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import lvm_lightning as lvm
 from lvm_lightning import GPRegressor
+from lvm_lightning.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -125,3 +126,21 @@ def test_a_hidden_stretch_is_recovered_through_a_correlated_target(pair):
         np.square(guess - truth[:, 1])[hidden].mean() ** 0.5 for guess in (model.predict(x)[:, 1], alone.predict(x))
     ]
     assert errors[0] < errors[1] / 2 and model.target_correlation_[0, 1] < -0.95
+
+
+def test_r_squared_leaves_missing_targets_out(pair):
+    model, x, y, _ = pair
+    errors = (y - model.predict(x)).pow(2).mean() / y.var(ddof=0)
+    assert model.score(x, y[["level", "flow"]]) == pytest.approx(1 - errors.mean())
+
+
+def test_targets_that_say_nothing_are_named():
+    x, noise, other = np.random.default_rng(0).normal(size=(3, 60))
+    with pytest.warns(UserWarning, match="'y1' is nearly all noise"):
+        model = GPRegressor().fit(x[:, None], np.column_stack([np.sin(2 * x) + 0.1 * noise, other]))
+    assert abs(model.target_correlation_[0, 1]) < 0.8
+    with pytest.raises(InputError, match="'y1' never varies"):
+        GPRegressor().fit(x[:, None], np.column_stack([x, 0 * x]))
+    with pytest.raises(InputError, match="Every count of 'y' is 0"):
+        GPRegressor(likelihood="poisson").fit(x[:, None], 0 * x)
+    assert not any("too few" in note for note in GPRegressor(inducing=10).fit(x[:, None], 0 * x + 3).module_.notes)

@@ -66,6 +66,16 @@ def test_a_missing_category_is_averaged_over_by_its_shares(model):
     np.testing.assert_allclose([answer(asked.iloc[[row]])[0] for row in (3, 4)], found[3:], atol=1e-9)
 
 
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_gaps_beside_large_counts_leave_complete_rows_sharp(likelihood):
+    x = (generator := np.random.default_rng(0)).uniform(0, 6, (500, 2))
+    y = generator.poisson(50 * np.exp(np.sin(x[:, 0]) + 0.2 * x[:, 1]))
+    gappy = np.where(generator.random((100, 2)) < 0.2, np.nan, x[:100])
+    model = lvm.GPRegressor("rbf", likelihood=likelihood, restarts=0, tol=1e-6).fit(gappy, y[:100])
+    lower, upper = model.predict_interval(x[100:], 0.9)
+    assert model.score(x[100:], y[100:]) > 0.95 and 0.85 < np.mean((lower <= y[100:]) & (y[100:] <= upper)) < 0.95
+
+
 def test_a_model_from_before_gaps_says_to_fit_again(request):
     model = lvm.load(request.path.parents[1] / "stored" / "1" / "gp.ckpt")
     with pytest.raises(InputError, match="stored without a model of gaps; fit it again"):

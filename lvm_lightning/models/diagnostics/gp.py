@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lvm_lightning.data.schema import Schema
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 from lvm_lightning.nn.gp_regression import Regression
 from lvm_lightning.nn.inducing_search import SparseState
@@ -51,3 +52,19 @@ def on_noise(process: Regression) -> Iterator[str]:
         yield f"The noise variance was raised to {floor[is_raised][0]:.2g}, the least that the arithmetic can resolve."
         if len(floor) == 1 and (solved.alpha * floor).abs().max() > 1e-3 * process.unit:  # these are the residuals
             yield "No function of this kernel passes through all targets; let noise_variance be learned."
+
+
+def on_targets(process: Regression, schema: Schema) -> Iterator[str]:
+    points = process.z if process.is_sparse else process.x
+    values, coupling = process.hyperparameters(), process.coupling
+    variance = process.covariance.diagonal(values, points[:, : len(process.inputs.owner)]).mean()
+    if coupling is not None:
+        shares = variance * coupling.matrix(values).diagonal() / process.noise_variance()
+        for target in (target for target, share in zip(schema.targets, shares, strict=True) if share < 0.2):
+            yield f"The target {target.name!r} is nearly all noise, so its correlations with the others say little."
+    is_short = (process.hyperparameters.theta[process.hyperparameters.positions("lengthscale")] < 0).any()
+    if process.is_count and variance > 25 and is_short:  # a wide but slow function is only a trend
+        yield (
+            "The logarithm of the counts' mean varies very widely, as long runs of zeros make it. Away from the "
+            "training rows the predicted mean is then enormous; read predict_interval there."
+        )
