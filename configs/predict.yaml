@@ -10,7 +10,8 @@ input: null # a table, or pictures as a folder or .npy; not for sample. To forec
 output: ??? # .csv, .tsv, .xlsx, .parquet or .npy; pictures as .npy or .png
 n: 100 # rows to sample
 steps: 12 # to forecast, after the input's series or, without one, after the training series
-seed: 0 # of the sample; null: new rows each time
+draws: null # with task=impute: that many completed tables, one below the other, for multiple imputation
+seed: 0 # of the sample or the draws; null: new rows each time
 condition: null # of a conditional model: a value, or {column:value}. With task=reconstruct it redraws the rows
 cluster: null # to sample from, of a VAE with prior=stick_breaking
 mask: null # the holes in pictures: a picture that is white there, or a .npy

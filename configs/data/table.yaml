@@ -19,6 +19,8 @@ real: null
 categorical: null
 count: null
 date: null
+positive: null # modelled by their logarithms, so that no imputed or sampled value is 0 or less
+ordinal: null # ordered answers; true for all columns. Give the order of text: 'data.ordinal={q1:[low,mid,high]}'
 
 val_fraction: null
 test_fraction: null

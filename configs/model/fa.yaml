@@ -7,5 +7,6 @@ model:
   _target_: lvm_lightning.models.FactorAnalysisModule
   latent_dim: null
   rotation: null
+  pattern: null
   max_iter: 2000
   tol: 1e-8

@@ -81,7 +81,7 @@ def reader(
 
 
 def latent_names(module: Any) -> list[str]:
-    return module.state_names() if module.schema.timing else tasks.latent_names(module.latent_dim)
+    return module.state_names() if module.schema.timing else tasks.latent_names_of(module)
 
 
 def _of_latent_points(module: Any) -> Schema:

@@ -31,7 +31,7 @@ from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training import abilities as can
-from lvm_lightning.training import tasks
+from lvm_lightning.training import imputations, tasks
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.fit import available
 
@@ -53,6 +53,7 @@ def predict(
     condition: Any = None,
     cluster: NonNegativeInt | None = None,
     mask: str | None = None,
+    draws: PositiveInt | None = None,
 ) -> None:
     if config is None:
         module = LatentModule.load_from_checkpoint(checkpoint, map_location=available(accelerator))
@@ -71,12 +72,18 @@ def predict(
     _require_usable(target, pictures, checkpoint, input, mask)
     if cluster is not None and not (task == "sample" and "cluster" in inspect.signature(module.sample).parameters):  # type: ignore[arg-type]
         raise InputError("cluster applies only to task=sample, of a VAE with prior=stick_breaking; leave it out.")
+    if draws is not None and (task != "impute" or pictures or data.get("stream") is True):
+        raise InputError("draws applies only to task=impute, of a table that is read whole; leave it out.")
     if mask is not None and task in ("sample", "decode", "forecast"):
         raise InputError(f"mask does not apply to task={task}; leave it out.")
     if pictures and not module.schema.can_be_drawn and target.suffix.lower() != ".npy":
         raise InputError(f"This model's rows are not pictures, so output={target} must end in .npy.")
 
-    of_one_task = ("n", n != 100, "sample"), ("steps", steps != 12, "forecast"), ("seed", seed != 0, "sample")
+    of_one_task = (
+        ("n", n != 100, "sample"),
+        ("steps", steps != 12, "forecast"),
+        ("seed", seed != 0 and not draws, "sample"),
+    )
     for name, is_given, its_task in of_one_task:
         if is_given and task != its_task:
             print(f"Warning: {name} is not used: it applies only to task={its_task}.")
@@ -89,6 +96,7 @@ def predict(
         conditions_of(module.schema, Table(pd.DataFrame()), condition, False)  # to refuse one
         results = [tasks.forecast_table(cast(can.Forecasts, module), steps, uncertainty=uncertainty)]
     else:
+        data = {**data, "stream": False} if draws else data  # a draw's parameters serve all rows
         blocks = reader(module, task, Path(input).expanduser(), **data)
         if mask is not None:
             masked = with_holes(next(blocks()), module.schema, Path(mask).expanduser())
@@ -101,6 +109,8 @@ def predict(
             print(note)
         if task == "impute" and pictures:
             results = [_filled_images(module, next(blocks()), condition, target if uncertainty else None)]
+        elif draws:
+            results = _drawn(module, blocks, condition, draws, seed, as_text=target.suffix.lower() in TEXT_SUFFIXES)
         elif task == "impute":
             results = _imputed(module, blocks, condition, uncertainty, as_text=target.suffix.lower() in TEXT_SUFFIXES)
         else:
@@ -180,7 +190,7 @@ def _answer(
     if task in ("decode", "reconstruct"):
         return tasks.beside(keys, rows) if isinstance(rows, pd.DataFrame) else rows
     mean, std = tasks.embed(module, given.rows)
-    names = latent_names(module) if module.schema.timing else tasks.latent_names(mean.shape[1])
+    names = latent_names(module) if mean.shape[1] == module.latent_dim else tasks.latent_names(mean.shape[1])
     result = tasks.beside(keys, pd.DataFrame(mean, columns=names))
     return (
         tasks.beside(result, pd.DataFrame(std, columns=names).add_suffix("_std"))
@@ -201,7 +211,22 @@ def _past_and_inputs(given: Input) -> tuple[Any, Timeline | None, Table | None]:
     return given.rows[~ahead], lay_out(past, timing), future if ahead.any() else None
 
 
-def _imputed(module: Any, blocks: Reader, condition: Any, uncertainty: bool, as_text: bool) -> Iterator[pd.DataFrame]:
+def _drawn(
+    module: Any, blocks: Reader, condition: Any, draws: int, seed: int | None, as_text: bool
+) -> Iterator[pd.DataFrame]:
+    given = next(blocks())
+    module = tasks.given(module, conditions_of(module.schema, given.values, condition, False)[0])
+    for number, completed in enumerate(imputations.completions(module, given.rows, draws, seed), 1):
+        (table,) = _imputed(completed, blocks, condition, False, as_text, is_quiet=number > 1)
+        table = tasks.beside(table, pd.DataFrame({"draw": number}, table.index))
+        yield table[[table.columns[-1], *table.columns[:-1]]]
+    if caveat := imputations.caveat(module):
+        print(f"Warning: {caveat}")
+
+
+def _imputed(
+    module: Any, blocks: Reader, condition: Any, uncertainty: bool, as_text: bool, is_quiet: bool = False
+) -> Iterator[pd.DataFrame]:
     """The gaps are counted first, because they decide which columns every block has."""
     counts: pd.Series = reduce(add, (given.values.frame.isna().sum() for given in blocks()))
     for given in blocks():
@@ -230,7 +255,8 @@ def _imputed(module: Any, blocks: Reader, condition: Any, uncertainty: bool, as_
         modelled = dict(zip(values.columns, module.schema.columns, strict=False))
         titles = {n: f"{n}_probability" if c.categories else f"{n}_std" for n, c in modelled.items() if n in gappy}
         yield tasks.beside(filled, spreads[list(titles)].rename(columns=titles)) if uncertainty else filled
-    print(f"Filled {counts[gappy].sum():,} cells in {len(gappy)} columns.")
+    if not is_quiet:
+        print(f"Filled {counts[gappy].sum():,} cells in {len(gappy)} columns.")
 
 
 def _takes_fractions(dtype: Any, guesses: pd.Series) -> bool:

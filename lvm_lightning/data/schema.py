@@ -1,7 +1,7 @@
 """What a model knows about its data. It travels in the checkpoint."""
 
 from dataclasses import asdict, dataclass, field, replace
-from math import inf, prod
+from math import exp, inf, prod
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.functional.wild_cells import fences
 
-Kind = Literal["real", "positive", "date", "count", "binary", "categorical"]
+Kind = Literal["real", "positive", "date", "count", "binary", "categorical", "ordinal"]
 Value = str | float | bool
 
 
@@ -25,6 +25,10 @@ class Needs:
 
     val_fraction: float = 0.0  # held out to stop on, where the user set no fraction
     categories: bool = False  # it has a likelihood for categories and counts
+    ordinal: bool = False  # it has one for ordered answers
+    classes: bool = (
+        False  # it takes categories where there is nothing else, and with them any two values as two classes
+    )
     keeps_constant_columns: bool = False
     target: Literal["real", "categorical"] | None = None  # it predicts one column from the others
     target_kind: Literal["real", "positive", "count"] = "real"  # what a numeric target's cells must be
@@ -35,6 +39,7 @@ class Needs:
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
     labels: bool = True  # its results can show a label for each row
     conditions: bool = False  # it can model rows given other columns
+    columns: tuple[str, ...] = ()  # it models only these, if it names any
     counts: bool = False  # all its cells are counts, which may come as a sparse matrix
 
 
@@ -50,7 +55,7 @@ class Bulk:
 
 @dataclass(frozen=True)
 class Column:
-    """In a tensor, a date is days since 1970 and a category is its position in `categories`."""
+    """In a tensor, a date is days since 1970, a category is its position, and a `logged` number its logarithm."""
 
     name: str
     kind: Kind = "real"
@@ -58,6 +63,7 @@ class Column:
     scale: float = 1.0
     categories: tuple[Value, ...] = ()
     bulk: Bulk | None = None  # only where there are wild cells
+    logged: bool = False
 
     @property
     def robust(self) -> Bulk:
@@ -65,6 +71,7 @@ class Column:
         return self.bulk or Bulk(-inf, inf, self.center, self.scale)
 
     def spell(self, cell: float) -> str:
+        cell = exp(cell) if self.logged else cell
         return str(np.datetime64(int(cell // 1), "D")) if self.kind == "date" else f"{cell:.7g}"
 
     @classmethod
@@ -140,6 +147,11 @@ class Schema:
     @property
     def value_names(self) -> list[str]:
         return [column.name for column in self.columns] or [f"pixel {j}" for j in range(self.width)]
+
+    def log_jacobian(self, rows: Tensor) -> Tensor | float:
+        """Return what turns each row's log density, with its logged columns, into that in their own units."""
+        logged = [j for j, column in enumerate(self.columns) if column.logged]
+        return -rows[:, logged].double().nansum(1) if logged else 0.0
 
     def quoted(self, columns: Tensor | list[int]) -> str:
         """List the names of some columns for a message. They are given by a mask or by their positions."""

@@ -71,10 +71,11 @@ def _limits(block: Table, asked: Roles) -> dict[str, float]:
     limits: dict[str, float] = {}
     by_name = {block.named_like(name) for name in asked.columns or ()}
     categorical = {block.named_like(name) for name in asked.types["categorical"] or ()}
+    ordinal = set(block.frame) if asked.all_ordinal else set(map(block.named_like, asked.types["ordinal"] or ()))
     for name, dtype in block.frame.dtypes.items():
         is_text = dtype.kind == "O"
         is_category = name in categorical or (is_text and name in by_name)
-        limits[name] = 1e5 if is_category else 10 * MAX_CATEGORIES if is_text else 2
+        limits[name] = 1e5 if is_category else 10 * MAX_CATEGORIES if is_text or name in ordinal else 2
     return limits
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import pandas as pd
 import pyarrow as pa
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, StrictBool
 from torch import Tensor
 
 from lvm_lightning._options import Fraction, Seed, checked
@@ -28,7 +28,7 @@ from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.data.splits.prepare import measured, part_of, split_rows, without_empty_rows
-from lvm_lightning.data.splits.screening import cells_of, id_notes, wild_cell_warnings
+from lvm_lightning.data.splits.screening import cells_of, id_notes, ordinal_hints, wild_cell_warnings
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
 from lvm_lightning.errors import InputError
 
@@ -53,6 +53,8 @@ def table(
     categorical: Names | None = None,
     count: Names | None = None,
     date: Names | None = None,
+    positive: Names | None = None,
+    ordinal: StrictBool | dict[str, list[Any] | None] | Names | None = None,
     val_fraction: Fraction | None = None,
     test_fraction: Fraction | None = None,
     split_seed: Seed = 0,
@@ -70,7 +72,10 @@ def table(
     given = {"id": id, "label": label, "target": first_target, "noise_std": noise_std, "time": time, "group": group}
     types: dict[ColumnType, Any] = {"real": real, "categorical": categorical, "count": count, "date": date}
     single = {role: name for role, name in given.items() if name is not None}
-    asked = Roles(single, types, columns, drop or [], condition or [], more_targets)  # type: ignore[arg-type]
+    types["positive"] = positive
+    types["ordinal"] = None if isinstance(ordinal, bool) else ordinal and list(ordinal)
+    orders = {name: order for name, order in ordinal.items() if order} if isinstance(ordinal, dict) else {}
+    asked = Roles(single, types, columns, drop or [], condition or [], orders, more_targets, ordinal is True)  # type: ignore[arg-type]
     holdout = Holdout(val_fraction, test_fraction, split_seed)
 
     if sparse.is_sparse_file(source := Path(path).expanduser()):
@@ -101,6 +106,7 @@ def table(
     schema, rows = assignment.encode(cells, options)
 
     notes, label = cells.notes + id_notes(schema, rows), assignment.roles.get("label")
+    notes += ordinal_hints(schema, rows) if needs.ordinal else []
     unused = unused_roles(assignment.roles, needs) + unused_types(cells, assignment.types, schema, needs)
     unused += unused_reading(source, options) + [UNUSED_CONDITION] * bool(condition and not needs.conditions)
     if file is None:
@@ -192,14 +198,17 @@ def _test_part(path: str, file: BlockFile | None, splits: Splits, options: ReadO
 def table_in_memory(
     table: Table,
     needs: Needs,
-    types: Mapping[str, ColumnType],
+    given_types: Mapping[str, ColumnType | list[Any]] | ColumnType,
     val_fraction: float | None = None,
     targets: pd.DataFrame | None = None,
     line: Timeline | None = None,
     conditions: Tensor | None = None,
 ) -> Splits:
     """`targets` has a column for each, and may have their known noise after them, as `noise_std`."""
-    types = {table.find(name, "column_types"): kind for name, kind in types.items()}
+    given = dict.fromkeys(table.frame, given_types) if isinstance(given_types, str) else given_types
+    named = {table.find(name, "column_types"): kind for name, kind in given.items()}
+    table = replace(table, orders={name: order for name, order in named.items() if isinstance(order, list)})
+    types: dict[str, Any] = named | dict.fromkeys(table.orders, "ordinal")
     keys = () if line is None else tuple(name for name in (line.timing.group, line.timing.time) if name is not None)
     schema, rows = choose_columns(table, [name for name in table.frame if name not in keys], types, (), needs)
     schema = replace(schema, keys=keys)

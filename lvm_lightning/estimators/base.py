@@ -59,8 +59,9 @@ class Estimator(BaseEstimator):
     ----------
     val_fraction : float or None
         The share of the rows that is held out to decide when to stop. None holds out a tenth, at most 5,000 rows.
-    column_types : dict or None
-        A column's name with "real", "categorical", "count" or "date", where its values would suggest another type.
+    column_types : dict, str or None
+        A column's name with "real", "categorical", "ordinal", "count", "positive" or "date", where its values would
+        suggest another type. A list of levels in their order makes it ordinal. One type alone is for all columns.
     batch_size : int or None
         The number of rows in a batch. None chooses it from the size of the data.
     max_epochs : int or None
@@ -152,7 +153,7 @@ class Estimator(BaseEstimator):
         needs: Needs,
         *,
         val_fraction: Fraction | None = None,
-        column_types: dict[str, ColumnType] | None = None,
+        column_types: dict[str, ColumnType | list[Any]] | ColumnType | None = None,
         targets: pd.DataFrame | None = None,
         conditions: Tensor | None = None,
     ) -> tuple[Splits, dict[str, Any]]:

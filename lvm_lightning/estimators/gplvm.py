@@ -1,6 +1,8 @@
 """The Bayesian GP-LVM as an estimator."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
+from typing import Any
 
 from lvm_lightning import models
 from lvm_lightning.estimators.base import estimator
@@ -44,6 +46,7 @@ class GPLVM(Embeds, Generates):
     kernel: str = "rbf"
     inducing: int = 50
     standardize: bool = False
+    column_types: Mapping[str, Any] | str | None = None
     max_iter: int = 5000
     tol: float = 1e-4
 

@@ -209,9 +209,20 @@ class StateSpaceModel(Embeds, Generates):
     def fit_transform(self, X: Any, y: Any = None, *, inputs: Any = None) -> Any:
         return self.fit(X, y, inputs=inputs).transform(X, inputs=inputs)
 
-    def impute(self, X: Any, return_std: bool = False, *, inputs: Any = None) -> Any:
-        """Return X with its gaps filled from the whole series, and on request each cell's standard deviation."""
-        return self._imputed(X, *self._read(X, inputs), return_std)
+    def impute(
+        self,
+        X: Any,
+        return_std: bool = False,
+        *,
+        inputs: Any = None,
+        draws: int | None = None,
+        random_state: Any = None,
+    ) -> Any:
+        """Return X with its gaps filled from the whole series, and on request each cell's standard deviation.
+
+        With `draws`, return a list of that many tables whose gaps are drawn at random.
+        """
+        return self._imputations(X, *self._read(X, inputs), return_std, draws=draws, random_state=random_state)
 
     def score_samples(self, X: Any, *, inputs: Any = None) -> np.ndarray:
         """Return the log-likelihood of each row's observed cells given the steps before it."""

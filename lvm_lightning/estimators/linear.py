@@ -1,13 +1,14 @@
 """The linear family as estimators."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from lvm_lightning import models
@@ -15,6 +16,8 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import estimator
 from lvm_lightning.estimators.verbs import Embeds, Generates, Imputes
 from lvm_lightning.functional.parallel_analysis import parallel_analysis
+from lvm_lightning.models.diagnostics.factors import reliability_table
+from lvm_lightning.nn.item_factors import ItemFactors
 from lvm_lightning.training.base import LatentModule
 
 
@@ -66,6 +69,7 @@ class _ExactOrAmortized(_Linear, Generates):
 
     _: KW_ONLY
     inference: str = "exact"
+    column_types: Mapping[str, Any] | str | None = None
     tol: float = 1e-8
     encoder: str = "linear"
     lr: float = 0.01
@@ -119,6 +123,7 @@ class PCA(_Linear, Imputes):
     n_components: int | None = None
     _: KW_ONLY
     standardize: bool = False
+    column_types: Mapping[str, Any] | str | None = None
     max_iter: int = 1000
     tol: float = 1e-8
 
@@ -167,7 +172,18 @@ class FactorAnalysis(_ExactOrAmortized):
     explained_variance_ratio_ : array (factors,)
         Each factor's share of the standardized columns' variance.
     fit_statistics_ : dict
-        The `dof` and `bic`, and where the fit can be tested its `chi_square`, `p_value`, `rmsea` and `tli`.
+        The `dof` and `bic`. Where the columns' covariance can be estimated, also `srmr` and `kmo`, and where the fit
+        can be tested, `chi_square`, `p_value`, `cfi`, `tli`, and `rmsea` with `rmsea_lower` and `rmsea_upper`.
+    components_std_ : array (factors, columns)
+        With a pattern, the standard errors of `components_`, from the observed information.
+    discriminations_ : array (columns, factors)
+        With ordinal columns, their slopes a in P(x > k) = sigmoid(a'z + d_k), for the rotated factors.
+    intercepts_ : array (columns, levels - 1)
+        Their d_k. Where a column has no such level, or is real, the entry is NaN.
+    thresholds_ : array (columns, levels - 1)
+        The points at which a standardized latent response passes into the next level.
+    reliability_ : DataFrame
+        Each factor's `omega` and `alpha`, its number of `items`, and those that are `reversed`.
 
     Examples
     --------
@@ -182,7 +198,18 @@ class FactorAnalysis(_ExactOrAmortized):
     n_components: int | None = None
     _: KW_ONLY
     rotation: str | None = None
+    pattern: Mapping[str, Sequence[str]] | None = None
     max_iter: int = 2000
+
+    def _module_class(self) -> type[LatentModule]:
+        if self.pattern is not None and self.inference == "amortized":
+            raise InputError("pattern needs inference='exact'; leave one of them out.")
+        return super()._module_class()
+
+    @property
+    def reliability_(self) -> pd.DataFrame:
+        check_is_fitted(self)
+        return reliability_table(self.module_)
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
@@ -191,6 +218,16 @@ class FactorAnalysis(_ExactOrAmortized):
         self.factor_correlation_ = self.module_.factor_correlation.cpu().numpy()
         self.explained_variance_ratio_ = self.module_.explained_variance_ratio.cpu().numpy()
         self.fit_statistics_ = dict(module.fit_statistics)
+        for name in ("components_std_", "discriminations_", "intercepts_", "thresholds_"):
+            self.__dict__.pop(name, None)
+        if isinstance(part := self.module_.gaussian, ItemFactors):
+            slopes = part.pattern().index_fill(0, part.real, np.nan)
+            tables = (self._by_column(own, np.nan) for own in (slopes, part.intercept_table(), part.thresholds()))
+            self.discriminations_, self.intercepts_, self.thresholds_ = tables
+        if (mask := self.module_.mask) is not None:
+            self.components_ = np.where(self._by_column(mask).T > 0, self.components_, 0)
+        if len(errors := getattr(module, "weight_std", ())):
+            self.components_std_ = self._by_column(self.module_.gaussian.unit[:, None] * errors).T
 
     def parallel_analysis(self, X: Any) -> pd.DataFrame:
         """Return each eigenvalue of X's correlation matrix, its 95% point for noise, and whether to keep its factor."""
@@ -224,6 +261,7 @@ class BayesianPCA(_Linear, Generates):
 
     n_components: int | None = None
     _: KW_ONLY
+    column_types: Mapping[str, Any] | str | None = None
     noise: str = "shared"
     standardize: bool = False
     prior_shape: float = 1e-3

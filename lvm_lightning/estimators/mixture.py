@@ -1,9 +1,12 @@
 """Mixtures and kernel densities as estimators."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
 
 from lvm_lightning import models
 from lvm_lightning.estimators.base import estimator
@@ -22,9 +25,11 @@ class _Mixture(Generates):
         The number of clusters that hold at least half a row.
     weights_ : array (clusters,)
         Their weights. What these lack of 1 belongs to clusters without rows.
-    means_ : array (clusters, modelled columns)
+    means_ : array (clusters, real columns)
         Their means.
-    covariances_ : array (clusters, modelled columns, modelled columns)
+    profiles_ : DataFrame
+        A column for each cluster, with its mean of each number or count and its probability of each category.
+    covariances_ : array (clusters, real columns, real columns)
         Their covariances; with `covariance="diagonal"`, the diagonals alone.
     alpha_ : float
         The concentration that was given or learned.
@@ -36,6 +41,8 @@ class _Mixture(Generates):
 
     _: KW_ONLY
     covariance: str = "full"
+    categories: bool = False
+    column_types: Mapping[str, Any] | str | None = None
     prior_variance: float | None = None
     mean_precision: float | None = None
     memoized: bool = False
@@ -48,6 +55,11 @@ class _Mixture(Generates):
         self.weights_, self.means_, self.covariances_ = (part.cpu().numpy() for part in self.module_.clusters())
         self.n_clusters_, self.n_iter_ = len(self.weights_), len(module.history.get("train/elbo", ()))
         self.elbo_, self.alpha_ = module.fit_statistics.get("elbo", np.nan), module.fit_statistics["alpha"]
+
+    @property
+    def profiles_(self) -> pd.DataFrame:
+        check_is_fitted(self)
+        return tasks.profiles(self.module_)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return each row's probability of each cluster, given its observed cells."""
@@ -120,6 +132,8 @@ class KernelDensity(Generates):
     _modules = (models.KDEModule,)
 
     bandwidth: str | float = "leave_one_out"
+    _: KW_ONLY
+    column_types: Mapping[str, Any] | str | None = None
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)

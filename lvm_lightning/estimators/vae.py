@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -170,9 +171,20 @@ class VAE(Embeds, Generates):
         names = _columns_named(Z, [column.name for column in self.module_.schema.conditions])
         return Embeds.inverse_transform(given, Z.drop(columns=names) if names else Z)
 
-    def impute(self, X: Any, return_std: bool = False, condition: Any = None) -> Any:
-        """Return X with its gaps or holes filled, and on request each value's standard deviation or probability."""
-        return self._apply(Generates.impute, X, condition, return_std)
+    def impute(
+        self,
+        X: Any,
+        return_std: bool = False,
+        condition: Any = None,
+        *,
+        draws: int | None = None,
+        random_state: Any = None,
+    ) -> Any:
+        """Return X with its gaps or holes filled, and on request each value's standard deviation or probability.
+
+        With `draws`, return a list of that many tables whose gaps are drawn at random.
+        """
+        return self._apply(partial(Generates.impute, draws=draws, random_state=random_state), X, condition, return_std)
 
     def score_samples(self, X: Any, condition: Any = None) -> np.ndarray:
         """Return the log-likelihood of each row's observed values, in nats and in the data's own units."""

@@ -1,5 +1,7 @@
 """The methods that estimators have in common, by what their model can do."""
 
+import copy
+import warnings
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import Estimator, seed_of
-from lvm_lightning.training import tasks
+from lvm_lightning.training import imputations, tasks
 from lvm_lightning.training.base import LatentModule
 
 
@@ -50,19 +52,40 @@ class Embeds(TransformerMixin, Estimator):
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         check_is_fitted(self)
-        return np.array(tasks.latent_names(self.n_components_), dtype=object)
+        return np.array(tasks.latent_names_of(self.module_), dtype=object)
 
 
 class Imputes(Estimator):
     """The methods of a model that can fill gaps."""
 
-    def impute(self, X: Any, return_std: bool = False) -> Any:
+    def impute(self, X: Any, return_std: bool = False, *, draws: int | None = None, random_state: Any = None) -> Any:
         """Return X with its gaps filled, as a DataFrame if it was one.
 
         With `return_std`, also return each cell's standard deviation, or for a category its probability. These are 0
         and 1 for an observed cell, and NaN in a column that is not modelled.
+
+        With `draws`, return a list of that many tables whose gaps are drawn at random, for multiple imputation.
+        Without a `random_state` the estimator's own is used.
         """
-        return self._imputed(X, *self._read(X), return_std)
+        return self._imputations(X, *self._read(X), return_std, draws=draws, random_state=random_state)
+
+    @checked
+    def _imputations(
+        self, X: Any, table: Any, rows: Any, return_std: Any, *, draws: PositiveInt | None, random_state: Any
+    ) -> Any:
+        if draws is None:
+            if random_state is not None:
+                raise InputError("random_state applies only beside draws; leave it out.")
+            return self._imputed(X, table, rows, return_std)
+        if return_std:
+            raise InputError("Ask for return_std or for draws, not both.")
+        seed, model, tables = seed_of(self.random_state if random_state is None else random_state), copy.copy(self), []
+        for completed in imputations.completions(self.module_, rows, draws, seed):
+            model.module_ = completed
+            tables.append(model._imputed(X, table, rows, False))
+        if caveat := imputations.caveat(self.module_):
+            warnings.warn(caveat, stacklevel=5)
+        return tables
 
     def _imputed(self, X: Any, table: Table | None, rows: Any, return_std: bool) -> Any:
         if table is None:

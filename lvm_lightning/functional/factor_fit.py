@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import scipy.optimize
 import scipy.stats
 import torch
 from torch import Tensor
@@ -24,12 +25,15 @@ def collinear_columns(covariance: Tensor) -> list[int]:
     return (vectors[:, values < _SINGULAR].norm(dim=1) > 1e-4).nonzero()[:, 0].tolist()
 
 
-def saturated_log_likelihood(x: Tensor, mean: Tensor, covariance: Tensor) -> float | None:
-    """Return the highest log-likelihood per row of any Gaussian on rows with gaps, or None if EM does not converge."""
+def saturated_fit(x: Tensor, mean: Tensor, covariance: Tensor) -> tuple[float, Tensor] | None:
+    """Return the highest log-likelihood per row of any Gaussian on rows with gaps, and its covariance.
+
+    Return None if EM does not converge.
+    """
     last = -math.inf
-    for value, _, _ in saturated_steps(x, mean, covariance):
+    for value, _, found in saturated_steps(x, mean, covariance):
         if not value - last > 1e-9:
-            return value if abs(value - last) < 1e-7 else None
+            return (value, found) if abs(value - last) < 1e-7 else None
         last = value
     return None
 
@@ -57,19 +61,55 @@ def degrees_of_freedom(width: int, factors: int, unseen_pairs: int = 0) -> int:
     return ((width - factors) ** 2 - width - factors) // 2 - unseen_pairs
 
 
-def fit_indices(
-    n: int, width: int, factors: int, unseen_pairs: int, fitted: float, saturated: float, unrelated: float
-) -> dict[str, float]:
-    """Return the test and indices from log-likelihoods per row: the model's, any Gaussian's, independent columns'."""
+def fit_indices(statistic: float, dof: int, baseline: float, baseline_dof: int, size: int) -> dict[str, float]:
+    """Return the test and indices, from the chi-squares of the model and of independent columns.
 
-    def chi_square(log_likelihood: float, k: int) -> float:  # with Bartlett's correction
-        return max(0.0, 2 * (saturated - log_likelihood)) * (n - 1 - (2 * width + 5) / 6 - 2 * k / 3)
+    `size` is the number of rows by which the RMSEA divides. Its interval is the 90% one.
+    """
 
-    dof, statistic = degrees_of_freedom(width, factors, unseen_pairs), chi_square(fitted, factors)
-    baseline = chi_square(unrelated, 0) / degrees_of_freedom(width, 0, unseen_pairs)
+    def rmsea(noncentrality: float) -> float:
+        return math.sqrt(max(0.0, noncentrality) / (dof * size))
+
+    def noncentrality_at(below: float) -> float:
+        """Return the one under which the statistic has that probability below it."""
+        if scipy.stats.chi2.cdf(statistic, dof) <= below:
+            return 0.0
+        highest = statistic + 10 * math.sqrt(statistic) + 20
+        return scipy.optimize.brentq(lambda value: scipy.stats.ncx2.cdf(statistic, dof, value) - below, 0, highest)
+
+    misfit = max(0.0, statistic - dof)
     return {
         "chi_square": statistic,
         "p_value": float(scipy.stats.chi2.sf(statistic, dof)),
-        "rmsea": math.sqrt(max(0.0, statistic / dof - 1) / (n - 1)),
-        "tli": (baseline - statistic / dof) / (baseline - 1),
+        "rmsea": rmsea(misfit),
+        "rmsea_lower": rmsea(noncentrality_at(0.95)),
+        "rmsea_upper": rmsea(noncentrality_at(0.05)),
+        "tli": (baseline / baseline_dof - statistic / dof) / (baseline / baseline_dof - 1),
+        "cfi": 1 - misfit / (max(misfit, baseline - baseline_dof) or 1),
     }
+
+
+def srmr(covariance: Tensor, implied: Tensor) -> float:
+    """Return the root mean square of the residual covariances in units of correlations, the diagonal included."""
+    scale = covariance.diagonal().sqrt()
+    residuals = ((covariance - implied) / torch.outer(scale, scale)).tril()
+    return math.sqrt(float(residuals.square().sum()) / (len(scale) * (len(scale) + 1) / 2))
+
+
+def kmo(covariance: Tensor) -> float:
+    """Return Kaiser, Meyer and Olkin's share of the squared correlations among those and the squared partial ones."""
+    both = covariance, inverse_and_log_det(covariance)[0]
+    plain, partial = (float((m.square() / torch.outer(m.diagonal(), m.diagonal())).tril(-1).sum()) for m in both)
+    return plain / (plain + partial or 1)
+
+
+def alpha(signs: Tensor, covariance: Tensor) -> float:
+    """Return Cronbach's alpha of a sum of items, each with its sign or 0."""
+    items = float(signs.abs().sum())
+    return items / (items - 1) * float(1 - signs.abs() @ covariance.diagonal() / (signs @ covariance @ signs))
+
+
+def omega(signs: Tensor, weight: Tensor, noise: Tensor) -> float:
+    """Return McDonald's omega: the share of that sum's implied variance that comes from the factors."""
+    common = (signs @ weight).square().sum()
+    return float(common / (common + signs.abs() @ noise))

@@ -186,16 +186,24 @@ def m_step(expected: Expected, isotropic: bool, floor: float) -> Parameters:
     The step is parameter-expanded (Liu, Rubin and Wu, 1998): z's prior is fitted too, as N(m, L L') over all rows, and
     made standard again by mu <- mu + W m and W <- W L. That has the same fixed points, and needs far fewer steps.
     """
+    mean, weight, noise, prior_cholesky = regressions(expected)
+    if isotropic:
+        noise = ((noise * expected.seen).mean() / expected.seen.mean()).expand_as(noise)
+    return Parameters(mean, weight @ prior_cholesky, noise.clamp(min=floor))
+
+
+def regressions(expected: Expected, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the M-step's mu + W m, W, D and L. Where a `mask` (d, k) is 0, so is the weight."""
     seen = expected.seen[:, None]
     x_mean, z_mean = expected.x / expected.seen, expected.z / seen
     xz_cov, z_cov = expected.xz / seen - x_mean[:, None] * z_mean, expected.zz / seen[..., None] - outer(z_mean, z_mean)
+    if mask is not None:
+        xz_cov, z_cov = xz_cov * mask, z_cov * outer(mask, mask) + (1 - mask).diag_embed()
     weight = linalg.each_times(linalg.inverse_and_log_det(z_cov)[0], xz_cov)
     noise = expected.xx / expected.seen - x_mean.square() - (weight * xz_cov).sum(1)
-    if isotropic:
-        noise = ((noise * expected.seen).mean() / expected.seen.mean()).expand_as(noise)
     prior_mean = expected.all_z / expected.rows
     prior_cholesky = torch.linalg.cholesky_ex(expected.all_zz / expected.rows - outer(prior_mean, prior_mean)).L
-    return Parameters(x_mean + (weight * (prior_mean - z_mean)).sum(1), weight @ prior_cholesky, noise.clamp(min=floor))
+    return x_mean + (weight * (prior_mean - z_mean)).sum(1), weight, noise, prior_cholesky
 
 
 def ppca(data: Covariance, values: Tensor, vectors: Tensor, floor: float) -> tuple[Parameters, Tensor]:

@@ -64,6 +64,7 @@ def _minimize_quartimin(loadings: Tensor, axes: Tensor) -> Tensor:
 
 
 ROTATIONS: dict[str, Callable[[Tensor], Tensor]] = {"varimax": varimax, "promax": promax, "oblimin": oblimin}
+ROTATIONS["oblimin_kaiser"] = lambda loadings: oblimin(F.normalize(loadings, dim=1))
 
 
 def pattern(loadings: Tensor, axes: Tensor) -> Tensor:

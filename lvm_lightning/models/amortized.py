@@ -1,7 +1,7 @@
 """PPCA and factor analysis with a learned encoder, trained like a VAE."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -11,17 +11,27 @@ from torch.distributions import Distribution, Independent, Normal
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import Part
-from lvm_lightning.functional.densities import kl_to_standard_normal, normal_log_prob
+from lvm_lightning.errors import InputError
+from lvm_lightning.functional.densities import (
+    kl_to_standard_normal,
+    log_mean_exp,
+    normal_log_prob,
+    standard_normal_log_prob,
+)
 from lvm_lightning.functional.factor_search import best_for_rows
+from lvm_lightning.functional.item_factors import GRIDS, Items
 from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.models.factor_analysis import FactorModel, Rotation
 from lvm_lightning.models.linear import LinearDensity
 from lvm_lightning.nn import networks
+from lvm_lightning.nn.item_factors import ItemFactors, factors_for
 from lvm_lightning.nn.likelihoods import MIN_STD, floored
-from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.nn.posteriors import DiagonalNormal
+from lvm_lightning.training.global_state import seeded
 from lvm_lightning.training.gradient import GradientModule, Patience
 from lvm_lightning.training.optimizers import Factory
+
+_IMPORTANCE_SAMPLES = 10
 
 
 class _Amortized(LinearDensity, GradientModule):
@@ -37,13 +47,13 @@ class _Amortized(LinearDensity, GradientModule):
     """
 
     needs = Needs()
-    log_likelihood_kind = "exact"
+    log_likelihood_kind: ClassVar[Any] = "exact"
     _noise_floor = MIN_STD**2
     latent_dim = 1  # until the data has been seen
 
     def _build(self) -> None:
         width, size = self.schema.width, self.latent_dim
-        self.gaussian = LinearGaussian(self.schema)
+        self.gaussian = factors_for(self.schema)
         self.decoder = nn.Linear(size, width)
         self.raw_log_std = nn.Parameter(torch.zeros(1 if self._isotropic else width))
         self.encoder = networks.GapEncoder(width, 2 * size, self.hparams["encoder"] == "mlp")
@@ -178,6 +188,9 @@ class AmortizedPPCAModule(_Amortized):
 class AmortizedFactorAnalysisModule(FactorModel, _Amortized):
     """Factor analysis, trained like a VAE: an encoder gives q(z | x), and Adam maximizes the ELBO on mini-batches.
 
+    With ordinal columns it maximizes the importance-weighted bound of ten samples (Urban and Bauer, 2021), for any
+    number of factors.
+
     Examples
     --------
     >>> import lightning, torch
@@ -207,10 +220,78 @@ class AmortizedFactorAnalysisModule(FactorModel, _Amortized):
         super().__init__(lr, patience, cuda_graph, optimizer, scheduler)
         self.save_hyperparameters(ignore=["optimizer", "scheduler"])
 
+    def _build(self) -> None:
+        super()._build()
+        if isinstance(part := self.gaussian, ItemFactors):
+            self.raw_intercepts = nn.Parameter(torch.zeros(len(part.levels), int(part.levels.max()) - 1))
+            self.log_likelihood_kind = "exact" if self.latent_dim in GRIDS else "importance estimate"  # type: ignore[misc]
+
+    def _initialize(self, rows: Tensor) -> None:
+        if not isinstance(self.gaussian, ItemFactors):
+            return super()._initialize(rows)
+        self.latent_dim = self._choose_size(rows, len(rows))
+        self._build()
+        weight, raw, noise = self.gaussian.start(rows.double(), self.latent_dim)
+        self.decoder.weight.copy_(weight), self.decoder.bias.zero_(), self.raw_intercepts.copy_(raw)
+        self.raw_log_std.copy_(noise.log() / 2)
+        self._publish()
+
+    def _items(self, part: ItemFactors, dtype: torch.dtype) -> Items:
+        parameters = self.decoder.weight, self.raw_intercepts, self.decoder.bias, (2 * floored(self.raw_log_std)).exp()
+        return part.items_of(*(each.to(dtype) for each in parameters))
+
+    def _publish(self) -> None:
+        if not isinstance(part := self.gaussian, ItemFactors):
+            return super()._publish()
+        part.set_items(Items(*(each.detach().clone() for each in self._items(part, torch.float64))))
+
+    def _encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(part := self.gaussian, ItemFactors):  # answers run from -1.5 to 1.5, about as numbers do
+            rows = rows.index_copy(1, part.ordinal, 3 * rows[:, part.ordinal] / (part.levels - 1) - 1.5)
+        return super()._encode(rows)
+
+    def _log_weights(self, part: ItemFactors, rows: Tensor, noise: Tensor) -> Tensor:
+        mean, log_var = self._encode(rows)
+        z = mean + torch.exp(0.5 * log_var) * noise
+        log_ratio = (standard_normal_log_prob(z) - standard_normal_log_prob(noise) + 0.5 * log_var).sum(2)
+        jacobian = (~rows.isnan()).to(rows) @ part.unit.log().to(rows)
+        with torch.autocast(rows.device.type, enabled=False):
+            return self._items(part, rows.dtype).log_prob(rows, z) + log_ratio - jacobian
+
+    def objective(self, x: Tensor) -> dict[str, Tensor]:
+        if not (isinstance(part := self.gaussian, ItemFactors) and self.training):
+            return super().objective(x)
+        rows = self._inputs(x)
+        noise = rows.new_empty(_IMPORTANCE_SAMPLES // 2, len(rows), self.latent_dim).normal_()
+        return {"objective": log_mean_exp(self._log_weights(part, rows, torch.cat([noise, -noise]))).mean()}
+
+    def elbo(self, x: Tensor) -> Tensor:
+        """Return each row's ELBO, with gradients. With ordinal columns it is the importance-weighted bound."""
+        if not isinstance(part := self.gaussian, ItemFactors):
+            return super().elbo(x)
+        rows = self._inputs(x.to(self.device))
+        with seeded(0, torch.device("cpu")):  # the same draws each time, so that two epochs can be compared
+            noise = torch.randn(_IMPORTANCE_SAMPLES // 2, 8, 1, self.latent_dim).to(rows)
+        bounds = (self._log_weights(part, rows, torch.cat([own, -own])) for own in noise.unbind(1))
+        return torch.stack(list(map(log_mean_exp, bounds))).mean(0).double()
+
+    def observation(self, z: Tensor) -> Distribution:
+        """Return p(x | z) of real columns in their own units, with gradients, for the z of `posterior`."""
+        if isinstance(self.gaussian, ItemFactors):
+            raise InputError("observation is for real columns; with ordinal ones use decode or sample.")
+        return super().observation(z)
+
+    @torch.no_grad()
+    def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
+        if not isinstance(self.gaussian, ItemFactors):
+            return super()._row_scores(x)
+        scores = {"elbo": torch.cat([self.elbo(rows) for rows in x.split(1024)])}
+        return scores if self._is_fitting() else {"log_likelihood": self.log_likelihood(x), **scores}
+
     def _review(self, train: Part) -> None:
         """Check the fit against the exact search: Adam follows one start, and is slow where a uniqueness runs to 0."""
         super()._review(train)
-        if not self.converged:
+        if not self.converged or isinstance(self.gaussian, ItemFactors):
             return
         rows, fitted = self.gaussian.standardize(self._sample_of(train.rows)), self.gaussian.get()
         best, own = (

@@ -1,7 +1,7 @@
 """Bayesian PCA with automatic relevance determination."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -53,6 +53,7 @@ class BayesianPCAModule(LinearDensity, LinearEM):
     """
 
     name = "bayesian_pca"
+    _refits = True
     title = "Bayesian PCA"
     exhibits = ("weights", "relevance")
     _objective_name = "elbo"
@@ -77,6 +78,10 @@ class BayesianPCAModule(LinearDensity, LinearEM):
         self._priors = variational_pca.Priors(prior_shape, prior_rate, mean_precision)
         self._isotropic = noise == "shared"
         self.needs = Needs(keeps_constant_columns=not self._scales_by_column())
+
+    def _chosen_options(self) -> dict[str, Any]:
+        """Its number of components is inferred, and so is uncertain too."""
+        return {}
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
         size = self.hparams["latent_dim"] or _DEFAULT_MOST

@@ -1,20 +1,28 @@
 """Factor analysis by maximum likelihood, and the rotated solution that is reported."""
 
-from typing import Literal
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
+from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
-from lvm_lightning.functional import linear, rotations, threads
+from lvm_lightning.errors import InputError
+from lvm_lightning.functional import confirmatory, linear, rotations, threads
 from lvm_lightning.functional.factor_search import best_maxima, best_start_with_gaps
 from lvm_lightning.functional.moments import Covariance, Moments
 from lvm_lightning.models.diagnostics import factors
-from lvm_lightning.models.linear import LinearDensity, LinearEM
+from lvm_lightning.models.linear import LinearDensity
+from lvm_lightning.models.ordinal_em import OrdinalEM
+from lvm_lightning.nn.item_factors import ItemFactors
+from lvm_lightning.nn.pattern import mask_of, require_identified
 
-Rotation = Literal["varimax", "promax", "oblimin"] | None
+Rotation = Literal["varimax", "promax", "oblimin", "oblimin_kaiser"] | None
+Pattern = Annotated[dict[str, Annotated[list[str], Field(min_length=1)]], Field(min_length=1)] | None
 
 
 class FactorModel(LinearDensity):
@@ -22,15 +30,30 @@ class FactorModel(LinearDensity):
 
     Parameters
     ----------
-    rotation : {"varimax", "promax", "oblimin"} or None
-        The rotation to simple structure. Varimax is orthogonal, and the other two let the factors correlate.
+    rotation : {"varimax", "promax", "oblimin", "oblimin_kaiser"} or None
+        The rotation to simple structure. Varimax is orthogonal, and the others let the factors correlate. The last is
+        oblimin with Kaiser's normalisation.
     """
 
-    exhibits = ("factors",)
+    needs = Needs(ordinal=True)
+    exhibits = ("factors", "item_curves")
     _latent_title = "factors"
     _isotropic = False
     _noise_floor = 1e-6
     _moments: Moments | None = None  # of the training rows, between the fit and its review
+
+    mask: Tensor | None = None  # of a confirmatory model, on the CPU: 1 where a loading is free
+
+    def _scales(self) -> Tensor:
+        """Return each factor's items as (columns, factors): 1, or -1 for a reversed one.
+
+        Without a pattern, an item belongs to the factor on which it loads highest.
+        """
+        loadings = self.loadings
+        belongs = (
+            loadings.abs() == loadings.abs().amax(1, keepdim=True) if self.mask is None else self.mask.to(loadings)
+        )
+        return belongs * loadings.sign()
 
     def _implied_variance(self) -> Tensor:
         return self.gaussian.weight.square().sum(1) + self.gaussian.noise
@@ -41,7 +64,8 @@ class FactorModel(LinearDensity):
     @property
     def loadings(self) -> Tensor:
         """The standardized and rotated loadings (columns, factors); for oblique factors, the pattern."""
-        return rotations.pattern(self._unrotated(), self.gaussian.axes)
+        loadings = rotations.pattern(self._unrotated(), self.gaussian.axes)
+        return loadings if self.mask is None else loadings.where(self.mask.to(loadings) > 0, 0)
 
     @property
     def uniquenesses(self) -> Tensor:
@@ -68,11 +92,13 @@ class FactorModel(LinearDensity):
         factors.note_heywood_cases(self)
 
     def _review(self, train: Part) -> None:
+        if isinstance(self.gaussian, ItemFactors):
+            return factors.assess_ordinal_fit(self, train)
         moments, self._moments = self._moments, None
         factors.assess_fit(self, train, moments)
 
 
-class FactorAnalysisModule(FactorModel, LinearEM):
+class FactorAnalysisModule(FactorModel, OrdinalEM):
     """Factor analysis: z ~ N(0, I) and x | z ~ N(W z + mu, D), with D diagonal.
 
     EM maximizes the likelihood of all observed cells, under x ~ N(mu, W W' + D). With w_j a row of W,
@@ -81,7 +107,14 @@ class FactorAnalysisModule(FactorModel, LinearEM):
         M-step  w_j = Cov(z)^-1 Cov(z, x_j), and D_j = Var(x_j) - w_j' Cov(z, x_j)
 
     The M-step is parameter-expanded and accelerated. The likelihood has local maxima, so EM starts from the best that
-    a search from many starts finds (functional/factor_search.py).
+    a search from many starts finds (functional/factor_search.py). An ordinal column has P(x_j > k | z) =
+    sigmoid(w_j' z + d_jk) instead. The likelihood is then found on a grid of z, for up to three factors.
+
+    Parameters
+    ----------
+    pattern : dict of str to list of str, or None
+        For a confirmatory model, each factor's name with the columns that load on it. All other loadings are 0, the
+        factors correlate, and columns that it does not name are left out. An array's columns are x0, x1 and so on.
 
     Examples
     --------
@@ -95,6 +128,7 @@ class FactorAnalysisModule(FactorModel, LinearEM):
 
     name = "fa"
     title = "Factor analysis"
+    _refits = True
 
     @checked
     def __init__(
@@ -102,13 +136,97 @@ class FactorAnalysisModule(FactorModel, LinearEM):
         *,
         latent_dim: PositiveInt | None = None,
         rotation: Rotation = None,
+        pattern: Pattern = None,
         max_iter: PositiveInt = 2000,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
         super().__init__(max_iter, tol)
         self.save_hyperparameters()
+        if pattern is not None:
+            if rotation or latent_dim not in (None, len(pattern)):
+                raise InputError(f"pattern fixes the factors; leave {'rotation' if rotation else 'latent_dim'} out.")
+            self.needs = replace(self.needs, columns=tuple(name for own in pattern.values() for name in own))
+
+    @property
+    def latent_names(self) -> list[str] | None:
+        return self.hparams["pattern"] and list(self.hparams["pattern"])
+
+    def _build(self) -> None:
+        super()._build()
+        if self.hparams["pattern"] is not None:
+            if isinstance(self.gaussian, ItemFactors):
+                raise InputError(
+                    "pattern takes real columns only; leave it out, or do not declare the columns ordinal."
+                )
+            self.mask = mask_of(self.hparams["pattern"], self.schema)
+            require_identified(self.mask, list(self.hparams["pattern"]))
+            for name in ("weight_std", "loadings_std", "factor_correlation_std"):  # empty until the fit is reviewed
+                self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+
+    def _choose_size(self, sample: Tensor, n_rows: int) -> int:
+        return super()._choose_size(sample, n_rows) if self.mask is None else self.mask.shape[1]
+
+    def _structure(self) -> confirmatory.Structure:
+        gaussian = self.gaussian
+        loadings = gaussian.pattern() * self.mask.to(gaussian.weight)  # type: ignore[union-attr]
+        return confirmatory.Structure(gaussian.mean, loadings, gaussian.axes.T, gaussian.noise)
+
+    def _set_structure(self, structure: confirmatory.Structure) -> None:
+        self.gaussian.set(structure.parameters())
+        self.gaussian.axes = structure.cholesky.T.contiguous()
+
+    def _trial_structure(self, mask: Tensor) -> confirmatory.Structure:
+        trial = self._state.trial
+        return self._structure() if trial is None else confirmatory.Structure.of_vector(trial, mask, self._noise_floor)
+
+    def _trial(self) -> linear.Parameters:
+        return super()._trial() if self.mask is None else self._trial_structure(self.mask).parameters()
+
+    def _step(self, expected: linear.Expected) -> tuple[Tensor, Tensor]:
+        if self.mask is None:
+            return super()._step(expected)
+        before = self._trial_structure(self.mask)
+        self._set_structure(
+            after := confirmatory.m_step(expected, before, self.mask.to(before.mean), self._noise_floor)
+        )
+        return before.as_vector(), after.as_vector()
+
+    def _finish(self) -> None:
+        if self.mask is None:
+            return super()._finish()
+        mean, loadings, cholesky, noise = self._structure()
+        signs = 1 - 2 * (self.loadings.sum(0) < 0).double()
+        self._set_structure(confirmatory.Structure(mean, loadings * signs, signs[:, None] * cholesky * signs, noise))
+        factors.note_heywood_cases(self)
+        if torch.linalg.eigvalsh(self.factor_correlation)[0] < 1e-3:
+            self.notes.append(
+                "The factors correlate all but perfectly, so the data do not tell them apart; merge some."
+            )
+
+    def _review(self, train: Part) -> None:
+        moments, gaussian = self._moments, self.gaussian
+        super()._review(train)
+        if self.mask is None:
+            return
+        free = confirmatory.Free(self.mask.to(gaussian.weight))
+        if moments is not None and not moments.has_gaps:
+            e_steps = iter(
+                [partial(linear.Expected.of_covariance, Covariance(moments, gaussian.center, gaussian.unit))]
+            )
+        else:
+            e_steps = (partial(linear.Expected.of_rows, gaussian.standardize(rows)) for rows in train.blocks())
+        information = confirmatory.observed_information(free, point := free.vector(self._structure()), e_steps)
+        if errors := confirmatory.standard_errors(free, point, information, self.uniquenesses < 1e-4):
+            self.weight_std, self.loadings_std, self.factor_correlation_std = errors
+        else:
+            self.notes.append(
+                "These data do not determine all loadings, so there are no standard errors. A factor of two columns "
+                "that is unrelated to the others is a usual cause."
+            )
 
     def _start(self, data: Covariance, size: int) -> None:
+        if self.mask is not None:
+            return self._set_structure(confirmatory.start(data, self.mask.to(data.mean)))
         super()._start(data, size)
         first, floor = self.gaussian.get(), self._noise_floor
         with threads.only("none" if first.weight.numel() < 2000 else "torch"):

@@ -204,5 +204,12 @@ class GPLVMModule(WholeDataModule):
         return self.center.new_empty(n, self.latent_dim).normal_()
 
     def sample(self, n: int) -> Tensor:
-        mean, variance = self.process.at(self.sample_latent(n))
+        return self._drawn_at(self.sample_latent(n))
+
+    def _draw_gaps(self, x: Tensor) -> Tensor:
+        mean, std = self.embed(x)
+        return self._drawn_at(mean + std * torch.randn_like(mean))
+
+    def _drawn_at(self, z: Tensor) -> Tensor:
+        mean, variance = self.process.at(z)
         return self._in_own_units(mean + (variance + self.process.noise_variance()).sqrt() * torch.randn_like(mean))

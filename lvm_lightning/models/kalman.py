@@ -314,6 +314,14 @@ class StateSpaceModule(SeriesModule):
         cells, given = self._predictive(steps, *posterior.cells()), Sequences.of(x).steps.to(steps.x)
         return cells.mean().where(given.isnan(), given)[asked], cells.std().where(given.isnan(), 0)[asked]
 
+    def _draw_gaps(self, x: Series) -> Tensor:
+        """Add to the gaps' means the errors that smoothing makes on simulated series (Durbin and Koopman, 2002)."""
+        posterior, steps, asked = self._posterior(x)
+        simulated = torch.cat([inference.sample(posterior.system, length) for length in steps.lengths])
+        smoothed = Posterior(posterior.system, simulated.where(~steps.x.isnan(), torch.nan), steps.lengths).cells()[0]
+        mean, variance = posterior.cells()
+        return self._predictive(steps, mean + simulated - smoothed, variance).quantile(0)[asked]
+
     def forecast(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the mean and standard deviation (series, steps, columns) after the training series, or after x.
 

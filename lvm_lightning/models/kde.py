@@ -117,6 +117,13 @@ class KDEModule(WholeDataModule):
         first, second = torch.cat([block.softmax(1) @ moments for block in blocks]).chunk(2, 1)
         return self.standardizer.filled(x, first, second - first.square())
 
+    def _draw_gaps(self, x: Tensor) -> Tensor:
+        mean, variance = self._kernels(width := self.fit_statistics["bandwidth"])
+        chosen = torch.cat(
+            [block.softmax(1).multinomial(1)[:, 0] for block in self._log_kernels(self.standardizer(x), width)]
+        )
+        return self.standardizer.undo(torch.normal(mean[chosen], variance[chosen].sqrt()))
+
     def sample(self, n: int) -> Tensor:
         mean, variance = self._kernels(self.fit_statistics["bandwidth"])
         chosen = torch.randint(len(mean), (n,), device=mean.device)

@@ -1,7 +1,7 @@
 """What the linear family shares: x | z ~ N(W z + mu, D), z ~ N(0, I)."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -65,6 +65,10 @@ class LinearModel(LatentModule):
             )
         return size
 
+    def _draw_gaps(self, x: Tensor) -> Tensor:
+        """Return the rows with their gaps drawn jointly, given their observed cells."""
+        return self.gaussian.draw_gaps(x)
+
     def _finish(self) -> None:
         self.gaussian.rotate(linear.canonical_axes(self.gaussian.get()))
         if self._isotropic and self.gaussian.noise[0] <= 2 * self._noise_floor:
@@ -125,6 +129,9 @@ class LinearEM(LinearModel, EMModule):
     def latent_dim(self) -> int:
         return self.gaussian.weight.shape[1]
 
+    def _chosen_options(self) -> dict[str, Any]:
+        return {"latent_dim": self.latent_dim}
+
     def _build(self) -> None:
         self.gaussian = LinearGaussian(self.schema)
 
@@ -146,11 +153,15 @@ class LinearEM(LinearModel, EMModule):
         """Take the model's M-step, unless the last extrapolation lowered the likelihood, and extrapolate anew."""
         accelerator = self._state.accelerator
         if accelerator.accepts(float(statistics.log_likelihood) / statistics.rows):
-            before, after = self._trial(), self._maximize(statistics)
-            accelerator.add(before.as_vector(), after.as_vector())
-            self.gaussian.set(after)
+            accelerator.add(*self._step(statistics))
         self._state.trial = accelerator.proposal()
         return accelerator.bound - self._state.jacobian
+
+    def _step(self, expected: Expected) -> tuple[Tensor, Tensor]:
+        """Set the M-step's parameters. Return the ones before and those, as the accelerator's vectors."""
+        before, after = self._trial(), self._maximize(expected)
+        self.gaussian.set(after)
+        return before.as_vector(), after.as_vector()
 
     def _maximize(self, expected: Expected) -> Parameters:
         """Return the parameters that maximize the expected complete-data log-likelihood."""

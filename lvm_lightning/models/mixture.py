@@ -1,4 +1,4 @@
-"""Gaussian mixtures by variational inference, with moves that find the number of clusters."""
+"""Mixtures by variational inference, with moves that find the number of clusters."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,11 +9,14 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
+from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional import threads
+from lvm_lightning.functional.graded import median_and_chance
 from lvm_lightning.functional.memory import require_matrices
 from lvm_lightning.functional.mixture import moves, predictive
 from lvm_lightning.functional.mixture.components import VARIANCE_RANGE, Components, Prior
+from lvm_lightning.functional.mixture.discrete import Discrete
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
 from lvm_lightning.functional.mixture.search import MoveKind, Search, Setting
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
@@ -51,6 +54,14 @@ def _pool(rows: Tensor, must_fill: bool) -> threads.Pool:
     return "none" if rows.numel() <= 50_000 or not rows.is_cpu else "torch" if must_fill else "scipy"
 
 
+def _discrete_columns(schema: Schema) -> Discrete | None:
+    columns = dict(enumerate(schema.columns))
+    levels = {j: len(column.categories) for j, column in columns.items() if column.categories}
+    means = {j: max(column.center, 1e-3) for j, column in columns.items() if column.kind == "count"}
+    real = tuple(j for j in columns if j not in levels | means)
+    return Discrete(real, (*levels,), (*levels.values(),), (*means,), (*means.values(),)) if levels or means else None
+
+
 class MixtureModule(EMModule):
     """A Gaussian mixture by coordinate-ascent variational inference. A subclass chooses the prior on the weights pi.
 
@@ -67,6 +78,9 @@ class MixtureModule(EMModule):
     ----------
     covariance : {"full", "diagonal"}
         The form of each cluster's covariance. Diagonal ones suit hundreds of columns.
+    categories : bool
+        Whether categories and counts are modelled beside the real columns, as in latent class analysis. A column with
+        two values is then a category too. A table without a real column has its categories modelled in any case.
     prior_variance : float or None
         A cluster's usual variance as a share of its column's: one over the mean of a Wishart prior with d + 2 degrees
         of freedom. None maximizes the ELBO between 0.001 and 1.
@@ -84,14 +98,17 @@ class MixtureModule(EMModule):
     exhibits = ("mixture",)
     _objective_name = "elbo"
     _scored_training_rows = 200_000
+    _refits = True
     _state: MixtureState
     _state_type = MixtureState
     _weights_title: ClassVar[str] = "Weights"
 
     count: Tensor
     moments: Tensor
+    tallies: Tensor  # only with discrete columns
 
     def _configure(self, weights: Sticks | Dirichlet) -> None:
+        self.needs = Needs(categories=self.hparams["categories"], ordinal=True, classes=True)
         given = {"variance": self.hparams["prior_variance"], "kappa": self.hparams["mean_precision"]}
         self._learned = tuple(name for name, value in given.items() if value is None)
         prior = Prior(given["variance"] or 0.15, given["kappa"] or 0.05)
@@ -107,7 +124,10 @@ class MixtureModule(EMModule):
 
     def _build(self) -> None:
         self.standardizer = Standardizer(self.schema)
-        for name in ("count", "moments"):
+        discrete, is_diagonal = _discrete_columns(self.schema), self.hparams["covariance"] == "diagonal"
+        self._has_reals = discrete is None or bool(discrete.real)
+        self._at_start = replace(self._at_start, diagonal=is_diagonal or not self._has_reals, discrete=discrete)
+        for name in ("count", "moments", "tallies")[: 2 + (discrete is not None)]:
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def _initialize(self, rows: Tensor) -> None:
@@ -155,10 +175,12 @@ class MixtureModule(EMModule):
 
     def _setting(self) -> Setting:
         sample = self.standardizer(self._sample)
-        return Setting(self._at_start, self._learned, self.hparams["n_components"], sample, self.tol)
+        return Setting(self._at_start, self._learned * self._has_reals, self.hparams["n_components"], sample, self.tol)
 
     def _adopt_best(self, search: Search) -> None:
         self.count, self.moments = search.best.count, search.best.moments
+        if self._at_start.discrete is not None:
+            self.tallies = search.best.tallies
         self.fit_statistics = {"prior_variance": search.prior.variance, "mean_precision": search.prior.kappa}
 
     def _report(self, search: Search, kept: MoveKind | None) -> Iteration:
@@ -172,7 +194,10 @@ class MixtureModule(EMModule):
 
     def _summarize(self, batch: Tensor) -> Statistics:
         if self._state.search is None:
-            return _Census(len(batch), batch.sum().isnan(), self.standardizer.log_jacobian(batch).sum())
+            constant, discrete = self.standardizer.log_jacobian(batch).sum(), self._at_start.discrete
+            return _Census(
+                len(batch), batch.sum().isnan(), constant + (discrete.log_constant(batch).sum() if discrete else 0)
+            )
         return self.e_step(batch)
 
     def _update(self, statistics: Sums | _Census) -> None:
@@ -214,6 +239,10 @@ class MixtureModule(EMModule):
                 "prior_variance is at its floor and the likelihood depends on it."
             )
 
+    def _idle_options(self) -> dict[str, str]:
+        of_reals = ("covariance", "prior_variance", "mean_precision")
+        return dict.fromkeys(() if self._has_reals else of_reals, "to real columns")
+
     def _review(self, train: Part) -> None:
         if self.n_clusters > 1:
             self.notes += on_outliers(self, train)
@@ -228,12 +257,20 @@ class MixtureModule(EMModule):
     def _predictive(self) -> tuple[Tensor, Components]:
         return self.mixture.predictive(self.count, self.moments)
 
+    def _ordered_tallies(self) -> Tensor:
+        """Return those of the predictive's components."""
+        return torch.nn.functional.pad(self.tallies[self.count.argsort(descending=True, stable=True)], (0, 0, 0, 1))
+
     def _joint(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, predictive.Predicted]]:
         """Yield positions of rows, and their log p(row, cluster) as (clusters, n), in standardized units."""
-        weights, components = self._predictive()
+        (weights, components), discrete = self._predictive(), self._at_start.discrete
         for start in range(0, len(x), _CHUNK):
-            for part in predictive.predicted(self.standardizer(x[start : start + _CHUNK]), components):
-                yield start + part.rows, part.log_density + weights.log()[:, None], part
+            rows = self.standardizer(x[start : start + _CHUNK])
+            for part in predictive.predicted(self._at_start.reals(rows), components):
+                joint = part.log_density + weights.log()[:, None]
+                if discrete is not None:
+                    joint += discrete.log_predictive(rows[part.rows], self._ordered_tallies())
+                yield start + part.rows, joint, part
 
     def log_likelihood(self, x: Tensor) -> Tensor:
         """Return the log posterior predictive density of each row's observed cells, a mixture of Student-t's."""
@@ -251,24 +288,73 @@ class MixtureModule(EMModule):
         return probabilities
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rows with their gaps filled, and each cell's standard deviation."""
+        """Return the rows with their gaps filled, and each cell's standard deviation or probability."""
+        x, discrete = x.to(self.count), self._at_start.discrete
         mean, variance = self.count.new_empty(2, *x.shape)
         for rows, joint, part in self._joint(x):
             responsibility = joint.softmax(0)[..., None]
-            mean[rows] = (responsibility * part.mean).sum(0)
-            variance[rows] = (responsibility * (part.variance + (part.mean - mean[rows]).square())).sum(0)
-        return self.standardizer.filled(x, mean, variance)
+            center = (responsibility * part.mean).sum(0)
+            spread = (responsibility * (part.variance + (part.mean - center).square())).sum(0)
+            if discrete is not None:
+                values, spreads = self._discrete_guesses(discrete, responsibility[..., 0].T)
+                center, spread = discrete.in_order(center, values), discrete.in_order(spread, spreads.square())
+            mean[rows], variance[rows] = center, spread
+        filled, std = self.standardizer.filled(x, mean, variance)
+        for j in discrete.categorical if discrete else ():
+            std[:, j] = std[:, j].where(x[:, j].isnan(), 1)
+        return filled, std
+
+    def _discrete_guesses(self, discrete: Discrete, responsibility: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the likeliest categories or median answers with their probabilities, then the counts with their sd."""
+        chances, rates = discrete.expected(tallies := self._ordered_tallies())
+        pairs = []
+        for j, own in zip(
+            discrete.categorical, (responsibility @ chances).split(list(discrete.sizes) or 1, 1), strict=False
+        ):
+            pairs.append(
+                median_and_chance(own) if self.schema.columns[j].kind == "ordinal" else (own.argmax(1), own.amax(1))
+            )
+        mean = responsibility @ rates
+        variance = responsibility @ (discrete.count_variances(tallies) + rates.square()) - mean.square()
+        values, spreads = zip(*pairs, (mean.round(), variance.sqrt()), strict=True)
+        return torch.column_stack([part.to(mean) for part in values]), torch.column_stack(spreads)
 
     def sample(self, n: int) -> Tensor:
         weights, components = self._predictive()
-        return self.standardizer.undo(predictive.sample(components, weights.multinomial(n, replacement=True)))
+        clusters = weights.multinomial(n, replacement=True)
+        return self._with_discrete(predictive.sample(components, clusters), clusters)
+
+    def _draw_gaps(self, x: Tensor) -> Tensor:
+        clusters = self.count.new_empty(len(x), dtype=torch.int64)
+        for rows, joint, _ in self._joint(x):
+            clusters[rows] = joint.softmax(0).T.multinomial(1)[:, 0]
+        reals = self._at_start.reals(self.standardizer(x))
+        return self._with_discrete(predictive.sample_given(reals, self._predictive()[1], clusters), clusters)
+
+    def _with_discrete(self, rows: Tensor, clusters: Tensor) -> Tensor:
+        """Draw the other columns beside standardized real ones, and return the rows in their own units."""
+        if (discrete := self._at_start.discrete) is not None:
+            rows = discrete.in_order(rows, discrete.sample(self._ordered_tallies(), clusters))
+        return self.standardizer.undo(rows)
+
+    def profiles(self) -> tuple[list[tuple[int, int | None]], Tensor]:
+        """Return each column, with its level if it has any, and the clusters' means or probabilities of those."""
+        means, discrete = self.clusters()[1], self._at_start.discrete
+        if discrete is None:
+            return [(j, None) for j in range(self.schema.width)], means
+        levels = [(j, k) for j, size in zip(discrete.categorical, discrete.sizes, strict=True) for k in range(size)]
+        places = [*((j, None) for j in discrete.real), *levels, *((j, None) for j in discrete.counted)]
+        values = torch.cat([means, *discrete.expected(self._ordered_tallies()[: len(means)])], 1)
+        order = sorted(range(len(places)), key=lambda at: places[at][0])
+        return [places[at] for at in order], values[:, order]
 
     def clusters(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the expected weights, means and covariances in the data's units. Diagonal ones are (clusters, d)."""
-        (weights, components), unit, kept = self._predictive(), self.standardizer.unit, slice(self.n_clusters)
+        """Return the expected weights, and the real columns' means and covariances. Diagonal ones are (clusters, d)."""
+        (weights, components), kept = self._predictive(), slice(self.n_clusters)
+        center, unit = self._at_start.reals(torch.stack([self.standardizer.center, self.standardizer.unit]))
         full = components.covariance()[kept]
         covariance = full.flatten(1) * unit**2 if self.mixture.diagonal else full[:, 0] * unit * unit[:, None]
-        return weights[kept], self.standardizer.undo(components.mean[kept].flatten(1)).flatten(1), covariance
+        return weights[kept], center + unit * components.mean[kept].flatten(1), covariance
 
 
 class DPMixtureModule(MixtureModule):
@@ -308,6 +394,7 @@ class DPMixtureModule(MixtureModule):
         *,
         n_components: PositiveInt = 30,
         covariance: Covariance = "full",
+        categories: bool = False,
         alpha: PositiveFloat | None = None,
         alpha_shape: PositiveFloat = 1.0,
         alpha_rate: PositiveFloat = 1.0,
@@ -322,7 +409,8 @@ class DPMixtureModule(MixtureModule):
         self._configure(Sticks(alpha, alpha_shape, alpha_rate))
 
     def _idle_options(self) -> dict[str, str]:
-        return dict.fromkeys(("alpha_shape", "alpha_rate") if self.hparams["alpha"] else (), "where alpha is learned")
+        idle = ("alpha_shape", "alpha_rate") if self.hparams["alpha"] else ()
+        return super()._idle_options() | dict.fromkeys(idle, "where alpha is learned")
 
     def _finish(self) -> None:
         super()._finish()
@@ -353,7 +441,7 @@ class FiniteMixtureModule(MixtureModule):
     """
 
     name = "finite_mixture"
-    title = "Finite Gaussian mixture"
+    title = "Finite mixture"
 
     @checked
     def __init__(
@@ -361,6 +449,7 @@ class FiniteMixtureModule(MixtureModule):
         *,
         n_components: PositiveInt = 3,
         covariance: Covariance = "full",
+        categories: bool = False,
         alpha: PositiveFloat = 1.0,
         prior_variance: PositiveFloat | None = None,
         mean_precision: PositiveFloat | None = None,

@@ -48,6 +48,7 @@ class PPCAModule(LinearDensity, _IsotropicEM):
     """
 
     name = "ppca"
+    _refits = True
     title = "Probabilistic PCA"
 
 

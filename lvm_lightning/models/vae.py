@@ -90,7 +90,7 @@ class VAEModule(Clustering):
     exhibits = ("vae",)
     name = "vae"
     title = "Variational autoencoder"
-    needs = Needs(val_fraction=0.1, categories=True, conditions=True)
+    needs = Needs(val_fraction=0.1, categories=True, ordinal=True, conditions=True)
     log_likelihood_kind = "importance estimate"
     _scored_training_rows = 2000
     _free_on_resume = (*Clustering._free_on_resume, "eval_samples")
@@ -130,7 +130,7 @@ class VAEModule(Clustering):
         self.importance_samples, self.eval_samples = importance_samples, eval_samples
         self.kl_weight.fill_(beta)
         if likelihood in _OF_COUNTS:
-            self.needs = replace(self.needs, counts=True, categories=False, keeps_constant_columns=True)
+            self.needs = replace(self.needs, counts=True, categories=False, ordinal=False, keeps_constant_columns=True)
         self._built: dict[str, nn.Module] = {}  # any other part is the user's, whether given here or assigned later
         for name, part in given.items():
             if isinstance(part, nn.Module):

@@ -152,6 +152,23 @@ class Answers(AutoencoderModule):
             result[gappy] = torch.cat(guess).where(gaps, result[gappy])
         return filled.view(-1, *self.schema.shape), spread.view(-1, *self.schema.shape)
 
+    def _draw_gaps(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Draw one z for each row, by resampling with the weights that `impute` uses, and the row from that."""
+        if not self._link.takes_gaps:
+            raise InputError("Rows can be imputed only under a likelihood that factorises over their cells.")
+        samples, drawn = 256 if self._link.flags_gaps else 2, []
+        for observed, c, q in self._encoded(x.to(self.device), condition, samples):
+            noise = observed.new_empty(samples, len(observed), q.event_shape[0]).normal_()
+            z = draw(q, noise[:1])[0]
+            if self._link.flags_gaps:
+                points, log_q = posteriors.defensive_draws(q, noise)
+                log_weights = (
+                    self._link.log_prob(observed, self._decode(points, c)) + self._prior().log_prob(points) - log_q
+                )
+                z = points[log_weights.softmax(0).T.multinomial(1)[:, 0], range(len(observed))]
+            drawn.append(self._link.sample_beside(observed, self._decode(z, c)))
+        return torch.cat(drawn).double()
+
     def _guess(self, chunk: Encoded, samples: int, is_weighted: bool) -> tuple[Tensor, Tensor]:
         (observed, c, q), noise = chunk, chunk.noise(samples)
         if not is_weighted:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Column, Schema
+from lvm_lightning.functional import graded
 from lvm_lightning.functional.densities import negative_binomial_log_prob, normal_log_prob
 from lvm_lightning.nn.likelihoods import MIN_STD, Likelihood, floored
 from lvm_lightning.training.internals import HoldsConstants
@@ -159,6 +160,34 @@ class _Categories(_Block):
         return category.double(), chance.clamp(max=1)
 
 
+class _Ordinals(_Categories):
+    """Graded responses with equally many levels. Outputs: one logit each, beside the column's learned intercepts."""
+
+    levels: Tensor
+
+    def __init__(self, schema: Schema, positions: list[int]) -> None:
+        super().__init__(schema, positions)
+        self.n_outputs, self.raw_intercepts = len(positions), nn.Parameter(torch.zeros(len(positions), self.size - 1))
+        self.hold(levels=torch.full((len(positions),), self.size))
+
+    def _log_chances(self, output: Tensor) -> Tensor:
+        return graded.log_chances(output, graded.intercepts_of(self.raw_intercepts, self.levels))
+
+    def features(self, cells: Tensor) -> Tensor:
+        return ((cells - self.center) / self.scale).to(cells.dtype)
+
+    def initialize(self, cells: Tensor, seen: Tensor) -> Tensor:
+        if hasattr(self, "raw_intercepts"):
+            self.raw_intercepts.data.copy_(graded.raw_for(cells.where(seen, math.nan), self.levels))
+        return cells.new_zeros(self.n_outputs)
+
+    def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
+        return graded.log_prob(cells, output, graded.intercepts_of(self.raw_intercepts, self.levels))
+
+    def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
+        return graded.median_and_chance(moments.unflatten(-1, (-1, self.size)))
+
+
 class Columns(Likelihood, HoldsConstants):
     """Observed rows keep NaN in their gaps, and list their columns block by block."""
 
@@ -170,15 +199,15 @@ class Columns(Likelihood, HoldsConstants):
 
     def __init__(self, schema: Schema, shared: bool) -> None:
         super().__init__(schema)
-        groups: dict[tuple[bool, int], list[int]] = {}
+        groups: dict[tuple[type[_Block] | None, int], list[int]] = {}
         for j, column in enumerate(schema.columns):
-            groups.setdefault((column.kind == "count", len(column.categories)), []).append(j)
+            kind = {"count": _Counts, "ordinal": _Ordinals}.get(column.kind, _Categories if column.categories else None)
+            groups.setdefault((kind, len(column.categories)), []).append(j)
         self.blocks: list[_Block] = nn.ModuleList(  # type: ignore[assignment]
-            _Counts(schema, at) if counts else _Categories(schema, at) if size else _Reals(schema, at, shared)
-            for (counts, size), at in groups.items()
+            _Reals(schema, at, shared) if kind is None else kind(schema, at) for (kind, _), at in groups.items()
         )
         self.hold(restore=torch.cat([b.positions for b in self.blocks]).argsort())
-        sizes = torch.tensor([max(1, len(column.categories)) for b in self.blocks for column in b.columns])
+        sizes = torch.tensor([b.size if type(b) is _Categories else 1 for b in self.blocks for _ in b.columns])
         self.hold(feature_column=torch.arange(schema.width).repeat_interleave(sizes))
         self.n_outputs = sum(block.n_outputs for block in self.blocks)
         self.input_shape = (len(self.feature_column) + schema.width,)

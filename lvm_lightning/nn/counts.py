@@ -104,6 +104,10 @@ class Counts(Likelihood):
         mean = self.reconstruction(observed, output).where(seen.any(-1, keepdim=True), self.mean(output))
         return mean, mean if self.log_shape is None else mean + mean.square() * torch.exp(-self._shape())
 
+    def sample_beside(self, observed: Tensor, output: Tensor) -> Tensor:
+        """The observed cells give the depth."""
+        return self.draw(self.moments(observed, output)[0].to(output))
+
     def mixture(self, observed: Tensor, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         mean, std = super().mixture(observed, output, weights)
         return mean.round(), std

@@ -103,6 +103,10 @@ class Likelihood(nn.Module):
     def sample(self, output: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def sample_beside(self, observed: Tensor, output: Tensor) -> Tensor:
+        """Draw values for the gaps of these rows."""
+        return self.sample(output)
+
     def mixture(self, observed: Tensor, output: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return best values and their spread under a mixture of (draws, n, outputs) with (draws, n) weights."""
         means, variances = (part.double() for part in self.moments(observed, output))

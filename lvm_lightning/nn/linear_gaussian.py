@@ -109,6 +109,16 @@ class LinearGaussian(nn.Module):
             variance += self.mean_var + (z.cov + outer(z.mean, z.mean)).flatten(1) @ self.weight_cov.flatten(1).T
         return self.mean + z.mean @ self.weight.T, variance
 
+    def draw_gaps(self, x: Tensor) -> Tensor:
+        def answer(rows: Tensor, has_gaps: bool) -> tuple[Tensor]:
+            if not has_gaps:
+                return (rows,)
+            z = linear.posterior(rows, self.get(), has_gaps)
+            drawn = z.mean + (torch.linalg.cholesky_ex(z.cov).L @ torch.randn_like(z.mean)[..., None])[..., 0]
+            return (self.mean + drawn @ self.weight.T + self.noise.sqrt() * torch.randn_like(rows),)
+
+        return self.in_own_units(self.by_rows(x, answer)[0])
+
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self.by_rows(x, lambda rows, has_gaps: self.predict_gaps(rows) if has_gaps else (rows, rows))
         x = self.schema.flatten(x.to(mean.device), torch.float64)

@@ -22,6 +22,9 @@ class Standardizer(nn.Module):
         self.center, spread = self.schema.measured_on(rows.masked_fill(self.schema.is_wild(rows), torch.nan))
         known = spread.new_tensor([column.robust.scale for column in self.schema.columns] or [1.0])
         self.unit = spread.where(spread > 0, known)
+        for j, column in enumerate(self.schema.columns):
+            if column.categories or column.kind == "count":
+                self.center[j], self.unit[j] = 0, 1
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.schema.flatten(x.to(self.center.device), torch.float64) - self.center).div_(self.unit)

@@ -71,7 +71,7 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     z, labels = embedded(module, parts), labels_of(parts)
 
     figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), _PLOTTED_ROWS)
-    axes, names = figure.subplots(), tasks.latent_names(z.shape[1])
+    axes, names = figure.subplots(), getattr(module, "latent_names", None) or tasks.latent_names(z.shape[1])
     shown = sorted(
         np.argsort(
             -(module.relevance.cpu().numpy() if isinstance(getattr(module, "relevance", None), Tensor) else z.var(0))
@@ -166,5 +166,5 @@ def _compare(axes: Axes, column: Column, data: np.ndarray, drawn: np.ndarray) ->
         (drawn, {"color": COLOURS[1], "label": "model", "linewidth": 1.5}),
     ):
         axes.stairs(np.histogram(values, edges)[0] / max(1, len(values)), edges, **look)  # type: ignore[arg-type]
-    axes.set(title=short(column.name), yticks=[])
+    axes.set(title="log " * column.logged + short(column.name), yticks=[])
     axes.spines.left.set_visible(False)

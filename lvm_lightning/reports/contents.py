@@ -3,7 +3,9 @@
 import torch
 
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.reports import common, gplvm, kalman, linear, mixture, supervised, vae  # noqa: F401 (for EXHIBITS)
+
+# Importing these fills EXHIBITS.
+from lvm_lightning.reports import common, factors, gplvm, kalman, linear, mixture, supervised, vae  # noqa: F401
 from lvm_lightning.reports.exhibit import EXHIBITS, Exhibit, style
 from lvm_lightning.reports.images import image_exhibits
 from lvm_lightning.training import tasks

@@ -32,6 +32,27 @@ class Exhibit:
     picture: Figure | Image.Image | None = None
     table: pd.DataFrame | None = None
     table_on_page: bool = True
+    shown: pd.DataFrame | None = None  # the table as the page has it, where that is sorted, rounded or shortened
+    finding: str = ""  # sentences for the top of the page
+
+
+class Rounded(float):
+    """A number that a page shows with fixed decimals, and perhaps in grey."""
+
+    digits, is_muted = 2, False
+
+    @classmethod
+    def of(cls, value: float, digits: int = 2, muted_under: float = 0) -> "Rounded":
+        number = cls(value)
+        number.digits, number.is_muted = digits, abs(value) < muted_under
+        return number
+
+
+def rounded(table: pd.DataFrame, digits: int = 2, muted_under: float = 0) -> pd.DataFrame:
+    """Return the table with its fractions `Rounded`."""
+    lines = table.astype(object).to_numpy().tolist()
+    cells = [[Rounded.of(v, digits, muted_under) if isinstance(v, float) else v for v in line] for line in lines]
+    return pd.DataFrame(cells, table.index, table.columns, dtype=object)
 
 
 # A function of a fitted module and its data. A model names those that suit it in its `exhibits`.

@@ -35,6 +35,7 @@ def write_report(
         source=Path(splits.source).name or splits.source,
         size=summary.size_of(splits),
         ending=summary.ending_of(module, metrics),
+        findings=[exhibit.finding for exhibit in shown if exhibit.finding] or summary.scores_in_words(module, metrics),
         found=summary.found_by(module, metrics),
         scores=_score_table(splits, metrics),
         has_likelihood="train/log_likelihood" in metrics,

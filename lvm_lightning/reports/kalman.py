@@ -154,7 +154,7 @@ def _parameters(module: StateSpaceModule) -> Exhibit:
     table.insert(0, "column", columns)
     scaled = C / np.array([column.scale for column in module.schema.columns])[:, None]
     caption = "How far a state moves each column: drawn in the column's standard deviations, listed in its own units."
-    return Exhibit("loadings", "Loadings", caption, hinton(scaled, columns), table)
+    return Exhibit("loadings", "Loadings", caption, hinton(scaled, columns, states), table)
 
 
 def _autocorrelation(module: StateSpaceModule, posterior: Posterior) -> Exhibit:

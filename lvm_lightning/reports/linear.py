@@ -5,31 +5,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianPCAModule, PCAModule
-from lvm_lightning.models.factor_analysis import FactorModel
 from lvm_lightning.models.linear import LinearModel
 from lvm_lightning.reports.common import scatter
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.images import picture_grid
-from lvm_lightning.training.tasks import latent_names
+from lvm_lightning.training.tasks import beside, latent_names, latent_names_of
 
 _NAMED_ROWS = 60  # more columns than this are drawn without their names
 _SHOWN = 30  # components
-_ROTATIONS = {
-    None: "not rotated",
-    "varimax": "varimax, with Kaiser normalisation",
-    "promax": "promax (power 4, from Kaiser-normalised varimax); the pattern matrix",
-    "oblimin": "direct oblimin, without normalisation; the pattern matrix",
-}
-_INDICES = {"chi_square": "chi-square", "dof": "df", "p_value": "p", "rmsea": "RMSEA", "tli": "TLI", "bic": "BIC"}
 
 
 @EXHIBITS.named("principal_components")
@@ -37,7 +27,7 @@ def principal_components(module: PCAModule, splits: Splits) -> Iterator[Exhibit]
     yield _explained_variance(module.variances, module.total_variance)
     if module.latent_dim > 1 and not module.schema.is_image:
         yield _biplot(module, splits)
-    yield _weights(module, module.directions, "components", "Components", "The direction of each component.")
+    yield weights_exhibit(module, module.directions, "components", "Components", "The direction of each component.")
 
 
 @EXHIBITS.named("weights")
@@ -45,21 +35,24 @@ def weights(module: LinearModel, splits: Splits) -> Iterator[Exhibit]:
     gaussian, variances = module.gaussian, module.gaussian.weight.square().sum(0)
     if len(variances):
         yield _explained_variance(variances, variances.sum() + gaussian.noise.sum())
-        exhibit = _weights(module, gaussian.weight, "weights", "Weights", "W: how each component moves each column.")
-        exhibit.table = _by_column(module, gaussian.unit[:, None] * gaussian.weight)
+        exhibit = weights_exhibit(
+            module, gaussian.weight, "weights", "Weights", "W: how each component moves each column."
+        )
+        exhibit.table = by_column(module, gaussian.unit[:, None] * gaussian.weight)
         exhibit.table["noise_sd"] = (gaussian.unit * gaussian.noise.sqrt()).cpu().numpy()
         yield exhibit
 
 
-def _by_column(module: LinearModel, matrix: Tensor) -> pd.DataFrame:
-    table = pd.DataFrame(matrix.cpu().numpy(), columns=latent_names(matrix.shape[1]))
-    table.insert(0, "column", module.schema.value_names)
-    return table
+def by_column(module: LinearModel, matrix: Tensor) -> pd.DataFrame:
+    table = pd.DataFrame(matrix.cpu().numpy(), columns=latent_names_of(module))
+    return beside(pd.DataFrame({"column": module.schema.value_names}), table)
 
 
-def _weights(module: LinearModel, matrix: Tensor, name: str, title: str, caption: str) -> Exhibit:
+def weights_exhibit(
+    module: LinearModel, matrix: Tensor, name: str, title: str, caption: str, order: Any = slice(None)
+) -> Exhibit:
     """Draw weights as pictures for images, as curves for a spectrum's many columns, or else as a Hinton diagram."""
-    table, names, values = _by_column(module, matrix), module.schema.value_names, matrix[:, :_SHOWN].cpu()
+    table, names, values = by_column(module, matrix), module.schema.value_names, matrix[:, :_SHOWN].cpu()
     if module.schema.is_image:
         pictures = (0.5 + 0.5 * values / values.abs().amax(0).clamp(min=1e-300)).T.reshape(-1, *module.schema.shape)
         return Exhibit(name, title, f"{caption} Grey is 0.", picture_grid(pictures, 10), table, table_on_page=False)
@@ -72,20 +65,25 @@ def _weights(module: LinearModel, matrix: Tensor, name: str, title: str, caption
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         return Exhibit(name, title, caption, figure, table, table_on_page=False)
     caption += " In this Hinton diagram a square's area is the size; blue is positive, orange negative."
-    return Exhibit(name, title, caption, hinton(values.numpy(), names), table, table_on_page=matrix.shape[1] <= 10)
+    figure = hinton(values.numpy()[order], np.array(names)[order].tolist(), latent_names_of(module)[:_SHOWN])
+    return Exhibit(name, title, caption, figure, table, table_on_page=matrix.shape[1] <= 10)
 
 
-def hinton(values: np.ndarray, names: list[str]) -> Figure:
+def hinton(values: np.ndarray, names: list[str], latent: list[str]) -> Figure:
+    """Draw the table's columns across the page where they are many, since squares that fit its height are tiny."""
+    down, across = list(map(short, names)), [short(name, 14) for name in latent]
+    if len(across) < len(down) and 12 < len(down) <= 32:
+        values, down, across = values.T, across, down
     rows, columns = values.shape
-    cell = min(0.36, 5.5 / columns, max(0.17, 5 / rows))
+    cell = min(0.5, 6.6 / columns, max(0.24, 6 / rows))
     figure = Figure((cell * columns, cell * rows))
     figure.set_layout_engine("none")  # the names widen it as it is rendered
     axes, side = figure.add_axes((0, 0, 1, 1)), 0.92 * np.sqrt(np.abs(values) / (np.abs(values).max() or 1)).ravel()
     y, x = (place.ravel() for place in np.indices(values.shape))
     axes.bar(x, side, side, y - side / 2, color=np.where(values.ravel() > 0, *COLOURS[:2]))
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5), aspect="equal")
-    axes.set_yticks(range(rows), map(short, names))
-    axes.set_xticks(range(columns), latent_names(columns), rotation=90 if columns > 9 or cell < 0.2 else 0)
+    axes.set_yticks(range(rows), down)
+    axes.set_xticks(range(columns), across, rotation=90 * (0.085 * max(map(len, across)) > cell))
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)
     return figure
@@ -127,42 +125,6 @@ def _biplot(module: PCAModule, splits: Splits) -> Exhibit:
     axes.set(xlabel=f"z1 ({shares[0]:.1%})", ylabel=f"z2 ({shares[1]:.1%})")
     caption = "The rows on the first two components. An arrow shows the way in which a column grows, for the longest."
     return Exhibit("biplot", "Biplot", caption, figure)
-
-
-@EXHIBITS.named("factors")
-def factors(module: FactorModel, splits: Splits) -> Iterator[Exhibit]:
-    figures = {title: module.fit_statistics[key] for key, title in _INDICES.items() if key in module.fit_statistics}
-    caption = "Against any covariance, with Bartlett's correction. RMSEA under 0.06 and TLI over 0.95 are good."
-    caption = caption if "RMSEA" in figures else "There is no chi-square test for this fit."
-    yield Exhibit("fit", "Fit", f"{caption} A lower BIC is better.", table=pd.DataFrame([figures]))
-
-    caption = f"Standardised; {_ROTATIONS[module.hparams['rotation']]}."
-    loadings = _weights(module, module.loadings, "loadings", "Loadings", caption)
-    loadings.table = _by_column(module, module.loadings).assign(uniqueness=module.uniquenesses.cpu().numpy())
-    yield loadings
-
-    shares, names = module.explained_variance_ratio.cpu().numpy(), latent_names(module.latent_dim)  # type: ignore[arg-type]
-    table = pd.DataFrame({"factor": names, "variance": shares * module.schema.width, "share": shares})
-    table["cumulative"], caption = shares.cumsum(), "The variance of the standardised columns that each factor explains"
-    if module.hparams["rotation"] in ("promax", "oblimin"):
-        table = table.join(pd.DataFrame(module.factor_correlation.cpu().numpy(), columns=names))
-        caption += ", and the factors' correlations"
-    yield Exhibit("factors", "Factors", f"{caption}.", table=table, table_on_page=len(names) <= 10)
-    yield _scree(module._sample_of(splits.train.rows))
-
-
-def _scree(rows: Tensor) -> Exhibit:
-    count, observed, chance = parallel_analysis(rows)
-    table = pd.DataFrame({"number": torch.arange(len(observed)) + 1, "eigenvalue": observed, "noise": chance})
-    figure, shown = Figure((7.5, 2.8)), table.head(max(_SHOWN, count + 5))
-    axes = figure.subplots()
-    axes.plot(shown["number"], shown["eigenvalue"], "o-", markersize=4, label="the data")
-    axes.plot(shown["number"], shown["noise"], "--", label="noise, 95% point")
-    axes.set(xlabel="number", ylabel="eigenvalue")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend()
-    caption = f"Eigenvalues of the correlation matrix. The number above noise, and so of factors suggested, is {count}."
-    return Exhibit("parallel_analysis", "Parallel analysis", caption, figure, table, table_on_page=False)
 
 
 @EXHIBITS.named("relevance")

@@ -11,18 +11,20 @@ from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
 from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.data.text import listed
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models.mixture import MixtureModule
-from lvm_lightning.reports.common import can_list, listing
+from lvm_lightning.reports.common import LISTED_ROWS, can_list, labels_of, listing
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.training import tasks
 
-_PROFILED_COLUMNS = 40
+_PROFILED_COLUMNS, _TRAITS, _LABELS = 48, 3, 20
+_DISTINCT = 0.25  # standard deviations
 
 
 @EXHIBITS.named("density")
 def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
-    if module.schema.width != 1:
+    if module.schema.width != 1 or module.schema.columns[0].kind not in ("real", "date"):
         return
     data, column = thin(splits.train.rows, 20_000)[:, 0].double().numpy(), module.schema.columns[0]
     grid = np.linspace(data.min() - 0.4 * column.scale, data.max() + 0.4 * column.scale, 600)
@@ -40,11 +42,13 @@ def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
 @EXHIBITS.named("mixture")
 def mixture_exhibits(module: MixtureModule, splits: Splits) -> Iterator[Exhibit | None]:
     weights, means, covariances = (part.cpu().numpy() for part in module.clusters())
+    yield _traits(module, weights)
+    yield _profiles(module, covariances)
+    yield _by_label(module, splits)
     yield from density_exhibits(module, splits)
-    if module.schema.width > 1:
+    if means.shape[1] > 1:
         yield _ellipses(module, splits, weights, means, covariances)
     yield _weights(module, weights)
-    yield _profiles(module, means, covariances)
     if can_list(splits):
         table = listing(splits, tasks.clusters(module, torch.cat([part.rows for part in splits.parts.values()])))
         caption = "Every row's likeliest cluster, and its probability of each."
@@ -58,10 +62,10 @@ def _colour(cluster: int) -> str:
 def _ellipses(
     module: MixtureModule, splits: Splits, weights: np.ndarray, means: np.ndarray, covariances: np.ndarray
 ) -> Exhibit:
-    rows, unit = thin(splits.train.rows, 2000), module.standardizer.unit.cpu().numpy()
+    rows, unit = thin(splits.train.rows, 2000), module.mixture.reals(module.standardizer.unit[None])[0].cpu().numpy()
     labels = tasks.clusters(module, rows)["cluster"].to_numpy()
-    points = module.impute(module.schema.flatten(rows, torch.float64))[0].flatten(1).cpu().numpy()
-    origin, view, names = np.zeros(2), np.eye(2), [short(name) for name in module.schema.value_names[:2]]
+    points = module.mixture.reals(module.impute(module.schema.flatten(rows, torch.float64))[0].flatten(1)).cpu().numpy()
+    origin, view, names = np.zeros(2), np.eye(2), [short(module.schema.value_names[j]) for j in _reals(module)[:2]]
     caption = "An ellipse holds 95% of its cluster. Gaps are imputed."
     if len(unit) > 2:
         origin, names = weights @ means / weights.sum(), ["direction 1", "direction 2"]
@@ -98,18 +102,86 @@ def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
     return Exhibit("weights", module._weights_title, caption, figure, table)
 
 
-def _profiles(module: MixtureModule, means: np.ndarray, covariances: np.ndarray) -> Exhibit:
+def _reals(module: MixtureModule) -> list[int]:
+    return list(range(module.schema.width) if module.mixture.discrete is None else module.mixture.discrete.real)
+
+
+def _contrasts(module: MixtureModule) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    """Return the profiles, their mean over the rows, and each cluster's distance from that in standard deviations."""
+    table, weights, units = (
+        tasks.profiles(module),
+        module.clusters()[0].cpu().numpy(),
+        module.standardizer.unit.tolist(),
+    )
+    overall, scales = table.to_numpy() @ weights / weights.sum(), []
+    for (j, level), mean in zip(module.profiles()[0], overall, strict=True):
+        is_count = bool(module.schema.columns) and module.schema.columns[j].kind == "count"
+        scales.append(
+            (mean * (1 - mean)) ** 0.5
+            if level is not None
+            else module.schema.columns[j].scale
+            if is_count
+            else units[j]
+        )
+    return table, overall, (table.to_numpy() - overall[:, None]) / np.array(scales)[:, None]
+
+
+def _traits(module: MixtureModule, weights: np.ndarray) -> Exhibit:
+    (profiles, overall, scores), places, lines = _contrasts(module), module.profiles()[0], []
+    for k, weight in enumerate(weights):
+        traits: dict[int, str] = {}
+        for at in np.argsort(-np.abs(scores[:, k]), kind="stable"):
+            (j, level), name, value = places[at], profiles.index[at], profiles.iat[at, k]
+            if abs(scores[at, k]) < _DISTINCT or len(traits) == _TRAITS:
+                break
+            if level is None:
+                spell = (
+                    module.schema.columns[j].spell
+                    if module.schema.columns and module.schema.columns[j].kind == "date"
+                    else "{:,.4g}".format
+                )
+                traits[j] = (
+                    f"{'high' if scores[at, k] > 0 else 'low'} {name} ({spell(value)} against {spell(overall[at])})"
+                )
+            elif scores[at, k] > 0:
+                traits.setdefault(j, f"{name} ({value:.0%} against {overall[at]:.0%})")
+        lines.append((k, f"{weight:.0%}", "; ".join(traits.values()) or "no single column"))
+    table = pd.DataFrame(lines, columns=["cluster", "share", "set apart by"])
+    finding = f"The rows form {len(weights)} clusters, which hold {listed(list(table['share']), 8)} of them."
+    finding = finding if len(weights) > 1 else "The rows form one cluster: the model finds no groups among them."
+    caption = "Each cluster's most distinctive columns, against their value over all rows."
+    return Exhibit("traits", "What sets each cluster apart", caption, table=table, finding=finding)
+
+
+def _by_label(module: MixtureModule, splits: Splits) -> Exhibit | None:
+    parts = [part.thinned(LISTED_ROWS) for part in splits.parts.values()]
+    if (labels := labels_of(parts)) is None or len(set(labels.tolist())) > _LABELS:
+        return None
+    clusters = tasks.clusters(module, torch.cat([part.rows for part in parts]))["cluster"]
+    counts = pd.crosstab(clusters, labels.astype(str))
+    table = tasks.beside(pd.DataFrame({"cluster": counts.index}), counts)
+    finding = (
+        f"{counts.max(axis=1).sum() / len(labels):.0%} of the rows have the commonest label of their cluster; without "
+        f"clusters it would be {counts.sum().max() / len(labels):.0%}."
+    )
+    caption = "The number of rows with each label, which the fit did not see."
+    return Exhibit("labels", "Clusters and labels", caption, table=table, finding=finding)
+
+
+def _profiles(module: MixtureModule, covariances: np.ndarray) -> Exhibit:
+    profiles, _, scores = _contrasts(module)
     spreads = np.sqrt(covariances if covariances.ndim == 2 else covariances.diagonal(axis1=1, axis2=2))
-    table = pd.DataFrame({"column": module.schema.value_names})
-    for k, (mean, spread) in enumerate(zip(means, spreads, strict=True)):
-        table = table.assign(**{f"mean {k}": mean, f"sd {k}": spread})
-    scores = module.standardizer(torch.tensor(means)).cpu().numpy().T
+    table, owners = pd.DataFrame({"column": profiles.index}), [j for j, _ in module.profiles()[0]]
+    for k, spread in enumerate(spreads):
+        by_line = pd.Series(spread, _reals(module)).reindex(owners).to_numpy()
+        table = table.assign(**{f"mean {k}": profiles[k].to_numpy(), f"sd {k}": by_line})
+    table = table.dropna(axis=1, how="all")
     shown = np.sort(np.argsort(-np.abs(scores).max(1))[:_PROFILED_COLUMNS])
-    figure, reach = Figure((min(7.5, 3.6 + 0.5 * len(means)), 1.2 + 0.22 * len(shown))), max(1.0, np.abs(scores).max())
+    figure, reach = Figure((min(7.5, 4.4 + 0.5 * len(spreads)), 1.2 + 0.2 * len(shown))), max(1.0, np.abs(scores).max())
     axes = figure.subplots()
-    figure.colorbar(axes.imshow(scores[shown], cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto"), aspect=10)
-    axes.set_yticks(range(len(shown)), [short(table["column"][j]) for j in shown])
+    figure.colorbar(axes.imshow(scores[shown], cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto"), aspect=30)
+    axes.set_yticks(range(len(shown)), [short(table["column"][j], 34) for j in shown])
     axes.set_xlabel("cluster")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    caption = "Colours are a cluster's mean in standard deviations from the column's. The table is in the data's units."
-    return Exhibit("profiles", "Profiles", caption, figure, table)
+    caption = "Colours are a cluster's mean, or its share of a category, in standard deviations from that of all rows."
+    return Exhibit("profiles", "Profiles", caption, figure, table, table_on_page=len(table) <= 20)

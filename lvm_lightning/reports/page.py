@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from lvm_lightning.data.files.disk import atomic_write
-from lvm_lightning.reports.exhibit import as_data_url
+from lvm_lightning.reports.exhibit import Rounded, as_data_url
 
 
 def write_page(path: Path, template: str, **contents: Any) -> None:
@@ -26,4 +26,6 @@ def cell(value: Any) -> str:
         return f"{value:,}"
     if math.isnan(value):
         return ""
+    if isinstance(value, Rounded):
+        return f"{value:z,.{value.digits}f}"
     return f"{value:,.3f}" if value == 0 or 1e-3 <= abs(value) < 1e12 else f"{value:.2e}"

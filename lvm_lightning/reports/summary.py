@@ -11,7 +11,14 @@ from lvm_lightning.training.base import LatentModule
 PARTS = {"train": "training", "val": "validation", "test": "test"}
 _SIZES = {"n_clusters": "clusters", "k": "neighbours", "active_units": "latent dimensions in use"}
 _SIZES |= {"inducing": "inducing inputs", "log_marginal_likelihood_lower_bound": "log marginal likelihood, at least"}
+_IN_WORDS = {
+    "accuracy": "is right for {:.1%}",
+    "rmse": "has a root mean squared error of {:,.4g}",
+    "explained_variance": "explains {:.1%} of the variance",
+    "log_likelihood": "has a log-likelihood of {:,.2f} nats per row",
+}
 _KINDS = {"real": "numbers", "date": "dates", "count": "counts", "binary": "binary", "categorical": "categories"}
+_KINDS |= {"ordinal": "ordered answers"}
 
 
 def size_of(splits: Splits) -> str:
@@ -32,6 +39,8 @@ def data_facts(splits: Splits) -> list[str]:
     for kind, title in _KINDS.items():
         if names := [column.name for column in schema.inputs.columns if column.kind == kind]:
             facts.append(f"{title}: {listed(names)}")
+    if logged := [column.name for column in schema.columns if column.logged]:
+        facts.append(f"positive, so the model's parameters and figures are of their logarithms: {listed(logged)}")
     if schema.target is not None:
         known = f", with known noise in {schema.noise_std}" * bool(schema.noise_std)
         facts.append(f"target: {listed([target.name for target in schema.targets])}{known}")
@@ -57,8 +66,13 @@ def column_table(splits: Splits) -> pd.DataFrame:
     lines = []
     columns = [*zip(splits.schema.columns, splits.train.rows.T, _missing(splits), strict=True)]
     for column, cells, gaps in columns[-splits.schema.target_count if splits.schema.picture else 0 :]:
-        line: dict[str, Any] = {"column": column.name, "type": column.kind, "missing": gaps}
+        line: dict[str, Any] = {
+            "column": column.name,
+            "type": "positive" if column.logged else column.kind,
+            "missing": gaps,
+        }
         cells = cells[~cells.isnan()].double()
+        cells = cells.exp() if column.logged else cells
         if column.categories:
             counts = cells.long().bincount(minlength=len(column.categories)).tolist()
             by_count = sorted(zip(column.categories, counts, strict=True), key=lambda pair: -pair[1])
@@ -84,6 +98,16 @@ def found_by(module: LatentModule, metrics: dict[str, Any]) -> list[str]:
     if hasattr(module, "latent_dim"):
         sizes = {module._latent_title: module.latent_dim} | sizes
     return [f"{title}: {size:g}" for title, size in sizes.items()]
+
+
+def scores_in_words(module: LatentModule, metrics: dict[str, Any]) -> list[str]:
+    """Return a sentence on how well the model does, on the rows that say most about that."""
+    parts = {"test": "the test rows", "val": "the validation rows", "leave_one_out": "each row when it is left out"}
+    for part, rows in (parts | {"train": "the rows that it was fitted to"}).items():
+        values = {key: metrics[f"{part}/{key}"] for key in _IN_WORDS if f"{part}/{key}" in metrics}
+        if said := [_IN_WORDS[key].format(value) for key, value in values.items()]:
+            return [f"On {rows}, the model {' and '.join(said)}."]
+    return []
 
 
 def headline_scores(module: LatentModule) -> dict[str, str]:

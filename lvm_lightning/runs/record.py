@@ -17,10 +17,10 @@ RECORD, METRICS, _SCORES = "run.json", "metrics.json", "scores.npz"
 WITHOUT_EFFECT = ("trainer.enable_progress_bar",)
 # The first release lacked these, so unset they must not tell its runs from ours.
 _LATER_KEYS = (
-    *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table", "target")),
+    *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table", "target", "ordinal", "positive")),
     "callbacks",
     *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
-    *(f"model.{key}" for key in ("inducing", "target_transform", "network")),
+    *(f"model.{key}" for key in ("inducing", "target_transform", "network", "pattern", "categories")),
 )
 
 

@@ -45,6 +45,7 @@ class LatentModule(StoredModule):
     _history_unit: ClassVar[str] = "epoch"
     _shuffles: ClassVar[bool] = False
     _scored_training_rows: ClassVar[int | None] = None  # a limit, where scoring is costly
+    _refits: ClassVar[bool] = False  # it is quick enough to fit once for each draw of a multiple imputation
     _trains_on: ClassVar[bool] = False  # a second fit starts from the first one's parameters, and not anew
 
     dtype: torch.dtype
@@ -87,6 +88,10 @@ class LatentModule(StoredModule):
 
     def _idle_options(self) -> dict[str, str]:
         """Return the options that have no effect beside the others, each with the setting in which it has one."""
+        return {}
+
+    def _chosen_options(self) -> dict[str, Any]:
+        """Return the options that the fit chose by a rule of thumb, and that a bootstrap should keep."""
         return {}
 
     def _unused_option_notes(self) -> list[str]:

@@ -34,6 +34,8 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
         tally, kept, digest = Tally(), [], hashlib.sha256()
         for rows, given in scored.given_blocks():
             scores = module._row_scores(part.sequences or rows, **given)  # type: ignore[arg-type]
+            for key in scores.keys() & {"log_likelihood", "elbo"}:
+                scores[key] = scores[key] + splits.schema.log_jacobian(rows.to(scores[key].device))
             if name != "train" and "log_likelihood" in scores:
                 kept.append(scores["log_likelihood"][: max(0, _KEPT_SCORES - tally.rows)].cpu().clone())
                 digest.update(_scored_values(splits.schema, rows))

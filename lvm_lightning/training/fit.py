@@ -38,10 +38,11 @@ def fit(
     max_epochs: PositiveInt | None = None,
     ckpt_path: Path | None = None,
     transform: Callable[..., Any] | None = None,
+    review: bool = True,
     **trainer_options: Any,
 ) -> None:
     """Train a module through a Lightning Trainer. It prints and writes only what `trainer_options` ask for."""
-    module._fitted_with = {"seed": seed, "batch_size": batch_size, "max_epochs": max_epochs}
+    module._fitted_with = {"seed": seed, "batch_size": batch_size, "max_epochs": max_epochs, "rows": splits.train.size}
     max_epochs = max_epochs or module._default_max_epochs
     if ckpt_path is not None:
         _require_resumable(module, splits.schema, ckpt_path, max_epochs)
@@ -75,7 +76,9 @@ def fit(
         with seeded(seed, device), processes.supervised(trainer):
             trainer.fit(module, **data, ckpt_path=ckpt_path, weights_only=True)
         module._prepared = None
-    module.to(device).eval()._review(splits.train)
+    module.to(device).eval()
+    if review:
+        module._review(splits.train)
     module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
     unused = module._unused_option_notes()
     if batch_size and module.needs.all_rows:

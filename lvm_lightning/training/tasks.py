@@ -22,7 +22,7 @@ from lvm_lightning.training.global_state import seeded
 # The method behind each task.
 _METHODS = {"embed": "embed", "reconstruct": "reconstruct", "impute": "impute", "score": "log_likelihood"}
 _METHODS |= {"sample": "sample", "cluster": "cluster_probabilities", "forecast": "forecast", "decode": "decode"}
-_TAKE_CONDITIONS = {*_METHODS.values(), "kl_by_dimension"}
+_TAKE_CONDITIONS = {*_METHODS.values(), "kl_by_dimension", "_draw_gaps"}
 
 
 class _Given:
@@ -52,6 +52,10 @@ def latent_names(count: int) -> list[str]:
     return [f"z{j + 1}" for j in range(count)]
 
 
+def latent_names_of(module: Any) -> list[str]:
+    return getattr(module, "latent_names", None) or latent_names(module.latent_dim)
+
+
 def embed(module: can.Autoencodes, rows: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the posterior means, and the standard deviations where the model has them."""
     mean, std = can.mean_and_std_of(module.embed(rows))
@@ -61,7 +65,7 @@ def embed(module: can.Autoencodes, rows: Tensor) -> tuple[np.ndarray, np.ndarray
 def score(module: can.Scores, rows: Tensor) -> np.ndarray:
     """Return each row's log-likelihood, which is NaN for a row that lacks its target."""
     if module.schema.target is None:
-        return as_array(module.log_likelihood(rows))
+        return as_array(module.log_likelihood(rows).cpu() + module.schema.log_jacobian(rows))
     scores, known = np.full(len(rows), np.nan), ~rows[:, -module.schema.target_count :].isnan().all(1)
     if known.any():
         scores[known.numpy()] = as_array(module.log_likelihood(rows[known]))
@@ -108,6 +112,13 @@ def clusters(module: can.Clusters, rows: Tensor, uncertainty: bool = True) -> pd
     chances = pd.DataFrame(as_array(module.cluster_probabilities(rows)))
     likeliest = chances.idxmax(axis=1).to_frame("cluster")
     return likeliest.join(chances.add_prefix("probability_")) if uncertainty else likeliest
+
+
+def profiles(module: Any) -> pd.DataFrame:
+    """Return a mixture's profiles, with a line for each number and for each level of a category."""
+    (places, values), names, columns = module.profiles(), module.schema.value_names, module.schema.columns
+    lines = [names[j] + ("" if level is None else f" = {columns[j].categories[level]}") for j, level in places]
+    return pd.DataFrame(values.T.cpu().numpy(), lines)
 
 
 class Forecast(NamedTuple):
@@ -196,6 +207,8 @@ def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFram
     names = dict(zip((column.name for column in schema.columns), matched(table, schema), strict=True))
     values = decode(schema, _finite(filled), index)
     spreads = pd.DataFrame(spread.detach().cpu().numpy(), index, list(names))
+    for name in (column.name for column in schema.columns if column.logged):  # the log-normal's, beside its median
+        spreads[name] = values[name] * np.sqrt(np.expm1(spreads[name] ** 2)) * np.exp(spreads[name] ** 2 / 2)
     for name, constant in schema.constants.items():
         if not (table.named and schema.named):
             same_layout = table.frame.shape[1] == len(schema.names)

@@ -3,13 +3,13 @@ import pandas as pd
 import pytest
 import torch
 from scipy.optimize import minimize
-from scipy.stats import chi2, multivariate_normal
+from scipy.stats import chi2, multivariate_normal, ncx2
 from sklearn import decomposition
 from sklearn.datasets import load_iris, load_wine
 from statsmodels.multivariate.factor_rotation import rotate_factors
 
 from lvm_lightning import FactorAnalysis
-from lvm_lightning.functional.factor_fit import saturated_log_likelihood
+from lvm_lightning.functional.factor_fit import saturated_fit
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,14 @@ def test_fit_indices_match_the_discrepancy_function(wine, plain):
         "tli": (null - statistic / 42) / (null - 1),
         "bic": (13 + 13 + 39 - 3) * np.log(n) - 2 * n * plain.score(wine),
     }
-    assert plain.fit_statistics_ == pytest.approx(expected, rel=1e-5)
+    implied = plain.loadings_ @ plain.loadings_.T + np.diag(plain.uniquenesses_)
+    partial = np.linalg.inv(observed) / np.sqrt(np.outer(*[np.linalg.inv(observed).diagonal()] * 2))
+    squares = [np.square(np.tril(matrix, -1)).sum() for matrix in (observed, partial, observed - implied)]
+    expected |= {"cfi": 1 - (statistic - 42) / (78 * null - 78), "kmo": squares[0] / sum(squares[:2])}
+    expected["srmr"] = np.sqrt(squares[2] / 91)
+    assert {key: plain.fit_statistics_[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    limits = np.square([plain.fit_statistics_[f"rmsea_{end}"] for end in ("lower", "upper")]) * 42 * (n - 1)
+    assert ncx2.cdf(statistic, 42, limits) == pytest.approx([0.95, 0.05], abs=1e-4)
 
 
 def test_one_gap_hardly_moves_the_fit_indices(wine, plain):
@@ -87,7 +94,7 @@ def test_the_saturated_likelihood_with_gaps_is_the_maximum():
             total += multivariate_normal(p[:3][seen], root[seen] @ root[seen].T).logpdf(rows).sum()
         return -total / len(x)
 
-    found = saturated_log_likelihood(torch.tensor(x), torch.zeros(3).double(), torch.eye(3).double())
+    found = saturated_fit(torch.tensor(x), torch.zeros(3).double(), torch.eye(3).double())[0]
     assert found == pytest.approx(-minimize(loss, [0, 0, 0, 1, 0, 1, 0, 0, 1]).fun, abs=1e-7)
 
 

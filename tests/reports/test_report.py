@@ -49,7 +49,7 @@ def test_the_same_figures_and_tables_go_to_tensorboard_and_results(finished, bir
 
 def test_a_wide_name_is_not_cut_off():
     with style():
-        pixels = as_pixels(hinton(np.ones((13, 3)), ["W" * 28] * 13))
+        pixels = as_pixels(hinton(np.ones((13, 3)), ["W" * 28] * 13, ["z1", "z2", "z3"]))
     assert pixels[:, :3].min() == 255 > pixels.min()
 
 

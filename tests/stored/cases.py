@@ -17,6 +17,7 @@ TYPES = {"visits": "count", "day": "date"}
 TABLE = MIXED[["length", "mass", "site", "ringed", "visits", "day", "planet"]]
 INPUTS, GREY = MIXED[["length", "site", "day"]].fillna({"length": 40, "site": "north"}), PIXELS[:, :1, :8, :8]
 GAPPY, BRIEF = MIXED[["length", "site", "day"]], {"restarts": 0, "max_iter": 10}
+SURVEY, GRADED = ROWS.assign(**(ROWS[[*"abcd"]] / 2).round().clip(4, 6)), dict.fromkeys("abcd", "ordinal")
 WILD = ROWS.assign(a=ROWS["a"].mask(ROWS.index == 20, 9999))
 WEEKDAYS = pd.DataFrame({"mass": MIXED["mass"].to_numpy()}, pd.bdate_range("2024-01-01", periods=len(MIXED)))
 GROWING = MIXED[["month"]].assign(sales=np.exp(MIXED["sales"].interpolate() / 3))
@@ -39,6 +40,13 @@ CASES = {
     "vae-poisson": (lvm.VAE(2, likelihood="poisson", **SMALL), ROWS.abs().round()),
     "ppca-images": (lvm.PPCA(2), GREY),
     "pca-standardized": (lvm.PCA(2, standardize=True), ROWS.assign(constant=1.0)),
+    "fa-pattern": (lvm.FactorAnalysis(pattern={"first": [*"abc"], "second": [*"def"]}, max_iter=20), ROWS),
+    "fa-ordinal": (lvm.FactorAnalysis(2, rotation="oblimin_kaiser", column_types=GRADED, max_iter=20), SURVEY),
+    "amortized_fa-ordinal": (lvm.FactorAnalysis(4, inference="amortized", column_types=GRADED, max_epochs=2), SURVEY),
+    "vae-ordinal": (lvm.VAE(2, column_types=GRADED, **SMALL), SURVEY),
+    "ppca-positive": (lvm.PPCA(1, column_types={"mass": "positive"}), MIXED[["length", "mass", "visits"]]),
+    "dp_mixture-categories": (lvm.DPMixture(4, categories=True, column_types=TYPES), TABLE),
+    "finite_mixture-classes": (lvm.FiniteMixture(2, column_types="ordinal"), SURVEY[[*"abcd"]]),
     "fa-promax": (lvm.FactorAnalysis(2, rotation="promax"), ROWS),
     "fa-oblimin": (lvm.FactorAnalysis(2, rotation="oblimin"), ROWS.dropna()),
     "fa-varimax": (lvm.FactorAnalysis(2, rotation="varimax"), ROWS),
@@ -108,7 +116,15 @@ def answers(model, name):
     if hasattr(model, "forecast"):
         found["forecast"], found["forecast_std"] = mean, _ = model.forecast(6, return_std=True, **future)
         found["forecast_times"] = [str(time) for time in mean.index]
-    for attribute in ("loadings_", "factor_correlation_", "coef_", "coef_covariance_", "weights_", "bandwidth_"):
+    for attribute in (
+        "loadings_",
+        "factor_correlation_",
+        "coef_",
+        "coef_covariance_",
+        "weights_",
+        "bandwidth_",
+        "components_std_",
+    ):
         if np.size(getattr(model, attribute, ())):
             found[attribute] = getattr(model, attribute)
     return {key: np.asarray(values).tolist() for key, values in found.items()}

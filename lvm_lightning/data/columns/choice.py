@@ -12,10 +12,11 @@ from torch import Tensor
 from lvm_lightning.data.columns.encoding import decode, encode
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Column, Needs, Schema, Value
-from lvm_lightning.data.text import fold, tidy
+from lvm_lightning.data.text import fold, listed, tidy
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.scaling import column_sample
 
+_MOST_LEVELS = 30
 MAX_CATEGORIES = 100
 
 
@@ -27,11 +28,13 @@ def choose_columns(
     table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str], needs: Needs
 ) -> tuple[Schema, Tensor]:
     """Return the unscaled schema and all rows. `required` columns were asked for by name, and are not skipped."""
-    columns, skipped = [], {}
-    dtypes = table.frame.dtypes.to_dict()
+    columns, skipped, refused = [], {}, []
+    dtypes, wanted = table.frame.dtypes.to_dict(), {fold(table.find(name, "the model")) for name in needs.columns}
     for name in offered:
         plain = dtypes[name].kind in "iuf" and name not in types
         column = Column(name) if plain else describe(table, name, types.get(name), name in required, needs)
+        if wanted and fold(name) not in wanted:
+            column = "not named by the model"
         if needs.counts and isinstance(column, Column):
             column = (
                 replace(column, kind="count")
@@ -40,6 +43,9 @@ def choose_columns(
             )
         if isinstance(column, Column):
             columns.append(column)
+        elif name in required and needs.classes and not needs.categories:
+            refused.append(name)
+            skipped[name] = column
         elif name in required:
             raise InputError(f"{table.source}, column {name!r} cannot be used: it is {column}.")
         else:
@@ -57,8 +63,19 @@ def choose_columns(
         else:
             kept.append(j)
             has_likelihood = needs.categories and not needs.target
-            if levels == [0, 1] and has_likelihood and column.kind == "real" and column.name not in types:
-                columns[j] = replace(column, kind="binary", categories=(0, 1))
+            is_pair = levels == [0, 1] or (needs.classes and len(levels or ()) == 2)
+            if is_pair and has_likelihood and column.kind == "real" and column.name not in types:
+                columns[j] = replace(
+                    column,
+                    kind="binary",
+                    categories=(0, 1) if levels == [0, 1] else categories_of(table.frame[column.name]),
+                )
+                if levels != [0, 1]:
+                    rows = rows.index_copy(1, torch.tensor([j]), encode(table, [columns[j]], [column.name]).to(rows))
+    if needs.classes and not needs.categories and all(columns[j].categories for j in kept) and skipped:
+        return choose_columns(table, offered, types, required, replace(needs, categories=True))
+    for name in refused:
+        raise InputError(f"{table.source}, column {name!r} cannot be used: it is {skipped[name]}; try categories=true.")
     if not kept:
         reasons = skipped | dict.fromkeys(constants, "constant")
         first = "; ".join([f"{name!r} is {why}" for name, why in reasons.items()][:5])
@@ -72,6 +89,11 @@ def choose_columns(
 def describe(table: Table, name: str, asked: ColumnType | None, required: bool, needs: Needs) -> Column | str:
     """Return the column's description, or the reason why it is skipped."""
     cells = table.frame[name]
+    if asked == "positive":
+        return Column(name, logged=not (needs.target or needs.time))
+    if asked == "ordinal" and needs.ordinal and not cells.isna().all():
+        return Column(name, "ordinal", categories=_levels(table, name))
+    asked = None if asked == "ordinal" else asked
     if asked in ("real", "count"):
         return Column(name, asked if needs.categories else "real")
     if asked == "date" or (asked is None and cells.dtype.kind == "M"):
@@ -94,6 +116,36 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
     if asked is None:
         refuse_respellings(table, name, categories)
     return Column(name, "binary" if len(categories) == 2 else "categorical", categories=categories)
+
+
+def _levels(table: Table, name: str) -> tuple[Value, ...]:
+    """Return the answers that occur, in their order."""
+    cells, order = table.frame[name], table.orders.get(name)
+    if order is None and cells.dtype == "category" and cells.cat.ordered:
+        order = cells.cat.categories.tolist()
+    found = categories_of(cells)
+    if order is not None:
+        given = tuple(tidy(level) if isinstance(level, str) else level for level in order)
+        if len({fold(str(level)) for level in given}) < len(given):
+            raise InputError(f"The order of {name!r} names a level twice; name each once.")
+        places = encode(table, [Column(name, "ordinal", categories=given)], [name])
+        return tuple(given[int(place)] for place in places[~places.isnan()].unique())
+    if isinstance(found[0], str):
+        example = (
+            f"'data.ordinal={{{name}:[low,high]}}'"
+            if table.from_file
+            else f"column_types={{{name!r}: ['low', 'high']}}"
+        )
+        raise InputError(
+            f"{table.source}, column {name!r} is text, whose order cannot be guessed. Give that of "
+            f"{listed(list(map(str, found)))}, as in {example}."
+        )
+    if len(found) > _MOST_LEVELS:
+        raise InputError(
+            f"{table.source}, column {name!r} has {len(found):,} different values, and an ordinal one can have "
+            f"{_MOST_LEVELS}; leave it as a number."
+        )
+    return found
 
 
 def categories_of(cells: pd.Series) -> tuple[Value, ...]:

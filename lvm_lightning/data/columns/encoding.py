@@ -42,7 +42,7 @@ def matched(table: Table, schema: Schema) -> list[str]:
 def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Tensor:
     """Return a tensor (rows, columns), with NaN for missing. An array of floats is used without a copy."""
     frame = table.frame if list(table.frame.columns) == list(names) else table.frame[list(names)]
-    kinds, dtypes = {column.kind for column in columns}, set(frame.dtypes)
+    kinds, dtypes = {"logged" if column.logged else column.kind for column in columns}, set(frame.dtypes)
     if kinds == {"real"} and dtypes in ({np.dtype("f8")}, {np.dtype("f4")}):
         matrix = frame.to_numpy()
     elif kinds == {"count"} and all(isinstance(d, np.dtype) and d.kind in "iuf" for d in dtypes):  # often thousands
@@ -77,8 +77,9 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
         if column.kind == "count":
             values = np.where((values >= 0) & (values == np.floor(values)), values, np.nan)
             problem = "is no count (0, 1, 2, ...); correct it."
-        elif column.kind == "positive":
+        elif column.kind == "positive" or column.logged:
             values, problem = np.where(values > 0, values, np.nan), "has no logarithm; it must be a number above 0."
+            values = np.log(values) if column.logged else values
     if (lost := np.isnan(values) & cells.notna().to_numpy()).any():
         row = int(lost.argmax())
         raise InputError(f"{table.where(cells.index[row], name)}: {cells.iloc[[row]].tolist()[0]!r} {problem}")
@@ -112,10 +113,12 @@ def _refuse_infinite(table: Table, rows: Tensor, names: Sequence[str]) -> None:
 def decode(schema: Schema, rows: Tensor, index: pd.Index | None = None) -> pd.DataFrame:
     """Return named columns in the user's units, categories and order, with the constant ones put back."""
     names = [column.name for column in schema.columns]
-    frame = pd.DataFrame(rows.double().cpu().numpy(), index, names, copy=False)
+    frame = pd.DataFrame(rows.double().cpu().numpy(), index, names, copy=any(c.logged for c in schema.columns))
     for column in schema.columns:
         if column.categories:
             frame[column.name] = pd.Series(column.categories).to_numpy()[frame[column.name].to_numpy(int)]
+        elif column.logged:
+            frame[column.name] = np.exp(frame[column.name])
         elif column.kind == "date":
             frame[column.name] = _EPOCH + pd.to_timedelta((frame[column.name] * 86400).round(), unit="s")
     if not schema.constants:

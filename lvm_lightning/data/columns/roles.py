@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -34,7 +35,9 @@ class Roles:
     columns: list[str] | None
     drop: list[str]
     conditions: list[str] = field(default_factory=list)
+    orders: Mapping[str, list[Any]] = field(default_factory=dict)  # of ordinal columns
     more_targets: list[str] = field(default_factory=list)  # after the one in `single`
+    all_ordinal: bool = False
 
 
 class Assignment:
@@ -61,12 +64,17 @@ class Assignment:
         self.conditions = find("condition", asked.conditions)
         self.aside |= dict.fromkeys(self.conditions, "a condition, which this model does not use")
         self.offered = [name for name in self.chosen or cells.frame if name not in self.aside]
+        self.orders = {cells.find(name, "data.ordinal"): order for name, order in asked.orders.items()}
+        if asked.all_ordinal:
+            self.types |= {name: "ordinal" for name in self.offered if name not in self.types}
 
     def to_parse(self) -> dict[str, ColumnType | None]:
         """Return the columns whose cells must be parsed, each with the type that the user gave it, if any."""
         used = {"target": self.needs.target or self.needs.time, "noise_std": self.needs.known_noise, "time": True}
         names = *self.offered, *(name for role, name in self.roles.items() if used.get(role)), *self.targets[1:]
-        return {name: self.types.get(name) for name in (*names, *self.conditions * self.needs.conditions)}
+        # An ordinal column's cells show whether it holds numbers or text.
+        types: dict[str, Any] = {n: {"ordinal": None, "positive": "real"}.get(k, k) for n, k in self.types.items()}
+        return {name: types.get(name) for name in (*names, *self.conditions * self.needs.conditions)}
 
     def described_conditions(self, values: Table) -> tuple[Column, ...]:
         return (
@@ -77,7 +85,7 @@ class Assignment:
 
     def encode(self, values: Table, options: ReadOptions) -> tuple[Schema, Tensor]:
         """Return the schema of the parsed table, without its scales, and all its rows."""
-        roles, needs = self.roles, self.needs
+        roles, needs, values.orders = self.roles, self.needs, self.orders
         timing = Timing(roles.get("time"), roles.get("group")) if needs.time else None
         if timing and "target" in roles:
             schema, rows = choose_columns(values, [roles["target"]], self.types, [roles["target"]], needs)

@@ -34,6 +34,13 @@ def unused_types(table: Table, types: Mapping[str, ColumnType], schema: Schema, 
     for name, asked in types.items():
         if name in schema.skipped and name not in schema.keys:
             warnings.append(f"{table.type_option(name, asked)} is not used: that column is {schema.skipped[name]}.")
+        elif asked == "positive" and (needs.target or needs.time):
+            other = "structure=auto chooses logarithms" if needs.time else "see target_transform"
+            warnings.append(f"{table.type_option(name, asked)} is not used by this model; {other}.")
+        elif asked == "ordinal" and kinds.get(name, asked) != asked:
+            warnings.append(
+                f"{table.type_option(name, asked)} is not used: it applies only to fa, vae and the mixtures."
+            )
         elif name in kinds and asked == "count" and name not in counted:
             warnings.append(f"{table.type_option(name, asked)} is not used: this model takes counts as plain numbers.")
     return warnings

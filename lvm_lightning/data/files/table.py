@@ -10,7 +10,7 @@ import pyarrow as pa
 from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
 
-ColumnType = Literal["real", "categorical", "count", "date"]
+ColumnType = Literal["real", "categorical", "count", "date", "ordinal", "positive"]
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 500_000_000
@@ -29,6 +29,7 @@ class Table:
     dayfirst: bool | None = None
     by_convention: tuple[str, ...] = ()  # columns whose decimal mark only the training table settled
     notes: list[str] = field(default_factory=list)
+    orders: dict[str, list[Any]] = field(default_factory=dict)  # of ordinal columns' levels, where the user gave them
     first_rows: dict[int, str] = field(default_factory=dict)  # of each file, where there are several
 
     def where(self, row: Any, column: str) -> str:

@@ -99,3 +99,13 @@ def id_notes(schema: Schema, rows: Tensor) -> list[str]:
         if column.kind == "real" and not meant and (counts_up or column.name.lower() == "id"):
             notes.append(f"{column.name!r} is fitted, but looks like an id or a time; see data.id and data.time.")
     return notes
+
+
+def ordinal_hints(schema: Schema, rows: Tensor) -> list[str]:
+    """Name the columns that are fitted as numbers, and hold three to nine neighbouring whole ones."""
+    names = []
+    for column, cells in zip(schema.columns[:1000], rows[:2000].T, strict=False):
+        values = cells[~cells.isnan()].unique()
+        if column.kind == "real" and 3 <= len(values) <= min(9, len(cells) / 5) and (values.diff() == 1).all():
+            names.append(column.name)
+    return [f"These look like ordered answers, which data.ordinal would model as such: {listed(names)}."] * bool(names)

@@ -26,21 +26,21 @@ class _Split(NamedTuple):
 
 def start(model: Mixture, x: Tensor, most: int, seed: int) -> Sums:
     """Start with too many clusters, around k-means++ centres, because merging is easier than finding a split."""
-    x = x.nan_to_num()
-    count = min(most, max(2, len(x) // 10), len(x))
-    centers = x.new_tensor(kmeans_plusplus(x.cpu().numpy(), count, random_state=seed)[0])
+    x = model.filled(x, x.new_zeros(model.reals(x).shape[1]))
+    count, points = min(most, max(2, len(x) // 10), len(x)), model.points(x)
+    centers = x.new_tensor(kmeans_plusplus(points.cpu().numpy(), count, random_state=seed)[0])
     # Rounded, so that a change of units cannot tip a tie.
-    return model.sums_of(x, squared_distances(x, centers).round(decimals=8).argmin(1))
+    return model.sums_of(x, squared_distances(points, centers).round(decimals=8).argmin(1))
 
 
 def merge_gains(model: Mixture, sums: Sums) -> list[tuple[float, int, int]]:
     """Return (gain in the ELBO, j, k) for merging each pair, the best first. The gain omits the lost entropy."""
-    own, pairs = model.log_evidence(sums.moments), torch.triu_indices(len(sums.count), len(sums.count), 1)
+    own, pairs = model.log_evidence(sums), torch.triu_indices(len(sums.count), len(sums.count), 1)
     found: list[tuple[float, int, int]] = []
-    for j, k in pairs.to(own.device).split(max(1, 2**22 // sums.moments[0].numel()), 1):
+    for j, k in pairs.to(own.device).split(max(1, 2**22 // (sums.moments[0].numel() + sums.tallies.shape[1])), 1):
         a, b = sums.count[j], sums.count[k]
         sizes = (1 + a + b).lgamma() - (1 + a).lgamma() - (1 + b).lgamma() + (1 + a + b).log()
-        gains = model.log_evidence(sums.moments[j] + sums.moments[k]) - own[j] - own[k] + sizes
+        gains = model.log_evidence(sums.take(j) + sums.take(k)) - own[j] - own[k] + sizes
         found += zip(gains.round(decimals=6).tolist(), j.tolist(), k.tolist(), strict=True)
     return sorted(found, reverse=True)
 
@@ -54,7 +54,9 @@ def merged(sums: Sums, j: int, k: int) -> Sums:
 
 
 def joined(a: Sums, b: Sums) -> Sums:
-    return Sums(torch.cat([a.count, b.count]), torch.cat([a.moments, b.moments]), a.entropy)
+    return Sums(
+        torch.cat([a.count, b.count]), torch.cat([a.moments, b.moments]), a.entropy, torch.cat([a.tallies, b.tallies])
+    )
 
 
 def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums | None:
@@ -69,10 +71,12 @@ def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums 
     step = max(math.ceil(len(rows) / most), 2 if is_sample and len(rows) >= _HALVED_ROWS else 1)
     chosen = torch.zeros(len(rows), dtype=torch.bool).index_fill_(0, one_in(step, len(rows)), True)
     some, others = rows[chosen], rows[~chosen]
-    filled = some.where(~some.isnan(), Components.given(cluster.moments, model.prior).mean.flatten())
+    filled = model.filled(some, Components.given(cluster.moments, model.prior).mean.flatten())
     whole = model.e_step(some, cluster)
-    found = [_refine(model, some, model.sums_of(filled, side), model.elbo(whole)) for side in _cuts(filled)]
-    found = [cut for cut in found if cut.halves.count.min() > 0.5]
+    found = [
+        _refine(model, some, model.sums_of(filled, side), model.elbo(whole)) for side in _cuts(model.points(filled))
+    ]
+    found = [cut for cut in found if cut.halves.count.min() > 0.5 and len(cut.halves.count) == 2]
     if found and len(others):
         whole_bound = model.elbo(whole + model.e_step(others, cluster))
         for place, (gain, halves) in enumerate(found):

@@ -36,7 +36,7 @@ def predicted(x: Tensor, components: Components) -> Iterator[Predicted]:
     (dof, factor), mean = student(components), components.mean
     if components.size == 1:
         scale, mean, dof = (factor * components.scatter[..., 0, 0])[:, None], mean.mT, dof[:, None]
-        for rows in torch.arange(len(x), device=x.device).split(max(16, 2**19 // mean.numel())):
+        for rows in torch.arange(len(x), device=x.device).split(max(16, 2**19 // max(mean.numel(), 64))):
             cells = log_t((x[rows] - mean).square() / scale, scale.log(), dof, 1)
             variance = scale * dof / (dof - 2)
             yield Predicted(rows, cells.nansum(2), mean.expand_as(cells), variance.expand_as(cells))
@@ -50,6 +50,21 @@ def predicted(x: Tensor, components: Components) -> Iterator[Predicted]:
         variance = torch.zeros_like(part.deviation).scatter_(2, part.missing.expand_as(spreads), spreads)
         log_density = log_t(part.distance, log_det - part.log_det, dof, seen)
         yield Predicted(part.rows, log_density, part.deviation + mean, variance)
+
+
+def sample_given(x: Tensor, components: Components, clusters: Tensor) -> Tensor:
+    """Draw each row's gaps from its cluster's Student-t, given its observed cells."""
+    if components.size == 1:  # a diagonal covariance's columns are independent
+        return sample(components, clusters)
+    (dof, factor), drawn = student(components), x.clone()
+    for part in conditioned(x, components.mean[:, 0], components.inverse_scatter()[0][:, 0] / factor[..., None]):
+        own = clusters[part.rows], torch.arange(len(part.rows), device=x.device)
+        left = dof[own[0], 0] + components.size - part.missing.shape[1]
+        stretch = ((dof[own[0], 0] + part.distance[own]) / torch.distributions.Chi2(left).sample()).sqrt()
+        noise = torch.linalg.cholesky_ex(part.covariance[own]).L @ x.new_empty(*part.missing.shape, 1).normal_()
+        center = part.deviation[own] + components.mean[own[0], 0]
+        drawn[part.rows] = center.scatter_add(1, part.missing, stretch[:, None] * noise[..., 0])
+    return drawn
 
 
 def sample(components: Components, clusters: Tensor) -> Tensor:

@@ -116,6 +116,7 @@ class Search:
 
     def _move(self, kind: MoveKind, *clusters: int) -> Move:
         count, total = self.best.count, self.best.moments[:, :, 1:, 0].sum((1, 2))
+        total = total + self.best.tallies @ torch.arange(self.best.tallies.shape[1]).to(total).sin()
         marks = (f"{10 * math.log(count[k]):.0f}/{5 * total[k] / count[k]:z.0f}" for k in clusters)
         return Move(kind, " ".join(marks))
 

@@ -6,13 +6,17 @@ from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional import factor_fit, linear
 from lvm_lightning.functional.densities import LOG_2PI
+from lvm_lightning.functional.item_factors import GRIDS
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance, Moments, is_wide
+from lvm_lightning.functional.scaling import center_and_scale
+from lvm_lightning.training.tasks import latent_names_of
 
 if TYPE_CHECKING:
     from lvm_lightning.models.factor_analysis import FactorModel
@@ -48,8 +52,11 @@ def assess_fit(model: "FactorModel", train: Part, moments: Moments | None) -> No
     else:
         fitted = sum(float(model.log_likelihood(rows).sum()) for rows in train.blocks()) / n
     unseen = 0 if is_complete else _unseen_pairs(model, train)
-    note_if_undetermined(model, unseen)
-    dof = factor_fit.degrees_of_freedom(width, factors, unseen)
+    if model.mask is None:
+        note_if_undetermined(model, unseen)
+        dof = factor_fit.degrees_of_freedom(width, factors, unseen)
+    else:
+        dof = factor_fit.degrees_of_freedom(width, 0, unseen) - int(model.mask.sum()) - factors * (factors - 1) // 2
     free = width * (width + 3) // 2 - unseen - max(0, dof)
     model.fit_statistics = {"dof": dof, "bic": free * math.log(n) - 2 * n * fitted}
     if not is_wide(train.rows.flatten(1)):
@@ -90,20 +97,73 @@ def _chi_square_test(model: "FactorModel", train: Part, moments: Moments, fitted
             "maximum and the fit no test; leave one of them out."
         )
         return
-    if model.fit_statistics["dof"] <= 0 or n <= len(covariance) or not (moments.variance > 0).all():
+    if n <= len(covariance) or not (moments.variance > 0).all():
         return
-    if moments.has_gaps and train.stream is not None:
-        model.notes.append("With gaps the chi-square needs all rows in memory, so a streamed fit has none.")
-        return
-    if moments.has_gaps:
-        implied = gaussian.get().covariance()
-        saturated = factor_fit.saturated_log_likelihood(gaussian.standardize(rows), gaussian.mean, implied)
-    else:
+    dof, implied = int(model.fit_statistics["dof"]), gaussian.get().covariance()
+    if not moments.has_gaps:
         saturated = -0.5 * float(covariance.logdet() + len(covariance) * (LOG_2PI + 1))
-    if saturated is None:
-        model.notes.append("There are too many gaps to estimate the full covariance, so the fit has no chi-square.")
+    elif train.stream is None and (
+        found := factor_fit.saturated_fit(gaussian.standardize(rows), gaussian.mean, implied)
+    ):
+        saturated, covariance = found
+    else:
+        streamed = "With gaps the chi-square needs all rows in memory, so a streamed fit has none."
+        too_many = "There are too many gaps to estimate the full covariance, so the fit has no chi-square."
+        model.notes += [too_many if train.stream is None else streamed] * (dof > 0)
         return
-    shares, (width, factors) = moments.seen / n, gaussian.weight.shape
-    unrelated = -0.5 * float(shares @ ((moments.variance / gaussian.unit.square()).log() + LOG_2PI + 1))
-    fitted += float(shares @ gaussian.unit.log())
-    model.fit_statistics |= factor_fit.fit_indices(n, width, factors, unseen_pairs, fitted, saturated, unrelated)
+    if dof > 0:
+        shares, (width, factors) = moments.seen / n, gaussian.weight.shape
+        unrelated = -0.5 * float(shares @ ((moments.variance / gaussian.unit.square()).log() + LOG_2PI + 1))
+
+        def chi_square(log_likelihood: float, k: int) -> float:
+            """An exploratory model's has Bartlett's correction."""
+            size = n - 1 - (2 * width + 5) / 6 - 2 * k / 3 if model.mask is None else n
+            return max(0.0, 2 * (saturated - log_likelihood)) * size
+
+        statistic = chi_square(fitted + float(shares @ gaussian.unit.log()), factors)
+        baseline = chi_square(unrelated, 0), factor_fit.degrees_of_freedom(width, 0, unseen_pairs)
+        model.fit_statistics |= factor_fit.fit_indices(statistic, dof, *baseline, n - (model.mask is None))
+    if not unseen_pairs:
+        model.fit_statistics["srmr"] = factor_fit.srmr(covariance, implied)
+        _describe(model, covariance * torch.outer(gaussian.unit, gaussian.unit), gaussian.unit)
+
+
+def _describe(model: "FactorModel", covariance: Tensor, unit: Tensor) -> None:
+    """Add the KMO and the scales' reliabilities, for sums of the columns in these units."""
+    statistics, (_, weight, noise, _) = model.fit_statistics, model.gaussian.get()
+    statistics["kmo"] = factor_fit.kmo(covariance)
+    for name, signs in zip(latent_names_of(model), model._scales().T, strict=True):
+        if signs.abs().sum() > 1:
+            statistics[f"omega_{name}"] = factor_fit.omega(signs, unit[:, None] * weight, unit.square() * noise)
+            statistics[f"alpha_{name}"] = factor_fit.alpha(signs, covariance)
+
+
+def assess_ordinal_fit(model: "FactorModel", train: Part) -> None:
+    """Set the BIC. The KMO and alpha are of the answers' positions, and omega of their latent responses."""
+    (width, factors), n = model.gaussian.weight.shape, train.size
+    total = sum(float(model.log_likelihood(rows).sum()) for rows in train.blocks())
+    own = sum(len(column.categories) - 1 if column.categories else 2 for column in model.schema.columns)
+    model.fit_statistics = {"bic": (own + width * factors - factors * (factors - 1) // 2) * math.log(n) - 2 * total}
+    rows = train.rows.to(model.gaussian.weight)
+    if factors in GRIDS and model.embed(rows[:500])[1].median() < 0.7 * GRIDS[factors][0]:
+        model.notes.append(
+            "The rows locate the factors more finely than the grid of the quadrature does, so the likelihood and the "
+            "loadings are rough; model=amortized_fa has no grid in its fit."
+        )
+    center, scale = center_and_scale(rows)
+    if (
+        len(rows) > width
+        and (scale > 0).all()
+        and (found := factor_fit.saturated_fit(rows, center, scale.square().diag()))
+    ):
+        _describe(model, found[1], model._implied_variance().rsqrt())
+
+
+def reliability_table(model: "FactorModel") -> pd.DataFrame:
+    """Return a line for each factor. Omega and alpha are NaN where it has under two items, or the fit no covariance."""
+    names, statistics, lines = model.schema.value_names, model.fit_statistics, []
+    for factor, signs in zip(latent_names_of(model), model._scales().T.tolist(), strict=True):
+        figures = [statistics.get(f"{figure}_{factor}", math.nan) for figure in ("omega", "alpha")]
+        reversed_items = ", ".join(name for name, sign in zip(names, signs, strict=True) if sign < 0)
+        lines.append((factor, *figures, sum(map(bool, signs)), reversed_items))
+    return pd.DataFrame(lines, columns=["factor", "omega", "alpha", "items", "reversed"]).set_index("factor")

@@ -32,8 +32,9 @@ def on_discrete_columns(model: "MixtureModule", rows: Tensor) -> Iterator[str]:
     for own in (rows[labels == k] for k in (labels.bincount() >= 5).nonzero()[:, 0]):
         is_flat = (own == own.nanmedian(0).values).sum(0) >= 0.97 * (~own.isnan()).sum(0).clamp(min=1)
         on_one_value += is_flat * len(own) / len(rows)
+    on_one_value *= torch.tensor([not (column.categories or column.kind == "count") for column in model.schema.columns])
     if names := model.schema.quoted(on_one_value > 0.25):
         yield (
             f"The clusters follow single values of {names}, as they do when a column has few distinct "
-            "values, and may say little about the other columns. Leave it out, or give it as data.label."
+            "values, and may say little about the other columns. Leave it out, or declare it ordinal."
         )

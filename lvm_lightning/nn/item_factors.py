@@ -1,0 +1,123 @@
+"""A fitted factor model with ordinal columns. It answers as the linear-Gaussian one does, whose part it takes."""
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.data.schema import Schema
+from lvm_lightning.errors import InputError
+from lvm_lightning.functional import graded, linear
+from lvm_lightning.functional.item_factors import Items
+from lvm_lightning.functional.moments import Covariance, Moments, is_wide
+from lvm_lightning.functional.scaling import center_and_scale
+from lvm_lightning.nn.linear_gaussian import LinearGaussian
+
+
+class ItemFactors(LinearGaussian):
+    """An ordinal column's weights are on the logit scale, and its noise is that of its latent response.
+
+    So standardized loadings and rotations follow as for real columns.
+    """
+
+    intercepts: Tensor
+    levels: Tensor
+    ordinal: Tensor
+    real: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__(schema)
+        levels = torch.tensor([len(column.categories) for column in schema.columns])
+        self.register_buffer("intercepts", torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("levels", levels[levels > 0])
+        self.register_buffer("ordinal", levels.nonzero()[:, 0])
+        self.register_buffer("real", (levels == 0).nonzero()[:, 0])
+
+    def items(self) -> Items:
+        return Items(self.ordinal, self.real, self.weight, self.intercepts, self.mean[self.real], self.noise[self.real])
+
+    def items_of(self, weight: Tensor, raw_intercepts: Tensor, mean: Tensor, noise: Tensor) -> Items:
+        """Return the model with these parameters. `mean` and `noise` have an entry for every column."""
+        intercepts = graded.intercepts_of(raw_intercepts, self.levels)
+        return Items(self.ordinal, self.real, weight, intercepts, mean[self.real], noise[self.real])
+
+    def set_items(self, items: Items) -> None:
+        zeros = items.weight.new_zeros(len(items.weight))
+        noise = (zeros + graded.PROBIT_VARIANCE).index_copy(0, self.real, items.noise)
+        self.set(linear.Parameters(zeros.index_copy(0, self.real, items.mean), items.weight, noise))
+        self.intercepts = items.intercepts
+
+    def start(self, sample: Tensor, factors: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Choose the units. Return starting weights, raw intercepts and noise, from the positions' correlations."""
+        center, scale = center_and_scale(sample)
+        for j in (scale == 0).nonzero()[:1, 0].tolist():
+            raise InputError(
+                f"The column {self.schema.value_names[j]!r} does not vary in the training rows; leave it out."
+            )
+        self.center, self.unit = center.index_fill(0, self.ordinal, 0), scale.index_fill(0, self.ordinal, 1)
+        data = Covariance(Moments.of(sample, center, is_wide(sample)), center, scale)
+        weight = linear.ppca(data, *data.principal(factors), 1e-3)[0].weight
+        noise = (1 - weight.square().sum(1)).clamp(min=0.2)
+        weight = weight.index_copy(
+            0, self.ordinal, (weight * (graded.PROBIT_VARIANCE / noise[:, None]).sqrt())[self.ordinal]
+        )
+        return weight, graded.raw_for(sample[:, self.ordinal], self.levels, noise[self.ordinal, None].rsqrt()), noise
+
+    def intercept_table(self) -> Tensor:
+        """Return the intercepts with a row for every column, and NaN where there is none."""
+        own = self.intercepts.where(self.intercepts > -graded.FAR, torch.nan)
+        return own.new_full((len(self.weight), own.shape[1]), torch.nan).index_copy(0, self.ordinal, own)
+
+    def thresholds(self) -> Tensor:
+        return -self.intercept_table() / (self.weight.square().sum(1) + self.noise).sqrt()[:, None]
+
+    def _rows(self, x: Tensor) -> Tensor:
+        rows = self.standardize(x)
+        answers = rows[:, self.ordinal].nan_to_num()
+        if rows.isinf().any() or ((answers < 0) | (answers >= self.levels) | (answers != answers.round())).any():
+            raise InputError("A cell is infinite, or an ordinal one is not the position of a level: 0, 1, 2, ...")
+        return rows
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        rows = self._rows(x)
+        return torch.cat([own for *_, own in self.items().posterior(rows)]) - (~rows.isnan()).to(rows) @ self.unit.log()
+
+    def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        moments = []
+        for z, weights, _ in self.items().posterior(self._rows(x)):
+            powers = torch.cat([z := z @ self.axes, z.square()], 2)
+            moments.append(weights.T @ powers[:, 0] if z.shape[1] == 1 else (weights[..., None] * powers).sum(0))
+        mean, squares = torch.cat(moments).chunk(2, 1)
+        return mean, (squares - mean.square()).clamp(min=0).sqrt()
+
+    def _unrotated(self, z: Tensor) -> Tensor:
+        return torch.linalg.solve(self.axes, z.to(self.axes), left=False)
+
+    def decode(self, z: Tensor) -> Tensor:
+        parts = (
+            self.items().summary(own[None], own.new_ones(1, len(own)))[0] for own in self._unrotated(z).split(4096)
+        )
+        return self.in_own_units(torch.cat(list(parts)))
+
+    def sample(self, n: int) -> Tensor:
+        return self.in_own_units(self.items().sample(self._unrotated(self.sample_latent(n))))
+
+    def draw_gaps(self, x: Tensor) -> Tensor:
+        items, drawn = self.items(), []
+        for z, weights, _ in items.posterior(self._rows(x)):
+            picked = z.expand(-1, weights.shape[1], -1)[weights.T.multinomial(1)[:, 0], range(weights.shape[1])]
+            drawn.append(items.sample(picked))
+        return self.in_own_units(torch.cat(drawn))
+
+    def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows, items = self._rows(x), self.items()
+        filled, gaps = self.schema.flatten(x.to(rows.device), torch.float64).clone(), rows.isnan()
+        spread = torch.zeros_like(rows).index_fill(1, self.ordinal, 1)
+        if (gappy := gaps.any(1)).any():
+            parts = (items.summary(z, weights) for z, weights, _ in items.posterior(rows[gappy]))
+            values, spreads = map(torch.cat, zip(*parts, strict=True))
+            filled[gappy] = self.in_own_units(values).where(gaps[gappy], filled[gappy])
+            spread[gappy] = (self.unit * spreads).where(gaps[gappy], spread[gappy])
+        return filled, spread
+
+
+def factors_for(schema: Schema) -> LinearGaussian:
+    return ItemFactors(schema) if any(column.categories for column in schema.columns) else LinearGaussian(schema)

@@ -1,0 +1,93 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import lvm_lightning as lvm
+from lvm_lightning.cli.prediction import predict
+from lvm_lightning.errors import InputError
+from lvm_lightning.training import imputations
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
+
+RANDOM = np.random.default_rng(0)
+ROWS = RANDOM.normal(size=(150, 1)) * [1, 2, -1, 1] + 0.5 * RANDOM.normal(size=(150, 4))
+ANSWERS = np.digitize(ROWS, [-1, 0, 1]).astype(float)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows"),
+    [
+        (lvm.PCA(1), ROWS),
+        (lvm.FactorAnalysis(1), ROWS),
+        (lvm.FactorAnalysis(1, column_types={"x3": "ordinal"}), np.column_stack([ROWS[:, :3], ANSWERS[:, 3]])),
+        (lvm.FiniteMixture(2), ROWS),
+        (lvm.FiniteMixture(3, covariance="diagonal"), ROWS),
+        (lvm.KernelDensity(), ROWS),
+        (lvm.GPLVM(1, inducing=6, max_iter=40), ROWS),
+        (lvm.VAE(1, hidden=[8], lr=0.01, max_epochs=15), ROWS),
+    ],
+)
+def test_draws_have_the_moments_of_the_imputation_and_vary_together(model, rows, monkeypatch):
+    monkeypatch.setattr(imputations, "_can_refit", lambda module: False)
+    row = np.where([True, True, False, False], np.nan, rows[0])
+    mean, std = model.set_params(random_state=0).fit(rows).impute([row], return_std=True)
+    (drawn,) = model.impute(np.tile(row, (1500, 1)), draws=1)
+    np.testing.assert_array_equal(drawn[:, 2:], np.tile(row[2:], (1500, 1)))
+    np.testing.assert_allclose((drawn.mean(0) - mean[0])[:2] / std[0, :2], 0, atol=0.1)
+    np.testing.assert_allclose(drawn.std(0)[:2], std[0, :2], rtol=0.08)
+    assert np.corrcoef(drawn[:, :2].T)[0, 1] > 0.08
+
+
+def test_a_series_gaps_are_drawn_as_one_path():
+    walk = RANDOM.normal(size=(80, 1)).cumsum(0)
+    walk[30:40] = np.nan
+    model = lvm.StateSpaceModel(structure="local_level", observation_covariance=1e-6, transition_covariance=1.0).fit(
+        walk
+    )
+    with pytest.warns(UserWarning, match="take its parameters as known"):
+        paths = np.array(model.impute(walk, draws=200, random_state=0))[:, 30:40, 0]
+    steps = np.arange(1, 11)
+    bridge = np.minimum.outer(steps, steps) - np.outer(steps, steps) / 11
+    np.testing.assert_allclose(np.cov(paths.T), bridge, atol=0.6)
+
+
+def test_the_parameters_uncertainty_reaches_the_pooled_error():
+    """With most of a column missing, the pooled error of its mean is that of the observed rows, not of all."""
+    x = RANDOM.normal(size=(200, 2))
+    x[40:, 1] = np.nan
+    tables = np.array(lvm.PPCA(1).fit(x).impute(x, draws=60, random_state=0))[..., 1]
+    pooled = np.sqrt(tables.var(1, ddof=1).mean() / 200 + (1 + 1 / 60) * tables.mean(1).var(ddof=1))
+    assert pooled == pytest.approx(stats.sem(x[:40, 1]), rel=0.2)
+
+
+def test_a_positive_column_is_modelled_by_its_logarithm():
+    plain = np.where(RANDOM.random(ROWS.shape) < [0.2, 0, 0, 0], np.nan, ROWS)
+    x = np.column_stack([np.exp(plain[:, 0]), plain[:, 1:]])
+    ours, logs = lvm.PPCA(1, column_types={"x0": "positive"}).fit(x), lvm.PPCA(1).fit(plain)
+    np.testing.assert_allclose(ours.score_samples(x), logs.score_samples(plain) - np.nan_to_num(plain[:, 0]))
+    gaps = np.isnan(x[:, 0])
+    mean, std = (part[gaps, 0] for part in logs.impute(plain, return_std=True))
+    found = [part[gaps, 0] for part in ours.impute(x, return_std=True)]
+    np.testing.assert_allclose(found, [np.exp(mean), stats.lognorm(std, scale=np.exp(mean)).std()])
+    assert ours.sample(100)[:, 0].min() > 0
+    with pytest.raises(InputError, match="column 'x0': -.* has no logarithm"):
+        ours.fit(plain)
+
+
+def test_predict_writes_the_draws_one_below_the_other(birds, run, configure, tmp_path):
+    birds.to_csv(path := tmp_path / "birds.csv", index=False)
+    data = "data=table", f"data.path={path}", "data.id=ring", "data.positive=[mass]", "report=false"
+    folder, metrics = run("model=finite_mixture", "model.n_components=1", "model.categories=true", *data)
+    assert metrics["train/log_likelihood"] == pytest.approx(lvm.load(folder / "model.ckpt").score(birds))
+    options = f"checkpoint={folder / 'model.ckpt'}", f"input={path}", f"output={tmp_path / 'out.csv'}", "draws=3"
+    predict(**configure("predict", "task=impute", *options))
+    long = pd.read_csv(tmp_path / "out.csv", dtype={"ring": str})
+    assert (
+        list(long) == ["draw", *birds]
+        and list(long["draw"].value_counts()) == [120] * 3
+        and long.notna().all(axis=None)
+    )
+    assert long.groupby("ring")["mass"].nunique().loc[lambda count: count > 1].index.tolist() == ["0007", "0050"]
+    with pytest.raises(InputError, match="draws applies only to task=impute"):
+        predict(**configure("predict", "task=score", *options))
