@@ -37,7 +37,7 @@ class _Predicts(Estimator):
         The number of iterations in the search for the hyperparameters.
     """
 
-    column_types: Mapping[str, str] | None = field(default=None, kw_only=True)
+    column_types: Mapping[str, Any] | str | None = field(default=None, kw_only=True)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit to X and y. Rows whose target is NaN are set aside, with a warning. Inputs may have gaps."""

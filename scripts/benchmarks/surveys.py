@@ -45,9 +45,8 @@ def ordinal(folder: Path, rscript: str | None) -> None:
         ("N and E", bfi.filter(regex="N|E"), 2),
     ):
         model, seconds = timed(FactorAnalysis(k, column_types="ordinal"), x)
-        print(
-            f"{title}: {model.score(x) * len(x):.4f} in {seconds:.2f} s; slopes {model.discriminations_[:5, 0].round(4)}"
-        )
+        total, slopes = model.score(x) * len(x), model.discriminations_[:5, 0].round(4)
+        print(f"{title}: {total:.4f} in {seconds:.2f} s; slopes {slopes}")
     in_r(rscript, "mirt", folder / "bfi.csv", MIRT)
     amortized = FactorAnalysis(2, column_types="ordinal", inference="amortized", rotation="oblimin", random_state=0)
     print(f"N and E, amortized: {amortized.fit(x).score(x) * len(x):.1f}")

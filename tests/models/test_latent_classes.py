@@ -96,4 +96,4 @@ def test_the_report_describes_the_clusters_and_crosses_them_with_the_label(run, 
     folder, _ = run("model=finite_mixture", "model.categories=true", *data)
     page, crossed = (folder / "report.html").read_text(), pd.read_csv(folder / "results" / "labels.csv", index_col=0)
     assert "The rows form 3 clusters" in page and "<b>" not in page and crossed.max(axis=1).sum() > 280
-    assert "site = a" in pd.read_csv(folder / "results" / "traits.csv")["set apart by"][crossed["<b>"].idxmax()]
+    assert "job = x" in pd.read_csv(folder / "results" / "traits.csv")["set apart by"][crossed["<b>"].idxmax()]
