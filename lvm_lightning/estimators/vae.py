@@ -93,7 +93,7 @@ class VAE(Embeds, Generates):
 
     def _splits(self, X: Any, needs: Needs, condition: Any = None, **options: Any) -> tuple[Splits, dict[str, Any]]:  # type: ignore[override]
         given, columns, values = options.get("column_types") or {}, (), None
-        types = {} if isinstance(given, str) else dict(given)
+        types: Any = given if isinstance(given, str) else dict(given)
         chosen = {key: options.get(key) for key in ("val_fraction", "column_types")}
         if names := _columns_named(X, condition):
             X, condition = X.drop(columns=names), X[names]
@@ -104,14 +104,14 @@ class VAE(Embeds, Generates):
             if isinstance(X, pd.DataFrame):  # a column that is given as the condition is not modelled too
                 given = (name for name in table.frame if name in X)
                 X = X.drop(columns=[name for name in given if X[name].tolist() == table.frame[name].tolist()])
-            own = {name: types.pop(name) for name in table.frame if name in types}
+            own = {name: types.pop(name) for name in table.frame if isinstance(types, dict) and name in types}
             columns, values = choose_conditions(table, list(table.frame), own)  # type: ignore[assignment]
         if not scipy.sparse.issparse(X):
             splits = super()._splits(
                 X,
                 needs,
                 val_fraction=chosen["val_fraction"],
-                column_types=given if isinstance(given, str) else types,
+                column_types=types,
                 conditions=values,
             )[0]
         elif needs.counts:

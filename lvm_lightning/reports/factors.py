@@ -136,7 +136,13 @@ def _estimates(module: Any) -> Exhibit:
         "The loadings in the columns' own units, then the factors' correlations. Standard errors are from the observed "
         "information."
     )
-    return Exhibit("estimates", "Estimates", caption, table=table, shown=rounded(table, 3))
+    return Exhibit(
+        "estimates",
+        "Estimates",
+        caption,
+        table=table,
+        shown=rounded(table, 3).rename(columns=lambda title: title.replace("_", " ")),
+    )
 
 
 def _scree(rows: Tensor, module: FactorModel) -> Exhibit:

@@ -1,6 +1,7 @@
 """Figures of the mixtures, and of a density in one column."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
+from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.text import listed
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models.mixture import MixtureModule
 from lvm_lightning.reports.common import LISTED_ROWS, can_list, labels_of, listing
-from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
+from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, rounded, short
 from lvm_lightning.training import tasks
 
 _PROFILED_COLUMNS, _TRAITS, _LABELS = 48, 3, 20
@@ -42,7 +44,7 @@ def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
 @EXHIBITS.named("mixture")
 def mixture_exhibits(module: MixtureModule, splits: Splits) -> Iterator[Exhibit | None]:
     weights, means, covariances = (part.cpu().numpy() for part in module.clusters())
-    yield _traits(module, weights)
+    yield _traits(module, weights, thin(splits.train.rows, 2000))
     yield _profiles(module, covariances)
     yield _by_label(module, splits)
     yield from density_exhibits(module, splits)
@@ -126,7 +128,11 @@ def _contrasts(module: MixtureModule) -> tuple[pd.DataFrame, np.ndarray, np.ndar
     return table, overall, (table.to_numpy() - overall[:, None]) / np.array(scales)[:, None]
 
 
-def _traits(module: MixtureModule, weights: np.ndarray) -> Exhibit:
+def _spelled(column: Column, value: float) -> str:
+    return column.spell(value) if column.kind == "date" else f"{float(f'{float(column.spell(value)):.4g}'):,.10g}"
+
+
+def _traits(module: MixtureModule, weights: np.ndarray, rows: torch.Tensor) -> Exhibit:
     (profiles, overall, scores), places, lines = _contrasts(module), module.profiles()[0], []
     for k, weight in enumerate(weights):
         traits: dict[int, str] = {}
@@ -135,19 +141,17 @@ def _traits(module: MixtureModule, weights: np.ndarray) -> Exhibit:
             if abs(scores[at, k]) < _DISTINCT or len(traits) == _TRAITS:
                 break
             if level is None:
-                spell = (
-                    module.schema.columns[j].spell
-                    if module.schema.columns and module.schema.columns[j].kind == "date"
-                    else "{:,.4g}".format
-                )
+                spell = partial(_spelled, module.schema.columns[j] if module.schema.columns else Column(name))
                 traits[j] = (
                     f"{'high' if scores[at, k] > 0 else 'low'} {name} ({spell(value)} against {spell(overall[at])})"
                 )
             elif scores[at, k] > 0:
                 traits.setdefault(j, f"{name} ({value:.0%} against {overall[at]:.0%})")
-        lines.append((k, f"{weight:.0%}", "; ".join(traits.values()) or "no single column"))
+        lines.append((k, f"{weight:.{int(weight < 0.01)}%}", "; ".join(traits.values()) or "no single column"))
     table = pd.DataFrame(lines, columns=["cluster", "share", "set apart by"])
     finding = f"The rows form {len(weights)} clusters, which hold {listed(list(table['share']), 8)} of them."
+    sure = module.cluster_probabilities(rows).amax(1).gt(0.9).double().mean().item()
+    finding += f" For {sure:.0%} of the rows, one cluster has a probability over 0.9."
     finding = finding if len(weights) > 1 else "The rows form one cluster: the model finds no groups among them."
     caption = "Each cluster's most distinctive columns, against their value over all rows."
     return Exhibit("traits", "What sets each cluster apart", caption, table=table, finding=finding)
@@ -184,4 +188,5 @@ def _profiles(module: MixtureModule, covariances: np.ndarray) -> Exhibit:
     axes.set_xlabel("cluster")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     caption = "Colours are a cluster's mean, or its share of a category, in standard deviations from that of all rows."
-    return Exhibit("profiles", "Profiles", caption, figure, table, table_on_page=len(table) <= 20)
+    means = rounded(profiles.add_prefix("cluster ").reset_index(names="mean or share")) if len(table) <= 20 else None
+    return Exhibit("profiles", "Profiles", caption, figure, table, table_on_page=False, shown=means)

@@ -197,6 +197,7 @@ def hyperparameters(module: KernelModel, splits: Splits) -> Iterator[Exhibit]:
     ]
     table = pd.DataFrame(lines, columns=["term", "name", "input", "value", "how"])
     caption = "In the data's own units; a date's is the day. The function hardly changes within a lengthscale."
+    caption += " Variances are on the scale of the target's logarithm." * bool(module.schema.log_scales)
     yield Exhibit("hyperparameters", "Hyperparameters", caption, table=table)
 
 
