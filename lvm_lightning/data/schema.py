@@ -148,6 +148,14 @@ class Schema:
     def value_names(self) -> list[str]:
         return [column.name for column in self.columns] or [f"pixel {j}" for j in range(self.width)]
 
+    def require_one_unit(self) -> None:
+        """Refuse a common scale for logarithms and other columns, whose spread would make the former's enormous."""
+        if 0 < len(logged := [j for j, column in enumerate(self.columns) if column.logged]) < self.width:
+            raise InputError(
+                f"The logarithms of {self.quoted(logged)} cannot share a unit with the other columns; set "
+                "standardize=true."
+            )
+
     def log_jacobian(self, rows: Tensor) -> Tensor | float:
         """Return what turns each row's log density, with its logged columns, into that in their own units."""
         logged = [j for j, column in enumerate(self.columns) if column.logged]
@@ -208,7 +216,7 @@ class Schema:
             columns = tuple(replace(column, bulk=None) for column in schema.columns)
             reading = {key: value for key, value in schema.reading.items() if key != "conventions"}
             timing = schema.timing and replace(schema.timing, clock=Clock(slots=schema.timing.clock.slots), ends=())
-            schema = replace(schema, gappy=(), log_scales=())
+            schema = replace(schema, gappy=(), log_scales=(), skipped=dict.fromkeys(schema.skipped, ""))
             return replace(schema, columns=columns, timing=timing, pixel_range=(0.0, 1.0), reading=reading)
 
         return recorded(self) == recorded(other)

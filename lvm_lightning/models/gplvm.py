@@ -115,6 +115,8 @@ class GPLVMModule(WholeDataModule):
             raise InputError(
                 f"The column {self.schema.value_names[j]!r} has no value in the training rows; leave it out."
             )
+        if not self.hparams["standardize"]:
+            self.schema.require_one_unit()
         self.center, scale = center_and_scale(rows)
         if not (common := scale.square().mean().sqrt()) > 0:
             raise InputError("No column varies, so there is nothing to model; one row (1 sample) is too few.")

@@ -50,6 +50,8 @@ class LinearModel(LatentModule):
         common = variance.mean().sqrt()
         if not common > 0:
             raise InputError("No column varies, so there is nothing to model; one row (1 sample) is too few.")
+        if not self._scales_by_column():
+            self.schema.require_one_unit()
         return variance.sqrt().where(variance > 0, common) if self._scales_by_column() else common.repeat(len(variance))
 
     def _sample_of(self, rows: Tensor) -> Tensor:

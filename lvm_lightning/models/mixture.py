@@ -1,6 +1,5 @@
 """Mixtures by variational inference, with moves that find the number of clusters."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
@@ -12,10 +11,9 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional import threads
-from lvm_lightning.functional.graded import median_and_chance
 from lvm_lightning.functional.memory import require_matrices
-from lvm_lightning.functional.mixture import moves, predictive
-from lvm_lightning.functional.mixture.components import VARIANCE_RANGE, Components, Prior
+from lvm_lightning.functional.mixture import moves
+from lvm_lightning.functional.mixture.components import VARIANCE_RANGE, Prior
 from lvm_lightning.functional.mixture.discrete import Discrete
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
 from lvm_lightning.functional.mixture.search import MoveKind, Search, Setting
@@ -23,14 +21,13 @@ from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.models.diagnostics.mixture import on_discrete_columns, on_outliers
+from lvm_lightning.models.mixture_answers import MixtureAnswers
 from lvm_lightning.nn.standardizer import Standardizer
-from lvm_lightning.training.em import EMModule, Iteration
+from lvm_lightning.training.em import Iteration
 from lvm_lightning.training.passes import FitState
 
 Covariance = Literal["full", "diagonal"]
 
-_LEAST_ROWS = 0.5  # a component with fewer is no cluster
-_CHUNK = 65_536
 _SAMPLE_CELLS = 2**22
 
 
@@ -62,7 +59,7 @@ def _discrete_columns(schema: Schema) -> Discrete | None:
     return Discrete(real, (*levels,), (*levels.values(),), (*means,), (*means.values(),)) if levels or means else None
 
 
-class MixtureModule(EMModule):
+class MixtureModule(MixtureAnswers):
     """A Gaussian mixture by coordinate-ascent variational inference. A subclass chooses the prior on the weights pi.
 
     Row x of cluster k is N(mu_k, Sigma_k), with a Normal-Wishart prior on each cluster, in standardized units.
@@ -103,10 +100,6 @@ class MixtureModule(EMModule):
     _state_type = MixtureState
     _weights_title: ClassVar[str] = "Weights"
 
-    count: Tensor
-    moments: Tensor
-    tallies: Tensor  # only with discrete columns
-
     def _configure(self, weights: Sticks | Dirichlet) -> None:
         self.needs = Needs(categories=self.hparams["categories"], ordinal=True, classes=True)
         given = {"variance": self.hparams["prior_variance"], "kappa": self.hparams["mean_precision"]}
@@ -114,13 +107,6 @@ class MixtureModule(EMModule):
         prior = Prior(given["variance"] or 0.15, given["kappa"] or 0.05)
         self._at_start = Mixture(prior, weights, self.hparams["covariance"] == "diagonal")
         self._memory: list[Sums] = []  # each batch's sums in the last pass
-
-    @property
-    def mixture(self) -> Mixture:
-        if not self.fit_statistics:
-            return self._at_start
-        prior = Prior(self.fit_statistics["prior_variance"], self.fit_statistics["mean_precision"])
-        return replace(self._at_start, prior=prior)
 
     def _build(self) -> None:
         self.standardizer = Standardizer(self.schema)
@@ -247,114 +233,6 @@ class MixtureModule(EMModule):
         if self.n_clusters > 1:
             self.notes += on_outliers(self, train)
             self.notes += [] if self.schema.is_image else on_discrete_columns(self, thin(train.rows, 2000))
-
-    # The fitted model. Its clusters come in order of size.
-
-    @property
-    def n_clusters(self) -> int:
-        return max(1, int((self.count >= _LEAST_ROWS).sum()))
-
-    def _predictive(self) -> tuple[Tensor, Components]:
-        return self.mixture.predictive(self.count, self.moments)
-
-    def _ordered_tallies(self) -> Tensor:
-        """Return those of the predictive's components."""
-        return torch.nn.functional.pad(self.tallies[self.count.argsort(descending=True, stable=True)], (0, 0, 0, 1))
-
-    def _joint(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, predictive.Predicted]]:
-        """Yield positions of rows, and their log p(row, cluster) as (clusters, n), in standardized units."""
-        (weights, components), discrete = self._predictive(), self._at_start.discrete
-        for start in range(0, len(x), _CHUNK):
-            rows = self.standardizer(x[start : start + _CHUNK])
-            for part in predictive.predicted(self._at_start.reals(rows), components):
-                joint = part.log_density + weights.log()[:, None]
-                if discrete is not None:
-                    joint += discrete.log_predictive(rows[part.rows], self._ordered_tallies())
-                yield start + part.rows, joint, part
-
-    def log_likelihood(self, x: Tensor) -> Tensor:
-        """Return the log posterior predictive density of each row's observed cells, a mixture of Student-t's."""
-        scores = torch.cat([self.standardizer.log_jacobian(part) for part in x.split(_CHUNK)])
-        for rows, joint, _ in self._joint(x):
-            scores[rows] += joint.logsumexp(0)
-        return scores
-
-    def cluster_probabilities(self, x: Tensor) -> Tensor:
-        """Return each row's probability of each cluster: (n, d) -> (n, n_clusters)."""
-        clusters = self.n_clusters
-        probabilities = self.count.new_empty(len(x), clusters)
-        for rows, joint, _ in self._joint(x):
-            probabilities[rows] = joint[:clusters].softmax(0).T
-        return probabilities
-
-    def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rows with their gaps filled, and each cell's standard deviation or probability."""
-        x, discrete = x.to(self.count), self._at_start.discrete
-        mean, variance = self.count.new_empty(2, *x.shape)
-        for rows, joint, part in self._joint(x):
-            responsibility = joint.softmax(0)[..., None]
-            center = (responsibility * part.mean).sum(0)
-            spread = (responsibility * (part.variance + (part.mean - center).square())).sum(0)
-            if discrete is not None:
-                values, spreads = self._discrete_guesses(discrete, responsibility[..., 0].T)
-                center, spread = discrete.in_order(center, values), discrete.in_order(spread, spreads.square())
-            mean[rows], variance[rows] = center, spread
-        filled, std = self.standardizer.filled(x, mean, variance)
-        for j in discrete.categorical if discrete else ():
-            std[:, j] = std[:, j].where(x[:, j].isnan(), 1)
-        return filled, std
-
-    def _discrete_guesses(self, discrete: Discrete, responsibility: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the likeliest categories or median answers with their probabilities, then the counts with their sd."""
-        chances, rates = discrete.expected(tallies := self._ordered_tallies())
-        pairs = []
-        for j, own in zip(
-            discrete.categorical, (responsibility @ chances).split(list(discrete.sizes) or 1, 1), strict=False
-        ):
-            pairs.append(
-                median_and_chance(own) if self.schema.columns[j].kind == "ordinal" else (own.argmax(1), own.amax(1))
-            )
-        mean = responsibility @ rates
-        variance = responsibility @ (discrete.count_variances(tallies) + rates.square()) - mean.square()
-        values, spreads = zip(*pairs, (mean.round(), variance.sqrt()), strict=True)
-        return torch.column_stack([part.to(mean) for part in values]), torch.column_stack(spreads)
-
-    def sample(self, n: int) -> Tensor:
-        weights, components = self._predictive()
-        clusters = weights.multinomial(n, replacement=True)
-        return self._with_discrete(predictive.sample(components, clusters), clusters)
-
-    def _draw_gaps(self, x: Tensor) -> Tensor:
-        clusters = self.count.new_empty(len(x), dtype=torch.int64)
-        for rows, joint, _ in self._joint(x):
-            clusters[rows] = joint.softmax(0).T.multinomial(1)[:, 0]
-        reals = self._at_start.reals(self.standardizer(x))
-        return self._with_discrete(predictive.sample_given(reals, self._predictive()[1], clusters), clusters)
-
-    def _with_discrete(self, rows: Tensor, clusters: Tensor) -> Tensor:
-        """Draw the other columns beside standardized real ones, and return the rows in their own units."""
-        if (discrete := self._at_start.discrete) is not None:
-            rows = discrete.in_order(rows, discrete.sample(self._ordered_tallies(), clusters))
-        return self.standardizer.undo(rows)
-
-    def profiles(self) -> tuple[list[tuple[int, int | None]], Tensor]:
-        """Return each column, with its level if it has any, and the clusters' means or probabilities of those."""
-        means, discrete = self.clusters()[1], self._at_start.discrete
-        if discrete is None:
-            return [(j, None) for j in range(self.schema.width)], means
-        levels = [(j, k) for j, size in zip(discrete.categorical, discrete.sizes, strict=True) for k in range(size)]
-        places = [*((j, None) for j in discrete.real), *levels, *((j, None) for j in discrete.counted)]
-        values = torch.cat([means, *discrete.expected(self._ordered_tallies()[: len(means)])], 1)
-        order = sorted(range(len(places)), key=lambda at: places[at][0])
-        return [places[at] for at in order], values[:, order]
-
-    def clusters(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the expected weights, and the real columns' means and covariances. Diagonal ones are (clusters, d)."""
-        (weights, components), kept = self._predictive(), slice(self.n_clusters)
-        center, unit = self._at_start.reals(torch.stack([self.standardizer.center, self.standardizer.unit]))
-        full = components.covariance()[kept]
-        covariance = full.flatten(1) * unit**2 if self.mixture.diagonal else full[:, 0] * unit * unit[:, None]
-        return weights[kept], center + unit * components.mean[kept].flatten(1), covariance
 
 
 class DPMixtureModule(MixtureModule):

@@ -48,6 +48,7 @@ class ItemFactors(LinearGaussian):
     def start(self, sample: Tensor, factors: int) -> tuple[Tensor, Tensor, Tensor]:
         """Choose the units. Return starting weights, raw intercepts and noise, from the positions' correlations."""
         center, scale = center_and_scale(sample)
+        scale[self.ordinal] = scale[self.ordinal].where(scale[self.ordinal] > 0, 1)  # a rare answer may be absent here
         for j in (scale == 0).nonzero()[:1, 0].tolist():
             raise InputError(
                 f"The column {self.schema.value_names[j]!r} does not vary in the training rows; leave it out."

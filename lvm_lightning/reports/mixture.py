@@ -142,6 +142,7 @@ def _traits(module: MixtureModule, weights: np.ndarray, rows: torch.Tensor) -> E
                 break
             if level is None:
                 spell = partial(_spelled, module.schema.columns[j] if module.schema.columns else Column(name))
+                name = module.schema.value_names[j]
                 traits[j] = (
                     f"{'high' if scores[at, k] > 0 else 'low'} {name} ({spell(value)} against {spell(overall[at])})"
                 )

@@ -117,6 +117,7 @@ def clusters(module: can.Clusters, rows: Tensor, uncertainty: bool = True) -> pd
 def profiles(module: Any) -> pd.DataFrame:
     """Return a mixture's profiles, with a line for each number and for each level of a category."""
     (places, values), names, columns = module.profiles(), module.schema.value_names, module.schema.columns
+    names = [f"log {column.name}" if column.logged else column.name for column in columns] or names
     lines = [names[j] + ("" if level is None else f" = {columns[j].categories[level]}") for j, level in places]
     return pd.DataFrame(values.T.cpu().numpy(), lines)
 

@@ -76,13 +76,23 @@ def test_it_recovers_the_slopes_and_samples_valid_answers(survey):
 
 def test_an_ordered_categorical_batches_and_the_encoder_give_that_fit(survey):
     table, types, model = survey
-    ordered = table.assign(b=pd.Categorical(table["b"], ["not asked", *WORDS], ordered=True))
+    ordered = table.assign(b=pd.Categorical(table["b"], WORDS, ordered=True))
     again = FactorAnalysis(1, column_types=types | {"b": "ordinal"}, batch_size=170).fit(ordered)
     np.testing.assert_allclose(again.loadings_, model.loadings_, atol=1e-7)
     amortized = FactorAnalysis(1, column_types=types, inference="amortized", random_state=0).fit(table)
     assert model.score(table) - 0.01 < amortized.score(table) < model.score(table)
     bound = amortized.module_.elbo(amortized._read(table)[1]).mean().item()
     assert bound == pytest.approx(amortized.score(table), abs=0.05)
+
+
+def test_a_level_that_was_declared_and_not_given_can_be_scored_and_a_repeated_item_is_named(survey):
+    table, types, model = survey
+    wider = FactorAnalysis(1, column_types=types | {"b": [*WORDS, "more"], "a": "ordinal"})
+    wider.fit(table.assign(a=table["a"].astype("Int64").astype("string")))
+    np.testing.assert_allclose(wider.loadings_, model.loadings_, atol=1e-3)
+    assert -99 < wider.score(table.assign(b="more")) < model.score(table) - 5
+    with pytest.warns(UserWarning, match="The slope of 'c', 'again' is over 10"):
+        FactorAnalysis(1, column_types="ordinal", tol=1e-5).fit(table[["a", "c", "d"]].assign(again=table["c"]))
 
 
 def test_points_around_the_mode_agree_with_the_grid(survey, monkeypatch):

@@ -44,7 +44,10 @@ CASES = {
     "fa-ordinal": (lvm.FactorAnalysis(2, rotation="oblimin_kaiser", column_types=GRADED, max_iter=20), SURVEY),
     "amortized_fa-ordinal": (lvm.FactorAnalysis(4, inference="amortized", column_types=GRADED, max_epochs=2), SURVEY),
     "vae-ordinal": (lvm.VAE(2, column_types=GRADED, **SMALL), SURVEY),
-    "ppca-positive": (lvm.PPCA(1, column_types={"mass": "positive"}), MIXED[["length", "mass", "visits"]]),
+    "ppca-positive": (
+        lvm.PPCA(1, standardize=True, column_types={"mass": "positive"}),
+        MIXED[["length", "mass", "visits"]],
+    ),
     "dp_mixture-categories": (lvm.DPMixture(4, categories=True, column_types=TYPES), TABLE),
     "finite_mixture-classes": (lvm.FiniteMixture(2, column_types="ordinal"), SURVEY[[*"abcd"]]),
     "fa-promax": (lvm.FactorAnalysis(2, rotation="promax"), ROWS),

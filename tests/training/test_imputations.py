@@ -64,15 +64,24 @@ def test_the_parameters_uncertainty_reaches_the_pooled_error():
 def test_a_positive_column_is_modelled_by_its_logarithm():
     plain = np.where(RANDOM.random(ROWS.shape) < [0.2, 0, 0, 0], np.nan, ROWS)
     x = np.column_stack([np.exp(plain[:, 0]), plain[:, 1:]])
-    ours, logs = lvm.PPCA(1, column_types={"x0": "positive"}).fit(x), lvm.PPCA(1).fit(plain)
-    np.testing.assert_allclose(ours.score_samples(x), logs.score_samples(plain) - np.nan_to_num(plain[:, 0]))
+    ours, logs = lvm.FactorAnalysis(1, column_types={"x0": "positive"}).fit(x), lvm.FactorAnalysis(1).fit(plain)
+    assert ours.fit_statistics_["bic"] == pytest.approx(12 * np.log(150) - 300 * ours.score(x))
+    np.testing.assert_allclose(ours.score_samples(x), logs.score_samples(plain) - np.nan_to_num(plain[:, 0]), rtol=1e-5)
     gaps = np.isnan(x[:, 0])
     mean, std = (part[gaps, 0] for part in logs.impute(plain, return_std=True))
     found = [part[gaps, 0] for part in ours.impute(x, return_std=True)]
-    np.testing.assert_allclose(found, [np.exp(mean), stats.lognorm(std, scale=np.exp(mean)).std()])
+    np.testing.assert_allclose(found, [np.exp(mean), stats.lognorm(std, scale=np.exp(mean)).std()], rtol=1e-5)
     assert ours.sample(100)[:, 0].min() > 0
     with pytest.raises(InputError, match="column 'x0': -.* has no logarithm"):
         ours.fit(plain)
+    with pytest.raises(InputError, match="cannot share a unit with the other columns; set standardize"):
+        lvm.PPCA(1, column_types={"x0": "positive"}).fit(x)
+
+
+def test_a_rare_answer_may_be_absent_from_a_bootstraps_rows():
+    x = np.column_stack([np.arange(150) > 0, np.where(np.arange(150) % 9, ANSWERS[:, 1], np.nan), ANSWERS[:, 2:]])
+    tables = lvm.FactorAnalysis(1, column_types="ordinal", tol=1e-4).fit(x).impute(x, draws=6, random_state=0)
+    assert set(np.ravel(tables)) == {0, 1, 2, 3}
 
 
 def test_predict_writes_the_draws_one_below_the_other(birds, run, configure, tmp_path):

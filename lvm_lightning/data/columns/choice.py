@@ -106,7 +106,8 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
     if asked is None and (is_number or (held == "boolean" and not needs.categories)):
         return Column(name)
     if not needs.categories:
-        return "text or categories, and this model takes numbers only"
+        unless = " unless categories=true" if needs.classes else " unless they are declared ordinal" * needs.ordinal
+        return f"text or categories, and this model takes numbers only{unless}"
     if asked is None and held.startswith("mixed") and cells.dtype != "category":
         return f"a mixture of kinds of value; {table.type_option(name, 'categorical')} makes them categories"
     categories = categories_of(cells)
@@ -119,7 +120,7 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
 
 
 def _levels(table: Table, name: str) -> tuple[Value, ...]:
-    """Return the answers that occur, in their order."""
+    """Return the levels that the user gave, or else the numbers that occur, in their order."""
     cells, order = table.frame[name], table.orders.get(name)
     if order is None and cells.dtype == "category" and cells.cat.ordered:
         order = cells.cat.categories.tolist()
@@ -128,9 +129,10 @@ def _levels(table: Table, name: str) -> tuple[Value, ...]:
         given = tuple(tidy(level) if isinstance(level, str) else level for level in order)
         if len({fold(str(level)) for level in given}) < len(given):
             raise InputError(f"The order of {name!r} names a level twice; name each once.")
-        places = encode(table, [Column(name, "ordinal", categories=given)], [name])
-        return tuple(given[int(place)] for place in places[~places.isnan()].unique())
-    if isinstance(found[0], str):
+        return given
+    if not pd.to_numeric(pd.Series(found), errors="coerce").hasnans:  # numbers may be held as text
+        found = tuple(sorted(found, key=float))
+    else:
         example = (
             f"'data.ordinal={{{name}:[low,high]}}'"
             if table.from_file

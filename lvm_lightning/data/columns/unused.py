@@ -42,5 +42,7 @@ def unused_types(table: Table, types: Mapping[str, ColumnType], schema: Schema, 
                 f"{table.type_option(name, asked)} is not used: it applies only to fa, vae and the mixtures."
             )
         elif name in kinds and asked == "count" and name not in counted:
-            warnings.append(f"{table.type_option(name, asked)} is not used: this model takes counts as plain numbers.")
+            warnings.append(
+                f"{table.type_option(name, asked)} is not used: this model takes counts as plain numbers{' unless categories=true' * needs.classes}."
+            )
     return warnings

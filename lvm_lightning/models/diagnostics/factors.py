@@ -58,9 +58,15 @@ def assess_fit(model: "FactorModel", train: Part, moments: Moments | None) -> No
     else:
         dof = factor_fit.degrees_of_freedom(width, 0, unseen) - int(model.mask.sum()) - factors * (factors - 1) // 2
     free = width * (width + 3) // 2 - unseen - max(0, dof)
-    model.fit_statistics = {"dof": dof, "bic": free * math.log(n) - 2 * n * fitted}
+    model.fit_statistics = {"dof": dof, "bic": free * math.log(n) - 2 * (n * fitted + _log_jacobian(model, train))}
     if not is_wide(train.rows.flatten(1)):
         _chi_square_test(model, train, moments or _moments_of(model, train.blocks()), fitted, unseen)
+
+
+def _log_jacobian(model: "FactorModel", train: Part) -> float:
+    if not any(column.logged for column in model.schema.columns):
+        return 0.0
+    return sum(float(torch.as_tensor(model.schema.log_jacobian(rows)).sum()) for rows in train.blocks())
 
 
 def _unseen_pairs(model: "FactorModel", train: Part) -> int:
@@ -141,11 +147,17 @@ def _describe(model: "FactorModel", covariance: Tensor, unit: Tensor) -> None:
 def assess_ordinal_fit(model: "FactorModel", train: Part) -> None:
     """Set the BIC. The KMO and alpha are of the answers' positions, and omega of their latent responses."""
     (width, factors), n = model.gaussian.weight.shape, train.size
-    total = sum(float(model.log_likelihood(rows).sum()) for rows in train.blocks())
+    total = sum(float(model.log_likelihood(rows).sum()) for rows in train.blocks()) + _log_jacobian(model, train)
+    is_ordinal = torch.tensor([bool(column.categories) for column in model.schema.columns])
+    if (is_steep := is_ordinal & (model.gaussian.weight.norm(dim=1).cpu() > 10)).any():
+        model.notes.append(
+            f"The slope of {model.schema.quoted(is_steep)} is over 10, and may have no finite best value: the other "
+            "answers all but decide this one. Few rows, or items that repeat each other, are the usual causes."
+        )
     own = sum(len(column.categories) - 1 if column.categories else 2 for column in model.schema.columns)
     model.fit_statistics = {"bic": (own + width * factors - factors * (factors - 1) // 2) * math.log(n) - 2 * total}
-    rows = train.rows.to(model.gaussian.weight)
-    if factors in GRIDS and model.embed(rows[:500])[1].median() < 0.7 * GRIDS[factors][0]:
+    rows = model.gaussian.standardize(train.rows)
+    if factors in GRIDS and model.embed(train.rows[:500])[1].median() < 0.7 * GRIDS[factors][0]:
         model.notes.append(
             "The rows locate the factors more finely than the grid of the quadrature does, so the likelihood and the "
             "loadings are rough; model=amortized_fa has no grid in its fit."

@@ -36,5 +36,6 @@ def on_discrete_columns(model: "MixtureModule", rows: Tensor) -> Iterator[str]:
     if names := model.schema.quoted(on_one_value > 0.25):
         yield (
             f"The clusters follow single values of {names}, as they do when a column has few distinct "
-            "values, and may say little about the other columns. Leave it out, or declare it ordinal."
+            "values, and may say little about the other columns. Leave it out, declare it ordinal, or if it has two "
+            "values set categories=true."
         )
