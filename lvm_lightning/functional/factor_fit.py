@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import scipy.optimize
 import scipy.stats
@@ -31,10 +32,11 @@ def saturated_fit(x: Tensor, mean: Tensor, covariance: Tensor) -> tuple[float, T
     Return None if EM does not converge.
     """
     last = -math.inf
-    for value, _, found in saturated_steps(x, mean, covariance):
-        if not value - last > 1e-9:
-            return (value, found) if abs(value - last) < 1e-7 else None
-        last = value
+    with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]  # columns that repeat each other
+        for value, _, found in saturated_steps(x, mean, covariance):
+            if not value - last > 1e-9:
+                return (value, found) if abs(value - last) < 1e-7 else None
+            last = value
     return None
 
 

@@ -42,7 +42,6 @@ def unused_types(table: Table, types: Mapping[str, ColumnType], schema: Schema, 
                 f"{table.type_option(name, asked)} is not used: it applies only to fa, vae and the mixtures."
             )
         elif name in kinds and asked == "count" and name not in counted:
-            warnings.append(
-                f"{table.type_option(name, asked)} is not used: this model takes counts as plain numbers{' unless categories=true' * needs.classes}."
-            )
+            how = "as plain numbers" + " unless categories=true" * needs.classes
+            warnings.append(f"{table.type_option(name, asked)} is not used: this model takes counts {how}.")
     return warnings
