@@ -164,7 +164,7 @@ def test_a_loaded_file_gives_the_same_answers(name, fitted, table, tmp_path):
 @pytest.mark.parametrize("name", [name for name in CHECKED if name not in SERIES])
 def test_a_row_scores_the_same_alone_and_in_a_batch(name, fitted, table):
     alone = np.concatenate([answers(fitted(name), table.iloc[[row]]) for row in range(6)])
-    tolerance = 1e-4 if name in FLOAT32 else 1e-10
+    tolerance = 1e-4 if name in FLOAT32 else 1e-7 if name == "gplvm" else 1e-10  # its K(z, z)^-1 costs six digits
     np.testing.assert_allclose(alone, answers(fitted(name), table)[:6], atol=tolerance, rtol=0)
 
 
@@ -272,11 +272,11 @@ def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, s
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
     assert first.history == second.history
     assert first.history.keys() == ({"train/elbo"} if isinstance(first, KernelModel) else model.module_.history.keys())
-    if isinstance(first, KernelModel):  # inducing inputs take over; test_sparse_gp.py holds those to one process
+    if isinstance(first, KernelModel):  # inducing inputs take over
         assert any("took over" in note for note in first.notes)
         model._adopt(first)
-        tolerance = 0.05 if is_classifier(model) else 1e-6  # the classifier's approximation is another
-        np.testing.assert_allclose(answers(model, table)[:, -1], answers(fitted(name), table)[:, -1], atol=tolerance)
+        alone = clone(model).set_params(inducing=512).fit(*data_for(model, table))
+        np.testing.assert_allclose(answers(model, table), answers(alone, table), atol=1e-8, rtol=0)
     elif name in BY_PASSES:
         model._adopt(first)
         np.testing.assert_allclose(answers(model, table), answers(fitted(name), table), atol=1e-8, rtol=0)

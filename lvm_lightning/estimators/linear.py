@@ -159,7 +159,10 @@ class PPCA(_ExactOrAmortized):
 class FactorAnalysis(_ExactOrAmortized):
     """Factor analysis by maximum likelihood on all observed cells: x ~ N(mu, W W' + D), with D diagonal.
 
-    `transform` gives the regression scores of the rotated factors.
+    `transform` gives the regression scores of the rotated factors. With a pattern, `components_std_` has the standard
+    errors of `components_`. With ordinal columns, `discriminations_` (columns, factors) and `intercepts_` (columns,
+    levels - 1) are the a and d of P(x > k) = sigmoid(a'z + d_k), and `thresholds_` are the points at which a
+    standardized latent response passes into the next level. They are NaN where a column is real or has no such level.
 
     Attributes
     ----------
@@ -174,16 +177,6 @@ class FactorAnalysis(_ExactOrAmortized):
     fit_statistics_ : dict
         The `dof` and `bic`. Where the columns' covariance can be estimated, also `srmr` and `kmo`, and where the fit
         can be tested, `chi_square`, `p_value`, `cfi`, `tli`, and `rmsea` with `rmsea_lower` and `rmsea_upper`.
-    components_std_ : array (factors, columns)
-        With a pattern, the standard errors of `components_`, from the observed information.
-    discriminations_ : array (columns, factors)
-        With ordinal columns, their slopes a in P(x > k) = sigmoid(a'z + d_k), for the rotated factors.
-    intercepts_ : array (columns, levels - 1)
-        Their d_k. Where a column has no such level, or is real, the entry is NaN.
-    thresholds_ : array (columns, levels - 1)
-        The points at which a standardized latent response passes into the next level.
-    reliability_ : DataFrame
-        Each factor's `omega` and `alpha`, its number of `items`, and those that are `reversed`.
 
     Examples
     --------
@@ -208,6 +201,7 @@ class FactorAnalysis(_ExactOrAmortized):
 
     @property
     def reliability_(self) -> pd.DataFrame:
+        """Each factor's `omega` and `alpha`, its number of `items`, and those that are `reversed`."""
         check_is_fitted(self)
         return reliability_table(self.module_)
 

@@ -27,8 +27,6 @@ class _Mixture(Generates):
         Their weights. What these lack of 1 belongs to clusters without rows.
     means_ : array (clusters, real columns)
         Their means.
-    profiles_ : DataFrame
-        A column for each cluster, with its mean of each number or count and its probability of each category.
     covariances_ : array (clusters, real columns, real columns)
         Their covariances; with `covariance="diagonal"`, the diagonals alone.
     alpha_ : float
@@ -58,6 +56,7 @@ class _Mixture(Generates):
 
     @property
     def profiles_(self) -> pd.DataFrame:
+        """A column for each cluster, with its mean of each number or count and its probability of each category."""
         check_is_fitted(self)
         return tasks.profiles(self.module_)
 

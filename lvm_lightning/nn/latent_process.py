@@ -97,6 +97,7 @@ class LatentProcess(nn.Module):
         """Return the `moments` at latent points that are known."""
         return self.moments(torch.cat([z, torch.full_like(z, -100)], 1))
 
+    @torch.inference_mode(False)  # a Trainer tests in that mode, whose tensors take no part in a gradient
     def infer(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the q(z) that maximizes each row's bound, E log p(observed cells | z) - KL, and that bound."""
         mean, variance = self.moments(self.posteriors)
@@ -106,7 +107,7 @@ class LatentProcess(nn.Module):
             self.noise_variance(),
             [],
         )
-        for part in x.split(_ROWS_AT_ONCE):
+        for part in x.detach().clone().split(_ROWS_AT_ONCE):
             seen, filled = (~part.isnan()).to(part), part.nan_to_num()
             trials = (filled @ mean.T - 0.5 * seen @ squares.T) / noise - divergence  # the bound under each training q
             starts = self.posteriors[trials.topk(min(_STARTS, len(mean))).indices]

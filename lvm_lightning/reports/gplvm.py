@@ -13,8 +13,8 @@ from lvm_lightning.training import tasks
 
 @EXHIBITS.named("latent_relevance")
 def latent_relevance(module: GPLVMModule, splits: Splits) -> Iterator[Exhibit]:
-    spread = module.process.posteriors[:, : module.latent_dim].var(0).cpu()
-    names, relevance = tasks.latent_names(module.latent_dim), module.relevance.cpu()
+    spread = module.process.posteriors[:, : module.latent_dim].var(0).cpu().numpy()
+    names, relevance = tasks.latent_names(module.latent_dim), module.relevance.cpu().numpy()
     table = pd.DataFrame({"dimension": names, "relevance": relevance, "variance_of_means": spread})
     figure = Figure((7.5, 2.6))
     titles = "relevance", "variance of the rows' means"

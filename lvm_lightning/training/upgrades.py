@@ -52,13 +52,16 @@ def _from_version_3(described: dict[str, Any], weights: dict[str, Any]) -> None:
 
 
 def _from_version_4(described: dict[str, Any], weights: dict[str, Any]) -> None:
-    """Version 5 knows several targets, gaps in the inputs and inducing inputs. An older model has none of them."""
+    """Version 5 knows several targets, gaps in the inputs, inducing inputs and latent classes. Older models don't."""
     described["schema"] |= {"target_count": 1, "picture": (), "gappy": (), "log_scales": ()}
     empty = torch.zeros(0, dtype=torch.float64)
     if described["schema"].get("target") is not None:
         weights |= dict.fromkeys(("gaps.mean", "gaps.weight", "gaps.noise"), empty)
     if "process.hyperparameters.theta" in weights:
         weights |= dict.fromkeys(("process.z", "process.site_precision", "process.site_shift"), empty)
+    if search := described.get("resume", {}).get("search"):
+        for sums in filter(None, map(search.get, ("current", "best"))):
+            sums["tallies"] = empty
     if "process.known_noise" in weights:
         weights["process.gap_variance"] = empty.new_zeros(len(weights["process.y"]), 0)
         weights["process.seen"] = empty.bool()
