@@ -55,13 +55,18 @@ def completions(module: Any, rows: Any, count: int, seed: int | None) -> Iterato
 def _refitted(module: Any, rows: Tensor, seed: int) -> Any:
     """Fit anew to as many rows as the model had, drawn from itself: the parametric bootstrap.
 
-    Where `rows` are enough to be the training table, the drawn ones get their gaps.
+    Where `rows` are enough to be the training table, the drawn ones keep their gaps and their complete columns, on
+    which the gaps may depend.
     """
     size, options = module._fitted_with.get("rows", len(rows)), module._options()
     with seeded(seed, module.device):
-        drawn = module.sample(size).cpu()
-        if len(rows) >= size:
-            drawn[rows[torch.randperm(len(rows))[:size]].isnan()] = torch.nan
+        if len(rows) < size:
+            drawn = module.sample(size).cpu()
+        else:
+            given = rows[torch.randperm(len(rows))[:size]].double()
+            is_gappy = given.isnan().any(0)
+            drawn = module._draw_gaps(given.masked_fill(is_gappy, torch.nan)).cpu()
+            drawn = drawn.where(is_gappy & ~given.isnan(), given)
     again, train = type(module)(**options | module._chosen_options()), Part(drawn[~drawn.isnan().all(1)])
     fit(again, Splits("The rows drawn from the model", module.schema, {"train": train}), seed=seed, review=False)
     return again

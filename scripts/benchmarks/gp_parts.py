@@ -83,7 +83,14 @@ def svgp(x: pd.DataFrame, y: pd.Series, n: int, epochs: int) -> tuple[float, flo
 def large(folder: Path) -> None:
     diamonds, arm = pd.read_parquet(folder / "diamonds.parquet"), pd.read_csv(folder / "kin8nm.csv")
     for title, x, y, n, epochs, settings in (
-        ("diamonds", diamonds.drop(columns="price"), np.log(diamonds["price"]), 43_000, 30, [{"inducing": 128}]),
+        (
+            "diamonds",
+            diamonds.drop(columns="price"),
+            np.log(diamonds["price"]),
+            43_000,
+            30,
+            [{"inducing": 128, "max_iter": 20}],
+        ),
         ("kin8nm", arm.iloc[:, :-1], arm.iloc[:, -1], 7372, 90, [{"inducing": 512, "max_iter": 10}]),
     ):
         print(f"\n{title}: RMSE, log-likelihood, share inside 90% intervals")

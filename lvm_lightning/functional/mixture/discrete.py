@@ -10,10 +10,12 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lvm_lightning.functional.densities import negative_binomial_log_prob
 
 _CONCENTRATION = 0.5  # Jeffreys' prior
+_FEATURES = WeakIdKeyDictionary()  # of each tensor of rows while it lives, as a search takes many steps on the same
 
 
 @cache
@@ -39,9 +41,11 @@ class Discrete:
         return x[:, list(self.real)]
 
     def features(self, x: Tensor) -> Tensor:
-        (owner, level), counts = _layout(self.sizes, x.device), x[:, list(self.counted)]
-        indicators = x[:, list(self.categorical)].index_select(1, owner) == level
-        return torch.cat([indicators.to(x), counts.nan_to_num(), (~counts.isnan()).to(x)], 1)
+        if x not in _FEATURES:
+            (owner, level), counts = _layout(self.sizes, x.device), x[:, list(self.counted)]
+            indicators = x[:, list(self.categorical)].index_select(1, owner) == level
+            _FEATURES[x] = torch.cat([indicators.to(x), counts.nan_to_num(), (~counts.isnan()).to(x)], 1)
+        return _FEATURES[x]
 
     def embedded(self, x: Tensor) -> Tensor:
         """Return the cells as coordinates in which clusters can be sought by distance, with gaps at the mean."""
@@ -59,17 +63,22 @@ class Discrete:
         levels, totals, seen = tallies.split([sum(self.sizes), len(self.counted), len(self.counted)], 1)
         own, owner = levels + _CONCENTRATION, _layout(self.sizes, tallies.device)[0]
         whole = own.new_zeros(len(own), len(self.sizes)).index_add_(1, owner, own)
-        return own, whole, 1 + totals, seen + 1 / tallies.new_tensor(self.means)
+        return own, whole, *((1 + totals, seen + 1 / tallies.new_tensor(self.means)) if self.counted else (seen, seen))
 
     def expected_log(self, tallies: Tensor) -> Tensor:
         """Return the matrix whose product with a row's features is its E log p(cells | cluster)."""
         (own, whole, shape, rate), owner = self._posterior(tallies), _layout(self.sizes, tallies.device)[0]
-        return torch.cat([own.digamma() - whole.digamma()[:, owner], shape.digamma() - rate.log(), -shape / rate], 1)
+        of_levels = own.digamma() - whole.digamma().index_select(1, owner)
+        if not self.counted:
+            return of_levels
+        return torch.cat([of_levels, shape.digamma() - rate.log(), -shape / rate], 1)
 
     def log_evidence(self, tallies: Tensor) -> Tensor:
         """Return log p(each cluster's cells), with the probabilities and rates integrated out."""
         own, whole, shape, rate = self._posterior(torch.cat([tallies, tallies.new_zeros(1, tallies.shape[1])]))
-        normalizers = own.lgamma().sum(1) - whole.lgamma().sum(1) + (shape.lgamma() - shape * rate.log()).sum(1)
+        normalizers = own.lgamma().sum(1) - whole.lgamma().sum(1)
+        if self.counted:
+            normalizers += (shape.lgamma() - shape * rate.log()).sum(1)
         return normalizers[:-1] - normalizers[-1]
 
     def expected(self, tallies: Tensor) -> tuple[Tensor, Tensor]:

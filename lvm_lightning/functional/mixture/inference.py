@@ -121,9 +121,11 @@ class Mixture:
         return not self.diagonal and bool(self.reals(x).sum().isnan())
 
     def assigner(self, current: Sums) -> "Assigner":
-        components = Components.given(current.moments, self.prior)
         log_weight = current.count.new_tensor(self.weights(current.count).expected_log)
         coefficients = current.tallies if self.discrete is None else self.discrete.expected_log(current.tallies)
+        if not current.moments.numel():  # there is no real column
+            return Assigner(log_weight, current.moments, current.moments, current.moments, self.discrete, coefficients)
+        components = Components.given(current.moments, self.prior)
         return Assigner(log_weight, components.mean, *components.expected_log_density(), self.discrete, coefficients)
 
 
