@@ -11,6 +11,7 @@ from lvm_lightning.functional.linalg import outer
 
 _MEMORY = 20
 _LONGEST_STEP = 2.0  # in any one coordinate
+_SMALLEST_GAIN = 1e-7  # well above the rounding error of a value, which must not decide whether a step is taken
 
 
 @dataclass
@@ -90,7 +91,7 @@ def maximize_each(
 ) -> tuple[Tensor, Tensor]:
     """Run BFGS from each row of `starts` on its own `function(points, rows)`, and return the points and values.
 
-    A row stops when its next step would gain under 1e-9, so its answer does not depend on the rows beside it.
+    A row stops when its next step would gain next to nothing, so its answer does not depend on the rows beside it.
     """
     rows, points, lengths = (
         torch.arange(len(starts), device=starts.device),
@@ -101,7 +102,7 @@ def maximize_each(
     for _ in range(steps):
         directions = (inverse_hessians[rows] @ gradients[rows, :, None])[..., 0]
         promised = lengths[rows] * (directions * gradients[rows]).sum(1)
-        rows, directions = rows[promised > 1e-9], directions[promised > 1e-9]
+        rows, directions = rows[promised > _SMALLEST_GAIN], directions[promised > _SMALLEST_GAIN]
         if not len(rows):
             break
         s = directions * (lengths[rows] / (directions.abs().amax(1) / _LONGEST_STEP).clamp(min=1))[:, None]
