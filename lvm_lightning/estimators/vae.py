@@ -92,8 +92,8 @@ class VAE(Embeds, Generates):
         return self.fit(X, condition=condition).transform(X, condition=condition)
 
     def _splits(self, X: Any, needs: Needs, condition: Any = None, **options: Any) -> tuple[Splits, dict[str, Any]]:  # type: ignore[override]
-        given, columns, values = options.get("column_types") or {}, (), None
-        types: Any = given if isinstance(given, str) else dict(given)
+        types: Any = options.get("column_types") or {}
+        types, columns, values = types if isinstance(types, str) else dict(types), (), None
         chosen = {key: options.get(key) for key in ("val_fraction", "column_types")}
         if names := _columns_named(X, condition):
             X, condition = X.drop(columns=names), X[names]
@@ -108,16 +108,12 @@ class VAE(Embeds, Generates):
             columns, values = choose_conditions(table, list(table.frame), own)  # type: ignore[assignment]
         if not scipy.sparse.issparse(X):
             splits = super()._splits(
-                X,
-                needs,
-                val_fraction=chosen["val_fraction"],
-                column_types=types,
-                conditions=values,
+                X, needs, val_fraction=chosen["val_fraction"], column_types=types, conditions=values
             )[0]
         elif needs.counts:
             about = Part(torch.empty(X.shape[0], 0), conditions=values)
             splits = sparse.split_matrix("X", sparse.as_counts(X, "X"), about, needs, Holdout(chosen["val_fraction"]))
-            splits.warnings.extend(["column_types is not used: a sparse matrix holds only counts."] * bool(given))
+            splits.warnings.extend(["column_types is not used: a sparse matrix holds only counts."] * bool(types))
         else:
             raise TypeError("Sparse data needs likelihood='negative_binomial' or 'poisson'; else give X.toarray().")
         return replace(splits, schema=replace(splits.schema, conditions=columns)), chosen

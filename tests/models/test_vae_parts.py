@@ -288,3 +288,13 @@ def test_an_exact_model_fills_holes_as_it_fills_cells():
     x[::4, 2] = np.nan
     filled = PPCA(2).fit(x.reshape(-1, 1, 2, 3)).impute(x.reshape(-1, 1, 2, 3))
     np.testing.assert_allclose(filled.reshape(x.shape), PPCA(2).fit(x).impute(x), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("types", "is_unused"), [({"site": "categorical"}, False), ({"x0": "count"}, True), ("count", True)]
+)
+def test_a_sparse_matrix_uses_the_types_of_its_conditions_and_no_others(types, is_unused, recwarn):
+    counts = scipy.sparse.csr_array(np.random.default_rng(0).poisson(2, (40, 5)))
+    model = VAE(2, likelihood="poisson", max_epochs=1, column_types=types, random_state=0)
+    model.fit(counts, condition=pd.DataFrame({"site": np.arange(40) % 3}))
+    assert any("column_types is not used" in str(warning.message) for warning in recwarn) == is_unused
