@@ -148,13 +148,19 @@ class Schema:
     def value_names(self) -> list[str]:
         return [column.name for column in self.columns] or [f"pixel {j}" for j in range(self.width)]
 
-    def require_one_unit(self) -> None:
-        """Refuse a common scale for logarithms and other columns, whose spread would make the former's enormous."""
+    def units(self, variance: Tensor, by_column: bool) -> Tensor:
+        """Return the unit of each column: its own standard deviation, or one that all columns share."""
+        if not (common := variance.mean().sqrt()) > 0:
+            raise InputError("No column varies, so there is nothing to model; one row (1 sample) is too few.")
+        if by_column:
+            return variance.sqrt().where(variance > 0, common)
+        # The other columns' spread would be enormous for a logarithm.
         if 0 < len(logged := [j for j, column in enumerate(self.columns) if column.logged]) < self.width:
             raise InputError(
                 f"The logarithms of {self.quoted(logged)} cannot share a unit with the other columns; set "
                 "standardize=true."
             )
+        return common.repeat(len(variance))
 
     def log_jacobian(self, rows: Tensor) -> Tensor | float:
         """Return what turns each row's log density, with its logged columns, into that in their own units."""

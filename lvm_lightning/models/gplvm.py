@@ -115,12 +115,8 @@ class GPLVMModule(WholeDataModule):
             raise InputError(
                 f"The column {self.schema.value_names[j]!r} has no value in the training rows; leave it out."
             )
-        if not self.hparams["standardize"]:
-            self.schema.require_one_unit()
         self.center, scale = center_and_scale(rows)
-        if not (common := scale.square().mean().sqrt()) > 0:
-            raise InputError("No column varies, so there is nothing to model; one row (1 sample) is too few.")
-        self.unit = scale.where(scale > 0, common) if self.hparams["standardize"] else common.repeat(width)
+        self.unit = self.schema.units(scale.square(), self.hparams["standardize"])
         x, zeros = self._standardized(rows), rows.new_zeros(width)
         data = Covariance(Moments.of(x, zeros, is_wide(x)), zeros, zeros + 1)
         values, vectors = data.principal(min(self.latent_dim, width, n))

@@ -47,12 +47,7 @@ class LinearModel(LatentModule):
         return not self._isotropic or self.hparams["standardize"]
 
     def _unit(self, variance: Tensor) -> Tensor:
-        common = variance.mean().sqrt()
-        if not common > 0:
-            raise InputError("No column varies, so there is nothing to model; one row (1 sample) is too few.")
-        if not self._scales_by_column():
-            self.schema.require_one_unit()
-        return variance.sqrt().where(variance > 0, common) if self._scales_by_column() else common.repeat(len(variance))
+        return self.schema.units(variance, self._scales_by_column())
 
     def _sample_of(self, rows: Tensor) -> Tensor:
         return self.schema.flatten(thin(rows, 10_000 if self.schema.width <= LARGEST_SIDE else 1000), torch.float64)

@@ -55,7 +55,7 @@ class Regression(GaussianProcess):
         centers, self.units = zip(*schema.log_scales or [(t.center, t.scale) for t in targets], strict=True)
         variances = [unit**2 + (mean == "zero") * center**2 for center, unit in zip(centers, self.units, strict=True)]
         super().__init__(inputs or Inputs(schema), kernel, ard, variances[0])
-        self.mean, self.kind, self.is_gaussian = mean, likelihood, likelihood == "gaussian"
+        self.mean, self.is_gaussian = mean, likelihood == "gaussian"
         self.is_count = likelihood in ("poisson", "negative_binomial")
         self.offsets = [0.0 if mean == "zero" else center for center in centers]
         self.unit = 1.0 if self.is_count else math.exp(sum(map(math.log, self.units)) / len(targets))
@@ -216,9 +216,8 @@ class Regression(GaussianProcess):
         return self.basis(points) @ beta + self.offset(points)
 
     def offset(self, points: Tensor) -> Tensor | float:
-        return (
-            0.0 if self.is_count else self._own(points.new_tensor(self.offsets), points)
-        )  # a count's likelihood adds it
+        """Return the centre that was taken from each cell's target. A count's likelihood adds that itself."""
+        return 0.0 if self.is_count else self._own(points.new_tensor(self.offsets), points)
 
     def _factors(self, points: Tensor, with_variance: bool = True, held_mean: bool = False) -> _Factors:
         """For an exact process, the mean is h' beta + k' C^-1 (y - H beta), and k' C^-1 k leaves the variance.

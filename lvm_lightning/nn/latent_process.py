@@ -102,23 +102,17 @@ class LatentProcess(nn.Module):
         """Return the q(z) that maximizes each row's bound, E log p(observed cells | z) - KL, and that bound."""
         mean, variance = self.moments(self.posteriors)
         squares, divergence = mean.square() + variance, kl_to_standard_normal(*self.posteriors.chunk(2, 1)).sum(1)
-        second_moment, noise, found = (
-            gplvm.Mapping(self.weights, self.explained).second_moment(),
-            self.noise_variance(),
-            [],
-        )
+        second_moment = gplvm.Mapping(self.weights, self.explained).second_moment()
+        noise, found, reached = self.noise_variance(), [], []
         for part in x.detach().clone().split(_ROWS_AT_ONCE):
             seen, filled = (~part.isnan()).to(part), part.nan_to_num()
             trials = (filled @ mean.T - 0.5 * seen @ squares.T) / noise - divergence  # the bound under each training q
             starts = self.posteriors[trials.topk(min(_STARTS, len(mean))).indices]
             points, bounds = self._maximized(seen, filled, seen @ second_moment, starts)
             best = (bounds - 1e-6 * torch.arange(bounds.shape[1]).to(bounds)).argmax(1)  # ties go to the first
-            found.append(
-                torch.column_stack([points.flatten(0, 1), bounds.flatten()]).unflatten(0, bounds.shape)[
-                    range(len(best)), best
-                ]
-            )
-        return torch.cat(found)[:, :-1], torch.cat(found)[:, -1]
+            found.append(points[range(len(best)), best])
+            reached.append(bounds[range(len(best)), best])
+        return torch.cat(found), torch.cat(reached)
 
     def _maximized(self, seen: Tensor, filled: Tensor, by_psi2: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         values, noise, by_psi1, count = (

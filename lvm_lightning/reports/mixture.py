@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -44,8 +44,9 @@ def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
 @EXHIBITS.named("mixture")
 def mixture_exhibits(module: MixtureModule, splits: Splits) -> Iterator[Exhibit | None]:
     weights, means, covariances = (part.cpu().numpy() for part in module.clusters())
-    yield _traits(module, weights, thin(splits.train.rows, 2000))
-    yield _profiles(module, covariances)
+    contrasts = _contrasts(module, weights)
+    yield _traits(module, contrasts, weights, thin(splits.train.rows, 2000))
+    yield _profiles(module, contrasts, covariances)
     yield _by_label(module, splits)
     yield from density_exhibits(module, splits)
     if means.shape[1] > 1:
@@ -108,32 +109,31 @@ def _reals(module: MixtureModule) -> list[int]:
     return list(range(module.schema.width) if module.mixture.discrete is None else module.mixture.discrete.real)
 
 
-def _contrasts(module: MixtureModule) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
-    """Return the profiles, their mean over the rows, and each cluster's distance from that in standard deviations."""
-    table, weights, units = (
-        tasks.profiles(module),
-        module.clusters()[0].cpu().numpy(),
-        module.standardizer.unit.tolist(),
-    )
-    overall, scales = table.to_numpy() @ weights / weights.sum(), []
-    for (j, level), mean in zip(module.profiles()[0], overall, strict=True):
-        is_count = bool(module.schema.columns) and module.schema.columns[j].kind == "count"
-        scales.append(
-            (mean * (1 - mean)) ** 0.5
-            if level is not None
-            else module.schema.columns[j].scale
-            if is_count
-            else units[j]
-        )
-    return table, overall, (table.to_numpy() - overall[:, None]) / np.array(scales)[:, None]
+class _Contrasts(NamedTuple):
+    profiles: pd.DataFrame
+    places: list[tuple[int, int | None]]  # each line's column, and its level if it has any
+    overall: np.ndarray  # the profiles' mean over the rows
+    scores: np.ndarray  # each cluster's distance from that, in standard deviations
+
+
+def _contrasts(module: MixtureModule, weights: np.ndarray) -> _Contrasts:
+    profiles, places, units = tasks.profiles(module), module.profiles()[0], module.standardizer.unit.tolist()
+    for j, column in enumerate(module.schema.columns):
+        if column.kind == "count":
+            units[j] = column.scale
+    overall = profiles.to_numpy() @ weights / weights.sum()
+    scales = [
+        units[j] if level is None else (p * (1 - p)) ** 0.5 for (j, level), p in zip(places, overall, strict=True)
+    ]
+    return _Contrasts(profiles, places, overall, (profiles.to_numpy() - overall[:, None]) / np.array(scales)[:, None])
 
 
 def _spelled(column: Column, value: float) -> str:
     return column.spell(value) if column.kind == "date" else f"{float(f'{float(column.spell(value)):.4g}'):,.10g}"
 
 
-def _traits(module: MixtureModule, weights: np.ndarray, rows: torch.Tensor) -> Exhibit:
-    (profiles, overall, scores), places, lines = _contrasts(module), module.profiles()[0], []
+def _traits(module: MixtureModule, contrasts: _Contrasts, weights: np.ndarray, rows: torch.Tensor) -> Exhibit:
+    (profiles, places, overall, scores), lines = contrasts, []
     for k, weight in enumerate(weights):
         traits: dict[int, str] = {}
         for at in np.argsort(-np.abs(scores[:, k]), kind="stable"):
@@ -173,10 +173,10 @@ def _by_label(module: MixtureModule, splits: Splits) -> Exhibit | None:
     return Exhibit("labels", "Clusters and labels", caption, table=table, finding=finding)
 
 
-def _profiles(module: MixtureModule, covariances: np.ndarray) -> Exhibit:
-    profiles, _, scores = _contrasts(module)
+def _profiles(module: MixtureModule, contrasts: _Contrasts, covariances: np.ndarray) -> Exhibit:
+    profiles, places, _, scores = contrasts
     spreads = np.sqrt(covariances if covariances.ndim == 2 else covariances.diagonal(axis1=1, axis2=2))
-    table, owners = pd.DataFrame({"column": profiles.index}), [j for j, _ in module.profiles()[0]]
+    table, owners = pd.DataFrame({"column": profiles.index}), [j for j, _ in places]
     for k, spread in enumerate(spreads):
         by_line = pd.Series(spread, _reals(module)).reindex(owners).to_numpy()
         table = table.assign(**{f"mean {k}": profiles[k].to_numpy(), f"sd {k}": by_line})
