@@ -42,6 +42,17 @@ def bernoulli_log_prob(x: Tensor, logits: Tensor) -> Tensor:
     return _LogSigmoid.apply(signed) if signed.is_cpu else F.logsigmoid(signed)
 
 
+def summed_log_sigmoid(t: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the sum of log sigmoid(t) over the last axis, and sigmoid(t), on a CPU and without gradients.
+
+    Up to eight factors share one logarithm, unless their product would underflow.
+    """
+    chances = t.sigmoid()
+    products = chances.unflatten(-1, (math.gcd(t.shape[-1], 8), -1)).prod(-2)
+    is_safe = products.numel() and products.min().item() > 1e-30
+    return (products.log_() if is_safe else F.logsigmoid(t)).sum(-1), chances
+
+
 def discretized_logistic_log_prob(x: Tensor, mean: Tensor, log_scale: Tensor) -> Tensor:
     """Return log mass of x's bin, for x in {0, 1/255, ..., 1}. The two outer bins take the tails.
 

@@ -6,8 +6,9 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 import torch
-from scipy.linalg import blas
 from torch import Tensor
+
+from lvm_lightning.functional import threads
 
 _CACHED_CELLS = 2**19
 
@@ -19,28 +20,24 @@ def scatter(x: Tensor, center: Tensor) -> tuple[Tensor, Tensor]:
         return centred.sum(0), centred.T @ centred
     rows, origin = x.numpy(), center.numpy()
     is_central = (origin**2 <= 16 * np.square(rows[:: len(rows) // 100 + 1] - origin).mean(0)).all()
-    in_place = is_central and rows.dtype == np.float64 and rows.flags.c_contiguous
-    total, upper = (_moved_sums if in_place else _centred_sums)(rows, origin)
-    products = upper + upper.T
-    np.fill_diagonal(products, upper.diagonal())
-    return torch.from_numpy(total), torch.from_numpy(products)
+    in_place = is_central and rows.dtype == np.float64 and (rows.flags.c_contiguous or rows.flags.f_contiguous)
 
+    def sums(part: np.ndarray) -> np.ndarray:
+        part, both = part if in_place else part - origin, np.empty((1 + len(origin), len(origin)))
+        np.matmul(part.T, part, out=both[1:]), np.matmul(np.ones(len(part)), part, out=both[0])
+        return both
 
-def _centred_sums(rows: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    width = len(center)
-    block = np.ones((max(256, _CACHED_CELLS // width), width + 1))  # its last column gives the sums
-    upper = np.zeros((width + 1, width + 1), order="F")
-    for start in range(0, len(rows), len(block)):
-        part = rows[start : start + len(block)]
-        np.subtract(part, center, out=block[: len(part), :width])
-        blas.dsyrk(1.0, block[: len(part)].T, 1.0, upper, overwrite_c=True)
-    return upper[:width, width].copy(), upper[:width, :width]
-
-
-def _moved_sums(rows: np.ndarray, center: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Centre after summing. That saves a quarter of the time, and costs one digit if the mean is within 4 sd of 0."""
-    total = blas.dgemv(1.0, rows.T, np.ones(len(rows))) - len(rows) * center
-    return total, blas.dsyr2(-1.0, total + len(rows) / 2 * center, center, a=blas.dsyrk(1.0, rows.T), overwrite_a=True)
+    # A thread for each share of the rows is a quarter faster than BLAS's own threads on all of them.
+    shares = torch.get_num_threads() if in_place else rows.size // _CACHED_CELLS
+    both = torch.from_numpy(
+        threads.sum_of(sums, np.array_split(rows, max(1, min(shares, len(rows) // len(origin) // 2))))
+    )
+    if not in_place:
+        return both[0], both[1:]
+    # Centring after the sums saves a copy of the rows, and costs one digit if the mean is within 4 sd of 0.
+    total = both[0] - len(rows) * center
+    halfway = total + len(rows) / 2 * center
+    return total, both[1:].addr_(halfway, center, alpha=-1).addr_(center, halfway, alpha=-1)
 
 
 def weighted_products(x: Tensor, weights: Tensor) -> Tensor:
@@ -60,7 +57,8 @@ def top_eigenpairs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the largest eigenvalues of a symmetric matrix in falling order, and their vectors as columns."""
     size = len(matrix)
     if matrix.is_cpu and size > 200 and count < size // 5:
-        found = scipy.linalg.eigh(matrix.numpy(), subset_by_index=(size - count, size - 1), check_finite=False)
+        with threads.only("torch" if size <= 1000 else "both"):  # SciPy's threads gain little, and spin on afterwards
+            found = scipy.linalg.eigh(matrix.numpy(), subset_by_index=(size - count, size - 1), check_finite=False)
         values, vectors = map(torch.from_numpy, found)
     else:
         values, vectors = torch.linalg.eigh(matrix)
@@ -132,6 +130,21 @@ def inverse_from_cholesky(cholesky: Tensor) -> Tensor:
         return torch.cholesky_inverse(cholesky)
     identity = torch.eye(cholesky.shape[-1], dtype=cholesky.dtype, device=cholesky.device)
     return torch.cholesky_solve(identity.expand_as(cholesky), cholesky)
+
+
+def swept(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Invert many small positive definite matrices (k, k, n) in place, and give their log determinants (n,) too.
+
+    The sweep operator (Goodnight, 1979) works on all n at once, which on a CPU is severalfold faster than n calls of
+    LAPACK. Its error grows with the condition number.
+    """
+    pivots = matrices.new_empty(matrices.shape[1:])
+    for j, row in enumerate(matrices):
+        pivots[j] = row[j]
+        column = matrices[:, j].clone()
+        matrices[:, j], row[j], column[j] = 0, 1, 0
+        matrices.addcmul_(column[:, None], row.div_(pivots[j]).clone(), value=-1)
+    return matrices, pivots.log_().sum(0)
 
 
 def small_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from lvm_lightning.functional.moments import Covariance
 from lvm_lightning.functional.statistics import Statistics
 
 _CELLS_AT_ONCE = 2**20
+_SWEPT_ROWS, _SWEPT_LATENT, _SWEPT_PRECISION = 500, 16, 1e4  # the fewest rows, and the most of the others
 
 
 class Parameters(NamedTuple):
@@ -68,6 +69,8 @@ def precision(model: Parameters, seen: Tensor | None = None) -> Tensor:
         total = (scaled.T @ model.weight)[None]
     elif len(seen) < latent:  # the smaller intermediate
         total = (scaled.T * seen[:, None]) @ model.weight
+    elif _is_swept(seen, latent):  # it wants the rows last in memory
+        total = (outer(scaled, model.weight).flatten(1).T @ seen.T).T.view(len(seen), latent, latent)
     else:
         total = (seen @ outer(scaled, model.weight).flatten(1)).view(len(seen), latent, latent)
     if model.weight_cov is not None:
@@ -78,10 +81,27 @@ def precision(model: Parameters, seen: Tensor | None = None) -> Tensor:
     return total
 
 
-def posterior(x: Tensor, model: Parameters, has_gaps: bool) -> Posterior:
+def _is_swept(rows: Tensor, latent: int) -> bool:
+    return rows.is_cpu and len(rows) >= _SWEPT_ROWS and latent <= _SWEPT_LATENT
+
+
+def _observed(x: Tensor) -> Tensor:
+    """Return 1 for an observed cell, and 0 for a gap."""
+    return x.clone().eq_(x)
+
+
+def posterior(x: Tensor, model: Parameters, has_gaps: bool, seen: Tensor | None = None) -> Posterior:
     """Return p(z | x) = N(V W' D^-1 (x - mu), V), with V = (I + W' D^-1 W)^-1 over each row's observed cells."""
-    cholesky = torch.linalg.cholesky_ex(precision(model, (~x.isnan()).to(x.dtype) if has_gaps else None)).L
-    projected = (x - model.mean).nan_to_num_() @ (model.weight / model.noise[:, None])
+    precisions = precision(model, _observed(x) if has_gaps and seen is None else seen)
+    projected = ((model.weight / model.noise[:, None]).T @ (x - model.mean).nan_to_num_().T).T
+    # No eigenvalue of a precision is under 1, and none is above the trace for a complete row.
+    if has_gaps and _is_swept(x, projected.shape[1]) and precision(model)[0].trace() < _SWEPT_PRECISION:
+        cov, log_det = linalg.swept(precisions.permute(1, 2, 0))
+        mean = torch.zeros_like(cov[0])
+        for row, entry in zip(cov, projected.T, strict=True):
+            mean.addcmul_(row, entry)
+        return Posterior(mean.T, cov.permute(2, 0, 1), -log_det)
+    cholesky = torch.linalg.cholesky_ex(precisions).L
     mean = (
         torch.cholesky_solve(projected[..., None], cholesky)[..., 0]
         if has_gaps
@@ -128,13 +148,14 @@ class Expected(Statistics):
 
     @classmethod
     def _of_group(cls, x: Tensor, model: Parameters, has_gaps: bool) -> Self:
-        z, filled = posterior(x, model, has_gaps), x.nan_to_num()
+        seen = _observed(x) if has_gaps else None
+        z, filled = posterior(x, model, has_gaps, seen), x.nan_to_num()
         all_z, all_zz = z.mean.sum(0), z.mean.T @ z.mean + len(x) * z.cov.mean(0)
         by_column = x.new_full((1,), len(x)), all_z[None], all_zz[None]
-        if has_gaps:
-            seen, second = (~x.isnan()).to(x.dtype).T, torch.baddbmm(z.cov, z.mean[:, :, None], z.mean[:, None])
-            by_column = seen.sum(1), seen @ z.mean, (seen @ second.flatten(1)).view(len(seen), *all_zz.shape)
-        with_x = filled.sum(0), filled.square().sum(0), filled.T @ z.mean
+        if seen is not None:
+            second = z.cov.addcmul_(z.mean[:, :, None], z.mean[:, None]).flatten(1)
+            by_column = seen.sum(0), (z.mean.T @ seen).T, (second.T @ seen).T.reshape(-1, *all_zz.shape)
+        with_x = filled.sum(0), filled.square().sum(0), (z.mean.T @ filled).T
         totals = len(x) * z.log_det.mean(), log_likelihood(x, model, z).sum()
         return cls(len(x), by_column[0], *with_x, *by_column[1:], all_z, all_zz, *totals)
 

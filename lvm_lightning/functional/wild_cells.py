@@ -17,13 +17,13 @@ def fences(blocks: Sequence[np.ndarray]) -> dict[int, tuple[float, float]]:
 
 
 def _limits(bulk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the range of plausible values, given the cells along the last axis, with NaN for those left out.
+    """Return the range of plausible values, given a column's cells, or a line for each column with NaN for no cell.
 
     It is 15 standard deviations beyond the outermost, or for a long tail three times that one's distance from the mean.
     """
-    mean, least = np.nanmean(bulk, -1), 15 * np.nanstd(bulk, -1)
-    low, high = np.nanmin(bulk, -1), np.nanmax(bulk, -1)
-    return low - np.maximum(least, 3 * (mean - low)), high + np.maximum(least, 3 * (high - mean))
+    of = (np.nanmean, np.nanstd, np.nanmin, np.nanmax) if bulk.ndim > 1 else (np.mean, np.std, np.min, np.max)
+    mean, std, low, high = (summary(bulk, -1) for summary in of)
+    return low - np.maximum(15 * std, 3 * (mean - low)), high + np.maximum(15 * std, 3 * (high - mean))
 
 
 def _fences_of(cells: np.ndarray) -> tuple[float, float] | None:

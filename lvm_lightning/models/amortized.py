@@ -26,7 +26,7 @@ from lvm_lightning.models.linear import LinearDensity
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.item_factors import ItemFactors, factors_for
 from lvm_lightning.nn.likelihoods import MIN_STD, floored
-from lvm_lightning.nn.posteriors import DiagonalNormal
+from lvm_lightning.nn.posteriors import LOG_VAR_RANGE, DiagonalNormal
 from lvm_lightning.training.global_state import seeded
 from lvm_lightning.training.gradient import GradientModule, Patience
 from lvm_lightning.training.optimizers import Factory
@@ -79,7 +79,7 @@ class _Amortized(LinearDensity, GradientModule):
 
     def _encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_var = self.encoder(rows).to(rows.dtype).chunk(2, 1)
-        return mean, log_var.clamp(-30, 20)
+        return mean, log_var.clamp(*LOG_VAR_RANGE)
 
     def objective(self, x: Tensor) -> dict[str, Tensor]:
         if not self.training:

@@ -12,10 +12,12 @@ from lvm_lightning.functional.densities import log_mean_exp, normal_cross_entrop
 from lvm_lightning.functional.distributions import described
 from lvm_lightning.functional.noise import keyed_normal, row_keys
 from lvm_lightning.nn import conditions
+from lvm_lightning.nn.backpropagation import TextbookVAE
 from lvm_lightning.nn.likelihoods import Likelihood
 from lvm_lightning.nn.posteriors import DiagonalNormal, as_posterior, divergence, draw, log_density, mean_and_std
 from lvm_lightning.training.gradient import GradientModule
 from lvm_lightning.training.internals import HoldsConstants
+from lvm_lightning.training.steps import Backpropagation
 
 _VALUES_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # decoder outputs held while scoring
 _MASKING_WEIGHT = 0.1
@@ -125,6 +127,10 @@ class AutoencoderModule(GradientModule, HoldsConstants):
                 raise InputError("free_bits needs a prior and a posterior that are Independent over the dimensions.")
             objective = objective - self.kl_weight * (self.free_bits - kl_by_dimension).relu().sum()
         return {"objective": objective, "elbo": reconstruction - kl, "reconstruction": reconstruction, "kl": kl}
+
+    def _backpropagation(self) -> Backpropagation | None:
+        is_textbook = self.importance_samples == 1 and not (self.free_bits or self._own_parts())
+        return TextbookVAE.of(self) if is_textbook and "objective" not in vars(self) else None
 
     def _shared_kl(self, z: Tensor) -> float:
         """Given a training batch's draws, return a row's share of the KL of any variables that all rows share."""

@@ -16,6 +16,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.functional import threads
 from lvm_lightning.functional.kalman import inference, learning, starts
 from lvm_lightning.functional.kalman.backtest import candidate_seasons, horizon_for
+from lvm_lightning.functional.kalman.blocks import Answer, by_blocks
 from lvm_lightning.functional.kalman.choice import choose
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior, System
 from lvm_lightning.functional.kalman.learning import Learnable
@@ -280,20 +281,27 @@ class StateSpaceModule(SeriesModule):
     def _predictive(self, steps: Steps, mean: Tensor, variance: Tensor) -> Predictive:
         return Predictive(mean + steps.design @ self.coding.coefficient_mean.T, variance, self.coding.logged)
 
+    def _by_step(self, x: Series, answer: Answer, smooths: bool) -> list[Tensor]:
+        """Return the answer at the steps that are asked for."""
+        given = Sequences.of(x).to(self.system.form.device)
+        results = by_blocks(answer, self.coding(given), self.system.get(), self.coding.get(), smooths)
+        return results if given.asks_for_all() else [result[given.asked] for result in results]
+
     def log_likelihood(self, x: Series) -> Tensor:
         """Return log p(x_t | x_1..t-1) of each step's observed cells, at the coefficients' estimates."""
-        posterior, steps, asked = self._posterior(x)
-        return (posterior.log_densities() + self.coding.log_jacobian(steps))[asked]
+
+        def answer(posterior: Posterior, steps: Steps) -> tuple[Tensor]:
+            return (posterior.log_densities() + self.coding.log_jacobian(steps),)
+
+        return self._by_step(x, answer, smooths=False)[0]
 
     def filter(self, x: Series) -> Gaussian:
         """Return the mean and covariance of p(z_t | x_1..t)."""
-        posterior, _, asked = self._posterior(x)
-        return Gaussian(*(part[asked] for part in posterior.filtered()))
+        return Gaussian(*self._by_step(x, lambda posterior, _: posterior.filtered(), smooths=False))
 
     def smooth(self, x: Series) -> Gaussian:
         """Return the mean and covariance of p(z_t | the whole series)."""
-        posterior, _, asked = self._posterior(x)
-        return Gaussian(*(part[asked] for part in posterior.smoothed))
+        return Gaussian(*self._by_step(x, lambda posterior, _: posterior.smoothed, smooths=True))
 
     def embed(self, x: Series) -> tuple[Tensor, Tensor]:
         states = self.smooth(x)
@@ -305,14 +313,21 @@ class StateSpaceModule(SeriesModule):
         return self.coding.undo(z.to(system.C) @ system.C.T + system.offset)
 
     def reconstruct(self, x: Series) -> Tensor:
-        posterior, steps, asked = self._posterior(x)
-        return self._predictive(steps, *posterior.signal(posterior.smoothed_columns)).quantile(0)[asked]
+        def answer(posterior: Posterior, steps: Steps) -> tuple[Tensor]:
+            return (self._predictive(steps, *posterior.signal(posterior.smoothed_columns)).quantile(0),)
+
+        return self._by_step(x, answer, smooths=True)[0]
 
     def impute(self, x: Series) -> tuple[Tensor, Tensor]:
         """Return the steps with their gaps filled, and each cell's standard deviation."""
-        posterior, steps, asked = self._posterior(x)
-        cells, given = self._predictive(steps, *posterior.cells()), Sequences.of(x).steps.to(steps.x)
-        return cells.mean().where(given.isnan(), given)[asked], cells.std().where(given.isnan(), 0)[asked]
+
+        def answer(posterior: Posterior, steps: Steps) -> tuple[Tensor, Tensor]:
+            cells = self._predictive(steps, *posterior.cells())
+            return cells.mean(), cells.std()
+
+        (mean, std), series = self._by_step(x, answer, smooths=True), Sequences.of(x)
+        given = series.steps[series.asked].to(mean)
+        return mean.where(given.isnan(), given), std.where(given.isnan(), 0)
 
     def _draw_gaps(self, x: Series) -> Tensor:
         """Add to the gaps' means the errors that smoothing makes on simulated series (Durbin and Koopman, 2002)."""

@@ -11,9 +11,10 @@ _LARGE = 100_000  # weights
 
 
 def _prefers_onednn() -> bool:
-    """MKL, torch's default, is the faster on Intel and runs at about half speed on AMD, where SSE4a is found."""
+    """MKL, torch's default, leaves the AVX-512 of an AMD CPU unused, and is otherwise the faster. SSE4a marks AMD."""
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases cannot tell
-    return has_onednn_product() and bool(capabilities.get("sse4a"))
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_onednn_product() and has_avx512 and bool(capabilities.get("sse4a"))
 
 
 class _OneDNNLinear(torch.autograd.Function):
@@ -33,9 +34,15 @@ class _OneDNNLinear(torch.autograd.Function):
 class Dense(nn.Linear):
     onednn = _prefers_onednn()
 
+    def product(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return a b' + bias, without gradients, by the library that suits this layer."""
+        return onednn_product(a, b, bias) if self._suits_onednn() else nn.functional.linear(a, b, bias)
+
+    def _suits_onednn(self) -> bool:
+        return self.onednn and self.weight.dtype == torch.float32 and self.weight.numel() >= _LARGE
+
     def forward(self, x: Tensor) -> Tensor:
-        is_large = self.weight.dtype == torch.float32 and self.weight.numel() >= _LARGE
-        if self.onednn and x.is_cpu and is_large and not torch.compiler.is_compiling():  # which includes exporting
+        if self._suits_onednn() and x.is_cpu and not torch.compiler.is_compiling():  # which includes exporting
             if not torch.is_autocast_enabled("cpu"):
                 return _OneDNNLinear.apply(x, self.weight, self.bias)
             if torch.get_autocast_dtype("cpu") == torch.bfloat16 and onednn_has_bfloat16():

@@ -10,7 +10,12 @@ from torch.distributions import Distribution
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.densities import bernoulli_log_prob, discretized_logistic_log_prob, normal_log_prob
+from lvm_lightning.functional.densities import (
+    bernoulli_log_prob,
+    discretized_logistic_log_prob,
+    normal_log_prob,
+    summed_log_sigmoid,
+)
 from lvm_lightning.functional.noise import fresh_uniform, keyed_uniform, row_keys
 
 _QUANTILES = 32
@@ -172,6 +177,11 @@ class Bernoulli(_UnitRange):
 
     def initialize(self, observed: Tensor) -> Tensor:
         return torch.logit((observed.nansum(0) + 0.5) / ((~observed.isnan()).sum(0) + 1))
+
+    def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
+        if output.requires_grad or may_have_gaps(observed):
+            return super().log_prob(observed, output)
+        return summed_log_sigmoid(output * (2 * observed - 1))[0]
 
     def log_prob_by_value(self, observed: Tensor, output: Tensor) -> Tensor:
         return bernoulli_log_prob(observed, output)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm_lightning.nn.conditions import WithCondition
+from lvm_lightning.nn.convolutions import Doubling, Halving
 from lvm_lightning.nn.dense import Dense
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"silu": nn.SiLU, "relu": nn.ReLU, "tanh": nn.Tanh}
@@ -66,7 +67,7 @@ def conv_encoder(shape: Sequence[int], channels: Sequence[int], n_outputs: int, 
     """Each convolution halves the sides, rounding up."""
     layers: list[nn.Module] = [Centre(shape)]
     for c_in, c_out in pairwise([shape[0], *channels]):
-        layers += [nn.Conv2d(c_in, c_out, 3, stride=2, padding=1), ACTIVATIONS[activation]()]
+        layers += [Halving(c_in, c_out), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers, nn.Flatten(), Dense(math.prod(_coarsest(shape, channels)), n_outputs))
 
 
@@ -79,7 +80,7 @@ class ConvDecoder(nn.Module):
         self.start = nn.Sequential(Dense(n_inputs, math.prod(coarsest)), nn.Unflatten(1, coarsest))
         self.layers = nn.Sequential()
         for c_in, c_out in pairwise([*reversed(channels), shape[0]]):
-            self.layers.extend([ACTIVATIONS[activation](), nn.ConvTranspose2d(c_in, c_out, 4, stride=2, padding=1)])
+            self.layers.extend([ACTIVATIONS[activation](), Doubling(c_in, c_out)])
         self.bias = nn.Parameter(torch.zeros(self.shape))
         self.is_flat = False
 

@@ -15,6 +15,7 @@ from lvm_lightning.functional.distributions import base_and_transforms, describe
 from lvm_lightning.functional.noise import keyed_normal
 from lvm_lightning.training.global_state import seeded
 
+LOG_VAR_RANGE = -30, 20  # of an encoder's output, whose exponential float32 must hold
 _DRAWS_FOR_MOMENTS = 256
 _REFINING_STEPS, _REFINING_RATE = 100, 0.1
 
@@ -47,7 +48,7 @@ def as_posterior(output: Any, rows: int, latent_dim: int, dtype: torch.dtype) ->
                 f"{2 * latent_dim}: the means, then the log variances."
             )
         mean, log_var = output.to(dtype).chunk(2, -1)
-        return DiagonalNormal(mean, log_var.clamp(-30, 20))
+        return DiagonalNormal(mean, log_var.clamp(*LOG_VAR_RANGE))
     if (output.batch_shape, output.event_shape) != ((rows,), (latent_dim,)):
         raise InputError(
             f"The encoder gives {described(output)}. With latent_dim={latent_dim} it must have batch_shape ({rows},), "

@@ -1,31 +1,27 @@
 """The base of models that are trained by gradient steps on mini-batches. A model gives only `objective`."""
 
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning, WeightAveraging
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.callbacks import BaseFinetuning
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
-from lvm_lightning.errors import DivergedError, InputError, LVMError
-from lvm_lightning.training import checkpoints, optimizers
-from lvm_lightning.training.base import LatentModule
+from lvm_lightning.errors import InputError
+from lvm_lightning.training import checkpoints, internals, optimizers
 from lvm_lightning.training.cuda_graph import GraphedStep
 from lvm_lightning.training.optimizers import Factory
 from lvm_lightning.training.plateau import Plateau
+from lvm_lightning.training.steps import SteppingModule
 from lvm_lightning.training.tally import Tally, prefixed
 
 Patience = PositiveInt | Literal["auto"] | None
 
-_FLUSH_EVERY = 100  # steps; in as many, a moment of 1e-30 cannot decay to a denormal
 
-
-class GradientModule(LatentModule):
+class GradientModule(SteppingModule):
     """The base of a model that maximizes `objective`, watched on the validation rows or else the training rows.
 
     The learning rate halves after each third of `patience` epochs without progress. After all of them the fit
@@ -61,7 +57,6 @@ class GradientModule(LatentModule):
 
     needs = Needs(val_fraction=0.1)
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "lower bound"
-    whole_batches: ClassVar[bool] = False  # `objective` gets a batch as the DataLoader gave it, and not only its rows
     _shuffles = True
     _free_on_resume: ClassVar[tuple[str, ...]] = ("patience", "cuda_graph", "optimizer", "scheduler")
     _free_on_load: ClassVar[tuple[str, ...]] = ("lr",)
@@ -79,21 +74,10 @@ class GradientModule(LatentModule):
         super().__init__()
         self.lr, self.patience, self.cuda_graph = lr, patience, cuda_graph
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
-        self._plateau, self._train_means = Plateau(), Tally()
+        self._plateau = Plateau()
         self._checked: dict[str, float] = {}  # the epoch's latest validation scores
         self._averaged: dict[str, Tensor] = {}  # the weights that a callback put in for the validation
-        self._graphed_step: GraphedStep | None = None
         self._resumed: dict[str, Any] | None = None
-        self._recipe: str | None = None
-        self._held: list[torch.nn.Module] = []  # in evaluation mode because they are frozen
-        self._epoch_lr = lr
-
-    def objective(self, x: Any) -> Tensor | dict[str, Tensor]:
-        """Return what is to be maximized, for each row or as the batch's mean.
-
-        A dictionary has it as "objective", beside anything else to log.
-        """
-        raise NotImplementedError(f"{self.name} needs a method objective(x).")
 
     def _logged_settings(self) -> dict[str, float]:
         """Return what a schedule has set for this epoch, beside the learning rate."""
@@ -120,30 +104,14 @@ class GradientModule(LatentModule):
     def _idle_options(self) -> dict[str, str]:
         return {"lr": "without your own optimizer"} if self._make_optimizer else {}
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self._hold_frozen_parts()
-        return self
-
-    def _hold_frozen_parts(self) -> None:
-        """A part whose weights are all frozen stays in evaluation mode, so that its BatchNorm statistics stay too."""
-        if not self.training:
-            return
-        for part in self._held:
-            part.train()
-        candidates = () if all(weight.requires_grad for weight in self.parameters()) else list(self.modules())[1:]
-        self._held = [
-            part for part in candidates if part.training and {w.requires_grad for w in part.parameters()} == {False}
-        ]
-        for part in self._held:
-            part.eval()
-
     def configure_optimizers(self) -> Any:
         adds_groups = self._has_callback(BaseFinetuning)  # it gives the optimizer what it unfreezes
         if not (weights := [weight for weight in self.parameters() if weight.requires_grad or not adds_groups]):
             raise InputError(f"{self.name} has no parameters to train; create them in __init__ or in build(shape).")
         if self._make_optimizer is None:
             optimizer: Any = torch.optim.Adam(weights, lr=self.lr, fused=not self._clips_scaled_gradients())
+            if self.device.type == "cpu":
+                internals.quicken(optimizer)
         else:
             optimizer = optimizers.optimizer_from(self._make_optimizer, weights)
         watched = "val" if self.trainer.enable_validation else "train"
@@ -161,77 +129,7 @@ class GradientModule(LatentModule):
         """Say whether gradients are both scaled and clipped, which Lightning refuses with a fused optimizer."""
         return bool(self.trainer.gradient_clip_val) and "mixed" in self.trainer.precision
 
-    # A step
-
-    def _taken_from(self, batch: Any) -> Any:
-        return batch if self.whole_batches else super()._taken_from(batch)
-
-    def training_step(self, batch: Any, batch_idx: int = 1) -> Tensor:
-        if not (rows := len(self._rows_of(batch))):  # its only row was padding, and the others wait for a gradient
-            return 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
-        self._train_means.rows += rows
-        if not batch_idx:
-            self._epoch_lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-            self._hold_frozen_parts()  # a callback may have frozen or released some
-        with self._noting_calls(batch_idx):
-            if self._graphed_step is not None:
-                self._graphed_step(self._rows_of(batch))
-                return torch.zeros(())
-            terms = self._terms(batch)
-        self._train_means.add_means(terms, rows)
-        return -terms["objective"]
-
-    def _terms(self, batch: Any) -> dict[str, Tensor]:
-        """Return the batch's mean of each term."""
-        try:
-            terms = (
-                self.objective(batch)
-                if self.whole_batches
-                else self.objective(self._rows_of(batch), **self._given(batch))
-            )
-        except ValueError as error:  # torch's distributions have no error of their own for an invalid value
-            if not isinstance(error, LVMError):
-                has_overflowed = self.global_step > 0 and str(error).startswith("Expected parameter")
-                self._require_finite({}, has_overflowed or "nan" in str(error))
-            raise
-        terms = terms if isinstance(terms, dict) else {"objective": terms}
-        if not isinstance(terms.get("objective"), Tensor):
-            raise InputError(f"{self.name}.objective must return a tensor, or a dictionary with one as 'objective'.")
-        if terms["objective"].ndim > 1:
-            shape = tuple(terms["objective"].shape)
-            raise InputError(f"{self.name}.objective gives the shape {shape}; sum it to one value a row, {shape[:1]}.")
-        like = terms["objective"]
-        terms = {name: torch.as_tensor(term, dtype=like.dtype, device=like.device) for name, term in terms.items()}
-        return {name: term.mean() if term.ndim else term for name, term in terms.items()}
-
-    def _whole_step(self, batch: Tensor) -> None:
-        optimizer, kind = self.trainer.optimizers[0], self.device.type
-        optimizer.zero_grad()
-        # A cached cast of the weights would freeze them inside the graph.
-        with torch.autocast(kind, torch.bfloat16, self.trainer.precision == "bf16-mixed", cache_enabled=False):
-            terms = self._terms(batch)
-        with torch.autocast(kind, enabled=False):
-            (-terms["objective"]).backward()
-            optimizer.step()
-        self._train_means.add_means(terms, len(batch))
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._graphed_step is None:
-            super().backward(loss, *args, **kwargs)
-
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
-        if self._graphed_step is None:
-            optimizer.zero_grad()
-
-    def optimizer_step(  # type: ignore[override]
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any]
-    ) -> None:
-        if self._graphed_step is not None:
-            optimizer_closure()
-            return
-        optimizer.step(closure=optimizer_closure)
-        if self.device.type == "cpu" and self.global_step % _FLUSH_EVERY == 0:
-            optimizers.flush_denormals(optimizer)
+    # An epoch
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         if not (batch_idx or dataloader_idx) and self._averages_weights():
@@ -240,17 +138,9 @@ class GradientModule(LatentModule):
             self._tallies[dataloader_idx].rows += rows
             self._tallies[dataloader_idx].add_means(self._terms(batch), rows)
 
-    def _averages_weights(self) -> bool:
-        return self._has_callback(WeightAveraging)
-
-    def _has_callback(self, kind: type) -> bool:
-        return any(isinstance(callback, kind) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
-
     def _copy_of_weights(self) -> dict[str, Tensor]:
         with torch.inference_mode(False):
             return {key: value.clone() for key, value in self.state_dict().items()}
-
-    # An epoch
 
     def on_validation_epoch_end(self) -> None:
         means = {key: v for suffix, own in self._pop_tallies() for key, v in prefixed("val", own, suffix).items()}
@@ -279,20 +169,6 @@ class GradientModule(LatentModule):
         self._announce(figures | {"epoch": self.current_epoch}, self.global_step)
         if f"{part}/objective" in figures:  # for schedulers and callbacks, which expect to minimize
             self.trainer.callback_metrics[f"{part}/loss"] = -self.trainer.callback_metrics[f"{part}/objective"]
-
-    def _require_finite(self, means: dict[str, float], met_nan: bool = False) -> None:
-        largest_weight = torch.stack([weight.abs().max() for weight in self.parameters()]).max().item()
-        if not met_nan and math.isfinite(sum(means.values()) + largest_weight):
-            return
-        if self._is_from_scratch() and self._sample.isnan().any():
-            cause = f"The rows have gaps, as NaN, which {self.name}.objective must leave out"
-        else:
-            lower = "a lower one" if self._make_optimizer else f"lr={self.lr / 10:g}"
-            cause = f"The likely cause is a learning rate that is too high: try {lower}"
-        raise DivergedError(
-            f"The objective became NaN or infinite in epoch {self.current_epoch + 1}. {cause}. "
-            "Otherwise look for extreme values in the data."
-        )
 
     def _is_judged(self) -> bool:
         return self.patience is not None and self._objective_is_final()
@@ -331,20 +207,8 @@ class GradientModule(LatentModule):
             self.train()
         if self._resumed is not None:
             self._resume(self._resumed)
-        if self._can_capture() and not self.schema.conditions:  # a graph's one input is the rows
+        if self._can_capture():
             self._graphed_step = GraphedStep(self._whole_step, self.trainer.optimizers[0])
-
-    def _can_capture(self) -> bool:
-        trainer = self.trainer
-        return (
-            self.cuda_graph
-            and not (self._recipe or self.whole_batches or self._averages_weights())
-            and self.device.type == "cuda"
-            and isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP wraps the step even on one GPU
-            and trainer.accumulate_grad_batches == 1
-            and not trainer.gradient_clip_val
-            and trainer.precision in ("32-true", "bf16-mixed")
-        )
 
     def on_fit_end(self) -> None:
         if self._graphed_step is not None and self._graphed_step.failure:
@@ -357,7 +221,7 @@ class GradientModule(LatentModule):
             kept = scores.index(max(scores)) if self._plateau.best_weights else -1
             logged = (key for key in self.history if key.startswith("val/") and key != "val/log_likelihood")
             self.fit_statistics = {key: self.history[key][kept] for key in logged}
-        self._graphed_step, self._resumed, self._averaged = None, None, {}
+        self._graphed_step, self._by_hand, self._resumed, self._averaged = None, None, None, {}
         self._finish()
         self.eval()
 

@@ -6,6 +6,7 @@ They were read in Lightning 2.6, which pyproject.toml therefore holds to.
 import multiprocessing
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import lightning
@@ -14,8 +15,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch import Tensor, nn
 from torch.multiprocessing import ProcessRaisedException
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from lvm_lightning.errors import LVMError
+
+_GLOBAL_STEP_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
 def trainer_of(module: lightning.LightningModule) -> lightning.Trainer | None:
@@ -63,6 +67,52 @@ def leave_signals_alone(trainer: lightning.Trainer) -> None:
 
 def _nothing() -> None:
     pass
+
+
+def quicken(adam: torch.optim.Adam) -> None:
+    """Let a fused Adam on the CPU go straight to its kernel. Its checks before that take as long as the kernel."""
+    adam.step = MethodType(_quick_step, adam)  # type: ignore[method-assign]
+
+
+def _quick_step(adam: torch.optim.Adam, closure: Callable[[], Any] | None = None) -> Any:
+    with torch.enable_grad():
+        loss = closure() if closure else None
+    group = adam.param_groups[0]
+    weights, states = group["params"], [adam.state.get(weight) for weight in group["params"]]
+    gradients = [weight.grad for weight in weights]
+    is_usual = len(adam.param_groups) == 1 and group["fused"] and not (group["amsgrad"] or group["weight_decay"])
+    is_watched = adam._optimizer_step_pre_hooks or adam._optimizer_step_post_hooks or any(_GLOBAL_STEP_HOOKS)
+    if is_watched or not (is_usual and all(states)) or any(g is None or g.is_sparse for g in gradients):
+        type(adam).step(adam)
+        return loss
+    first, second, counts = ([own[key] for own in states] for key in ("exp_avg", "exp_avg_sq", "step"))  # type: ignore[index]
+    options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    with torch.no_grad():
+        torch._foreach_add_(counts, 1)
+        torch._fused_adam_(
+            weights, gradients, first, second, [], counts, beta1=group["betas"][0], beta2=group["betas"][1], **options
+        )
+    return loss
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Say whether any hook watches or changes the calls or gradients of a module or of its parts."""
+    names = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return (
+        any(getattr(nn.modules.module, f"_global{name}") for name in names)
+        or any(getattr(part, name) for part in module.modules() for name in names)
+        or any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in module.parameters())
+    )
+
+
+class QuickHooks(lightning.LightningModule):
+    """Lightning notes the running hook's name 44 times a step, and torch would look in each for a parameter."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
 
 def exempt_buffers_from_ddp(module: nn.Module) -> None:

@@ -16,7 +16,7 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints, own_models, own_parts
 from lvm_lightning.training.global_state import seeded
-from lvm_lightning.training.internals import trainer_of
+from lvm_lightning.training.internals import QuickHooks, trainer_of
 
 MODULES: Registry[type[Any]] = Registry("model")
 
@@ -25,7 +25,7 @@ _ONLY_FOR_TRAINING = ("optimizer", "scheduler")
 _UNFITTED = "It takes its shape from the data, so fit it first, or use load_from_checkpoint."
 
 
-class StoredModule(lightning.LightningModule):
+class StoredModule(QuickHooks):
     """A module that is built from a schema, which the training rows or a checkpoint give.
 
     Attributes

@@ -21,9 +21,10 @@ class Tally:
         self.add_means({name: values.double().mean() for name, values in by_row.items()}, rows)
         self.rows += rows
 
-    def add_means(self, means: dict[str, Tensor], rows: int) -> None:
+    def add_means(self, means: dict[str, Any], rows: int) -> None:
         """The caller counts the rows: a CUDA graph replays this without Python."""
-        values = torch.stack(list(means.values())).detach()
+        listed = list(means.values())
+        values = torch.stack(listed).detach() if isinstance(listed[0], Tensor) else torch.tensor(listed)
         if self.sums is None:
             with torch.inference_mode(False):
                 self.names, self.sums = list(means), torch.zeros_like(values, dtype=torch.float64)

@@ -16,8 +16,12 @@ import torch
 def print_machine() -> None:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    vectors = torch.backends.cpu.get_cpu_capability()
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    print(f"{cpu}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}", flush=True)
+    print(
+        f"{cpu}, {vectors}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}",
+        flush=True,
+    )
 
 
 def in_turns(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str, tuple[float, Any]]:
@@ -26,6 +30,7 @@ def in_turns(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str,
     answers = {}
     for _ in range(rounds):
         for name, run in contenders.items():
+            time.sleep(0.2)  # the last one's idle threads spin for a while, and would slow this one
             started = time.perf_counter()
             answers[name] = run()
             seconds[name].append(time.perf_counter() - started)
@@ -33,11 +38,12 @@ def in_turns(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str,
 
 
 def print_table(title: str, results: dict[str, tuple[float, Any]], answer: str) -> None:
-    """Times, each over the first row's."""
+    """Times, each over the first row's. A floor, which is the work's bare products or LAPACK calls, has no answer."""
     print(f"\n{title}\n  {'':34}{'seconds':>9}{'ratio':>8}  {answer}")
     first = next(iter(results.values()))[0]
     for name, (seconds, value) in results.items():
-        print(f"  {name:34}{seconds:9.3f}{seconds / first:8.2f}  {value:.8g}", flush=True)
+        shown = f"ours takes {first / seconds:.2f} times this" if name.startswith("floor") else f"{value:.8g}"
+        print(f"  {name:34}{seconds:9.3f}{seconds / first:8.2f}  {shown}", flush=True)
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 import harness
 import numpy as np
 import scipy.signal
+import torch
 from statsmodels.tsa.statespace import kalman_smoother
 
 from lvm_lightning import StateSpaceModel
@@ -39,6 +40,22 @@ def ours(x: np.ndarray) -> Callable[[], float]:
     }
     model = StateSpaceModel(**given, initial_covariance=FIRST).fit(x[:50])
     return lambda: checksum(*model.smooth(x, return_cov=True))
+
+
+def floor(x: np.ndarray) -> Callable[[], object]:
+    """What the textbook's recursion needs for each step, in batches: C' W x, C' W C, an inverse and nine products."""
+    rows, loadings = torch.tensor(x).nan_to_num(), torch.tensor(C)
+    squares = (loadings[:, :, None] * loadings[:, None]).flatten(1)
+
+    def run() -> None:
+        for block in rows.split(16_384):
+            block @ loadings
+            matrices = (block.abs() @ squares).view(-1, STATES, STATES) + torch.eye(STATES)
+            torch.linalg.inv_ex(matrices)
+            for _ in range(9):
+                matrices @ matrices
+
+    return run
 
 
 def statsmodels(x: np.ndarray, **method: bool) -> Callable[[], float]:
@@ -93,7 +110,7 @@ def main() -> None:
             **({} if missing else {"dynamax": dynamax}),
         }
         x = series(50_000, missing)
-        contenders = {name: make(x) for name, make in {"lvm_lightning": ours, **peers}.items()}
+        contenders = {name: make(x) for name, make in {"lvm_lightning": ours, "floor": floor, **peers}.items()}
         harness.in_turns(contenders, 1)  # untimed: dynamax compiles
         title = f"Filter and smoother, 50,000 x {CHANNELS}, {STATES} states, {missing:.0%} missing"
         harness.print_table(title, harness.in_turns(contenders, 7), "sum of the smoothed moments")

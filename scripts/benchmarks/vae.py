@@ -13,6 +13,7 @@ from typing import Any
 import harness
 import lightning
 import torch
+import vae_floors as floors
 import vae_peers as peers
 
 from lvm_lightning.data.batches import Batches
@@ -46,9 +47,11 @@ def usual_epochs(module: peers.UsualVAE, loader: Any, epochs: int, accelerator: 
 
 def on_cpu(splits: Splits, rounds: int) -> None:
     images = splits.train.rows
-    ours, pythae = our_module(), peers.PythaeRun(torch.bernoulli(images / 255))
+    ours = our_module()
+    pythae = peers.PythaeRun(torch.bernoulli(images / 255), peers.encoder_layers(), peers.decoder_layers(), "bce")
     contenders: dict[str, Callable[[], float]] = {
         "lvm_lightning, float32": partial(our_epochs, ours, splits, 1),
+        "floor": floors.mlp_epoch(len(images), peers.BATCH, 784, peers.HIDDEN),
         "Pythae": pythae.epoch,
         "usual Lightning, DataLoader": partial(
             usual_epochs, peers.UsualVAE(), peers.torchvision_loader(images), 1, "cpu"
@@ -71,6 +74,7 @@ def on_cpu(splits: Splits, rounds: int) -> None:
     test = torch.bernoulli(splits.parts["test"].rows[:2000] / 255)
     scorers = {
         "lvm_lightning": lambda: ours.log_likelihood(test).mean().item(),
+        "floor": floors.mlp_scores(len(test) * ours.eval_samples, 784, peers.HIDDEN),
         "Pythae": partial(pythae.log_likelihood, test, ours.eval_samples),
     }
     harness.print_table("2,000 test images, 200 importance samples", harness.in_turns(scorers, 3), "log-likelihood")

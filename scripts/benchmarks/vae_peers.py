@@ -1,7 +1,9 @@
-"""The same 784-400-20 VAE in Pythae, and as a Lightning module is usually written."""
+"""The same VAEs in Pythae, and as a Lightning module is usually written."""
 
 import logging
+import math
 import tempfile
+from itertools import pairwise
 
 import lightning
 import torch
@@ -22,10 +24,20 @@ def decoder_layers() -> nn.Module:
     return nn.Sequential(nn.Linear(LATENT, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 784))
 
 
-class PythaeRun:
-    """Pythae has no dynamic binarization, so it is spared that work: it gets images binarized beforehand."""
+def conv_layers(channels: list[int]) -> tuple[nn.Module, nn.Module]:
+    """The built-in convolutional networks for 32 x 32 colour images, in torch's own layers."""
+    down, up, coarsest = nn.Sequential(), nn.Sequential(), (channels[-1], *[32 // 2 ** len(channels)] * 2)
+    for fine, coarse in pairwise([3, *channels]):
+        down += nn.Sequential(nn.Conv2d(fine, coarse, 3, 2, 1), nn.SiLU())
+        up = nn.Sequential(nn.SiLU(), nn.ConvTranspose2d(coarse, fine, 4, 2, 1)) + up
+    encoder = nn.Sequential(down, nn.Flatten(), nn.Linear(math.prod(coarsest), 2 * LATENT))
+    return encoder, nn.Sequential(nn.Linear(LATENT, math.prod(coarsest)), nn.Unflatten(1, coarsest), up)
 
-    def __init__(self, binary_images: Tensor) -> None:
+
+class PythaeRun:
+    """Pythae has no dynamic binarization, so it is spared that work: it gets grey images binarized beforehand."""
+
+    def __init__(self, images: Tensor, encoder: nn.Module, decoder: nn.Module, loss: str) -> None:
         from pythae.data.datasets import BaseDataset
         from pythae.models import VAE, VAEConfig
         from pythae.models.base.base_utils import ModelOutput
@@ -35,7 +47,7 @@ class PythaeRun:
         class Encoder(BaseEncoder):
             def __init__(self) -> None:
                 super().__init__()
-                self.layers = encoder_layers()
+                self.layers = encoder
 
             def forward(self, x: Tensor) -> ModelOutput:
                 mean, log_var = self.layers(x).chunk(2, 1)
@@ -44,19 +56,19 @@ class PythaeRun:
         class Decoder(BaseDecoder):
             def __init__(self) -> None:
                 super().__init__()
-                self.layers = decoder_layers()
+                self.layers = decoder
 
             def forward(self, z: Tensor) -> ModelOutput:
-                return ModelOutput(reconstruction=self.layers(z).sigmoid())
+                return ModelOutput(reconstruction=self.layers(z).sigmoid() if loss == "bce" else self.layers(z))
 
         logging.disable(logging.INFO)
         self.folder = tempfile.TemporaryDirectory()
-        shape = VAEConfig(input_dim=(1, 28, 28), latent_dim=LATENT, reconstruction_loss="bce")
+        shape = VAEConfig(input_dim=tuple(images.shape[1:]), latent_dim=LATENT, reconstruction_loss=loss)
         self.model = VAE(shape, Encoder(), Decoder())
         options = BaseTrainerConfig(
             output_dir=self.folder.name, per_device_train_batch_size=BATCH, learning_rate=LR, no_cuda=True
         )
-        rows = BaseDataset(binary_images, torch.zeros(len(binary_images)))
+        rows = BaseDataset(images, torch.zeros(len(images)))
         self.trainer = BaseTrainer(self.model, rows, training_config=options)
         self.trainer.prepare_training()
         self.trainer.callback_handler.callbacks.clear()  # no side pays for a progress bar

@@ -34,6 +34,10 @@ class Sequences:
         inputs = None if self.inputs is None else self.inputs.to(moved.device)
         return type(self)(moved, self.starts.to(moved.device), self.asked.to(moved.device), inputs)
 
+    def asks_for_all(self) -> bool:
+        """Say whether every step is asked for, in its own order."""
+        return len(self.asked) == len(self.steps) and bool((self.asked.diff() == 1).all())
+
     def lengths(self) -> list[int]:
         """Return each series' number of steps. The first step always opens a series."""
         opening = (self.starts[1:].nonzero()[:, 0] + 1).tolist()

@@ -64,14 +64,30 @@ def _join(first: Parts, second: Parts) -> Parts:
     return ahead @ A, *_apply((b, Q), second, ahead), joined_h, symmetric(J.baddbmm(back @ next_J, A))
 
 
+class Surroundings(NamedTuple):
+    """What the other blocks say about a block of steps that begins or ends inside a series."""
+
+    entering: Parts | None = None  # the predicted state at its first step
+    predicted: Parts | None = None  # those at all its steps, if they are known already
+    leaving: Parts | None = None  # r and N after its last step
+    squares_before: Tensor | float = 0.0  # the squared errors of its first series' earlier steps
+    series_squares: Tensor | None = None  # those of each of its series, whole
+
+
 class Posterior:
-    """Runs the filter on x (steps, d), with NaN for missing. The rest is computed when first asked for."""
+    """The filter and smoother of x (steps, d), with NaN for missing. Each result is computed when first asked for."""
 
     def __init__(
-        self, system: System, x: Tensor, lengths: list[int], effects: Tensor | None = None, start: Tensor | None = None
+        self,
+        system: System,
+        x: Tensor,
+        lengths: list[int],
+        effects: Tensor | None = None,
+        start: Tensor | None = None,
+        around: Surroundings | None = None,
     ) -> None:
         """`effects` is (steps, d, entries of e), and `start` is e's effect on each series' initial state."""
-        self.system, self.x, self.lengths = system, x, lengths
+        self.system, self.x, self.lengths, self.around = system, x, lengths, around or Surroundings()
         self.effects = x.new_zeros(*x.shape, 0) if effects is None else effects
         self._columns = 1 + self.effects.shape[2]  # before delta's
         sizes = torch.tensor(lengths, device=x.device)
@@ -81,14 +97,26 @@ class Posterior:
         self.extra = len(system.A) * system.diffuse
         self._data = F.pad((x - system.offset).nan_to_num_()[..., None], (0, self._columns - 1 + self.extra))
         self._data[..., 1 : self._columns] = self.effects
-        h, self._J = _each(system.C.T, self.noise.times(self._data)), self.noise.information()
+        self._h, self._J = _each(system.C.T, self.noise.times(self._data)), self.noise.information()
         self._A, b, Q, initial = self._moves(start)
-        mean, covariance = (part[:-1] for part in scan((self._A, b, Q, h, self._J), initial, _join, _apply))
-        self._predicted = Gaussian(mean, covariance)
-        # With P the predicted covariance, (I + P J)^-1 is the textbook's I - K C, and the score is C' F^-1 v.
-        self._contraction, self._log_det = linalg.small_inverse(_one_plus(covariance, self._J))
-        self._score = self._contraction.mT @ h.baddbmm(self._J, mean, alpha=-1)
-        self._filtered = Gaussian(mean.baddbmm(covariance, self._score), symmetric(self._contraction @ covariance))
+        moves, initial = (self._A, b, Q, self._h, self._J), self.around.entering or initial
+        self.forward = self.around.predicted or scan(moves, initial, _join, _apply)  # with one after the last step
+        self._predicted = Gaussian(*(part[:-1] for part in self.forward))
+
+    @cached_property
+    def _contraction(self) -> tuple[Tensor, Tensor]:
+        """With P the predicted covariance, (I + P J)^-1 is the textbook's I - K C. Its inverse's log det follows."""
+        return linalg.small_inverse(_one_plus(self._predicted.covariance, self._J))
+
+    @cached_property
+    def _score(self) -> Tensor:
+        """C' F^-1 v, for the one-step error v and its covariance F."""
+        return self._contraction[0].mT @ self._h.baddbmm(self._J, self._predicted.mean, alpha=-1)
+
+    @cached_property
+    def _filtered(self) -> Gaussian:
+        mean, covariance = self._predicted
+        return Gaussian(mean.baddbmm(covariance, self._score), symmetric(self._contraction[0] @ covariance))
 
     def _moves(self, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Parts]:
         """Return each step's transition (A, b, Q), and the first state. A series' end leads to the next's start."""
@@ -124,24 +152,29 @@ class Posterior:
         return Gaussian(mean, covariance), 0.5 * (units - fit - log_det - open_states * math.log(_FLAT))
 
     @cached_property
-    def _series_squares(self) -> Tensor:
+    def series_squares(self) -> Tensor:
+        """The sum of those squares over each series."""
+        if self.around.series_squares is not None:
+            return self.around.series_squares
         squares = self._squares
         return squares.new_zeros(len(self.lengths), *squares.shape[1:]).index_add_(0, self.series, squares)
 
     @cached_property
     def _delta_at_end(self) -> tuple[Gaussian, Tensor]:
-        return self._delta(self._series_squares)
+        return self._delta(self.series_squares)
 
     def squares(self) -> Tensor:
         """Return the summed squared errors as a quadratic form in (1, e): at delta = 0, and with delta integrated."""
-        squares, split = self._series_squares, self._columns
+        squares, split = self.series_squares, self._columns
         before = squares[:, :split, :split]
         after = before.baddbmm(squares[:, :split, split:], self._delta_at_end[0].mean) if self.extra else before
         return torch.stack([before.sum(0), after.sum(0)])
 
     @cached_property
     def _delta_so_far(self) -> tuple[Gaussian, Tensor]:
-        return self._delta(torch.cat([part.cumsum(0) for part in self._squares.split(self.lengths)]))
+        sums = [part.cumsum(0) for part in self._squares.split(self.lengths)]
+        sums[0] += self.around.squares_before
+        return self._delta(torch.cat(sums))
 
     def _without_delta(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:
         """Integrate delta out, by default given each whole series. The mean keeps its columns for e."""
@@ -153,7 +186,7 @@ class Posterior:
         return Gaussian(state.mean[..., : self._columns] + effect @ delta.mean, symmetric(covariance))
 
     def _log_densities(self) -> Tensor:
-        return -0.5 * (self._squares[:, 0, 0] + self._log_det + self.noise.log_det)
+        return -0.5 * (self._squares[:, 0, 0] + self._contraction[1] + self.noise.log_det)
 
     def log_likelihood(self) -> Tensor:
         return self._log_densities().sum() + (self._delta_at_end[1].sum() if self.extra else 0)
@@ -163,7 +196,10 @@ class Posterior:
         if not self.extra:
             return self._log_densities()
         so_far = self._delta_so_far[1]
-        return self._log_densities() + so_far - so_far.roll(1).index_fill_(0, self.first, 0)
+        before = so_far.roll(1).index_fill_(0, self.first, 0)
+        if isinstance(squares := self.around.squares_before, Tensor):
+            before[:1] = self._delta(squares[None])[1]
+        return self._log_densities() + so_far - before
 
     def filtered(self) -> Gaussian:
         """Return p(z_t | x_1..t)."""
@@ -189,16 +225,17 @@ class Posterior:
         return self._without_delta(last, self._delta_at_end[0] if self.extra else None)
 
     @cached_property
-    def _backward(self) -> Parts:
-        """Durbin and Koopman's r and N at each predicted state, and 0 after the last. Q need not be invertible."""
-        steps = (self._A @ self._contraction).mT, self._score, self._contraction.mT @ self._J
-        after_all = torch.zeros_like(self._score[0]), torch.zeros_like(self._J[0])
+    def backward(self) -> Parts:
+        """Durbin and Koopman's r and N at each predicted state, and after the last. Q need not be invertible."""
+        contraction = self._contraction[0]
+        steps = (self._A @ contraction).mT, self._score, contraction.mT @ self._J
+        after_all = self.around.leaving or (torch.zeros_like(self._score[0]), torch.zeros_like(self._J[0]))
         matrix, shift, information = (part.flip(0) for part in steps)
         return tuple(part.flip(0) for part in affine(matrix, shift, information, after_all))
 
     def gradients(self) -> Gaussian:
         """Return the log-likelihood's gradient r in each predicted mean, with its columns for e, and curvature N."""
-        return self._without_delta(Gaussian(*(part[:-1] for part in self._backward)), sign=-1)
+        return self._without_delta(Gaussian(*(part[:-1] for part in self.backward)), sign=-1)
 
     def cross_covariance(self) -> Tensor:
         """Return Cov(z_t+1, z_t | x_1..t) at a known delta."""
@@ -211,7 +248,7 @@ class Posterior:
 
     @cached_property
     def smoothed_columns(self) -> Gaussian:
-        (r, N), (mean, covariance), cross_covariance = self._backward, self._filtered, self.cross_covariance()
+        (r, N), (mean, covariance), cross_covariance = self.backward, self._filtered, self.cross_covariance()
         smoothed = symmetric(covariance.baddbmm(cross_covariance.mT @ N[1:], cross_covariance, alpha=-1))
         return self._without_delta(Gaussian(mean.baddbmm(cross_covariance.mT, r[1:]), smoothed))
 

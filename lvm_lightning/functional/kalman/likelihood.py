@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lvm_lightning.functional import linalg
 from lvm_lightning.functional.kalman import learning
-from lvm_lightning.functional.kalman.inference import Posterior, System
+from lvm_lightning.functional.kalman.inference import Posterior, Surroundings, System
 from lvm_lightning.functional.kalman.learning import Expected, Learnable
 from lvm_lightning.functional.lbfgs import Maximum, maximize
 
@@ -36,12 +36,18 @@ class Steps(NamedTuple):
     lengths: list[int]
     design: Tensor  # (steps, regressors), u
 
-    def posterior(self, system: System, coefficients: Coefficients, start: Tensor | None = None) -> Posterior:
+    def posterior(
+        self,
+        system: System,
+        coefficients: Coefficients,
+        start: Tensor | None = None,
+        around: Surroundings | None = None,
+    ) -> Posterior:
         """Filter x less the regressors' part. `start` is the effect of e on each series' initial state."""
         if not self.design.shape[1]:
-            return Posterior(system, self.x, self.lengths)
+            return Posterior(system, self.x, self.lengths, around=around)
         effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.cov_sqrt)
-        return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start)
+        return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start, around)
 
     def shares(self) -> list["Steps"]:
         """Split into runs of whole series. These do not depend on the number of processes, and so nor does rounding."""
