@@ -291,7 +291,7 @@ def test_a_gpus_routes_give_the_cpus_fit_and_read_no_batch_back(name, fitted, ta
     )
     again = refit(model, table, max_epochs=None if name in BY_PASSES else model.max_epochs)
     np.testing.assert_allclose(answers(again, table), expected, atol=1e-8 if name in BY_PASSES else 1e-4, rtol=0)
-    assert reads == ({"__bool__"} if name == "bayesian_linear" else set())  # its one pass checks the inputs
+    assert not reads
 
 
 @pytest.mark.cuda

@@ -14,6 +14,7 @@ from lvm_lightning.functional.noise import keyed_normal, row_keys
 from lvm_lightning.nn import conditions
 from lvm_lightning.nn.backpropagation import TextbookVAE
 from lvm_lightning.nn.likelihoods import Likelihood
+from lvm_lightning.nn.networks import ConvDecoder
 from lvm_lightning.nn.posteriors import DiagonalNormal, as_posterior, divergence, draw, log_density, mean_and_std
 from lvm_lightning.training.gradient import GradientModule
 from lvm_lightning.training.internals import HoldsConstants
@@ -97,7 +98,8 @@ class AutoencoderModule(GradientModule, HoldsConstants):
         return keyed_normal(row_keys(observed), samples, self.latent_dim)
 
     def _draws_at_once(self) -> int:
-        return max(1, _VALUES_AT_ONCE.get(self.device.type, 2**20) // max(512, self._link.n_outputs))
+        hidden = (part.widest for part in self.decoder.modules() if isinstance(part, ConvDecoder))
+        return max(1, _VALUES_AT_ONCE.get(self.device.type, 2**20) // max(512, self._link.n_outputs, *hidden))
 
     # Training
 

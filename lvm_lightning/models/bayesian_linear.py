@@ -124,12 +124,21 @@ class BayesianLinearModule(Regressor, PassModule):
         return self.fit_statistics["noise_variance"] + spread
 
     def _summarize(self, batch: Tensor) -> Scatter:
+        if self._in_first_pass and not (batch.is_cpu or self.schema.gappy):
+            return self._of_complete_rows(batch)
         design, jacobian = self._design(batch), self._jacobian(batch)
         if self._in_first_pass:
             return Scatter(len(batch), design.new_tensor(len(batch)), *linalg.scatter(design, self.center), jacobian)
         weights, design = self.fit_statistics["noise_variance"] / self._noise_of(batch), design - self.center
         sums = weights @ design, linalg.weighted_products(design, weights)
         return Scatter(len(batch), weights.sum(), *sums, jacobian + 0.5 * weights.log().sum())
+
+    def _of_complete_rows(self, batch: Tensor) -> Scatter:
+        """Looking for a stray gap would make a GPU wait. Such a row gets no weight, and that brings a second pass."""
+        is_complete, x = batch[:, :-1].isfinite().all(1), batch[:, :-1].nan_to_num(0, 0, 0)
+        design = torch.column_stack([self.features(x, is_checked=False), self._modelled_targets(batch)])
+        sums = linalg.scatter(design.where(is_complete[:, None], self.center), self.center)
+        return Scatter(len(batch), is_complete.sum().to(design), *sums, self._jacobian(batch))
 
     def _update(self, statistics: Scatter) -> None:
         n, shift, target = statistics.rows, statistics.total / statistics.weight, self.schema.columns[-1]
@@ -144,7 +153,8 @@ class BayesianLinearModule(Regressor, PassModule):
         within, between = ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between
         self.weight_cov_sqrt = unit * torch.cat([within, between], 1)
         self.center_variance.fill_(posterior.noise_variance * unit**2 / float(statistics.weight))
-        is_last = self._has_settled(posterior.noise_variance * unit**2)
+        lacks_rows = self._in_first_pass and float(statistics.weight) < n
+        is_last = self._has_settled(posterior.noise_variance * unit**2) and not lacks_rows
         offset = math.log(unit) - float(statistics.jacobian) / n
         highest = self._maximize_evidence(ridge, held, list(starts.values()), offset, is_last)
         self.fit_statistics = {

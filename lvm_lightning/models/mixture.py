@@ -134,10 +134,13 @@ class MixtureModule(MixtureAnswers):
     def on_train_epoch_start(self) -> None:
         if self._state.search is not None:
             self._batch, self._current = 0, self._state.search.current
-            self._assigner = self.mixture.assigner(self._current)
+            self._assigner, count = self.mixture.assigner(self._current), self._current.count
+            # Learning alpha after each memoized batch would make a GPU wait, so there it is held for the pass.
+            self._alpha = None if count.is_cpu else self.mixture.weights(count).alpha
 
     def e_step(self, batch: Tensor) -> Sums:
-        must_fill = not self._state.is_complete and self.mixture.must_fill(batch)
+        may_fill = not (self._state.is_complete or self.mixture.diagonal)
+        must_fill = may_fill and (not batch.is_cpu or self.mixture.must_fill(batch))
         with threads.only(_pool(batch, must_fill)):
             sums = self._assigner.sums(self.standardizer(batch), must_fill)
         if self.hparams["memoized"] and self._state.search and not self._state.search.on_trial:
@@ -148,7 +151,7 @@ class MixtureModule(MixtureAnswers):
         """The batch's new sums replace its old ones at once, so the next batch meets better clusters."""
         if self._batch < len(self._memory):
             self._current += sums + self._memory[self._batch].times(-1)
-            self._assigner = self.mixture.assigner(self._current)
+            self._assigner = self.mixture.assigner(self._current, self._alpha)
         self._memory[self._batch : self._batch + 1], self._batch = [sums], self._batch + 1
 
     def m_step(self, statistics: Sums) -> Iteration:

@@ -15,15 +15,14 @@ from lvm_lightning.nn.likelihoods import MIN_STD, Bernoulli, Gaussian, Likelihoo
 from lvm_lightning.nn.networks import Centre
 from lvm_lightning.nn.posteriors import LOG_VAR_RANGE
 from lvm_lightning.nn.priors import Prior
-from lvm_lightning.training.internals import is_hooked
+from lvm_lightning.training.internals import is_hooked, relu_backward, silu_backward, tanh_backward
 
-_aten = torch.ops.aten
 _MINUS_ONE = torch.tensor(-1.0)
-# Each activation, and its derivative times a gradient, given the gradient and the activation's input and output.
-_ACTIVATIONS: dict[type, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor, Tensor], Tensor]]] = {
-    nn.ReLU: (torch.relu_, lambda gradient, _, after: _aten.threshold_backward.default(gradient, after, 0)),
-    nn.Tanh: (torch.tanh_, lambda gradient, _, after: _aten.tanh_backward.default(gradient, after)),
-    nn.SiLU: (F.silu, lambda gradient, before, _: _aten.silu_backward.default(gradient, before)),
+# Each activation, and its derivative times a gradient. One that works in place takes that from its output.
+_ACTIVATIONS: dict[type, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
+    nn.ReLU: (torch.relu_, relu_backward),
+    nn.Tanh: (torch.tanh_, tanh_backward),
+    nn.SiLU: (F.silu, silu_backward),
 }
 
 
@@ -55,27 +54,8 @@ class _Perceptron:
             weight.grad, bias.grad = layer.product(gradient.T, self.inputs[depth].T), gradient.sum(0)
             if depth:
                 derivative = self.activations[depth - 1][1]
-                gradient = derivative(layer.product(gradient, weight.T), self.outputs[depth - 1], self.inputs[depth])
+                gradient = derivative(layer.product(gradient, weight.T), self.outputs[depth - 1])
         return gradient
-
-
-def _bernoulli(_: Bernoulli, x: Tensor, logits: Tensor) -> tuple[float, Tensor]:
-    """Return the rows' mean log p(x | z), and the gradient of its negative at the decoder's output."""
-    signs = torch.add(_MINUS_ONE, x, alpha=2)
-    by_row, chances = summed_log_sigmoid(logits.mul_(signs))
-    return by_row.sum().item() / len(x), torch.addcmul(signs, chances, signs, value=-1).div_(-len(x))
-
-
-def _gaussian(likelihood: Gaussian, x: Tensor, mean: Tensor) -> tuple[float, Tensor]:
-    """Return the same for pixels of one variance, and set that variance's gradient."""
-    raw, (n, width) = cast(Tensor, likelihood.raw_log_std), x.shape
-    std, residuals = raw.exp().item() + MIN_STD, mean.sub_(x)
-    squares = residuals.square().sum().item() / (n * std * std)
-    raw.grad = raw.new_tensor((width - squares) * (1 - MIN_STD / std))
-    return -0.5 * squares - width * (math.log(std * likelihood._unit) + 0.5 * LOG_2PI), residuals.div_(n * std * std)
-
-
-_LIKELIHOODS: dict[type, Callable[..., tuple[float, Tensor]]] = {Bernoulli: _bernoulli, Gaussian: _gaussian}
 
 
 def _bernoulli(_: Bernoulli, x: Tensor, logits: Tensor) -> tuple[float, Tensor]:

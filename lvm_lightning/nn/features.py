@@ -42,8 +42,8 @@ class Features(nn.Module):
         gaps = torch.cdist(self.centers, self.centers).fill_diagonal_(math.inf).amin(1)
         self.width.fill_(width or (2 * gaps.mean().item() if len(gaps) > 1 else 1.0))
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.inputs.standardized(x)
+    def forward(self, x: Tensor, is_checked: bool = True) -> Tensor:
+        x = self.inputs.standardized(x, is_checked)
         if self.kind == "radial":
             return squared_distances(x, self.centers).div_(-2 * self.width**2).clamp_(-230, 0).exp_()
         return torch.cat([x, *(x[:, torch.tensor(factors)].prod(2) for factors in self._products[1:])], 1)

@@ -26,10 +26,10 @@ class Inputs(nn.Module):
         for name, value in {"center": center, "scale": scale, "owner": owner}.items():
             self.register_buffer(name, value.contiguous())
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, is_checked: bool = True) -> Tensor:
         if x.ndim != 2 or x.shape[1] != len(self.columns):
             raise InputError(f"The model takes inputs of shape (rows, {len(self.columns)}), not {tuple(x.shape)}.")
-        if not x.requires_grad and not x.nansum().isfinite():
+        if is_checked and not x.requires_grad and not x.nansum().isfinite():
             for row, j in x.isinf().nonzero()[:1].tolist():
                 raise InputError(f"Input {self.columns[j].name!r} is {x[row, j]} in data row {row + 1}; correct it.")
         x = x.to(self.center) - self.center
@@ -41,8 +41,8 @@ class Inputs(nn.Module):
             [F.one_hot(v.nan_to_num().long(), n).double() * 0.5**0.5 + 0 * v[:, None] if n else v for v, n in parts]
         )
 
-    def standardized(self, x: Tensor) -> Tensor:
-        return self(x) / self.scale[self.owner]
+    def standardized(self, x: Tensor, is_checked: bool = True) -> Tensor:
+        return self(x, is_checked) / self.scale[self.owner]
 
     def step(self) -> Tensor:
         """Return how far each coordinate moves with one unit of a number, or on entering a category."""

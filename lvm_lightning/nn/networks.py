@@ -82,6 +82,7 @@ class ConvDecoder(nn.Module):
         for c_in, c_out in pairwise([*reversed(channels), shape[0]]):
             self.layers.extend([ACTIVATIONS[activation](), Doubling(c_in, c_out)])
         self.bias = nn.Parameter(torch.zeros(self.shape))
+        self.widest = math.prod(_coarsest(shape, channels[:1]))  # the values of one image in the last hidden layer
         self.is_flat = False
 
     def forward(self, z: Tensor) -> Tensor:

@@ -207,7 +207,7 @@ class GradientModule(SteppingModule):
             self.train()
         if self._resumed is not None:
             self._resume(self._resumed)
-        if self._can_capture():
+        if self._can_capture() and not self.schema.conditions:  # a graph's one input is the rows
             self._graphed_step = GraphedStep(self._whole_step, self.trainer.optimizers[0])
 
     def on_fit_end(self) -> None:

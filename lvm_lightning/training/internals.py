@@ -1,4 +1,4 @@
-"""Every use of a private part of Lightning or torch. Each has a test in tests/training/test_internals.py.
+"""Every use of a private part of Lightning or torch. Each has a test, most in tests/training/test_internals.py.
 
 They were read in Lightning 2.6, which pyproject.toml therefore holds to.
 """
@@ -209,6 +209,18 @@ def has_onednn_product() -> bool:
 def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute a bᵀ + bias with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+
+
+def relu_backward(gradient: Tensor, output: Tensor) -> Tensor:
+    return torch.ops.aten.threshold_backward.default(gradient, output, 0)
+
+
+def tanh_backward(gradient: Tensor, output: Tensor) -> Tensor:
+    return torch.ops.aten.tanh_backward.default(gradient, output)
+
+
+def silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    return torch.ops.aten.silu_backward.default(gradient, x)
 
 
 def onednn_has_bfloat16() -> bool:

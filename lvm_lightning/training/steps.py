@@ -178,10 +178,9 @@ class SteppingModule(LatentModule):
             and self.device.type == "cuda"
             and self._has_plain_steps()
             and not (self._recipe or self.whole_batches or self._averages_weights() or self.trainer.gradient_clip_val)
-            and not self.schema.conditions  # a graph's one input is the rows
             and self.trainer.precision in ("32-true", "bf16-mixed")
         )
 
     def _can_skip_autograd(self) -> bool:
         is_float32_on_cpu = self.device.type == "cpu" and self.trainer.precision == "32-true"
-        return is_float32_on_cpu and is_ours(type(self)) and self._has_plain_steps()
+        return is_float32_on_cpu and is_ours(type(self)) and self._has_plain_steps() and self._graphed_step is None

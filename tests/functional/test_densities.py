@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 from lvm_lightning.functional import densities
 
@@ -47,3 +47,11 @@ def test_discretized_is_finite_far_in_the_tail():
     log_mass = densities.discretized_logistic_log_prob(LEVELS.float(), mean, torch.tensor(-9.0))
     log_mass.sum().backward()
     assert log_mass.isfinite().all() and mean.grad > 0
+
+
+@given(st.integers(1, 40), st.sampled_from([0.1, 5.0, 30.0, 300.0]))
+def test_log_sigmoids_that_share_a_logarithm_add_up_also_where_their_product_underflows(width, scale):
+    t = scale * torch.randn(3, width, generator=torch.Generator().manual_seed(width))
+    total, chances = densities.summed_log_sigmoid(t)
+    np.testing.assert_allclose(total, special.log_expit(t.double().numpy()).sum(1), rtol=1e-6, atol=1e-7 * width)
+    np.testing.assert_allclose(chances, special.expit(t.numpy()), atol=2e-7)

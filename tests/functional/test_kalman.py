@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
-from lvm_lightning.functional.kalman import inference, learning
+from lvm_lightning.functional.kalman import blocks, inference, learning
 from lvm_lightning.functional.kalman.inference import Posterior, System
+from lvm_lightning.functional.kalman.likelihood import Coefficients, Steps
 
 
 def random_system(seed, k=2, d=3, diagonal=True):
@@ -133,3 +136,28 @@ def test_covariances_stay_positive_over_a_million_steps():
         assert covariance.equal(covariance.mT) and not torch.linalg.cholesky_ex(covariance).info.any()
     errors = (x - posterior.predicted().mean[:, :1]).square() / (posterior.predicted().covariance[:, 0, :1] + 1)
     assert errors.nanmean().item() == pytest.approx(1, abs=0.01)
+
+
+@given(
+    st.integers(0, 999),
+    st.lists(st.integers(1, 12), min_size=1, max_size=4),
+    st.integers(1, 7),
+    st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_blocks_of_steps_give_what_one_posterior_does(seed, lengths, size, switches):
+    (diagonal, diffuse, has_inputs), n = switches, sum(lengths := [length + 3 for length in lengths])
+    system, count = random_system(seed, diagonal=diagonal)._replace(diffuse=diffuse), int(has_inputs)
+    x = data(seed, n)
+    x[np.cumsum([0, *lengths[:-1]])] = 1.0  # which decides a diffuse start, whose variance would swamp any comparison
+    steps = Steps(x, lengths, data(seed + 1, n, count, missing=0))
+    coefficients = Coefficients(data(1, 3, count, 0), data(2, 3 * count, 3 * count, 0).view(3, count, 3 * count))
+    answers = {
+        False: lambda posterior, _: (*posterior.filtered(), posterior.log_densities()),
+        True: lambda posterior, _: (*posterior.smoothed, *posterior.cells()),
+    }
+    with patch.object(blocks, "_CELLS", {"cpu": 0}), patch.object(blocks, "_FEWEST_STEPS", size):
+        for smooths, answer in answers.items():
+            found = blocks.by_blocks(answer, steps, system, coefficients, smooths)
+            torch.testing.assert_close(
+                found, answer(steps.posterior(system, coefficients), steps), atol=1e-8, rtol=1e-8
+            )

@@ -8,9 +8,13 @@ from scipy.stats import halfcauchy, invgamma, linregress, norm
 from sklearn.linear_model import BayesianRidge, Ridge
 from sklearn.preprocessing import PolynomialFeatures, scale
 from statsmodels.api import OLS, add_constant
+from torch.utils.data import DataLoader, TensorDataset
 
 from lvm_lightning import BayesianLinearRegression, GPRegressor
 from lvm_lightning.errors import InputError
+from lvm_lightning.models import BayesianLinearModule
+
+from trainers import own_trainer
 
 GENERATOR = np.random.default_rng(0)
 X = GENERATOR.normal(size=(50, 3)) * [1, 10, 100] + 5
@@ -126,3 +130,22 @@ def test_an_exact_fit_and_too_many_features_are_named():
     np.testing.assert_allclose(model.coef_, [1, 1, 0], atol=1e-9)
     with pytest.raises(InputError, match="184,755 features.*lower degree"):
         BayesianLinearRegression("polynomial", degree=10).fit(np.tile(X, 4)[:, :10], Y)
+
+
+def test_a_gpu_gives_a_stray_gap_a_second_pass_and_names_an_infinite_input(as_on_a_gpu, monkeypatch):
+    x = np.tile(X, (4, 1)) + GENERATOR.normal(size=(200, 3))
+    y, x[150, 1] = x @ [1, 0.1, 0] + GENERATOR.normal(size=200), np.nan
+    look_at = BayesianLinearModule._look_at
+    monkeypatch.setattr(BayesianLinearModule, "_look_at", lambda *given: ((own := look_at(*given))[0], own[1][:100]))
+    expected = BayesianLinearRegression().fit(x, y)
+    as_on_a_gpu(BayesianLinearModule, "_update")
+    found = BayesianLinearRegression().fit(x, y)
+    assert found.converged_ and not found.module_.schema.gappy
+    without = BayesianLinearRegression().fit(np.delete(x, 150, 0), np.delete(y, 150))
+    assert found.log_marginal_likelihood_ == pytest.approx(expected.log_marginal_likelihood_, abs=0.5)
+    assert found.log_marginal_likelihood_ < without.log_marginal_likelihood_ - 1  # the row counts
+    np.testing.assert_allclose(found.predict(X), expected.predict(X), atol=0.02)
+    x[150, 1] = np.inf
+    rows = DataLoader(TensorDataset(torch.tensor(x), torch.tensor(y)), 50)
+    with pytest.raises(InputError, match="Input 'x1' is inf"), np.errstate(invalid="ignore"):
+        own_trainer().fit(BayesianLinearModule(), rows)

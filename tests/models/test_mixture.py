@@ -17,6 +17,7 @@ from lvm_lightning.functional.mixture.components import Components, Prior
 from lvm_lightning.functional.mixture.inference import Mixture
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks
 from lvm_lightning.models import DPMixtureModule
+from lvm_lightning.models.mixture import MixtureModule
 from lvm_lightning.training import base
 
 from trainers import own_trainer
@@ -182,7 +183,9 @@ def test_a_cluster_that_only_all_rows_pay_for_is_found_and_no_pass_tries_a_fourt
     assert adjusted_rand_score(y, model.predict(x)) > 0.85
 
 
-@pytest.mark.parametrize(("covariance", "missing", "widest"), [("full", 0, 30), ("full", 0, 1), ("diagonal", 0.1, 30)])
+@pytest.mark.parametrize(
+    ("covariance", "missing", "widest"), [("full", 0, 30), ("full", 0, 1), ("diagonal", 0.1, 30), ("full", 0.2, 30)]
+)
 def test_a_pass_on_a_gpu_reads_no_batch_back(covariance, missing, widest, as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(inference, "_WIDEST_QUADRATIC", widest)
     x, model = blobs(missing=missing)[0], DPMixture(5, covariance=covariance, random_state=0)
@@ -191,6 +194,28 @@ def test_a_pass_on_a_gpu_reads_no_batch_back(covariance, missing, widest, as_on_
     expected, reads = model.fit(x).score_samples(x), as_on_a_gpu(DPMixtureModule, "e_step")
     np.testing.assert_allclose(model.fit(x).score_samples(x), expected, atol=1e-8, rtol=0)
     assert len(model.module_.history["train/elbo"]) > 1 and not reads
+
+
+@pytest.mark.parametrize(
+    "model", [DPMixture(5, alpha=2.0), DPMixture(5), FiniteMixture(3)], ids=["held", "learned", "finite"]
+)
+def test_a_memoized_pass_on_a_gpu_reads_no_batch_back(model, as_on_a_gpu, monkeypatch):
+    x, swaps, swap = blobs(missing=0.1)[0], [], MixtureModule._swap_in
+    model.set_params(memoized=True, random_state=0, tol=1e-12)
+    monkeypatch.setattr(MixtureModule, "_sample_size", lambda *_: 60)
+    monkeypatch.setattr(MixtureModule, "_default_batch_size", lambda *_: 50)
+    expected, reads = model.fit(x).score_samples(x), as_on_a_gpu(MixtureModule, "e_step")
+    monkeypatch.setattr(MixtureModule, "_swap_in", lambda *given: swaps.append(given[0]._memory[:1]) or swap(*given))
+    np.testing.assert_allclose(model.fit(x).score_samples(x), expected, atol=1e-5, rtol=0)
+    assert any(swaps) and not reads
+
+
+@given(st.lists(st.floats(0, 1e4), min_size=1, max_size=6))
+def test_the_weights_on_a_device_are_those_on_the_host(counts):
+    for prior in (Sticks(None), Sticks(0.3), Dirichlet(0.5, 8)):
+        weights = prior.update(np.array(counts))
+        found = prior.expected_log(torch.tensor(counts, dtype=torch.float64), weights.alpha)
+        np.testing.assert_allclose(found, weights.expected_log, atol=1e-9)
 
 
 def test_groups_that_take_turns_are_all_in_the_sample():

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lvm_lightning.nn import networks
+from lvm_lightning.nn.convolutions import Doubling, Halving
 from lvm_lightning.nn.dense import Dense
 
 
@@ -20,3 +21,15 @@ def test_onednn_gives_the_default_layers_values_and_gradients():
         y = layer(x)
         results.append([y, *torch.autograd.grad(y.square().sum(), [x, layer.weight, layer.bias])])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 7), st.integers(1, 5), st.integers(1, 5), st.booleans())
+def test_the_convolutions_give_the_values_and_gradients_of_torchs_own(channels, height, width, halves):
+    layer, results = (Halving if halves else Doubling)(2, channels).double(), []
+    x = torch.randn(3, 2, height, width, dtype=torch.float64, requires_grad=True)
+    for forward in (type(layer).forward, type(layer).__base__.forward):
+        y = forward(layer, x)
+        with torch.no_grad():
+            scored = forward(layer, x)
+        results.append([y, scored, *torch.autograd.grad(y.sin().sum(), [x, layer.weight, layer.bias])])
+    torch.testing.assert_close(*results)

@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import random
 
@@ -10,7 +11,7 @@ from torch import nn
 from lvm_lightning.data.images import digits
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.models import VAEModule
-from lvm_lightning.training import gradient
+from lvm_lightning.training import checkpoints, gradient, save_last
 from lvm_lightning.training.fit import fit
 from lvm_lightning.training.save_last import SaveLast
 
@@ -105,6 +106,7 @@ def test_the_step_that_a_graph_replays_equals_lightnings_own(splits, monkeypatch
         def __call__(self, batch):
             self.step(batch)
 
+    monkeypatch.setattr(VAEModule, "_backpropagation", lambda self: None)
     expected = fitted(splits, max_epochs=3)
     monkeypatch.setattr(gradient, "GraphedStep", Uncaptured)
     monkeypatch.setattr(VAEModule, "_can_capture", lambda self: True)
@@ -139,3 +141,19 @@ def test_a_network_that_waits_for_the_host_trains_eagerly(splits):
     module = fitted(splits, {"decoder": Branching(3, 64)}, accelerator="cuda", max_epochs=10)
     assert "without a CUDA graph" in module.notes[0]
     assert module.history["train/elbo"][-1] > module.history["train/elbo"][0]
+
+
+@pytest.mark.parametrize("ending", ["failure", "limit"])
+def test_quick_epochs_wait_in_memory_and_are_written_as_they_were(splits, tmp_path, monkeypatch, ending):
+    class Fail(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            on_disk.add(last.exists() and checkpoints.read(last)["epoch"])
+            if (trainer.current_epoch, index, ending) == (3, 2, "failure"):
+                raise ZeroDivisionError
+
+    last, on_disk = tmp_path / "last.ckpt", set()
+    monkeypatch.setattr(save_last, "_BETWEEN_WRITES", 1e6)
+    with contextlib.suppress(ZeroDivisionError):
+        fitted(splits, max_epochs=5 if ending == "failure" else 3, callbacks=[Fail(), SaveLast(last)])
+    assert on_disk == {0} and checkpoints.read(last)["epoch"] == 2
+    assert_same(fitted(splits, max_epochs=5, ckpt_path=last), fitted(splits, max_epochs=5))

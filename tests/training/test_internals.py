@@ -142,3 +142,45 @@ def test_apples_gpu_is_refused_with_the_remedy():
     module.trainer = own_trainer(strategy=SingleDeviceStrategy("mps"))
     with pytest.raises(InputError, match="float64.*MPS.*accelerator='cpu'"):
         module.setup("fit")
+
+
+def test_a_quickened_adam_takes_adams_own_steps_and_keeps_its_hooks():
+    def steps(is_quickened):
+        torch.manual_seed(0)
+        layer, hooked = torch.nn.Linear(3, 2), []
+        adam = torch.optim.Adam(layer.parameters(), lr=0.1, betas=(0.8, 0.9), fused=True)
+        if is_quickened:
+            internals.quicken(adam)
+        schedule = torch.optim.lr_scheduler.StepLR(adam, 2)
+        for step in range(6):
+            layer.zero_grad()
+            layer.bias.requires_grad_(step != 3)
+            if step == 5:
+                adam.register_step_post_hook(lambda *call: hooked.append(1))
+            assert adam.step(lambda: layer(torch.randn(4, 3)).square().sum().backward() or 7) == 7
+            schedule.step()
+        return layer.state_dict(), adam.state_dict()["state"], hooked
+
+    torch.testing.assert_close(steps(True), steps(False), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_hook_on_a_part_or_on_all_modules_is_noticed(kind):
+    network = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    for register in (
+        getattr(network[0], f"register_{kind}_hook"),
+        getattr(torch.nn.modules.module, f"register_module_{kind}_hook"),
+    ):
+        with register(lambda *call: None):
+            assert internals.is_hooked(network)
+        assert not internals.is_hooked(network)
+
+
+def test_lightning_notes_the_running_hook_under_the_name_that_is_quick_to_set():
+    class Noting(PPCAModule):
+        def on_train_start(self):
+            self.noted = vars(self)["_current_fx_name"]
+            super().on_train_start()
+
+    own_trainer(max_epochs=1).fit(module := Noting(latent_dim=1), DataLoader(torch.randn(9, 3), 9))
+    assert module.noted == "on_train_start"

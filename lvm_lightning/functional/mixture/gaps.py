@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from lvm_lightning.functional import linalg
 
-_CELLS = 2**19
+_CELLS, _MASKED_CELLS = 2**19, 2**24
+_WIDEST_MASKED = 32  # columns; with more, inverting whole precisions would cost a GPU more than its waits do
 
 
 class Conditioned(NamedTuple):
-    """K Gaussians, conditioned on n rows that each lack m cells."""
+    """K Gaussians, conditioned on n rows that each lack m cells, or some of those m."""
 
     rows: Tensor  # (n,), their positions
     missing: Tensor  # (n, m), columns
@@ -19,6 +21,7 @@ class Conditioned(NamedTuple):
     distance: Tensor  # (K, n), squared Mahalanobis, of the observed cells
     covariance: Tensor  # (K, n, m, m) of the gaps
     log_det: Tensor  # (K, n) of that covariance
+    lacking: Tensor  # (n,), the number of gaps
 
 
 def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
@@ -37,4 +40,20 @@ def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditio
                 coupling = (deviation @ precision).gather(2, at)
                 deviation.scatter_(2, at, -(covariance * coupling[..., None, :]).sum(-1))
             distance = (deviation @ precision).mul_(deviation).sum(2)
-            yield Conditioned(rows, missing, deviation, distance, covariance, log_det)
+            yield Conditioned(rows, missing, deviation, distance, covariance, log_det, lacking[rows].to(x))
+
+
+def conditioned_for_sums(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
+    """Sorting rows by their gaps would make a GPU wait, so there each row masks the whole precision instead."""
+    if x.is_cpu or (width := x.shape[1]) > _WIDEST_MASKED:
+        yield from conditioned(x, mean, precision)
+        return
+    columns = torch.arange(width, device=x.device)
+    for rows in torch.arange(len(x), device=x.device).split(max(1, _MASKED_CELLS // precision.numel())):
+        gaps, deviation = x[rows].isnan().to(x), (x[rows] - mean[:, None]).nan_to_num_()
+        both = linalg.outer(gaps, gaps)
+        inverse, log_det = linalg.inverse_and_log_det(precision[:, None] * both + (1 - gaps).diag_embed())
+        covariance = inverse * both
+        deviation -= (covariance @ (deviation @ precision)[..., None])[..., 0]
+        distance = (deviation @ precision).mul_(deviation).sum(2)
+        yield Conditioned(rows, columns.expand_as(gaps), deviation, distance, covariance, -log_det, gaps.sum(1))

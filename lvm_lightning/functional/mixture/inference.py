@@ -18,7 +18,7 @@ from torch import Tensor
 from lvm_lightning.functional import linalg
 from lvm_lightning.functional.mixture.components import Components, Prior
 from lvm_lightning.functional.mixture.discrete import Discrete
-from lvm_lightning.functional.mixture.gaps import conditioned
+from lvm_lightning.functional.mixture.gaps import conditioned_for_sums
 from lvm_lightning.functional.mixture.weights import Dirichlet, Sticks, Weights
 from lvm_lightning.functional.statistics import Statistics
 
@@ -120,8 +120,12 @@ class Mixture:
         """Say whether x has gaps that its other cells tell about."""
         return not self.diagonal and bool(self.reals(x).sum().isnan())
 
-    def assigner(self, current: Sums) -> "Assigner":
-        log_weight = current.count.new_tensor(self.weights(current.count).expected_log)
+    def assigner(self, current: Sums, alpha: float | None = None) -> "Assigner":
+        """With the concentration `alpha` held, the counts need not leave their device."""
+        if alpha is None:
+            log_weight = current.count.new_tensor(self.weights(current.count).expected_log)
+        else:
+            log_weight = self.weight_prior.expected_log(current.count, alpha)
         coefficients = current.tallies if self.discrete is None else self.discrete.expected_log(current.tallies)
         if not current.moments.numel():  # there is no real column
             return Assigner(log_weight, current.moments, current.moments, current.moments, self.discrete, coefficients)
@@ -237,12 +241,12 @@ def _by_members(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, assi
 def _by_rows(x: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, assign: Assign) -> Iterator[Sums]:
     """A row's gaps get a Gaussian of their own under each cluster."""
     side = x.shape[1] + 1
-    for part in conditioned(x, mean, precision):
-        log_volume = 0.5 * (part.log_det + part.missing.shape[1] * math.log(2 * math.pi))
+    for part in conditioned_for_sums(x, mean, precision):
+        log_volume = 0.5 * (part.log_det + part.lacking * math.log(2 * math.pi))
         responsibility, entropy = assign(offset[:, None] + log_volume - 0.5 * part.distance, part.rows)
         u = F.pad(part.deviation + mean[:, None], (1, 0), value=1)
         moments = (u * responsibility[..., None]).mT @ u
         cells = (side * (part.missing[:, :, None] + 1) + part.missing[:, None] + 1).flatten()
         moments.view(len(mean), -1).index_add_(1, cells, (responsibility[..., None, None] * part.covariance).flatten(1))
-        entropy += (responsibility * log_volume).sum() + 0.5 * part.missing.numel()
+        entropy += (responsibility * log_volume).sum() + 0.5 * part.lacking.sum()
         yield Sums(responsibility.sum(1), moments[:, None], entropy)

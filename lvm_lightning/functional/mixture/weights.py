@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betaln, digamma, gammaln
+from torch import Tensor
 
 
 class Weights(NamedTuple):
@@ -42,6 +43,12 @@ class Sticks:
         elbo_term = float((betaln(a, b) + log_alpha).sum()) - divergence
         return Weights(elbo_term, digamma(a) - digamma(a + b) + log_remaining, a / (a + b) * remaining, alpha)
 
+    def expected_log(self, counts: Tensor, alpha: float) -> Tensor:
+        """Return `update`'s E log pi at a given concentration, on the counts' device."""
+        a, b = 1 + counts, alpha + counts.flip(0).cumsum(0).flip(0) - counts
+        log_rest = b.digamma() - (a + b).digamma()
+        return a.digamma() - (a + b).digamma() + log_rest.cumsum(0) - log_rest
+
     def _concentration(self, counts: np.ndarray, later: np.ndarray) -> tuple[float, float, float]:
         """Update q(alpha) = Gamma(shape + K, rate - sum E log(1 - V_k)). Return E alpha, E log alpha and its KL."""
         if self.alpha is not None:
@@ -69,3 +76,7 @@ class Dirichlet:
         own, whole = self.alpha + counts, self.size * self.alpha + counts.sum()
         elbo_term = (gammaln(own) - gammaln(self.alpha)).sum() + gammaln(self.size * self.alpha) - gammaln(whole)
         return Weights(float(elbo_term), digamma(own) - digamma(whole), own / whole, self.alpha)
+
+    def expected_log(self, counts: Tensor, alpha: float) -> Tensor:
+        """Return `update`'s E log pi on the counts' device."""
+        return (alpha + counts).digamma() - (self.size * alpha + counts.sum()).digamma()
