@@ -1,18 +1,25 @@
 # @package _global_
-# A VAE that does well on Fashion-MNIST within minutes on a CPU.
+# A VAE that does well on Fashion-MNIST within twenty minutes on two cores.
 defaults:
   - override /data: fashion_mnist
   - override /model: vae
 
 data:
-  batch_size: 256
+  batch_size: 128
+  val_fraction: 0.01 # it decides nothing, as the schedule is fixed
 model:
   latent_dim: 32
-  hidden: [512, 512]
+  network: conv
+  hidden: [24, 48, 96]
   prior: mixture
-  warmup_epochs: 3
-  lr: 0.002
-  patience: 6
-  eval_samples: 500
+  prior_components: 100
+  lr: 0.004
+  scheduler:
+    _target_: torch.optim.lr_scheduler.LinearLR
+    start_factor: 1.0
+    end_factor: 0.0
+    total_iters: ${trainer.max_epochs}
+  patience: null
+  eval_samples: 300
 trainer:
-  max_epochs: 60
+  max_epochs: 44

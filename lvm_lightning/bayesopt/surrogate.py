@@ -21,7 +21,22 @@ _FREQUENCIES = 512
 _BASIN = 0.25  # the least correlation with a basin's best point
 
 
-class Surrogate:
+class _Observed:
+    """A Gaussian process with the points and standardized values that it holds."""
+
+    x: Tensor
+    y: Tensor
+    process: Regression
+
+    def observe_mean(self, points: Tensor) -> Tensor:
+        """Take the posterior mean at these points as observed, and return it."""
+        guesses = self.process.marginals(points, with_variance=False)[0]
+        self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, guesses])
+        self.process.observe(self.x, self.y)
+        return guesses
+
+
+class Surrogate(_Observed):
     """A Gaussian process for a function to be minimized. The `first` trials were spread out, and show its scale."""
 
     def __init__(self, space: Space, trials: Sequence[Trial], noisy: bool, first: int, limits: Constraints) -> None:
@@ -50,14 +65,12 @@ class Surrogate:
 
     def condition_on_mean(self, points: Tensor, may_improve: bool = True) -> None:
         """Take the posterior mean at these points as observed, so that none is proposed again."""
-        guesses = self.process.marginals(points, with_variance=False)[0]
-        self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, guesses])
-        self.process.observe(self.x, self.y)
+        guesses = self.observe_mean(points)
         if may_improve:
             is_likely = self.log_feasible(points) > math.log(0.5)
             self.lowest = min(self.lowest, float(guesses.where(is_likely, math.inf).min()))
         for constraint in self._constraints:
-            constraint.condition_on_mean(points)
+            constraint.observe_mean(points)
 
     def likeness_to_best(self, points: Tensor) -> Tensor:
         """Return the function's prior correlation between these points and the best trial."""
@@ -129,7 +142,7 @@ class Surrogate:
         return path
 
 
-class _Constraint:
+class _Constraint(_Observed):
     """A Gaussian process for one outcome, which gives the chance that it is within its limits.
 
     Distances from the limits grow only logarithmically, or a far outcome would flatten those near them.
@@ -145,11 +158,6 @@ class _Constraint:
         self.x, self.y = space.points(trials), (warped - center) / spread
         self.low, self.high = ((ends - center) / spread).clamp(-1e6, 1e6).tolist()
         self.process = _fitted(space, self.x, self.y, _NOISE[noisy])
-
-    def condition_on_mean(self, points: Tensor) -> None:
-        guesses = self.process.marginals(points, with_variance=False)[0]
-        self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, guesses])
-        self.process.observe(self.x, self.y)
 
     def log_probability(self, points: Tensor) -> Tensor:
         mean, variance = self.process.marginals(points, held_mean=True)

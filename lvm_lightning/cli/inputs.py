@@ -80,13 +80,9 @@ def reader(
     return lambda: iter([whole])
 
 
-def latent_names(module: Any) -> list[str]:
-    return module.state_names() if module.schema.timing else tasks.latent_names_of(module)
-
-
 def _of_latent_points(module: Any) -> Schema:
     """Return the schema of what task=embed writes."""
-    names, schema = tuple(latent_names(module)), module.schema
+    names, schema = tuple(tasks.latent_names_of(module)), module.schema
     columns = tuple(map(Column, names))
     return Schema((len(names),), columns, names, named=True, keys=schema.keys, conditions=schema.conditions)
 

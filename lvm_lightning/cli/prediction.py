@@ -18,7 +18,7 @@ from pydantic import NonNegativeInt, PositiveInt
 import lvm_lightning.models  # noqa: F401  (a checkpoint finds its class among the imported ones)
 from lvm_lightning._options import Seed, checked
 from lvm_lightning.cli.assembly import fitted_model
-from lvm_lightning.cli.inputs import Input, Reader, conditions_of, latent_names, reader, with_holes
+from lvm_lightning.cli.inputs import Input, Reader, conditions_of, reader, with_holes
 from lvm_lightning.data.columns.encoding import decode
 from lvm_lightning.data.columns.new_rows import key_columns
 from lvm_lightning.data.files.disk import atomic_write
@@ -65,10 +65,8 @@ def predict(
         raise InputError(
             f"task={task} " + ("needs input=<file>." if input is None else "takes no input; set n=<rows>.")
         )
-    target, pictures = (
-        Path(output).expanduser(),
-        module.schema.is_image and task in ("sample", "reconstruct", "decode", "impute"),
-    )
+    target = Path(output).expanduser()
+    pictures = module.schema.is_image and task in ("sample", "reconstruct", "decode", "impute")
     _require_usable(target, pictures, checkpoint, input, mask)
     if cluster is not None and not (task == "sample" and "cluster" in inspect.signature(module.sample).parameters):  # type: ignore[arg-type]
         raise InputError("cluster applies only to task=sample, of a VAE with prior=stick_breaking; leave it out.")
@@ -182,7 +180,7 @@ def _answer(
         return tasks.beside(keys, pd.DataFrame({"log_likelihood": tasks.score(module, given.rows)}))
     if task == "decode":
         for row, j in given.rows.isnan().nonzero()[:1].tolist():
-            where = given.values.where(given.values.frame.index[row], latent_names(module)[j])
+            where = given.values.where(given.values.frame.index[row], tasks.latent_names_of(module)[j])
             raise InputError(f"{where} is missing, and task=decode needs every latent value; fill it in.")
         rows = tasks.from_latent(module, given.rows.double().numpy())
     elif task == "reconstruct":
@@ -190,13 +188,11 @@ def _answer(
     if task in ("decode", "reconstruct"):
         return tasks.beside(keys, rows) if isinstance(rows, pd.DataFrame) else rows
     mean, std = tasks.embed(module, given.rows)
-    names = latent_names(module) if mean.shape[1] == module.latent_dim else tasks.latent_names(mean.shape[1])
+    names = tasks.latent_names_of(module, mean.shape[1])
     result = tasks.beside(keys, pd.DataFrame(mean, columns=names))
-    return (
-        tasks.beside(result, pd.DataFrame(std, columns=names).add_suffix("_std"))
-        if uncertainty and std is not None
-        else result
-    )
+    if uncertainty and std is not None:
+        return tasks.beside(result, pd.DataFrame(std, columns=names).add_suffix("_std"))
+    return result
 
 
 def _past_and_inputs(given: Input) -> tuple[Any, Timeline | None, Table | None]:

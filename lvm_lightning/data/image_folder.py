@@ -56,8 +56,12 @@ def _targets(row_table: str, names: list[str], files: Table) -> Table:
     cells = read_cells(Path(row_table).expanduser(), options := ReadOptions(), keep_as_text=["file"])
     file, names = cells.find("file", "data.row_table"), [cells.find(name, "data.target") for name in names]
     named = cells.frame[file].astype("str").str.strip().str.replace("\\", "/")
-    for row in named.index[named.duplicated() | ~named.isin(files.frame["file"])][:1]:
-        raise InputError(f"{cells.where(row, file)}: {named[row]!r} is there twice, or is no picture below data.root.")
+    for row in named.index[~named.isin(files.frame["file"])][:1]:
+        raise InputError(
+            f"{cells.where(row, file)}: {named[row]!r} is no picture below data.root; correct or remove it."
+        )
+    for row in named.index[named.duplicated()][:1]:
+        raise InputError(f"{cells.where(row, file)}: {named[row]!r} is there twice; remove one of its lines.")
     for absent in files.frame["file"][~files.frame["file"].isin(named)][:1]:
         raise InputError(f"{row_table} has no line for {absent!r}; add one, with an empty target if it has none.")
     values = typed(cells, dict.fromkeys(names, "real"), options)

@@ -26,9 +26,7 @@ class Needs:
     val_fraction: float = 0.0  # held out to stop on, where the user set no fraction
     categories: bool = False  # it has a likelihood for categories and counts
     ordinal: bool = False  # it has one for ordered answers
-    classes: bool = (
-        False  # it takes categories where there is nothing else, and with them any two values as two classes
-    )
+    classes: bool = False  # it takes categories where there is nothing else, and then any two values as classes
     keeps_constant_columns: bool = False
     target: Literal["real", "categorical"] | None = None  # it predicts one column from the others
     target_kind: Literal["real", "positive", "count"] = "real"  # what a numeric target's cells must be
@@ -171,6 +169,11 @@ class Schema:
         """List the names of some columns for a message. They are given by a mask or by their positions."""
         names = self.value_names
         return listed([repr(names[j]) for j in torch.arange(len(names))[torch.as_tensor(columns).cpu()]])
+
+    def require_values(self, is_empty: Tensor) -> None:
+        """Refuse the first of the columns that have no value to be fitted to."""
+        for j in is_empty.nonzero()[:1, 0].tolist():
+            raise InputError(f"The column {self.quoted([j])} has no value in the training rows; leave it out.")
 
     @classmethod
     def of_tensor(cls, rows: Tensor) -> Self:

@@ -20,7 +20,12 @@ from lvm_lightning.functional.sampling import thin
 
 SUFFIXES = (".npz", ".mtx", ".mtx.gz")
 _BLOCK_CELLS = 2**22
-_HELD_CELLS = 2**23  # of a part; of a larger one only a sample is held dense
+_HELD_CELLS = 2**23
+
+
+def rows_held_dense(width: int) -> int:
+    """Return the most rows of counts that are held dense. Of more, only a sample is."""
+    return max(100, _HELD_CELLS // width)
 
 
 def is_sparse_file(path: Path) -> bool:
@@ -93,7 +98,7 @@ def split_matrix(source: str, matrix: Any, about: Part, needs: Needs, holdout: H
     for name in (name for name, size in division.sizes.items() if size):
         index = np.flatnonzero(division.holds(name, 0, division.n))
         rows = SparseRows(matrix, index, about.take(index).conditions)
-        held = thin(np.arange(len(index)), max(100, _HELD_CELLS // len(names)))
+        held = thin(np.arange(len(index)), rows_held_dense(len(names)))
         parts[name] = replace(
             about.take(index[held]), rows=rows.at(held), stream=rows if len(held) < len(index) else None
         )

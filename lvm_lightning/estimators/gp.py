@@ -71,7 +71,7 @@ class GPRegressor(Regresses):
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.kernel_: str = self.module_.kernel
-        self.target_correlation_ = self.module_.target_correlation().cpu().numpy()
+        self.target_correlation_ = self.module_._target_correlation().cpu().numpy()
         self.fit_statistics_ = dict(module.fit_statistics)
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, *, noise: bool = True) -> Any:
@@ -191,7 +191,7 @@ class BayesianLinearRegression(Regresses):
     def contrasts_(self) -> pd.DataFrame:
         """Each category's `difference` from its input's `reference` level, with its `sd`; for linear features."""
         check_is_fitted(self)
-        return self.module_.contrasts()
+        return self.module_._contrasts()
 
 
 @estimator

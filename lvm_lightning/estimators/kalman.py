@@ -188,10 +188,6 @@ class StateSpaceModel(Embeds, Generates):
         table, rows, line = self._timeline(X, inputs)
         return table, line.sequences(rows)
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        check_is_fitted(self)
-        return np.array(self.module_.state_names(), dtype=object)
-
     def filter(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """Return the mean of each row's state given the steps up to it, and on request its spread."""
         rows = self._read(X, inputs)[1]

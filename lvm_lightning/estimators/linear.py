@@ -218,7 +218,7 @@ class FactorAnalysis(_ExactOrAmortized):
             slopes = part.pattern().index_fill(0, part.real, np.nan)
             tables = (self._by_column(own, np.nan) for own in (slopes, part.intercept_table(), part.thresholds()))
             self.discriminations_, self.intercepts_, self.thresholds_ = tables
-        if (mask := self.module_.mask) is not None:
+        if (mask := self.module_._mask) is not None:
             self.components_ = np.where(self._by_column(mask).T > 0, self.components_, 0)
         if len(errors := getattr(module, "weight_std", ())):
             self.components_std_ = self._by_column(self.module_.gaussian.unit[:, None] * errors).T

@@ -93,11 +93,8 @@ def maximize_each(
 
     A row stops when its next step would gain next to nothing, so its answer does not depend on the rows beside it.
     """
-    rows, points, lengths = (
-        torch.arange(len(starts), device=starts.device),
-        starts.clone(),
-        starts.new_ones(len(starts)),
-    )
+    rows = torch.arange(len(starts), device=starts.device)
+    points, lengths = starts.clone(), starts.new_ones(len(starts))
     values, gradients = value_and_gradient(lambda at: function(at, rows), points)
     for _ in range(steps):
         directions = (inverse_hessians[rows] @ gradients[rows, :, None])[..., 0]

@@ -22,7 +22,7 @@ _STEPS = (25, 25, 60, 200)  # in each round, after which the better quarter of t
 _STEPS_IF_COSTLY = (10, 10)  # with hundreds of columns, which EM then finishes sooner
 _REFINEMENTS = 6  # the most searches among the neighbours of the best maximum
 _FAVOURED = 1e-3  # a uniqueness that draws a factor to its column
-_SAME = 1e-6  # nats a row; a smaller difference must not decide, or the rounding of the sums would
+_SAME = 1e-6  # nats per row; a smaller difference must not decide, or the rounding of the sums would
 
 
 class _Starts(NamedTuple):

@@ -87,7 +87,7 @@ def _is_swept(rows: Tensor, latent: int) -> bool:
 
 def _observed(x: Tensor) -> Tensor:
     """Return 1 for an observed cell, and 0 for a gap."""
-    return x.clone().eq_(x)
+    return x.detach().clone().eq_(x)
 
 
 def posterior(x: Tensor, model: Parameters, has_gaps: bool, seen: Tensor | None = None) -> Posterior:

@@ -231,7 +231,7 @@ class BayesianLinearModule(Regressor, PassModule):
         cov_sqrt = unit[:, None] * self.weight_cov_sqrt
         return intercept, unit * self.weight, cov_sqrt @ cov_sqrt.T
 
-    def contrasts(self) -> pd.DataFrame:
+    def _contrasts(self) -> pd.DataFrame:
         """For linear features, return each category's difference from its input's first, with its standard error."""
         _, weight, covariance = (part.cpu().numpy() for part in self.coefficients())
         inputs, lines = self.features.inputs, []

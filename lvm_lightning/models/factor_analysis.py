@@ -1,7 +1,6 @@
 """Factor analysis by maximum likelihood, and the rotated solution that is reported."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Literal
 
 import torch
@@ -12,17 +11,17 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import confirmatory, linear, rotations, threads
+from lvm_lightning.functional import linear, rotations, threads
 from lvm_lightning.functional.factor_search import best_maxima, best_start_with_gaps
 from lvm_lightning.functional.moments import Covariance, Moments
 from lvm_lightning.models.diagnostics import factors
 from lvm_lightning.models.linear import LinearDensity
 from lvm_lightning.models.ordinal_em import OrdinalEM
 from lvm_lightning.nn.item_factors import ItemFactors
-from lvm_lightning.nn.pattern import mask_of, require_identified
+from lvm_lightning.nn.pattern import Pattern
 
 Rotation = Literal["varimax", "promax", "oblimin", "oblimin_kaiser"] | None
-Pattern = Annotated[dict[str, Annotated[list[str], Field(min_length=1)]], Field(min_length=1)] | None
+ColumnsByFactor = Annotated[dict[str, Annotated[list[str], Field(min_length=1)]], Field(min_length=1)] | None
 
 
 class FactorModel(LinearDensity):
@@ -41,19 +40,21 @@ class FactorModel(LinearDensity):
     _isotropic = False
     _noise_floor = 1e-6
     _moments: Moments | None = None  # of the training rows, between the fit and its review
+    _pattern: Pattern | None = None  # of a confirmatory model
 
-    mask: Tensor | None = None  # of a confirmatory model, on the CPU: 1 where a loading is free
+    @property
+    def _mask(self) -> Tensor | None:
+        """A confirmatory model's 1 where a loading is free, on the CPU."""
+        return None if self._pattern is None else self._pattern.mask
 
     def _scales(self) -> Tensor:
         """Return each factor's items as (columns, factors): 1, or -1 for a reversed one.
 
         Without a pattern, an item belongs to the factor on which it loads highest.
         """
-        loadings = self.loadings
-        belongs = (
-            loadings.abs() == loadings.abs().amax(1, keepdim=True) if self.mask is None else self.mask.to(loadings)
-        )
-        return belongs * loadings.sign()
+        sizes = self.loadings.abs()
+        belongs = sizes == sizes.amax(1, keepdim=True) if self._mask is None else self._mask.to(sizes)
+        return belongs * self.loadings.sign()
 
     def _implied_variance(self) -> Tensor:
         return self.gaussian.weight.square().sum(1) + self.gaussian.noise
@@ -65,7 +66,7 @@ class FactorModel(LinearDensity):
     def loadings(self) -> Tensor:
         """The standardized and rotated loadings (columns, factors); for oblique factors, the pattern."""
         loadings = rotations.pattern(self._unrotated(), self.gaussian.axes)
-        return loadings if self.mask is None else loadings.where(self.mask.to(loadings) > 0, 0)
+        return loadings if self._mask is None else loadings.where(self._mask.to(loadings) > 0, 0)
 
     @property
     def uniquenesses(self) -> Tensor:
@@ -136,7 +137,7 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
         *,
         latent_dim: PositiveInt | None = None,
         rotation: Rotation = None,
-        pattern: Pattern = None,
+        pattern: ColumnsByFactor = None,
         max_iter: PositiveInt = 2000,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
@@ -147,9 +148,8 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
                 raise InputError(f"pattern fixes the factors; leave {'rotation' if rotation else 'latent_dim'} out.")
             self.needs = replace(self.needs, columns=tuple(name for own in pattern.values() for name in own))
 
-    @property
-    def latent_names(self) -> list[str] | None:
-        return self.hparams["pattern"] and list(self.hparams["pattern"])
+    def _latent_names(self) -> list[str]:
+        return list(self.hparams["pattern"] or super()._latent_names())
 
     def _build(self) -> None:
         super()._build()
@@ -158,45 +158,23 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
                 raise InputError(
                     "pattern takes real columns only; leave it out, or do not declare the columns ordinal."
                 )
-            self.mask = mask_of(self.hparams["pattern"], self.schema)
-            require_identified(self.mask, list(self.hparams["pattern"]))
+            self._pattern = Pattern(self.hparams["pattern"], self.gaussian, self._noise_floor)
             for name in ("weight_std", "loadings_std", "factor_correlation_std"):  # empty until the fit is reviewed
                 self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
-        return super()._choose_size(sample, n_rows) if self.mask is None else self.mask.shape[1]
-
-    def _structure(self) -> confirmatory.Structure:
-        gaussian = self.gaussian
-        loadings = gaussian.pattern() * self.mask.to(gaussian.weight)  # type: ignore[union-attr]
-        return confirmatory.Structure(gaussian.mean, loadings, gaussian.axes.T, gaussian.noise)
-
-    def _set_structure(self, structure: confirmatory.Structure) -> None:
-        self.gaussian.set(structure.parameters())
-        self.gaussian.axes = structure.cholesky.T.contiguous()
-
-    def _trial_structure(self, mask: Tensor) -> confirmatory.Structure:
-        trial = self._state.trial
-        return self._structure() if trial is None else confirmatory.Structure.of_vector(trial, mask, self._noise_floor)
+        return super()._choose_size(sample, n_rows) if self._mask is None else self._mask.shape[1]
 
     def _trial(self) -> linear.Parameters:
-        return super()._trial() if self.mask is None else self._trial_structure(self.mask).parameters()
+        return super()._trial() if self._pattern is None else self._pattern.parameters(self._state.trial)
 
     def _step(self, expected: linear.Expected) -> tuple[Tensor, Tensor]:
-        if self.mask is None:
-            return super()._step(expected)
-        before = self._trial_structure(self.mask)
-        self._set_structure(
-            after := confirmatory.m_step(expected, before, self.mask.to(before.mean), self._noise_floor)
-        )
-        return before.as_vector(), after.as_vector()
+        return super()._step(expected) if self._pattern is None else self._pattern.step(expected, self._state.trial)
 
     def _finish(self) -> None:
-        if self.mask is None:
+        if self._pattern is None:
             return super()._finish()
-        mean, loadings, cholesky, noise = self._structure()
-        signs = 1 - 2 * (self.loadings.sum(0) < 0).double()
-        self._set_structure(confirmatory.Structure(mean, loadings * signs, signs[:, None] * cholesky * signs, noise))
+        self._pattern.flip(1 - 2 * (self.loadings.sum(0) < 0).double())
         factors.note_heywood_cases(self)
         if torch.linalg.eigvalsh(self.factor_correlation)[0] < 1e-3:
             self.notes.append(
@@ -204,19 +182,11 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
             )
 
     def _review(self, train: Part) -> None:
-        moments, gaussian = self._moments, self.gaussian
+        moments = self._moments
         super()._review(train)
-        if self.mask is None:
+        if self._pattern is None:
             return
-        free = confirmatory.Free(self.mask.to(gaussian.weight))
-        if moments is not None and not moments.has_gaps:
-            e_steps = iter(
-                [partial(linear.Expected.of_covariance, Covariance(moments, gaussian.center, gaussian.unit))]
-            )
-        else:
-            e_steps = (partial(linear.Expected.of_rows, gaussian.standardize(rows)) for rows in train.blocks())
-        information = confirmatory.observed_information(free, point := free.vector(self._structure()), e_steps)
-        if errors := confirmatory.standard_errors(free, point, information, self.uniquenesses < 1e-4):
+        if errors := self._pattern.standard_errors(train.blocks(), moments, self.uniquenesses < 1e-4):
             self.weight_std, self.loadings_std, self.factor_correlation_std = errors
         else:
             self.notes.append(
@@ -225,8 +195,8 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
             )
 
     def _start(self, data: Covariance, size: int) -> None:
-        if self.mask is not None:
-            return self._set_structure(confirmatory.start(data, self.mask.to(data.mean)))
+        if self._pattern is not None:
+            return self._pattern.start(data)
         super()._start(data, size)
         first, floor = self.gaussian.get(), self._noise_floor
         with threads.only("none" if first.weight.numel() < 2000 else "torch"):

@@ -194,7 +194,7 @@ class GPModule(Regressor, KernelModel):
         noise = values[:0] if process.is_count else process.noise_variance(known_noise)
         return self._in_own_units(process.with_noise(values, noise))
 
-    def target_correlation(self) -> Tensor:
+    def _target_correlation(self) -> Tensor:
         """Return the correlations of the targets' functions under the prior, as (targets, targets)."""
         values, coupling = self.process.hyperparameters(), self.process.coupling
         return values.new_ones(1, 1) if coupling is None else coupling.correlation(values)
@@ -234,9 +234,8 @@ class GPModule(Regressor, KernelModel):
         needed = 24 * len(x) * self.schema.target_count * n
         require_memory(needed, self.device, f"{n:,} functions at {len(x):,} rows", "draw fewer at a time")
         mean, covariance = self._joint_latent(x, prior)
-        f = (mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()).T.unflatten(
-            1, (len(x), -1)
-        )
+        draws = mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()
+        f = draws.T.unflatten(1, (len(x), -1))
         return self._likelihood().moments(f, f.new_zeros(()))[0].permute(1, 2, 0).squeeze(1)
 
     def _left_out(self, rows: Tensor | None = None) -> tuple[Tensor, Predictive]:

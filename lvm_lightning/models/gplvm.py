@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.errors import DivergedError, InputError
+from lvm_lightning.errors import DivergedError
 from lvm_lightning.functional import linear
 from lvm_lightning.functional.ascent import Ascent, value_and_gradient
 from lvm_lightning.functional.memory import require_memory
@@ -16,6 +17,7 @@ from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.functional.sparse_gp import choose_inducing
 from lvm_lightning.nn.kernel_syntax import parse_kernel
 from lvm_lightning.nn.latent_process import LatentProcess
+from lvm_lightning.nn.standardizer import imputed, require_finite
 from lvm_lightning.training.passes import FitState
 from lvm_lightning.training.whole import WholeDataModule
 
@@ -101,28 +103,21 @@ class GPLVMModule(WholeDataModule):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def _standardized(self, x: Tensor) -> Tensor:
-        rows = (self.schema.flatten(x.to(self.center.device), torch.float64) - self.center) / self.unit
-        if rows.isinf().any():
-            raise InputError("A cell is infinite; correct it, or make it NaN to treat it as missing.")
-        return rows
+        return require_finite((self.schema.flatten(x.to(self.center.device), torch.float64) - self.center) / self.unit)
 
     def _start(self, rows: Tensor) -> None:
         """Start each row's q at its standardized principal components, and the inducing inputs among those."""
         (n, width), m, process = rows.shape, self.hparams["inducing"], self.process
         remedy = "fit a sample of the rows, lower inducing, or use vae"
         require_memory(24 * (n + 2 * width) * m**2, self.device, f"A GP-LVM of {n:,} rows", remedy)
-        for j in rows.isnan().all(0).nonzero()[:1, 0].tolist():
-            raise InputError(
-                f"The column {self.schema.value_names[j]!r} has no value in the training rows; leave it out."
-            )
+        self.schema.require_values(rows.isnan().all(0))
         self.center, scale = center_and_scale(rows)
         self.unit = self.schema.units(scale.square(), self.hparams["standardize"])
         x, zeros = self._standardized(rows), rows.new_zeros(width)
         data = Covariance(Moments.of(x, zeros, is_wide(x)), zeros, zeros + 1)
         values, vectors = data.principal(min(self.latent_dim, width, n))
-        mean = (
-            torch.randn(n, self.latent_dim, generator=torch.Generator().manual_seed(0), dtype=torch.float64).to(x) / 10
-        )
+        generator = torch.Generator().manual_seed(0)
+        mean = torch.randn(n, self.latent_dim, generator=generator, dtype=torch.float64).to(x) / 10
         scores = x.nan_to_num() @ (vectors * linear.signs_of_largest(vectors)) / values.sqrt()
         mean[:, : len(values)] = scores.where(values > 1e-10, mean[:, : len(values)])
         process.posteriors = torch.cat([mean, torch.full_like(mean, _FIRST_VARIANCE).log()], 1)
@@ -168,6 +163,9 @@ class GPLVMModule(WholeDataModule):
         relevance = self.process.relevance()
         return relevance / relevance.max().clamp(min=1e-300)
 
+    def _use_of_dimensions(self, z: np.ndarray) -> np.ndarray:
+        return self.relevance.cpu().numpy()
+
     def _in_own_units(self, standardized: Tensor) -> Tensor:
         return (self.center + self.unit * standardized).view(-1, *self.schema.shape)
 
@@ -190,13 +188,13 @@ class GPLVMModule(WholeDataModule):
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows with their gaps filled, and each cell's standard deviation."""
-        rows, filled = self._standardized(x), self.schema.flatten(x.to(self.center.device), torch.float64).clone()
-        gaps, std = rows.isnan(), torch.zeros_like(rows)
-        if (gappy := gaps.any(1)).any():
+        rows = self._standardized(x)
+
+        def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
             mean, variance = self.process.moments(self.process.infer(rows[gappy])[0])
-            filled[gappy] = (self.center + self.unit * mean).where(gaps[gappy], filled[gappy])
-            std[gappy] = self.unit * (variance + self.process.noise_variance()).sqrt() * gaps[gappy]
-        return filled, std
+            return self.center + self.unit * mean, self.unit * (variance + self.process.noise_variance()).sqrt()
+
+        return imputed(self.schema, x.to(rows.device), guess)
 
     def sample_latent(self, n: int) -> Tensor:
         return self.center.new_empty(n, self.latent_dim).normal_()

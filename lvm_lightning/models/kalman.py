@@ -367,7 +367,7 @@ class StateSpaceModule(SeriesModule):
         """Draw one series of n steps, with any inputs at their training mean."""
         return self.coding.undo(inference.sample(self.system.get(), n))
 
-    def state_names(self) -> list[str]:
+    def _latent_names(self) -> list[str]:
         if (parts := self._parts) is None:
-            return [f"z{j + 1}" for j in range(self.latent_dim)]
+            return super()._latent_names()
         return [f"{column} {name}" for column in self.schema.value_names for part in parts for name in part.states]

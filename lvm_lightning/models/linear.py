@@ -194,11 +194,9 @@ class LinearEM(LinearModel, EMModule):
 
     def _covariance(self, moments: Moments) -> Covariance:
         """Choose the columns' units, and return the covariance in them."""
-        names = self.schema.value_names
-        for j in (moments.seen == 0).nonzero()[:1, 0].tolist():
-            raise InputError(f"The column {names[j]!r} has no value in the training rows; leave it out.")
+        self.schema.require_values(moments.seen == 0)
         for j in (~moments.squares.isfinite()).nonzero()[:1, 0].tolist():
-            raise InputError(f"The column {names[j]!r} has an infinite or enormous value; correct it.")
+            raise InputError(f"The column {self.schema.quoted([j])} has an infinite or enormous value; correct it.")
         rounding = (1e-14 * self.gaussian.center).square() + 1e-14 * moments.squares / moments.seen
         self.gaussian.unit = self._unit(moments.variance.where(moments.variance > rounding, 0))
         return Covariance(moments, self.gaussian.center, self.gaussian.unit)

@@ -121,7 +121,7 @@ class MixtureAnswers(EMModule):
             rows = discrete.in_order(rows, discrete.sample(self._ordered_tallies(), clusters))
         return self.standardizer.undo(rows)
 
-    def profiles(self) -> tuple[list[tuple[int, int | None]], Tensor]:
+    def _profiles(self) -> tuple[list[tuple[int, int | None]], Tensor]:
         """Return each column, with its level if it has any, and the clusters' means or probabilities of those."""
         means, discrete = self.clusters()[1], self._at_start.discrete
         if discrete is None:

@@ -65,9 +65,9 @@ class OrdinalEM(LinearEM):
         if not ascent.gains(value := float(statistics.log_likelihood) / rows) and ascent.gradient is not None:
             self.converged = not ascent.shorten()
             return
-        gradient = value_and_gradient(lambda at: (statistics.expected * self._items_at(part, at).table()).sum(), point)[
-            1
-        ]
+        _, gradient = value_and_gradient(
+            lambda at: (statistics.expected * self._items_at(part, at).table()).sum(), point
+        )
         ascent.move(point, value, gradient / rows)
         part.set_items(self._items_at(part, point.clone()))
         self._end_iteration(value)

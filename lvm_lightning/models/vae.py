@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.sparse import rows_held_dense
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.distributions import described
 from lvm_lightning.models.vae_clusters import Clustering
@@ -26,7 +27,6 @@ from lvm_lightning.training.own_parts import noting_calls
 
 _PARTS = ("encoder", "decoder", "likelihood", "prior")
 _OF_COUNTS = ("negative_binomial", "poisson")
-_SAMPLED_COUNTS = 2**23
 _PIXELS_TO_BINARIZE = 256  # a smaller picture is hard to recognize in black and white
 
 
@@ -247,7 +247,7 @@ class VAEModule(Clustering):
 
     def _sample_size(self, width: int) -> int:
         most = super()._sample_size(width)
-        return min(most, max(100, _SAMPLED_COUNTS // width)) if self.needs.counts else most
+        return min(most, rows_held_dense(width)) if self.needs.counts else most
 
     def _try_parts(self, rows: Tensor) -> None:
         link, few = self._link, rows[:2].to(self.kl_weight.device)

@@ -19,6 +19,7 @@ from lvm_lightning.nn import posteriors
 from lvm_lightning.nn.conditions import as_tensor
 from lvm_lightning.nn.likelihoods import Discretized
 from lvm_lightning.nn.posteriors import DiagonalNormal, divergence, draw
+from lvm_lightning.nn.standardizer import imputed
 
 _ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
 _IMPUTATION_SAMPLES = 1000  # at least
@@ -135,21 +136,17 @@ class Answers(AutoencoderModule):
         """
         if not self._link.takes_gaps:
             raise InputError("Rows can be imputed only under a likelihood that factorises over their cells.")
-        filled = self.schema.flatten(x.to(self.device), torch.float64).clone()
-        spread = filled.new_tensor([bool(c.categories) for c in self.schema.columns] or [0]).expand_as(filled).clone()
-        gappy = filled.isnan().any(1).nonzero()[:, 0]
+        rows, is_weighted = self.schema.flatten(x.to(self.device), torch.float64), self._link.flags_gaps
         if condition is not None and self._coded(condition, len(x)) is not None:
-            condition = as_tensor(condition, self.schema.conditions, len(x)).to(gappy.device)[gappy]
-        is_weighted = self._link.flags_gaps
-        samples = (
-            2 * math.ceil(max(self.eval_samples, _IMPUTATION_SAMPLES) / 2)
-            if is_weighted
-            else _DRAWS_OF_A_REFINED_POSTERIOR
-        )
-        chunks = self._encoded(filled[gappy], condition, samples) if len(gappy) else ()
-        guesses, gaps = [self._guess(chunk, samples, is_weighted) for chunk in chunks], filled[gappy].isnan()
-        for result, guess in zip((filled, spread), zip(*guesses, strict=True), strict=False):
-            result[gappy] = torch.cat(guess).where(gaps, result[gappy])
+            condition = as_tensor(condition, self.schema.conditions, len(x)).to(rows.device)
+        pairs = math.ceil(max(self.eval_samples, _IMPUTATION_SAMPLES) / 2)
+        samples = 2 * pairs if is_weighted else _DRAWS_OF_A_REFINED_POSTERIOR
+
+        def guess(gappy: Tensor) -> Iterator[Tensor]:
+            chunks = self._encoded(rows[gappy], None if condition is None else condition[gappy], samples)
+            return map(torch.cat, zip(*(self._guess(chunk, samples, is_weighted) for chunk in chunks), strict=True))
+
+        filled, spread = imputed(self.schema, rows, guess)
         return filled.view(-1, *self.schema.shape), spread.view(-1, *self.schema.shape)
 
     def _draw_gaps(self, x: Tensor, condition: Any = None) -> Tensor:

@@ -18,7 +18,7 @@ class Counts(Likelihood):
     over the observed cells. As the total is taken as given, a score is a lower bound of log p(x | total).
     """
 
-    takes_gaps, measure = True, "probability of counts given their total"
+    measure = "probability of counts given their total"
     log_totals: Tensor  # the mean and standard deviation of the training rows' log totals
 
     def __init__(self, schema: Schema, overdispersed: bool) -> None:

@@ -10,6 +10,7 @@ from lvm_lightning.functional.item_factors import Items
 from lvm_lightning.functional.moments import Covariance, Moments, is_wide
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
+from lvm_lightning.nn.standardizer import imputed
 
 
 class ItemFactors(LinearGaussian):
@@ -110,14 +111,13 @@ class ItemFactors(LinearGaussian):
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rows, items = self._rows(x), self.items()
-        filled, gaps = self.schema.flatten(x.to(rows.device), torch.float64).clone(), rows.isnan()
-        spread = torch.zeros_like(rows).index_fill(1, self.ordinal, 1)
-        if (gappy := gaps.any(1)).any():
+
+        def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
             parts = (items.summary(z, weights) for z, weights, _ in items.posterior(rows[gappy]))
             values, spreads = map(torch.cat, zip(*parts, strict=True))
-            filled[gappy] = self.in_own_units(values).where(gaps[gappy], filled[gappy])
-            spread[gappy] = (self.unit * spreads).where(gaps[gappy], spread[gappy])
-        return filled, spread
+            return self.in_own_units(values), self.unit * spreads
+
+        return imputed(self.schema, x.to(rows.device), guess)
 
 
 def factors_for(schema: Schema) -> LinearGaussian:

@@ -115,12 +115,8 @@ class LatentProcess(nn.Module):
         return torch.cat(found), torch.cat(reached)
 
     def _maximized(self, seen: Tensor, filled: Tensor, by_psi2: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-        values, noise, by_psi1, count = (
-            self.hyperparameters(),
-            self.noise_variance(),
-            filled @ self.weights.T,
-            seen.sum(1),
-        )
+        values, noise = self.hyperparameters(), self.noise_variance()
+        by_psi1, count = filled @ self.weights.T, seen.sum(1)
         constant = -0.5 * (count * (LOG_2PI + noise.log()) + filled.square().sum(1) / noise)
 
         def bound(posteriors: Tensor, which: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.errors import InputError
-from lvm_lightning.functional import linear
+from lvm_lightning.functional import linear, rotations
 from lvm_lightning.functional.linalg import outer
+from lvm_lightning.nn.standardizer import require_finite
 
 
 class LinearGaussian(nn.Module):
@@ -57,9 +57,7 @@ class LinearGaussian(nn.Module):
         results: list[Tensor] = []
         size = max(1, 2**20 // self.schema.width)
         for start in range(0, len(x), size):
-            rows = self.standardize(x[start : start + size])
-            if not rows.nansum().isfinite():
-                raise InputError("A cell is infinite; correct it, or make it NaN to treat it as missing.")
+            rows = require_finite(self.standardize(x[start : start + size]))
             for index, has_gaps in linear.groups(rows, self.weight.shape[1]):
                 parts = answer(rows if len(index) == len(rows) else rows[index], has_gaps)
                 results = results or [part.new_empty(len(x), *part.shape[1:]) for part in parts]
@@ -86,7 +84,7 @@ class LinearGaussian(nn.Module):
 
     def pattern(self) -> Tensor:
         """Return the weights of the reported latent coordinates: (d, k)."""
-        return torch.linalg.solve(self.axes, self.weight.T).T
+        return rotations.pattern(self.weight, self.axes)
 
     def decode(self, z: Tensor) -> Tensor:
         return self.in_own_units(self.mean + z.to(self.mean) @ self.pattern().T)

@@ -167,10 +167,8 @@ class OwnLikelihood(Likelihood):
 
     def mixture(self, observed: Tensor, output: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
         mean, spread = super().mixture(observed, output, weights)
-        mean, single = (
-            mean.round() if self.is_discrete and not self.schema.is_image else mean,
-            factors(output.distribution),
-        )
+        mean = mean.round() if self.is_discrete and not self.schema.is_image else mean
+        single = factors(output.distribution)
         for j in self._categorical:
             cells, chances = self._cells(torch.full_like(mean, torch.nan).to(weights.device), output).clone(), []
             for category in range(len(self.schema.columns[j].categories)):

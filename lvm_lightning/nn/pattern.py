@@ -1,6 +1,7 @@
 """A confirmatory pattern: which columns load on which named factor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,10 +9,58 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.text import fold, listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.confirmatory import undetermined_factors
+from lvm_lightning.functional import confirmatory
+from lvm_lightning.functional.confirmatory import Structure
+from lvm_lightning.functional.linear import Expected, Parameters
+from lvm_lightning.functional.moments import Covariance, Moments
+from lvm_lightning.nn.linear_gaussian import LinearGaussian
 
 
-def mask_of(pattern: Mapping[str, list[str]], schema: Schema) -> Tensor:
+class Pattern:
+    """Takes EM's steps for a linear-Gaussian model whose loadings are 0 outside the pattern."""
+
+    def __init__(self, pattern: Mapping[str, list[str]], gaussian: LinearGaussian, floor: float) -> None:
+        self.mask, self.gaussian, self.floor = _mask_of(pattern, gaussian.schema), gaussian, floor
+        _require_identified(self.mask, list(pattern))
+
+    def _get(self, trial: Tensor | None = None) -> Structure:
+        """Return the model's structure, or else the one that the accelerator proposes."""
+        if trial is not None:
+            return Structure.of_vector(trial, self.mask, self.floor)
+        part = self.gaussian
+        return Structure(part.mean, part.pattern() * self.mask.to(part.weight), part.axes.T, part.noise)
+
+    def _set(self, structure: Structure) -> None:
+        self.gaussian.set(structure.parameters())
+        self.gaussian.axes = structure.cholesky.T.contiguous()
+
+    def start(self, data: Covariance) -> None:
+        self._set(confirmatory.start(data, self.mask.to(data.mean)))
+
+    def parameters(self, trial: Tensor | None) -> Parameters:
+        return self._get(trial).parameters()
+
+    def step(self, expected: Expected, trial: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Take the M-step. Return the parameters before and after it, as the accelerator's vectors."""
+        before = self._get(trial)
+        self._set(after := confirmatory.m_step(expected, before, self.mask.to(before.mean), self.floor))
+        return before.as_vector(), after.as_vector()
+
+    def flip(self, signs: Tensor) -> None:
+        mean, loadings, cholesky, noise = self._get()
+        self._set(Structure(mean, loadings * signs, signs[:, None] * cholesky * signs, noise))
+
+    def standard_errors(self, blocks: Iterable[Tensor], moments: Moments | None, held: Tensor) -> list[Tensor] | None:
+        """Return those of `confirmatory.standard_errors`, from the rows' moments if they are complete."""
+        part, free = self.gaussian, confirmatory.Free(self.mask.to(self.gaussian.weight))
+        e_steps: Iterable = (partial(Expected.of_rows, part.standardize(rows)) for rows in blocks)
+        if moments is not None and not moments.has_gaps:
+            e_steps = [partial(Expected.of_covariance, Covariance(moments, part.center, part.unit))]
+        information = confirmatory.observed_information(free, point := free.vector(self._get()), e_steps)
+        return confirmatory.standard_errors(free, point, information, held)
+
+
+def _mask_of(pattern: Mapping[str, list[str]], schema: Schema) -> Tensor:
     """Return 1 where a loading is free, as (columns, factors)."""
     names, mask = schema.value_names, torch.zeros(schema.width, len(pattern), dtype=torch.float64)
     for j, (factor, columns) in enumerate(pattern.items()):
@@ -34,8 +83,8 @@ def _place(column: str, names: list[str], factor: str) -> int:
     return alike[0]
 
 
-def require_identified(mask: Tensor, factors: list[str]) -> None:
-    if not (loose := undetermined_factors(mask)):
+def _require_identified(mask: Tensor, factors: list[str]) -> None:
+    if not (loose := confirmatory.undetermined_factors(mask)):
         return
     (width, count), sizes = mask.shape, mask.sum(0).long().tolist()
     wanted, known = int(mask.sum()) + count * (count - 1) // 2, width * (width - 1) // 2

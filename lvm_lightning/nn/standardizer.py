@@ -1,9 +1,32 @@
 """Rows in units of each column's standard deviation, so that a model does not depend on the user's."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Schema
+from lvm_lightning.errors import InputError
+
+
+def require_finite(rows: Tensor) -> Tensor:
+    if not rows.nansum().isfinite():
+        raise InputError("A cell is infinite; correct it, or make it NaN to treat it as missing.")
+    return rows
+
+
+def imputed(schema: Schema, x: Tensor, guess: Callable[[Tensor], Iterable[Tensor]]) -> tuple[Tensor, Tensor]:
+    """Fill the gaps by `guess`, which gets the positions of the rows that have any, and gives values and spreads.
+
+    An observed cell keeps its value, and has the standard deviation 0, or for a category the probability 1.
+    """
+    filled = schema.flatten(x, torch.float64).clone()
+    spread = filled.new_tensor([bool(column.categories) for column in schema.columns] or [0]).expand_as(filled).clone()
+    if len(gappy := filled.isnan().any(1).nonzero()[:, 0]):
+        gaps = filled[gappy].isnan()
+        for result, guessed in zip((filled, spread), guess(gappy), strict=True):
+            result[gappy] = guessed.where(gaps, result[gappy])
+    return filled, spread
 
 
 class Standardizer(nn.Module):

@@ -10,7 +10,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from torch import Tensor
 
 from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits.parts import Part, Splits
@@ -20,7 +19,7 @@ from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
 from lvm_lightning.training.global_state import seeded
 
-_PLOTTED_ROWS = 2000
+PLOTTED_ROWS = 2000
 LISTED_ROWS = 100_000
 _PANELS = 12
 _MOVE_MARKERS = {"merge": "v", "split": "^", "delete": "x"}
@@ -46,7 +45,7 @@ def learning_curve(module: Any) -> Exhibit | None:
     later = np.concatenate([values[len(values) // 20 :] for values in curves.values()])
     if np.ptp(later) > 0 and not moves:  # the first steps are often far below the rest
         axes.set_ylim(later.min() - 0.1 * np.ptp(later), later.max() + 0.1 * np.ptp(later))
-    axes.set(xlabel=module._history_unit, ylabel="nats a row")
+    axes.set(xlabel=module._history_unit, ylabel="nats per row")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(loc="lower right")
     return Exhibit("training", "Training", "Higher is better. A curve that still rises has not converged.", figure)
@@ -67,16 +66,12 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     parts = list(splits.parts.values())
     total = sum(map(len, parts))
     listed = can_list(splits) and total * module.latent_dim <= 32 * LISTED_ROWS
-    parts = [p if listed else p.thinned(math.ceil(_PLOTTED_ROWS * len(p) / total)) for p in parts]
+    parts = [p if listed else p.thinned(math.ceil(PLOTTED_ROWS * len(p) / total)) for p in parts]
     z, labels = embedded(module, parts), labels_of(parts)
 
-    figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), _PLOTTED_ROWS)
-    axes, names = figure.subplots(), getattr(module, "latent_names", None) or tasks.latent_names(z.shape[1])
-    shown = sorted(
-        np.argsort(
-            -(module.relevance.cpu().numpy() if isinstance(getattr(module, "relevance", None), Tensor) else z.var(0))
-        )[:2]
-    )
+    figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), PLOTTED_ROWS)
+    axes, names = figure.subplots(), tasks.latent_names_of(module, z.shape[1])
+    shown = sorted(np.argsort(-module._use_of_dimensions(z))[:2])
     points = z[drawn][:, shown] if len(shown) == 2 else np.column_stack([drawn, z[drawn]])
     scatter(axes, points, None if labels is None else labels[drawn])
     axes.set(xlabel=names[shown[0]] if len(shown) == 2 else "row", ylabel=names[shown[-1]])

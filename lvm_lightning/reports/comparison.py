@@ -14,7 +14,7 @@ from lvm_lightning.reports.page import cell, write_page
 from lvm_lightning.runs.ranking import Comparison, Ranking
 
 _LEGEND = (
-    "Log-likelihoods are in nats a row, averaged over seeds; higher is better. Each ± is a standard error. "
+    "Log-likelihoods are in nats per row, averaged over seeds; higher is better. Each ± is a standard error. "
     "A line that is behind by less than twice its ± is as good as the best, as far as these rows can tell."
 )
 _APART = "These runs were scored on different rows or in different measures, so each group has a table of its own."

@@ -52,17 +52,13 @@ def _order(module: FactorModel) -> np.ndarray:
 
 
 def _loadings(module: FactorModel) -> Exhibit:
-    how = (
-        "those outside the pattern are fixed at 0"
-        if module.mask is not None
-        else _ROTATIONS[module.hparams["rotation"]]
-    )
+    how = _ROTATIONS[module.hparams["rotation"]] if module._mask is None else "those outside the pattern are fixed at 0"
     caption, order = f"Standardised; {how}. Those under {_SMALL} are grey.", _order(module)
     exhibit = weights_exhibit(module, module.loadings, "loadings", "Loadings", caption, order)
     uniqueness = pd.DataFrame({"uniqueness": module.uniquenesses.cpu().numpy()})
     exhibit.table = beside(table := by_column(module, module.loadings), uniqueness)
     if exhibit.table_on_page:
-        table = table if module.mask is None else table.mask(table.eq(0))
+        table = table if module._mask is None else table.mask(table.eq(0))
         exhibit.shown = beside(rounded(table, muted_under=_SMALL), rounded(uniqueness)).iloc[order]
     count, share = len(latent_names_of(module)), float(module.explained_variance_ratio.sum())
     what = "One factor accounts" if count == 1 else f"{count} factors account"
@@ -81,7 +77,7 @@ def _fit(module: FactorModel) -> Exhibit:
         p = "< 0.001" if found["p_value"] < 0.001 else Rounded.of(found["p_value"], 3)
         rmsea = "{rmsea:.3f} ({rmsea_lower:.3f} to {rmsea_upper:.3f})".format(**found)
         shown = {"chi-square": Rounded.of(found["chi_square"], 1), "df": found["dof"], "p": p, "RMSEA (90%)": rmsea}
-        correction = ", with Bartlett's correction" * (module.mask is None)
+        correction = ", with Bartlett's correction" * (module._mask is None)
         caption = (
             f"Against any covariance{correction}. RMSEA under 0.06, CFI and TLI over 0.95 and SRMR under 0.08 are good."
         )
@@ -101,48 +97,34 @@ def _factors(module: FactorModel) -> Exhibit:
     shares, names = module.explained_variance_ratio.cpu().numpy(), latent_names_of(module)
     table = pd.DataFrame({"factor": names, "variance": shares * module.schema.width, "share": shares})
     table["cumulative"], caption = shares.cumsum(), "The variance of the standardised columns that each factor explains"
-    if module.mask is not None or module.hparams["rotation"] not in (None, "varimax"):
+    if module._mask is not None or module.hparams["rotation"] not in (None, "varimax"):
         table = beside(table, pd.DataFrame(module.factor_correlation.cpu().numpy(), columns=names))
         caption += ", the factors' correlations"
     scales = reliability_table(module).reset_index(drop=True)
     caption += ", and the reliability of the sum of each factor's own items, with those that load negatively reversed."
-    table, low = (
-        beside(table, scales),
-        [name for name, omega in zip(names, scales["omega"], strict=True) if omega < 0.7],
-    )
+    table = beside(table, scales)
+    low = [name for name, omega in zip(names, scales["omega"], strict=True) if omega < 0.7]
     finding = f"The sum of the items is not very reliable, with an omega under 0.7, for {listed(low)}." * bool(low)
     shown = rounded(table.drop(columns=["variance", "cumulative"])) if len(names) <= _WIDEST else None
     return Exhibit("factors", "Factors", caption, table=table, table_on_page=False, shown=shown, finding=finding)
 
 
 def _estimates(module: Any) -> Exhibit:
-    names, unit, (columns, own) = (
-        np.array(latent_names_of(module)),
-        module.gaussian.unit[:, None],
-        module.mask.nonzero().T,
-    )
+    names, unit = np.array(latent_names_of(module)), module.gaussian.unit[:, None]
+    own, columns = module._mask.T.nonzero().T  # in the order of the factors
     parts = unit * module.gaussian.pattern(), unit * module.weight_std, module.loadings, module.loadings_std
     lines = [np.array(module.schema.value_names)[columns], *(part.cpu()[columns, own] for part in parts)]
     first, second = np.triu_indices(len(names), 1)
     correlations = [part.cpu()[first, second] for part in (module.factor_correlation, module.factor_correlation_std)]
     titles = ["factor", "with", "estimate", "standard_error", "standardised", "its_standard_error"]
-    loadings = pd.DataFrame(dict(zip(titles, [names[own], *lines], strict=True))).iloc[
-        np.argsort(own.numpy(), kind="stable")
-    ]
-    table = pd.concat(
-        [loadings, pd.DataFrame(dict(zip(titles, [names[first], names[second], *correlations * 2], strict=True)))]
-    )
+    blocks = [names[own], *lines], [names[first], names[second], *correlations * 2]
+    table = pd.concat([pd.DataFrame(dict(zip(titles, block, strict=True))) for block in blocks])
     caption = (
         "The loadings in the columns' own units, then the factors' correlations. Standard errors are from the observed "
         "information."
     )
-    return Exhibit(
-        "estimates",
-        "Estimates",
-        caption,
-        table=table,
-        shown=rounded(table, 3).rename(columns=lambda title: title.replace("_", " ")),
-    )
+    shown = rounded(table, 3).rename(columns=lambda title: title.replace("_", " "))
+    return Exhibit("estimates", "Estimates", caption, table=table, shown=shown)
 
 
 def _scree(rows: Tensor, module: FactorModel) -> Exhibit:
@@ -170,9 +152,8 @@ def item_curves(module: FactorModel, splits: Splits) -> Iterator[Exhibit]:
     figure = Figure((7.5, 0.3 + 1.45 * math.ceil(len(drawn) / across)))
     for place, j in enumerate(drawn):
         factor, column = int(slopes[j].abs().argmax()), module.schema.columns[j]
-        chances = graded.log_chances(z[:, None] * slopes[j, factor], part.intercepts[[ordinal.index(j)]].cpu()).exp()[
-            :, 0
-        ]
+        intercepts = part.intercepts[[ordinal.index(j)]].cpu()
+        chances = graded.log_chances(z[:, None] * slopes[j, factor], intercepts)[:, 0].exp()
         axes = figure.add_subplot(math.ceil(len(drawn) / across), across, place + 1)
         for level, shade in enumerate(np.linspace(0, 0.9, len(column.categories))):
             axes.plot(z, chances[:, level], color=colormaps["viridis"](shade), linewidth=1.2)

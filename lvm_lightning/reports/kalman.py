@@ -119,7 +119,7 @@ def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
 
 
 def _states(module: StateSpaceModule, posterior: Posterior, times: np.ndarray, states: Gaussian, which: str) -> Exhibit:
-    names, (mean, covariance) = module.state_names(), (part.cpu().numpy() for part in states)
+    names, (mean, covariance) = module._latent_names(), (part.cpu().numpy() for part in states)
     views = dict(zip(names, np.eye(len(names)), strict=True))
     if module.season:  # its waves are shown as their sum
         is_wave = np.tile([part.is_wave for part in module._parts or () for _ in part.states], module.schema.width)
@@ -144,7 +144,7 @@ def _states(module: StateSpaceModule, posterior: Posterior, times: np.ndarray, s
 
 
 def _parameters(module: StateSpaceModule) -> Exhibit:
-    system, columns, states = module.system.get(), module.schema.value_names, module.state_names()
+    system, columns, states = module.system.get(), module.schema.value_names, module._latent_names()
     C, noise = system.C.cpu().numpy(), system.R.diagonal().cpu().numpy()
     if module.structure != "dynamic_factor":
         names = [f"{column} noise" for column in columns] + states

@@ -117,7 +117,7 @@ class _Contrasts(NamedTuple):
 
 
 def _contrasts(module: MixtureModule, weights: np.ndarray) -> _Contrasts:
-    profiles, places, units = tasks.profiles(module), module.profiles()[0], module.standardizer.unit.tolist()
+    profiles, places, units = tasks.profiles(module), module._profiles()[0], module.standardizer.unit.tolist()
     for j, column in enumerate(module.schema.columns):
         if column.kind == "count":
             units[j] = column.scale

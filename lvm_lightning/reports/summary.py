@@ -112,8 +112,8 @@ def scores_in_words(module: LatentModule, metrics: dict[str, Any]) -> list[str]:
 
 def headline_scores(module: LatentModule) -> dict[str, str]:
     return {
-        "log_likelihood": f"log-likelihood, nats a row ({module.log_likelihood_kind})",
-        "amortization_gap": "amortization gap, nats a row",
+        "log_likelihood": f"log-likelihood, nats per row ({module.log_likelihood_kind})",
+        "amortization_gap": "amortization gap, nats per row",
         "explained_variance": "share of the variance explained",
         "rmse": "root mean squared error",
         **{f"rmse_{target.name}": f"RMSE of {target.name}" for target in module.schema.targets},

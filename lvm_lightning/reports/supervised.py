@@ -17,12 +17,11 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianLinearModule, GPModule, KNNModule
 from lvm_lightning.models.kernel_model import KernelModel
 from lvm_lightning.models.supervised import Classifier, Regressor
-from lvm_lightning.reports.common import LISTED_ROWS, can_list, listing
+from lvm_lightning.reports.common import LISTED_ROWS, PLOTTED_ROWS, can_list, listing
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.summary import PARTS
 from lvm_lightning.training import tasks
 
-_PLOTTED_ROWS = 2000
 _BARS = 25
 _PANELS = 6  # targets
 _CALIBRATED_ROWS = 20_000
@@ -43,7 +42,7 @@ def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
 @EXHIBITS.named("target_correlations")
 def target_correlations(module: GPModule, splits: Splits) -> Iterator[Exhibit]:
     if len(names := [target.name for target in module.schema.targets]) > 1:
-        matrix = pd.DataFrame(module.target_correlation().cpu().numpy(), columns=names)
+        matrix = pd.DataFrame(module._target_correlation().cpu().numpy(), columns=names)
         caption = "How the targets' functions move together, noise aside. Near 1 or -1, one stands in for another."
         table = tasks.beside(pd.DataFrame({"target": names}), matrix)
         yield Exhibit("target_correlations", "Correlations of the targets", caption, table=table)
@@ -76,7 +75,7 @@ def feature_weights(module: BayesianLinearModule, splits: Splits) -> Iterator[Ex
     intercept, weights, covariance = (part.cpu().numpy() for part in module.coefficients())
     table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
     unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
-    caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module.contrasts()
+    caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module._contrasts()
     caption += " They are for the target's logarithm." * module._takes_logs
     if len(contrasts):
         caption += " The data decide only the differences between an input's categories: see Contrasts."
@@ -111,7 +110,7 @@ def _curve(module: Regressor, splits: Splits) -> Exhibit:
         for limits, colour, label in bands:
             axes.fill_between(grid, *(limit[:, j].cpu() for limit in limits), color=colour, label=label, linewidth=0)
         for (name, part), colour in zip(splits.parts.items(), ("#1f2933", *COLOURS[1:]), strict=False):
-            rows, size = thin(part.rows, 2 * _PLOTTED_ROWS), 12 if len(splits.train) < 300 else 2
+            rows, size = thin(part.rows, 2 * PLOTTED_ROWS), 12 if len(splits.train) < 300 else 2
             y = module._targets_of(rows)[:, j]
             axes.scatter(rows[:, 0], y, s=size, color=colour, linewidths=0, label=f"{PARTS[name]} rows")
         axes.plot(grid, predictive.mean_and_std()[0][:, j].cpu(), linewidth=1)
@@ -137,7 +136,7 @@ def _agreement(module: Regressor, y: Tensor, predictive: Predictive, which: str)
         cells, name = torch.stack(columns, 2)[~y[:, j].isnan(), j].cpu().numpy(), short(targets[j].name, 20)
         if not len(cells):
             continue
-        observed, mean, _, *limits = thin(cells, _PLOTTED_ROWS).T
+        observed, mean, _, *limits = thin(cells, PLOTTED_ROWS).T
         if limits:
             left.vlines(observed, limits[0], limits[1], "#c9dbee", linewidth=0.8)
         left.scatter(observed, mean, s=10, linewidths=0, zorder=2)

@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.models import VAEModule
 from lvm_lightning.reports import common
+from lvm_lightning.reports.common import PLOTTED_ROWS
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, short
 from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training import tasks
 from lvm_lightning.training.global_state import seeded
 from lvm_lightning.training.tasks import latent_names
 
-_PLOTTED_ROWS = 2000
 _LINES = 20  # of pictures
 
 
@@ -40,7 +40,7 @@ def _most_used_plane(z: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
 
 
 def _conditions(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
-    part, column = splits.train.thinned(_PLOTTED_ROWS), splits.schema.conditions[0]
+    part, column = splits.train.thinned(PLOTTED_ROWS), splits.schema.conditions[0]
     assert part.conditions is not None
     values, figure = part.conditions[:, 0], Figure((7.5, 4.2))
     points, titles = _most_used_plane(common.embedded(module, [part]))
@@ -67,7 +67,7 @@ def _conditions(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
 
 
 def _clusters(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
-    part, count = splits.train.thinned(_PLOTTED_ROWS), module.n_clusters
+    part, count = splits.train.thinned(PLOTTED_ROWS), module.n_clusters
     found = tasks.clusters(tasks.given(module, part.conditions), part.rows)["cluster"].to_numpy()
     rows = module.prior.get_buffer("count").sort(descending=True).values[:count].cpu().numpy()
     figure, (points, titles) = Figure((7.5, 3.8)), _most_used_plane(common.embedded(module, [part]))
@@ -103,7 +103,7 @@ def _clusters(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
 
 def _counts(module: VAEModule, splits: Splits) -> Exhibit:
     """Draw each row again at its own depth, and compare what the columns' means do not already decide."""
-    part, figure = splits.shown.thinned(min(_PLOTTED_ROWS, max(50, 2**22 // splits.schema.width))), Figure((7.5, 2.7))
+    part, figure = splits.shown.thinned(min(PLOTTED_ROWS, max(50, 2**22 // splits.schema.width))), Figure((7.5, 2.7))
     with seeded(0, module.device):
         again = module.likelihood.draw(module.reconstruct(part.rows, **part.given)).cpu()  # type: ignore[operator]
     both = [pd.DataFrame(rows.where(~part.rows.isnan(), torch.nan).numpy()) for rows in (part.rows, again)]

@@ -8,12 +8,8 @@ from pathlib import Path
 # What a run writes, as patterns. A user's other files in the folder stay where they are.
 OF_A_RUN = (
     *("run.json", "metrics.json", "scores.npz", "model.ckpt", "last.ckpt", "report.html", "results"),
-    *(
-        "events.out.tfevents.*",
-        "projector_config.pbtxt",
-        "[0-9][0-9][0-9][0-9][0-9]*/latent",
-        "checkpoints/epoch=*.ckpt",
-    ),
+    *("events.out.tfevents.*", "projector_config.pbtxt", "[0-9][0-9][0-9][0-9][0-9]*/latent"),
+    "checkpoints/epoch=*.ckpt",
 )
 OF_HYDRA = (".hydra", "train.log")
 

@@ -22,6 +22,7 @@ _LATER_KEYS = (
     *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
     *(f"model.{key}" for key in ("inducing", "target_transform", "network", "pattern", "categories")),
 )
+_LATER_DEFAULTS = {"GPModule": {"model.likelihood": "gaussian"}}  # the same, where the default is a name
 
 
 @dataclass
@@ -103,8 +104,8 @@ def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) 
     kept = {key: value for key, value in flat_settings(settings).items() if key not in ignored}
     kept = {key: value for key, value in kept.items() if key.split(".")[0] != "logger" and not key.endswith(".dirpath")}
     kept = {key: value for key, value in kept.items() if value not in (None, False) or key not in _LATER_KEYS}
-    if str(kept.get("model._target_")).endswith(".GPModule") and kept.get("model.likelihood") == "gaussian":
-        del kept["model.likelihood"]  # a later key too, whose default is a name
+    defaults = _LATER_DEFAULTS.get(str(kept.get("model._target_")).rpartition(".")[2], {})
+    kept = {key: value for key, value in kept.items() if (key, value) not in defaults.items()}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import lightning
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,12 +21,12 @@ from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
 from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training import datamodules, internals, own_models, own_parts, processes
 from lvm_lightning.training.abilities import mean_and_std_of
 from lvm_lightning.training.global_state import evaluating
 from lvm_lightning.training.stored import StoredModule
 from lvm_lightning.training.tally import Tally, prefixed
+from lvm_lightning.training.tasks import latent_names
 
 _SCORED_AT_ONCE = 512  # rows, by a user's own model
 
@@ -139,6 +140,13 @@ class LatentModule(StoredModule):
             if (method := getattr(self, name, None)) is not None:
                 return mean_and_std_of(method(x))[0] if name == "embed" else method(x)
         raise InputError(f"{self.name} has nothing to predict with; give it a method forward, embed or log_likelihood.")
+
+    def _latent_names(self) -> list[str]:
+        return latent_names(getattr(self, "latent_dim", 0))
+
+    def _use_of_dimensions(self, z: np.ndarray) -> np.ndarray:
+        """Return how much the model uses each latent dimension, given some rows' latent means."""
+        return z.var(0)
 
     def _summary(self, means: dict[str, float]) -> dict[str, float]:
         return means
@@ -295,25 +303,10 @@ class LatentModule(StoredModule):
         """Return the training data's schema, and a sample of its rows."""
         if isinstance(loader, Batches):
             return loader.schema, loader.part.sample(self._sample_size(loader.schema.width))
-        sample: list[Tensor] = []
-        step, seen, kept, conditions = 1, 0, 0, []
-        for batch in datamodules.batches_of(loader, getattr(internals.trainer_of(self), "datamodule", None)):
-            rows = self._rows_of(batch)
-            conditions.append(condition_of(batch) if self.needs.conditions else None)
-            sample.append(rows[one_in(step, len(rows), seen)])
-            seen, kept = seen + len(rows), kept + len(sample[-1])
-            # All are looked at where the rows may be sorted, and where a condition's categories must all be found.
-            if self._shuffles and seen >= self._sample_size(rows.shape[1:].numel()) and conditions[-1] is None:
-                break
-            if kept >= 2 * self._sample_size(rows.shape[1:].numel()):
-                half = torch.cat(sample)[one_in(2, kept)]
-                sample, step, kept = [half], 2 * step, len(half)
-        if not sample:
-            raise InputError("The training DataLoader gives no batches.")
-        rows = torch.cat(sample)
+        rows, conditions = datamodules.sample_of(loader, self)
         schema = self._schema_of(rows)
-        if conditions[-1] is not None:
-            schema = replace(schema, conditions=conditions_of_tensor(torch.cat(conditions)))  # type: ignore[arg-type]
+        if conditions is not None:
+            schema = replace(schema, conditions=conditions_of_tensor(conditions))
         numbered = Part(rows.detach().cpu())  # by their place in the sample
         for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema.columns, [numbered]):
             warnings.warn(warning, stacklevel=2)

@@ -20,6 +20,7 @@ from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training.global_state import all_seeded, quiet_lightning
+from lvm_lightning.training.internals import trainer_of
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _HELD_CELLS = 2**26  # of a part; of a larger one only a sample is held
@@ -37,6 +38,26 @@ def batches_of(loader: Any, source: lightning.LightningDataModule | None) -> Ite
         if source is not None:
             batch = source.transfer_batch_to_device(source.on_before_batch_transfer(batch, 0), torch.device("cpu"), 0)
         yield batch if source is None else source.on_after_batch_transfer(batch, 0)
+
+
+def sample_of(loader: Any, module: Any) -> tuple[Tensor, Tensor | None]:
+    """Return as many of a training DataLoader's rows as `module` starts from, and the conditions of all rows."""
+    sample: list[Tensor] = []
+    step, seen, kept, conditions = 1, 0, 0, []
+    for batch in batches_of(loader, getattr(trainer_of(module), "datamodule", None)):
+        rows = module._rows_of(batch)
+        conditions.append(condition_of(batch) if module.needs.conditions else None)
+        sample.append(rows[one_in(step, len(rows), seen)])
+        seen, kept, wanted = seen + len(rows), kept + len(sample[-1]), module._sample_size(rows.shape[1:].numel())
+        # All are looked at where the rows may be sorted, and where a condition's categories must all be found.
+        if module._shuffles and seen >= wanted and conditions[-1] is None:
+            break
+        if kept >= 2 * wanted:
+            half = torch.cat(sample)[one_in(2, kept)]
+            sample, step, kept = [half], 2 * step, len(half)
+    if not sample:
+        raise InputError("The training DataLoader gives no batches.")
+    return torch.cat(sample), None if conditions[-1] is None else torch.cat(conditions)  # type: ignore[arg-type]
 
 
 @dataclass
@@ -110,13 +131,8 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
         with all_seeded(0):
             owner = _set_up_for_testing(source) if part == "test" else source
             given = getattr(owner, f"{part}_dataloader")()
-        loaders = (
-            list(given.values())
-            if isinstance(given, Mapping)
-            else given
-            if isinstance(given, list | tuple)
-            else [given]
-        )
+        loaders = list(given.values()) if isinstance(given, Mapping) else given
+        loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
         if len(loaders) > 1 and part == "train":
             raise InputError(f"{name} has several training DataLoaders; join their data sets with ConcatDataset.")
         if len(loaders) > 1:

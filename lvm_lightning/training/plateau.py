@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-_PROGRESS = 1e-3  # nats a row
+_PROGRESS = 1e-3  # nats per row
 
 
 @dataclass

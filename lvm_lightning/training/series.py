@@ -41,8 +41,7 @@ class SeriesModule(PassModule):
     def _update(self, statistics: _Gathered) -> None:
         x = torch.cat([batch.steps for batch in statistics.batches]).double()
         starts = torch.cat([batch.starts for batch in statistics.batches])
-        for j in x.isnan().all(0).nonzero()[:1, 0].tolist():
-            raise InputError(f"The column {self.schema.quoted([j])} has no value in the training steps; leave it out.")
+        self.schema.require_values(x.isnan().all(0))
         self._fit(series := Sequences(x, starts, starts, statistics.batches[0].inputs))
         if self.schema.timing is not None and not self.schema.timing.ends:  # the series came from a DataLoader
             ends = tuple(map(float, series.lengths()))

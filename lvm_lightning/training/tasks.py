@@ -52,8 +52,10 @@ def latent_names(count: int) -> list[str]:
     return [f"z{j + 1}" for j in range(count)]
 
 
-def latent_names_of(module: Any) -> list[str]:
-    return getattr(module, "latent_names", None) or latent_names(module.latent_dim)
+def latent_names_of(module: Any, count: int | None = None) -> list[str]:
+    """Name the latent dimensions. A user's own model may embed rows in another `count` of them than it states."""
+    names = module._latent_names()
+    return names if count in (None, len(names)) else latent_names(count)  # type: ignore[arg-type]
 
 
 def embed(module: can.Autoencodes, rows: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
@@ -94,11 +96,10 @@ def predictions(module: can.Regresses | can.Classifies, inputs: Tensor, uncertai
 def _regression_table(module: can.Regresses, inputs: Tensor, uncertainty: bool) -> pd.DataFrame:
     """Where the distribution is not Gaussian, its standard deviation does not give its limits, so they are added."""
     predictive = module._predictive(inputs)
-    columns = dict(
-        zip(("predicted", "std") if uncertainty else ("predicted",), predictive.mean_and_std(), strict=False)
-    )
+    mean, std = predictive.mean_and_std()
+    columns = {"predicted": mean}
     if uncertainty:
-        columns["function_std"] = predictive.mean_and_std(noise=False)[1]
+        columns |= {"std": std, "function_std": predictive.mean_and_std(noise=False)[1]}
     if uncertainty and type(predictive.likelihood) is not Gaussian:
         columns["lower_95"], columns["upper_95"] = predictive.interval(0.95)
     by_target = (
@@ -116,7 +117,7 @@ def clusters(module: can.Clusters, rows: Tensor, uncertainty: bool = True) -> pd
 
 def profiles(module: Any) -> pd.DataFrame:
     """Return a mixture's profiles, with a line for each number and for each level of a category."""
-    (places, values), names, columns = module.profiles(), module.schema.value_names, module.schema.columns
+    (places, values), names, columns = module._profiles(), module.schema.value_names, module.schema.columns
     names = [f"log {column.name}" if column.logged else column.name for column in columns] or names
     lines = [names[j] + ("" if level is None else f" = {columns[j].categories[level]}") for j, level in places]
     return pd.DataFrame(values.T.cpu().numpy(), lines)

@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--simulated", type=int, default=36)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(f"{'nats a row by which ours is ahead':40}{'rows x columns':>14}   1 to 5 factors")
+    print(f"{'nats per row by which ours is ahead':40}{'rows x columns':>14}   1 to 5 factors")
     leads, seconds = [], []
     for name, x in tables(arguments.root, arguments.simulated):
         x, own = x[:, x.std(0) > 0], []

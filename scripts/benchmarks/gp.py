@@ -12,6 +12,7 @@ import harness
 import numpy as np
 import pandas as pd
 import torch
+from scipy.linalg import lapack
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from lvm_lightning import GPRegressor
@@ -46,6 +47,18 @@ def ours(x: np.ndarray, y: np.ndarray, device: str) -> Callable[[], float]:
         return value.item()
 
     return step
+
+
+def floor(x: np.ndarray) -> Callable[[], None]:
+    """LAPACK's factorization and inversion of a kernel matrix that is already there, in place."""
+    matrix = np.asfortranarray(kernels.RBF(LENGTHSCALE)(x) + NOISE * np.eye(len(x)))
+    work = matrix.copy("F")
+
+    def run() -> None:
+        work[:] = matrix
+        lapack.dpotri(lapack.dpotrf(work, clean=False, overwrite_a=True)[0], overwrite_c=True)
+
+    return run
 
 
 def gpytorch_step(x: np.ndarray, y: np.ndarray, device: str) -> Callable[[], float]:
@@ -114,10 +127,11 @@ def main() -> None:
     part = x[:3000], y[:3000]
     steps = {
         "lvm_lightning": ours(*part, "cpu"),
+        "floor": floor(part[0]),
         "GPyTorch": gpytorch_step(*part, "cpu"),
         "scikit-learn": sklearn_step(*part),
     }
-    harness.print_table("The marginal likelihood with its gradient, 3,000 rows", harness.in_turns(steps, 5), "value")
+    harness.print_table("The marginal likelihood with its gradient, 3,000 rows", harness.in_turns(steps, 7), "value")
     whole_fit(*standardized(arguments.root / "concrete.csv"))
     for inputs in (8, 100):
         peak = harness.in_fresh_process(matrices, 3000, inputs)

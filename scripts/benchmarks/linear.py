@@ -1,22 +1,25 @@
 """Whole fits of FA, PPCA and Bayesian PCA, beside scikit-learn and BayesPy.
 
-python scripts/benchmarks/linear.py <folder with Fashion-MNIST's four .gz files>
+python scripts/benchmarks/linear.py <folder with Fashion-MNIST's four .gz files> [--against <another checkout>]
 """
 
 import argparse
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import harness
 import numpy as np
+import scipy.linalg
+import torch
 from scipy.stats import multivariate_normal
 from sklearn import decomposition
 
 from lvm_lightning import PPCA, BayesianPCA, FactorAnalysis
-from lvm_lightning.data.images import torchvision_images
-from lvm_lightning.data.schema import Needs
+from lvm_lightning.functional import threads
 
 Gaussian = tuple[np.ndarray, np.ndarray]
 
@@ -31,9 +34,16 @@ def compare(title: str, fits: dict[str, Callable[[], Any]], scored: np.ndarray, 
     """Every answer is scored by SciPy's dense Gaussian."""
     results = {}
     for name, (seconds, model) in harness.in_turns(fits, rounds).items():
-        gaussian = model if isinstance(model, tuple) else implied(model)
-        results[name] = seconds, multivariate_normal(*gaussian).logpdf(scored).mean()
+        gaussian = model if isinstance(model, tuple) or name == "floor" else implied(model)
+        results[name] = seconds, gaussian and multivariate_normal(*gaussian).logpdf(scored).mean()
     harness.print_table(title, results, "log-likelihood")
+
+
+def floor(x: np.ndarray, components: int) -> None:
+    """X'X, with a share of the rows for each thread, which is the fastest way that we know, and its top eigenpairs."""
+    products = threads.sum_of(lambda part: part.T @ part, np.array_split(x, torch.get_num_threads()))
+    with threads.only("none"):
+        scipy.linalg.eigh(products, subset_by_index=(len(products) - components, len(products) - 1), check_finite=False)
 
 
 def bayespy(x: np.ndarray, components: int) -> Gaussian:
@@ -65,6 +75,34 @@ def low_rank(rows: int, missing: float = 0.0) -> np.ndarray:
     return np.where(generator.random(x.shape) < missing, np.nan, x)
 
 
+def gappy_fit() -> tuple[float, float, int]:
+    warnings.simplefilter("ignore")
+    x = low_rank(100_000, 0.1)
+    PPCA(10).fit(x[:1000])
+    seconds, model = harness.in_turns({"": partial(PPCA(10).fit, x)}, 3)[""]
+    return seconds, model.score(x), model.n_iter_
+
+
+def gaps(against: Path | None) -> None:
+    """No peer fits PPCA with gaps by exact EM, so the other contender is another version of this package."""
+    seconds, score, passes = harness.in_fresh_process(gappy_fit)
+    results = {"lvm_lightning": (seconds, score)}
+    results |= harness.in_turns({f"floor, {passes} passes": partial(gappy_floor, low_rank(100_000), 10, passes)}, 5)
+    if against is not None:
+        sys.path.insert(0, str(against))  # a fresh process inherits the path
+        results[against.name] = harness.in_fresh_process(gappy_fit)[:2]
+        del sys.path[0]
+    harness.print_table("ppca, 100,000 x 50, 10 components, 10% missing", results, "log-likelihood")
+
+
+def gappy_floor(x: np.ndarray, components: int, passes: int) -> None:
+    """The products that give each row's precision and each column's moments. The rows' inversions are left out."""
+    weight = x[:components].T.copy()
+    squares = (weight[:, :, None] * weight[:, None]).reshape(len(weight), -1)
+    for block in np.array_split(x, len(x) // 2000) * passes:
+        block.T @ (block @ squares), block.T @ (block @ weight)
+
+
 def added_memory(estimator: type, rows: int, missing: float) -> float:
     warnings.simplefilter("ignore")
     x = low_rank(rows, missing)
@@ -87,12 +125,18 @@ def scaling() -> None:
 
 
 def main() -> None:
+    # Fresh processes import this file with the other checkout's package, where these two may lie elsewhere.
+    from lvm_lightning.data.images import torchvision_images
+    from lvm_lightning.data.schema import Needs
+
+    parts = ["fa", "ppca", "gaps", "bayesian_pca", "scaling"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root")
-    parser.add_argument("--only", choices=["fa", "ppca", "bayesian_pca", "scaling"], nargs="+")
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    parser.add_argument("--against", type=Path, help="a checkout whose PPCA with gaps is timed too")
     parser.add_argument("--accelerator", default="cpu")
     arguments = parser.parse_args()
-    wanted, ours = arguments.only or ["fa", "ppca", "bayesian_pca", "scaling"], {"accelerator": arguments.accelerator}
+    wanted, ours = arguments.only, {"accelerator": arguments.accelerator}
     warnings.simplefilter("ignore")
     harness.print_machine()
     images = torchvision_images(Needs(), name="fashion_mnist", root=arguments.root, val_fraction=0).train.rows
@@ -104,7 +148,9 @@ def main() -> None:
     ):
         if name in wanted:
             fits = dict(zip(("lvm_lightning", "scikit-learn"), (partial(c.fit, x) for c in contenders), strict=True))
-            compare(f"{name}, {len(x):,} x 784, 20 components", fits, x, 5)
+            compare(f"{name}, {len(x):,} x 784, 20 components", {**fits, "floor": partial(floor, x, 20)}, x, 7)
+    if "gaps" in wanted:
+        gaps(arguments.against)
     for missing in (0, 0.2) if "bayesian_pca" in wanted else ():
         x, held_out = low_rank(11_000, missing)[:1000], low_rank(11_000)[1000:]
         fits = {"lvm_lightning": partial(BayesianPCA(20, **ours).fit, x), "BayesPy": partial(bayespy, x, 20)}

@@ -48,9 +48,16 @@ def one_pass(x: np.ndarray) -> None:
         theirs._compute_lower_bound(log_shares, log_norm)
         return log_shares.shape[1]
 
-    harness.print_table(
-        "One pass", harness.in_turns({"lvm_lightning": our_pass, "scikit-learn": their_pass}, 7), "components"
-    )
+    # A row's log densities are linear in its distinct products x_i x_j, and so are the clusters' moments.
+    products = np.ones(((COLUMNS + 1) * (COLUMNS + 2) // 2, 2000))
+    coefficients = np.ones((TRUNCATION, len(products)))
+
+    def floor() -> None:
+        for _ in range(len(x) // products.shape[1]):
+            (coefficients @ products) @ products.T
+
+    passes = {"lvm_lightning": our_pass, "floor": floor, "scikit-learn": their_pass}
+    harness.print_table("One pass", harness.in_turns(passes, 7), "components")
 
 
 def added_memory(rows: int) -> float:

@@ -67,9 +67,14 @@ def test_pictures_with_their_targets_from_file_to_file(run, configure, tmp_path)
     model = f"checkpoint={run(*options)[0] / 'model.ckpt'}"
     predict(**configure("predict", "task=predict", model, f"input={root}", f"output={tmp_path / 'out.csv'}"))
     np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv")["grey_predicted"], levels, atol=10)
-    lines[1:].to_csv(tmp_path / "grey.csv", index=False)
-    with pytest.raises(InputError, match="has no line for '29.png'"):
-        run(*options)
+    for faulty, message in (
+        (lines[1:], "has no line for '29.png'"),
+        (pd.concat([lines, lines[:1]]), "'29.png' is there twice"),
+        (pd.concat([lines, lines[:1].assign(file="Total")]), "'Total' is no picture below data.root"),
+    ):
+        faulty.to_csv(tmp_path / "grey.csv", index=False)
+        with pytest.raises(InputError, match=message):
+            run(*options)
 
 
 def test_text_classes_from_a_file(files, run):

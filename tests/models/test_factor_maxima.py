@@ -48,7 +48,7 @@ def test_it_reaches_the_best_of_many_starts_where_one_start_does_not(seed, facto
 
 def test_amortized_training_that_stops_short_says_by_how_much():
     x = near_heywood(CASES[0][0])
-    with pytest.warns(UserWarning, match="nats a row below the best solution") as caught:
+    with pytest.warns(UserWarning, match="nats per row below the best solution") as caught:
         model = FactorAnalysis(CASES[0][1], inference="amortized", patience=5, random_state=0).fit(x)
     shortfall = FactorAnalysis(CASES[0][1]).fit(x).score(x) - model.score(x)
     assert any(f"stopped {shortfall:.3f} nats" in str(warning.message) for warning in caught)

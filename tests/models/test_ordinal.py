@@ -91,6 +91,8 @@ def test_a_level_that_was_declared_and_not_given_can_be_scored_and_a_repeated_it
     wider.fit(table.assign(a=table["a"].astype("Int64").astype("string")))
     np.testing.assert_allclose(wider.loadings_, model.loadings_, atol=1e-3)
     assert -99 < wider.score(table.assign(b="more")) < model.score(table) - 5
+    with pytest.raises(InputError, match="'more' is none of this column's ordered levels"):
+        model.score(table.assign(b="more"))
     with pytest.warns(UserWarning, match="The slope of 'c', 'again' is over 10"):
         FactorAnalysis(1, column_types="ordinal", tol=1e-5).fit(table[["a", "c", "d"]].assign(again=table["c"]))
 

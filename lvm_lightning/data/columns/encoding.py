@@ -66,7 +66,12 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
         positions = [_position(value, column.categories) for value in seen]
         values = np.array([*positions, np.nan], dtype=float)[codes]
         known = ", ".join(map(repr, column.categories[:20]))
-        problem = f"is a category that the model has not seen. It knows {known}; use one, or leave the cell empty."
+        what = (
+            "none of this column's ordered levels"
+            if column.kind == "ordinal"
+            else "a category that the model has not seen"
+        )
+        problem = f"is {what}. The model knows {known}; use one, or leave the cell empty."
     elif column.kind == "date":
         stamps = cells if cells.dtype.kind == "M" else cells.astype("str")  # a serial number has no known origin
         dates = pd.to_datetime(stamps, errors="coerce", utc=True, format="ISO8601").dt.tz_localize(None)

@@ -17,7 +17,7 @@ from lvm_lightning.functional.sampling import thin
 
 _JUDGED_STEPS = 600  # or three of the longest season
 _JUDGED_COLUMNS = 6
-_MARGIN = 0.02  # nats a forecast that a trend, a season or a logarithm must gain
+_MARGIN = 0.02  # nats per forecast that a trend, a season or a logarithm must gain
 
 
 class Choice(NamedTuple):

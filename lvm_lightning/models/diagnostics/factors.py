@@ -52,11 +52,11 @@ def assess_fit(model: "FactorModel", train: Part, moments: Moments | None) -> No
     else:
         fitted = sum(float(model.log_likelihood(rows).sum()) for rows in train.blocks()) / n
     unseen = 0 if is_complete else _unseen_pairs(model, train)
-    if model.mask is None:
+    if model._mask is None:
         note_if_undetermined(model, unseen)
         dof = factor_fit.degrees_of_freedom(width, factors, unseen)
     else:
-        dof = factor_fit.degrees_of_freedom(width, 0, unseen) - int(model.mask.sum()) - factors * (factors - 1) // 2
+        dof = factor_fit.degrees_of_freedom(width, 0, unseen) - int(model._mask.sum()) - factors * (factors - 1) // 2
     free = width * (width + 3) // 2 - unseen - max(0, dof)
     model.fit_statistics = {"dof": dof, "bic": free * math.log(n) - 2 * (n * fitted + _log_jacobian(model, train))}
     if not is_wide(train.rows.flatten(1)):
@@ -123,12 +123,12 @@ def _chi_square_test(model: "FactorModel", train: Part, moments: Moments, fitted
 
         def chi_square(log_likelihood: float, k: int) -> float:
             """An exploratory model's has Bartlett's correction."""
-            size = n - 1 - (2 * width + 5) / 6 - 2 * k / 3 if model.mask is None else n
+            size = n - 1 - (2 * width + 5) / 6 - 2 * k / 3 if model._mask is None else n
             return max(0.0, 2 * (saturated - log_likelihood)) * size
 
         statistic = chi_square(fitted + float(shares @ gaussian.unit.log()), factors)
         baseline = chi_square(unrelated, 0), factor_fit.degrees_of_freedom(width, 0, unseen_pairs)
-        model.fit_statistics |= factor_fit.fit_indices(statistic, dof, *baseline, n - (model.mask is None))
+        model.fit_statistics |= factor_fit.fit_indices(statistic, dof, *baseline, n - (model._mask is None))
     if not unseen_pairs:
         model.fit_statistics["srmr"] = factor_fit.srmr(covariance, implied)
         _describe(model, covariance * torch.outer(gaussian.unit, gaussian.unit), gaussian.unit)
