@@ -154,7 +154,7 @@ class Expected(Statistics):
         by_column = x.new_full((1,), len(x)), all_z[None], all_zz[None]
         if seen is not None:
             second = z.cov.addcmul_(z.mean[:, :, None], z.mean[:, None]).flatten(1)
-            by_column = seen.sum(0), (z.mean.T @ seen).T, (second.T @ seen).T.reshape(-1, *all_zz.shape)
+            by_column = seen.sum(0), (z.mean.T @ seen).T, (second.T @ seen).T.unflatten(1, all_zz.shape)
         with_x = filled.sum(0), filled.square().sum(0), (z.mean.T @ filled).T
         totals = len(x) * z.log_det.mean(), log_likelihood(x, model, z).sum()
         return cls(len(x), by_column[0], *with_x, *by_column[1:], all_z, all_zz, *totals)

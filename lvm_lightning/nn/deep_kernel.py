@@ -37,11 +37,12 @@ class NetworkInputs(Inputs):
         """The network is in training mode only inside `train_network`."""
         return super().train(False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, is_checked: bool = True) -> Tensor:
         if not self._of_pixels:
-            x = self.raw.standardized(x)
+            x = self.raw.standardized(x, is_checked)
         elif len(self._shape) == 1:
-            x = self.raw(x) / self.raw.scale.where(self.raw.scale != 1, 0).square().mean().sqrt().clamp(min=1e-12)
+            spread = self.raw.scale.where(self.raw.scale != 1, 0).square().mean().sqrt().clamp(min=1e-12)
+            x = self.raw(x, is_checked) / spread
         x = x.to(self.center.device, _dtype_of(self.network)).reshape(-1, *self._shape)
         with torch.set_grad_enabled(self.network.training), torch.autocast(x.device.type, enabled=False):
             parts = [x] if self.network.training else x.split(1024)

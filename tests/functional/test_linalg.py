@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from lvm_lightning.functional import linalg
 from lvm_lightning.functional.linear import Expected, Parameters
@@ -47,6 +48,14 @@ def test_an_e_step_on_many_rows_with_gaps_equals_that_on_a_few_at_a_time(noise, 
     assert not calls
     torch.testing.assert_close(vars(Expected.of_rows(x, model)), vars(sum(parts[1:], parts[0])), rtol=1e-10, atol=1e-9)
     assert bool(calls) == is_swept
+
+
+def test_an_e_step_with_gaps_and_no_component_scores_independent_columns():
+    x = torch.randn(900, 8).double()
+    x[torch.rand(900, 8) < 0.3] = torch.nan
+    expected = Expected.of_rows(x, Parameters(x.new_zeros(8), x.new_zeros(8, 0), x.new_ones(8)))
+    assert expected.zz.shape == (8, 0, 0)
+    assert expected.log_likelihood == pytest.approx(np.nansum(stats.norm.logpdf(x)), rel=1e-12)
 
 
 def test_threads_share_a_large_scatter_out_without_changing_it(monkeypatch):

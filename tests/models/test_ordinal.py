@@ -129,7 +129,7 @@ def test_a_vaes_answers_have_probabilities_that_sum_to_one_and_keep_their_order(
     ("types", "message"),
     [
         ({"b": "ordinal"}, "'b' is text, whose order cannot be guessed"),
-        ({"b": WORDS[:3]}, "column 'b': 'always' is a category that"),
+        ({"b": WORDS[:3]}, "column 'b': 'always' is none of this column's ordered levels"),
         ({"b": [*WORDS, "Never"]}, "names a level twice"),
         ({"score": "ordinal"}, "533 different values"),
     ],
