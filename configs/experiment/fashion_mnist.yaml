@@ -8,18 +8,27 @@ data:
   batch_size: 128
   val_fraction: 0.01 # it decides nothing, as the schedule is fixed
 model:
-  latent_dim: 32
+  latent_dim: 24
   network: conv
   hidden: [24, 48, 96]
   prior: mixture
-  prior_components: 100
-  lr: 0.004
+  prior_components: 300
+  importance_samples: 3
+  optimizer:
+    _target_: torch.optim.AdamW
+    lr: 0.008
+    betas: [0.9, 0.99]
+    weight_decay: 0.03
+    fused: true
   scheduler:
-    _target_: torch.optim.lr_scheduler.LinearLR
-    start_factor: 1.0
-    end_factor: 0.0
-    total_iters: ${trainer.max_epochs}
+    _target_: torch.optim.lr_scheduler.OneCycleLR
+    max_lr: ${..optimizer.lr}
+    epochs: ${trainer.max_epochs}
+    steps_per_epoch: 465 # 59,400 images in batches of 128; change it with either
+    pct_start: 0.02
+    anneal_strategy: linear
+    cycle_momentum: false
   patience: null
-  eval_samples: 300
+  eval_samples: 200
 trainer:
-  max_epochs: 44
+  max_epochs: 20

@@ -82,7 +82,7 @@ def precision(model: Parameters, seen: Tensor | None = None) -> Tensor:
 
 
 def _is_swept(rows: Tensor, latent: int) -> bool:
-    return rows.is_cpu and len(rows) >= _SWEPT_ROWS and latent <= _SWEPT_LATENT
+    return rows.is_cpu and len(rows) >= _SWEPT_ROWS and 0 < latent <= _SWEPT_LATENT
 
 
 def _observed(x: Tensor) -> Tensor:
