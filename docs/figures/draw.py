@@ -1,4 +1,7 @@
-"""Draws the manual's figures, as the reports do: `python docs/figures/draw.py`. It needs the `test` extra."""
+"""Draws the manual's figures, as the reports do: `python docs/figures/draw.py`. It needs the `test` extra.
+
+Given the model.ckpt of a run of `experiment=fashion_mnist`, it draws the README's samples instead.
+"""
 
 import math
 import shutil
@@ -18,8 +21,10 @@ from lvm_lightning.cli.hydra_app import CONFIGS, build, plain
 from lvm_lightning.cli.run import train
 from lvm_lightning.reports.contents import exhibits
 from lvm_lightning.reports.exhibit import rendered, style
+from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.reports.optimization import _progress
 from lvm_lightning.training.base import LatentModule
+from lvm_lightning.training.global_state import seeded
 
 HERE = Path(__file__).parent
 
@@ -32,6 +37,13 @@ def from_report(folder: Path, exhibit: str, *overrides: str) -> None:
     del settings["data"]["batch_size"]
     pictures = {shown.name: shown.picture for shown in exhibits(module, build("data", settings["data"], module.needs))}
     (HERE / f"{folder.name}.png").write_bytes(rendered(pictures[exhibit], "png"))
+
+
+def samples(checkpoint: Path) -> None:
+    module = LatentModule.load_from_checkpoint(checkpoint).eval()
+    with seeded(0, module.device):
+        images = module.schema.as_shown(module.decode(module.sample_latent(48)))
+    picture_grid(images, 16).convert("L").save(HERE / "fashion.png", optimize=True)
 
 
 def comparison(folder: Path) -> None:
@@ -67,5 +79,8 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    if sys.argv[1:]:
+        samples(Path(sys.argv[1]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(scratch))

@@ -85,13 +85,15 @@ def gappy_fit() -> tuple[float, float, int]:
 
 def gaps(against: Path | None) -> None:
     """No peer fits PPCA with gaps by exact EM, so the other contender is another version of this package."""
-    seconds, score, passes = harness.in_fresh_process(gappy_fit)
-    results = {"lvm_lightning": (seconds, score)}
+    runs: dict[str, list[tuple[float, float, int]]] = {}
+    for _ in range(3):  # in turns, as the machine's speed drifts
+        runs.setdefault("lvm_lightning", []).append(harness.in_fresh_process(gappy_fit))
+        if against is not None:
+            sys.path.insert(0, str(against))  # a fresh process inherits the path
+            runs.setdefault(against.name, []).append(harness.in_fresh_process(gappy_fit))
+            del sys.path[0]
+    results, passes = {name: sorted(own)[1][:2] for name, own in runs.items()}, runs["lvm_lightning"][0][2]
     results |= harness.in_turns({f"floor, {passes} passes": partial(gappy_floor, low_rank(100_000), 10, passes)}, 5)
-    if against is not None:
-        sys.path.insert(0, str(against))  # a fresh process inherits the path
-        results[against.name] = harness.in_fresh_process(gappy_fit)[:2]
-        del sys.path[0]
     harness.print_table("ppca, 100,000 x 50, 10 components, 10% missing", results, "log-likelihood")
 
 
