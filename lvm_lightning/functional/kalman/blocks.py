@@ -12,7 +12,7 @@ from torch import Tensor
 from lvm_lightning.functional.kalman.inference import Posterior, Surroundings, System
 from lvm_lightning.functional.kalman.likelihood import Coefficients, Steps
 
-_CELLS = {"cpu": 2**20, "cuda": 2**25}  # of one matrix for each step of a block
+_CELLS = {"cpu": 2**19, "cuda": 2**25}  # of one matrix for each step of a block
 _FEWEST_STEPS = 256
 
 Answer = Callable[[Posterior, Steps], tuple[Tensor, ...]]
@@ -42,16 +42,17 @@ def by_blocks(answer: Answer, steps: Steps, system: System, coefficients: Coeffi
     if len(steps.x) <= size:
         return list(answer(steps.posterior(system, coefficients), steps))
     results: list[Tensor] = []
+    predicted: list[Tensor] = []
 
-    def record(block: _Block, posterior: Posterior) -> None:
-        parts = answer(posterior, block.steps)
-        results.extend([] if results else [part.new_empty(len(steps.x), *part.shape[1:]) for part in parts])
-        for result, part in zip(results, parts, strict=True):
-            result[block.at] = part
+    def record(wholes: list[Tensor], parts: tuple[Tensor, ...], block: _Block) -> None:
+        """Copy into tensors for all steps. Kept block by block, they would fragment the heap to twice their size."""
+        wholes.extend([] if wholes else [part.new_empty(len(steps.x), *part.shape[1:]) for part in parts])
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[block.at] = part
 
     squares = steps.x.new_zeros(len(steps.lengths) * system.diffuse, columns, columns)  # which decide a diffuse start
-    pending, following = [], None
-    for block in _blocks(steps, size):
+    blocks, following = list(_blocks(steps, size)), None
+    for block in blocks:
         around = Surroundings(entering=following if block.continues else None)
         if block.continues and system.diffuse:
             around = around._replace(squares_before=squares[block.series.start].clone())
@@ -60,13 +61,14 @@ def by_blocks(answer: Answer, steps: Steps, system: System, coefficients: Coeffi
         if system.diffuse:
             squares[block.series] += posterior.series_squares
         if smooths:
-            pending.append((block, posterior.forward))
+            record(predicted, tuple(part[:-1] for part in posterior.forward), block)
         else:
-            record(block, posterior)
+            record(results, answer(posterior, block.steps), block)
     leaving = None
-    while pending:
-        block, predicted = pending.pop()
-        around = Surroundings(predicted=predicted, leaving=leaving, series_squares=squares[block.series])
-        record(block, posterior := block.steps.posterior(system, coefficients, around=around))
+    for block in reversed(blocks) if smooths else ():
+        own = tuple(whole[block.at] for whole in predicted)
+        around = Surroundings(predicted=own, leaving=leaving, series_squares=squares[block.series])
+        posterior = block.steps.posterior(system, coefficients, around=around)
+        record(results, answer(posterior, block.steps), block)
         leaving = tuple(part[0] for part in posterior.backward) if block.continues else None
     return results

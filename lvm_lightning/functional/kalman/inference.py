@@ -100,8 +100,8 @@ class Posterior:
         self._h, self._J = _each(system.C.T, self.noise.times(self._data)), self.noise.information()
         self._A, b, Q, initial = self._moves(start)
         moves, initial = (self._A, b, Q, self._h, self._J), self.around.entering or initial
-        self.forward = self.around.predicted or scan(moves, initial, _join, _apply)  # with one after the last step
-        self._predicted = Gaussian(*(part[:-1] for part in self.forward))
+        self.forward = self.around.predicted or scan(moves, initial, _join, _apply)  # which goes one step further
+        self._predicted = Gaussian(*(part[: len(x)] for part in self.forward))
 
     @cached_property
     def _contraction(self) -> tuple[Tensor, Tensor]:
