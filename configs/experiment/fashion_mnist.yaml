@@ -14,17 +14,16 @@ model:
   prior: mixture
   prior_components: 300
   importance_samples: 3
+  lr: 0.008
   optimizer:
     _target_: torch.optim.AdamW
-    lr: 0.008
+    lr: ${..lr}
     betas: [0.9, 0.99]
     weight_decay: 0.03
     fused: true
   scheduler:
     _target_: torch.optim.lr_scheduler.OneCycleLR
-    max_lr: ${..optimizer.lr}
-    epochs: ${trainer.max_epochs}
-    steps_per_epoch: 465 # 59,400 images in batches of 128; change it with either
+    max_lr: ${..lr}
     pct_start: 0.02
     anneal_strategy: linear
     cycle_momentum: false

@@ -102,7 +102,8 @@ class GradientModule(SteppingModule):
         return self._auto_patience() if self.patience == "auto" else self.patience
 
     def _idle_options(self) -> dict[str, str]:
-        return {"lr": "without your own optimizer"} if self._make_optimizer else {}
+        is_used = self._make_optimizer is None or optimizers.given_to(self._make_optimizer).get("lr") == self.lr
+        return {} if is_used else {"lr": "without your own optimizer"}
 
     def configure_optimizers(self) -> Any:
         adds_groups = self._has_callback(BaseFinetuning)  # it gives the optimizer what it unfreezes
@@ -115,7 +116,8 @@ class GradientModule(SteppingModule):
         else:
             optimizer = optimizers.optimizer_from(self._make_optimizer, weights)
         watched = "val" if self.trainer.enable_validation else "train"
-        schedules = [optimizers.schedule_from(self._make_scheduler, optimizer, watched)] if self._make_scheduler else []
+        own = self._make_scheduler
+        schedules = [optimizers.schedule_from(own, optimizer, watched, self._planned_steps)] if own else []
         is_own = self._make_optimizer or self._make_scheduler
         self._recipe = optimizers.recipe(optimizer, [each["scheduler"] for each in schedules]) if is_own else None
         if self._resumed is not None and (earlier := self._resumed.get("recipe")) != self._recipe:
@@ -124,6 +126,12 @@ class GradientModule(SteppingModule):
                 f"{self._recipe or 'the default one'}; resume it with that."
             )
         return ([optimizer], schedules) if schedules else optimizer
+
+    def _planned_steps(self) -> int:
+        self._restore_generators()  # counting starts the DataLoader
+        if not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+            raise InputError("OneCycleLR needs to know when the fit ends; set max_steps, or give it total_steps.")
+        return int(steps)
 
     def _clips_scaled_gradients(self) -> bool:
         """Say whether gradients are both scaled and clipped, which Lightning refuses with a fused optimizer."""
@@ -194,9 +202,13 @@ class GradientModule(SteppingModule):
     # A fit
 
     def on_fit_start(self) -> None:
-        """Restore a resumed fit's generators now, as a DataLoader draws its seed before `on_train_start`."""
-        if self._resumed is not None:
+        self._restore_generators()
+
+    def _restore_generators(self) -> None:
+        """Give a resumed fit its generators, once, and before a DataLoader draws its seed."""
+        if self._resumed is not None and self._resumed["cpu_generator"] is not None:
             torch.set_rng_state(self._resumed["cpu_generator"].cpu())
+            self._resumed = self._resumed | {"cpu_generator": None}
             if self.device.type == "cuda" and self._resumed["cuda_generator"] is not None:
                 torch.cuda.set_rng_state(self._resumed["cuda_generator"].cpu(), self.device)
 

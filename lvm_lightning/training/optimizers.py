@@ -1,6 +1,7 @@
 """A gradient model's optimizer and scheduler, which the user may give as callables."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.training.own_parts import is_plain
 
 Factory = Callable[..., Any]
+
+
+def given_to(factory: Factory | None) -> dict[str, Any]:
+    """Return the named arguments that a config or `functools.partial` has fixed."""
+    return factory.keywords if isinstance(factory, partial) else {}
 
 
 def optimizer_from(factory: Factory, parameters: list[torch.nn.Parameter]) -> Optimizer:
@@ -26,8 +32,14 @@ def optimizer_from(factory: Factory, parameters: list[torch.nn.Parameter]) -> Op
     return optimizer
 
 
-def schedule_from(factory: Factory, optimizer: Optimizer, monitor: str) -> dict[str, Any]:
-    """Return Lightning's description of a schedule. It steps once an epoch, unless its kind is meant for each batch."""
+def schedule_from(factory: Factory, optimizer: Optimizer, monitor: str, steps: Callable[[], int]) -> dict[str, Any]:
+    """Return Lightning's description of a schedule. It steps once an epoch, unless its kind is meant for each batch.
+
+    A `OneCycleLR` that is given no length gets the fit's number of `steps`.
+    """
+    is_cycle = isinstance(factory, partial) and factory.func is lr_scheduler.OneCycleLR
+    if is_cycle and not {"total_steps", "epochs", "steps_per_epoch"} & given_to(factory).keys():
+        factory = partial(factory, total_steps=steps())
     try:
         made = factory(optimizer)
     except (TypeError, ValueError) as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import hydra
 import pytest
+import torch
 from statsmodels.datasets import co2
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
@@ -96,9 +97,14 @@ def test_a_config_lists_its_modules_options_and_defaults(configure, name):
     assert options == {key: p.default for key, p in parameters.items()}
 
 
-def test_the_fashion_preset_runs(run):
-    _, metrics = run("experiment=fashion_mnist", "data=digits", "trainer.max_epochs=1", "model.eval_samples=2")
+def test_the_fashion_preset_follows_the_learning_rate_and_the_batch_size(run):
+    small = "data=digits", "trainer.max_epochs=1", "model.eval_samples=2", "report=false"
+    folder, metrics = run("experiment=fashion_mnist", *small, "model.lr=0.004", "data.batch_size=500")
     assert metrics["test/log_likelihood"] > -64
+    stored = torch.load(folder / "last.ckpt")
+    assert stored["lr_schedulers"][0]["total_steps"] == stored["global_step"]
+    assert stored["optimizer_states"][0]["param_groups"][0]["max_lr"] == 0.004
+    assert not any("not used" in note for note in VAEModule.load_from_checkpoint(folder / "model.ckpt").notes)
 
 
 def test_the_co2_preset_predicts_the_weeks_that_it_has_not_seen(run, tmp_path):

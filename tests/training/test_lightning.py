@@ -53,6 +53,21 @@ def test_a_schedule_takes_the_place_of_the_halving():
     assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 12
 
 
+def test_one_cycle_without_a_length_spans_the_fit_and_resumes(tmp_path):
+    cycle = partial(optim.lr_scheduler.OneCycleLR, max_lr=0.1)
+    fit(counted := small(scheduler=partial(cycle, total_steps=12)))
+    trainer = fit(
+        whole := small(scheduler=cycle),
+        callbacks=[ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)],
+        enable_checkpointing=True,
+    )
+    assert trainer.lr_scheduler_configs[0].scheduler.total_steps == 12 and whole.history["lr"] == counted.history["lr"]
+    fit(resumed := small(scheduler=cycle), ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert resumed.history == whole.history
+    with pytest.raises(InputError, match="set max_steps"):
+        fit(small(scheduler=cycle), max_epochs=-1)
+
+
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_a_schedule_on_a_plateau_knows_which_way_is_better(mode):
     scheduler = partial(optim.lr_scheduler.ReduceLROnPlateau, mode=mode, patience=0, threshold=0)
