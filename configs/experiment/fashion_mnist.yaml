@@ -10,17 +10,15 @@ data:
 model:
   latent_dim: 24
   network: conv
-  hidden: [24, 48, 96]
+  hidden: [24, 48, 64, 128]
   prior: mixture
   prior_components: 300
-  importance_samples: 3
-  lr: 0.008
+  importance_samples: 2
+  lr: 0.005
   optimizer:
-    _target_: torch.optim.AdamW
+    _target_: lvm_lightning.training.muon.Muon
     lr: ${..lr}
-    betas: [0.9, 0.99]
     weight_decay: 0.03
-    fused: true
   scheduler:
     _target_: torch.optim.lr_scheduler.OneCycleLR
     max_lr: ${..lr}
