@@ -10,7 +10,7 @@ data:
 model:
   latent_dim: 24
   network: conv
-  hidden: [24, 48, 64, 128]
+  hidden: [16, 32, 64, 128]
   prior: mixture
   prior_components: 300
   importance_samples: 2
@@ -28,4 +28,4 @@ model:
   patience: null
   eval_samples: 200
 trainer:
-  max_epochs: 20
+  max_epochs: 24
