@@ -1,4 +1,7 @@
-"""The optimizer of the Fashion-MNIST preset. torch's own Muon takes no convolution, and works in bfloat16."""
+"""The optimizer of the Fashion-MNIST preset. torch's own Muon takes no convolution, and works in bfloat16.
+
+The configs that runs store name it by this path, so it must stay here.
+"""
 
 import math
 from collections.abc import Callable, Iterable
