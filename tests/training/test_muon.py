@@ -33,10 +33,8 @@ def test_a_vector_follows_adamw():
 
 @pytest.mark.parametrize("shape", [(6, 36), (6, 4, 3, 3)])
 def test_a_matrix_or_a_kernel_follows_torchs_muon_to_the_precision_of_bfloat16(shape):
-    gradients, options = (
-        torch.randn(5, 216, generator=torch.Generator().manual_seed(0)),
-        {"lr": 0.1, "weight_decay": 0.02},
-    )
+    gradients = torch.randn(5, 216, generator=torch.Generator().manual_seed(0))
+    options = {"lr": 0.1, "weight_decay": 0.02}
     theirs = moved(
         lambda weights: torch.optim.Muon(weights, adjust_lr_fn="match_rms_adamw", **options), (6, 36), gradients
     )
