@@ -5,22 +5,23 @@ test_path: null
 
 columns: null # fit only these
 drop: null
-id: null # copied into results
+id: null # copied into results; rows with the same id stay on one side of a split
 label: null # colours plots, never fitted
 target: null # the column to predict, or for gp a list of them; for kalman, the others become its inputs
 noise_std: null # a column with each target's known standard deviation
 condition: null # the columns that a VAE models the others given
 time: null
-group: null # tells the series of a long table apart
+group: null # its rows stay on one side of a split; for kalman, it tells the series of a long table apart
 time_step: null # in days, or in months for monthly dates; null: the usual gap, skipping closed days and hours
 
 # Columns to read as a type other than the one found
-real: null
+real: null # any real number, although it looks like an id, a size, a rating or a count
 categorical: null
 count: null
 date: null
 positive: null # modelled by their logarithms, so that no imputed or sampled value is 0 or less
 ordinal: null # ordered answers; true for all columns. Give the order of text: 'data.ordinal={q1:[low,mid,high]}'
+wild_cells: null # keep: fit extreme outliers as they are, and not as missing
 
 val_fraction: null
 test_fraction: null

@@ -6,7 +6,7 @@ model:
   # docs/options.md#amortized_ppca describes these options.
   _target_: lvm_lightning.models.AmortizedPPCAModule
   latent_dim: null
-  standardize: false
+  standardize: auto
   encoder: linear
   lr: 0.01
   patience: auto

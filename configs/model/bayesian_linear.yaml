@@ -11,6 +11,6 @@ model:
   width: null
   weight_variance: null
   noise_variance: null
-  target_transform: null
+  target_transform: auto
   max_iter: 200
   tol: 1e-12

@@ -7,7 +7,7 @@ model:
   _target_: lvm_lightning.models.BayesianPCAModule
   latent_dim: null
   noise: shared
-  standardize: false
+  standardize: auto
   prior_shape: 0.001
   prior_rate: 1e-6
   mean_precision: 0.001

@@ -7,7 +7,7 @@ model:
   _target_: lvm_lightning.models.DPMixtureModule
   n_components: 30
   covariance: full
-  categories: false
+  categories: true
   alpha: null
   alpha_shape: 1.0
   alpha_rate: 1.0

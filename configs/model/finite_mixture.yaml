@@ -7,7 +7,7 @@ model:
   _target_: lvm_lightning.models.FiniteMixtureModule
   n_components: 3
   covariance: full
-  categories: false
+  categories: true
   alpha: 1.0
   prior_variance: null
   mean_precision: null

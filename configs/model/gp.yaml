@@ -11,7 +11,7 @@ model:
   noise_variance: null
   inducing: null
   likelihood: gaussian
-  target_transform: null
+  target_transform: auto
   network: null
   restarts: 2
   max_iter: 500

@@ -8,6 +8,6 @@ model:
   latent_dim: null
   kernel: rbf
   inducing: 50
-  standardize: false
+  standardize: auto
   max_iter: 5000
   tol: 1e-4

@@ -6,6 +6,6 @@ model:
   # docs/options.md#ppca describes these options.
   _target_: lvm_lightning.models.PPCAModule
   latent_dim: null
-  standardize: false
+  standardize: auto
   max_iter: 1000
   tol: 1e-8

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from yaml import YAMLError
 
 from lvm_lightning._docstrings import is_ours
 from lvm_lightning.cli.hydra_app import build, target_of
+from lvm_lightning.data.columns.unusable import refuse
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import VAEModule
@@ -76,12 +78,22 @@ def fitted_model(config: Path, checkpoint: Path) -> LatentModule:
     return module._load(stored, checkpoint)
 
 
-def data_from(options: Any, module: LatentModule) -> tuple[Splits, dict[str, Any]]:
-    """Return the data's parts, and those of its options that are for `fit`."""
+def data_from(options: Any, module: LatentModule, resumed: Path | None = None) -> tuple[Splits, dict[str, Any]]:
+    """Return the data's parts, and those of its options that are for `fit`.
+
+    A fit that is `resumed` from a checkpoint gets its rows as it had them.
+    """
     target = target_of("data", options)
     if list(inspect.signature(target).parameters)[:1] == ["needs"]:  # as our own sources do
         for_fit = {key: build(f"data.{key}", options.get(key)) for key in ("batch_size", "transform")}
-        return build("data", {key: v for key, v in options.items() if key not in for_fit}, module.needs), for_fit
+        needs = module.needs
+        if resumed and not checkpoints.read(resumed)[checkpoints.KEY]["schema"]["inferred"]:
+            needs = replace(needs, infers=False, wild_cells="warn")
+        if for_fit["batch_size"] and needs.all_rows:
+            refuse(
+                [f"data.batch_size does not apply to {module.name}, which takes all rows at once; leave it out."], needs
+            )
+        return build("data", {key: v for key, v in options.items() if key not in for_fit}, needs), for_fit
     with all_seeded(0):
         source = build("data", options)
     if not isinstance(source, lightning.LightningDataModule):

@@ -23,14 +23,14 @@ def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path,
         parts = ("train", "leave_one_out", "val", "test")
         scores = [f"{p.replace('_', '-')} {metrics[name]:.3f}" for p in parts if (name := f"{p}/{key}") in metrics]
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
-    lines += summary.found_by(module, metrics)
+    lines += [*summary.found_by(module, metrics), *module._choices()]
     if module.schema.timing is not None:
         effects = tasks.coefficients(cast(can.HasRegressors, module)).head(_LISTED_EFFECTS).itertuples(index=False)
         lines += [f"effect of {name} on {column}: {mean:.4g} +- {std:.3g}" for column, name, mean, std in effects]
     shown = relative(folder)
     places = [f"report: {shown / 'report.html'}"] * has_report
     places += [f"model:  {shown / 'model.ckpt'}", f"curves: tensorboard --logdir {shown}"]
-    return "\n  ".join([*lines, *module.notes, *places])
+    return "\n  ".join([*lines, *module.notes, *summary.held_by(module), *places])
 
 
 def say_stopped(last: Path | None, sweep: Path | None) -> None:

@@ -15,13 +15,14 @@ from lvm_lightning._options import checked
 from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.conditions import as_condition_table, encode_conditions
 from lvm_lightning.data.columns.new_rows import as_in_training, conditions_in, rows_for
-from lvm_lightning.data.files.options import ReadOptions, read_options, unused_reading
+from lvm_lightning.data.files.options import ReadOptions, read_options, unusable_reading
 from lvm_lightning.data.files.pictures import read_mask, read_pictures
 from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.parsing.cells import typed
 from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.series.timeline import Timeline, lay_out
+from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.streams import Streaming, file_to_stream
 from lvm_lightning.data.tables import describing_rows
 from lvm_lightning.errors import InputError
@@ -55,8 +56,8 @@ def reader(
         raise InputError("task=score needs targets beside the pictures; use task=predict, or log_likelihood in Python.")
     schema = _of_latent_points(module) if task == "decode" else schema
     options = as_in_training(schema, options)
-    for warning in unused_reading(Path(row_table or path), options):
-        print(f"Warning: {warning}")
+    for problem in unusable_reading(Path(row_table or path), options):
+        raise InputError(problem)
     if sparse.is_sparse_file(path) and module.needs.counts and task != "decode":
         is_transposed = schema.reading.get("transpose", False) if transpose is None else transpose
         return _matrix(schema, path, is_transposed, row_table, options)
@@ -66,18 +67,24 @@ def reader(
     file = None if schema.is_image else file_to_stream(path, stream, Needs(time=module.needs.time), options)
     if file is not None:
         options = replace(options, footer_rows=0)
-        return lambda: (Input(block, *rows_for(schema, block, options)) for block in map(name, file.blocks()))
+        return lambda: (_rows(schema, block, options, task) for block in map(name, file.blocks()))
     if schema.is_image:
         whole = _pictures(schema, path)
     else:
         cells = name(read_cells(path, options))
         if task == "forecast" and module.schema.timing.inputs and cells.named_like(schema.columns[0].name) is None:
             cells.frame[schema.columns[0].name] = np.nan  # a file of future inputs needs no target
-        whole = Input(cells, *rows_for(schema, cells, options))
-        whole.line = None if schema.timing is None else lay_out(whole.values, schema.timing)
+        whole = _rows(schema, cells, options, task)
     if whole.line is not None and task != "forecast":
         whole.rows = whole.line.sequences(whole.rows)
     return lambda: iter([whole])
+
+
+def _rows(schema: Schema, cells: Table, options: ReadOptions, task: str) -> Input:
+    """A wild cell is a gap to the model, except in a score, which is how one would look for it."""
+    values, rows = rows_for(schema, cells, options)
+    line = None if schema.timing is None else lay_out(values, schema.timing)
+    return Input(cells, values, rows if task == "score" else as_fitted(schema, rows, line), line)
 
 
 def _of_latent_points(module: Any) -> Schema:

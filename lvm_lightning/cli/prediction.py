@@ -84,7 +84,7 @@ def predict(
     )
     for name, is_given, its_task in of_one_task:
         if is_given and task != its_task:
-            print(f"Warning: {name} is not used: it applies only to task={its_task}.")
+            raise InputError(f"{name} applies only to task={its_task}; leave it out.")
     delimiter = decimal = None
     has_names = target.suffix.lower() != ".npy"  # in an array, added conditions would shift the other columns unseen
     results: Iterable[Any]
@@ -216,7 +216,7 @@ def _drawn(
         (table,) = _imputed(completed, blocks, condition, False, as_text, is_quiet=number > 1)
         table = tasks.beside(table, pd.DataFrame({"draw": number}, table.index))
         yield table[[table.columns[-1], *table.columns[:-1]]]
-    if caveat := imputations.caveat(module):
+    if caveat := imputations.caveat(module, given.rows):
         print(f"Warning: {caveat}")
 
 

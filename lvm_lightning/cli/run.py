@@ -85,8 +85,10 @@ class _Run:
         with all_seeded(_valid(seed=settings["seed"])):  # a user's own networks draw their first weights here
             module = assembly.model_from(settings["model"])
         self.record.model = module.name
-        splits, for_fit = assembly.data_from(settings["data"], module)
-        data, resumes = splits.fingerprint(), earlier is not None and earlier.data is not None and last.exists()
+        resumes = earlier is not None and earlier.data is not None and last.exists()
+        start = last if resumes else settings["ckpt_path"] and Path(str(settings["ckpt_path"])).expanduser()
+        splits, for_fit = assembly.data_from(settings["data"], module, start)
+        data = splits.fingerprint()
         if earlier is not None and (resumes or earlier.status == "finished") and earlier.data != data:
             raise InputError(f"{splits.source} has changed since {self.folder} was fitted; set a new hydra.sweep.dir.")
         if earlier is not None and earlier.status == "finished":
@@ -97,7 +99,6 @@ class _Run:
             print(console.describe_data(splits), flush=True)
             remove_drafts(self.folder)
             self.record.write(self.folder)
-        start = last if resumes else settings["ckpt_path"] and Path(str(settings["ckpt_path"])).expanduser()
         loggers = assembly.loggers_from(settings, self.folder)
         with ExitStack() as stack:
             for logger in loggers:

@@ -31,7 +31,7 @@ class Batches:
         processes: int = 1,
         transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.part, self.schema, self.shuffle = replace(part, labels=None, keys=None), schema, shuffle
+        self.part, self.schema, self.shuffle = replace(part, labels=None, keys=None, units=None), schema, shuffle
         self.size, self.device, self.processes = max(size, processes), device, processes
         self.transform = transform
         self._resident: Tensor | None = None

@@ -14,12 +14,13 @@ import torch
 from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data.columns.conditions import choose_conditions
 from lvm_lightning.data.columns.targets import of_pictures, with_targets
-from lvm_lightning.data.columns.unused import UNUSED_CONDITION
+from lvm_lightning.data.columns.unusable import UNUSABLE_CONDITION, refuse
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.data.splits.prepare import split_rows
+from lvm_lightning.data.splits.units import copied_pictures
 from lvm_lightning.errors import InputError
 
 _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10"}
@@ -30,7 +31,8 @@ ByLabel = Literal["label"] | None  # the one condition that an image set has
 
 def conditioned_on_labels(splits: Splits, condition: ByLabel, needs: Needs) -> Splits:
     if condition is None or not needs.conditions:
-        return replace(splits, warnings=splits.warnings + [UNUSED_CONDITION] * bool(condition))
+        refuse([UNUSABLE_CONDITION] * bool(condition), needs)
+        return splits
     if splits.train.labels is None:
         raise InputError(
             f"data.condition=label needs labels, and {splits.source} has none; put each kind in a subfolder."
@@ -51,15 +53,22 @@ def split_with_targets(
     shape = tuple(images.rows.shape[1:])
     pixels = Schema(shape).flatten(images.rows, torch.float64)
     schema, rows = with_targets(of_pictures(shape), pixels, targets, needs, noise_std)
-    return split_rows(source, schema, replace(images, rows=rows), needs, holdout)
+    return split_rows(source, schema, replace(_with_units(images, needs, holdout), rows=rows), needs, holdout)
+
+
+def _with_units(images: Part, needs: Needs, holdout: Holdout) -> Part:
+    return replace(images, units=copied_pictures(images.rows)) if needs.infers and holdout.takes_rows(needs) else images
 
 
 def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> Splits:
     if needs.target or needs.time:
         other = ", or data=image_folder with data.row_table and data.target" * needs.pictures
         raise InputError(f"{source} holds images, and this model takes a table; use data=table{other}.")
-    division = Division(len(images), needs, holdout)
-    return Splits(source, Schema.of_images(images.rows), division.parts_of(images), division.notes)
+    images = _with_units(images, needs, holdout)
+    division = Division(len(images), needs, holdout, images.units)
+    return Splits(
+        source, replace(Schema.of_images(images.rows), inferred=needs.infers), division.parts_of(images), division.notes
+    )
 
 
 @checked

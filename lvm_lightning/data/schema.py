@@ -1,5 +1,6 @@
 """What a model knows about its data. It travels in the checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from math import exp, inf, prod
 from typing import Any, Literal, Self
@@ -11,9 +12,10 @@ from torch import Tensor
 from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional import logarithms
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
-from lvm_lightning.functional.wild_cells import fences
+from lvm_lightning.functional.wild_cells import Fences, fences_of_rows
 
 Kind = Literal["real", "positive", "date", "count", "binary", "categorical", "ordinal"]
 Value = str | float | bool
@@ -27,18 +29,21 @@ class Needs:
     categories: bool = False  # it has a likelihood for categories and counts
     ordinal: bool = False  # it has one for ordered answers
     classes: bool = False  # it takes categories where there is nothing else, and then any two values as classes
-    keeps_constant_columns: bool = False
+    keeps_constant_columns: bool | Literal["if_alike"] = False  # the last: only beside columns of like scale
+    logarithms: bool = False  # it can take the logarithms of the columns that belong on them
+    wild_cells: Literal["missing", "keep", "warn"] = "missing"  # a user's own code may not take gaps, and is warned
     target: Literal["real", "categorical"] | None = None  # it predicts one column from the others
     target_kind: Literal["real", "positive", "count"] = "real"  # what a numeric target's cells must be
+    target_logarithm: bool = False  # it can model a real target's logarithm instead
     several_targets: bool = False
     pictures: bool = False  # its inputs may be images
     known_noise: bool = False  # it can use a standard deviation for each row's target
     time: bool = False  # its rows are the steps of series
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
-    labels: bool = True  # its results can show a label for each row
     conditions: bool = False  # it can model rows given other columns
     columns: tuple[str, ...] = ()  # it models only these, if it names any
     counts: bool = False  # all its cells are counts, which may come as a sparse matrix
+    infers: bool = True  # False only to resume a fit whose stored schema is not `inferred`
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,35 @@ class Bulk:
 
 
 @dataclass(frozen=True)
+class Support:
+    """The values that a column of numbers can hold."""
+
+    low: float = -inf
+    high: float = inf
+    whole: bool = False
+    levels: tuple[float, ...] = ()  # all of them, where they are few
+
+    def nearest(self, values: np.ndarray) -> np.ndarray:
+        if self.levels:
+            return np.take(self.levels, nearest_level(values, self.levels))
+        return np.clip(values.round() + 0.0 if self.whole else values, self.low, self.high)  # adding 0 mends a -0
+
+
+COUNTS = Support(0.0, whole=True)
+
+
+def nearest_level(values: np.ndarray, levels: Sequence[Any]) -> np.ndarray:
+    """Return the position of the nearest of some rising numbers."""
+    return np.searchsorted((np.array(levels[1:], float) + np.array(levels[:-1], float)) / 2, values)
+
+
+@dataclass(frozen=True)
 class Column:
-    """In a tensor, a date is days since 1970, a category is its position, and a `logged` number its logarithm."""
+    """In a tensor, a date is days since 1970, a category is its position, and a `logged` number its logarithm.
+
+    A number with a `log_range` is itself in a tensor, and the model takes its logarithm (functional/logarithms.py).
+    Its centre and scale are those of that logarithm.
+    """
 
     name: str
     kind: Kind = "real"
@@ -62,6 +94,17 @@ class Column:
     categories: tuple[Value, ...] = ()
     bulk: Bulk | None = None  # only where there are wild cells
     logged: bool = False
+    log_range: tuple[float, float] | None = None
+    support: Support | None = None  # the rows decide it, unless the user gave the column a type
+    is_declared_count: bool = False  # its cells must be counts, although the model takes them as any numbers
+    is_binned: bool = False  # its categories are numbers, and any other number counts as the nearest of them
+    unchosen: tuple[int, ...] = ()  # the positions of an ordinal column's levels that no row has
+    date_format: str | None = None  # of dates that came as text
+
+    @property
+    def is_on_log_scale(self) -> bool:
+        """Whether the model's parameters are those of its logarithm."""
+        return self.logged or self.log_range is not None
 
     @property
     def robust(self) -> Bulk:
@@ -74,7 +117,8 @@ class Column:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return replace(cls(**stored), bulk=stored["bulk"] and Bulk(**stored["bulk"]))
+        bulk, support = stored["bulk"], stored["support"]
+        return replace(cls(**stored), bulk=bulk and Bulk(**bulk), support=support and Support(**support))
 
 
 @dataclass(frozen=True)
@@ -109,6 +153,8 @@ class Schema:
 
     target_count: int = 1  # with more than one, the others come just before `target`
     picture: tuple[int, ...] = ()  # the images' shape, where the inputs are their pixels
+    inferred: bool = False  # the cells decided the ids, supports and logarithms, as they do from format 6 on
+    masks_wild_cells: bool = False  # they are taken for missing, in new rows too
     # A model that predicts measures these two on its training rows.
     gappy: tuple[int, ...] = ()  # the inputs that have gaps
     log_scales: tuple[tuple[float, float], ...] = ()  # the centre and scale of each target's logarithm
@@ -145,6 +191,22 @@ class Schema:
     @property
     def value_names(self) -> list[str]:
         return [column.name for column in self.columns] or [f"pixel {j}" for j in range(self.width)]
+
+    @property
+    def modelled_names(self) -> list[str]:
+        """The names of what the model's parameters are about."""
+        return ["log " * column.is_on_log_scale + column.name for column in self.columns] or self.value_names
+
+    def log_ranges(self, positions: Sequence[int] | None = None) -> Tensor:
+        """Return the `ranges` that functional/logarithms.py takes, of all columns or of some."""
+        columns = self.columns if positions is None else [self.columns[j] for j in positions]
+        if not any(column.log_range for column in columns):
+            return torch.zeros(2, 0, dtype=torch.float64)
+        return torch.tensor([column.log_range or (1, 1) for column in columns], dtype=torch.float64).T
+
+    def modelled(self, rows: Tensor) -> Tensor:
+        """Return rows as (n, width) in float64, with the logarithms that the model takes."""
+        return logarithms.of(self.flatten(rows, torch.float64), self.log_ranges())
 
     def units(self, variance: Tensor, by_column: bool) -> Tensor:
         """Return the unit of each column: its own standard deviation, or one that all columns share."""
@@ -186,7 +248,7 @@ class Schema:
             )
         center, scale = (values.tolist() for values in center_and_scale(rows))
         columns = tuple(Column(f"x{j}", "real", center[j], scale[j] or 1.0) for j in range(rows.shape[1]))
-        columns = with_bulk(columns, [rows.detach().double().cpu().numpy()], rows.cpu())
+        columns = with_bulk(columns, fences_of_rows([rows.detach().double().cpu().numpy()]), rows.cpu())
         return cls((len(columns),), columns, tuple(column.name for column in columns))
 
     @classmethod
@@ -214,25 +276,32 @@ class Schema:
 
     def is_wild(self, rows: Tensor) -> Tensor:
         """Say for each cell of (n, width) rows whether it is a wild cell, an outlier far beyond all others."""
-        limits = [(column.robust.low, column.robust.high) for column in self.columns] or [(-inf, inf)]
-        low, high = rows.new_tensor(limits).T
+        limits = [(-inf, inf) if c.categories else (c.robust.low, c.robust.high) for c in self.columns]
+        low, high = rows.new_tensor(limits or [(-inf, inf)]).T
         return (rows < low) | (rows > high)
+
+    def without_wild_cells(self, rows: Tensor) -> Tensor:
+        """Return rows with gaps in place of their wild cells, if the fit took them so. Series have their own rule."""
+        if not (self.masks_wild_cells and any(column.bulk for column in self.columns)):
+            return rows
+        return rows.masked_fill(self.is_wild(rows), torch.nan)
 
     def is_of_same_data(self, other: Self) -> bool:
         """Say whether both came from the same rows. What older releases did not record does not count."""
 
         def recorded(schema: Self) -> Self:
-            columns = tuple(replace(column, bulk=None) for column in schema.columns)
+            columns = tuple(replace(column, bulk=None, support=None) for column in schema.columns)
             reading = {key: value for key, value in schema.reading.items() if key != "conventions"}
             timing = schema.timing and replace(schema.timing, clock=Clock(slots=schema.timing.clock.slots), ends=())
             schema = replace(schema, gappy=(), log_scales=(), skipped=dict.fromkeys(schema.skipped, ""))
+            schema = replace(schema, inferred=False, masks_wild_cells=False)
             return replace(schema, columns=columns, timing=timing, pixel_range=(0.0, 1.0), reading=reading)
 
         return recorded(self) == recorded(other)
 
     def measured_on(self, sample: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sample's `center_and_scale`. A column with under two values there keeps that of all rows."""
-        rows = self.flatten(sample, torch.float64)
+        rows = self.modelled(sample)
         center, scale = center_and_scale(rows)
         too_few = ((~rows.isnan()).sum(0) < min(2, len(rows))).tolist()
         for j, column in enumerate(self.columns):
@@ -252,11 +321,16 @@ class Schema:
         return replace(cls(**stored), columns=columns, conditions=conditions, timing=timing)
 
 
-def with_bulk(columns: tuple[Column, ...], blocks: list[np.ndarray], train: Tensor) -> tuple[Column, ...]:
-    """Give each column that has wild cells in any of the blocks the `Bulk` of its other training cells."""
+def bounds_of(columns: Sequence[Column]) -> Tensor:
+    """Return the least and the greatest value that each column can hold: (2, columns)."""
+    supports = (column.support or Support() for column in columns)
+    return torch.tensor([(support.low, support.high) for support in supports], dtype=torch.float64).T
+
+
+def with_bulk(columns: tuple[Column, ...], fences: Fences, train: Tensor) -> tuple[Column, ...]:
+    """Give each column that has wild cells the `Bulk` of its other training cells."""
     marked = list(columns)
-    for j, (low, high) in fences(blocks).items():
-        if not (column := columns[j]).categories:
-            center, scale = center_and_scale(train[:, j][(train[:, j] >= low) & (train[:, j] <= high)])
-            marked[j] = replace(column, bulk=Bulk(low, high, center.item(), scale.item() or column.scale))
+    for j, (low, high) in fences.items():
+        center, scale = center_and_scale(train[:, j][(train[:, j] >= low) & (train[:, j] <= high)])
+        marked[j] = replace(columns[j], bulk=Bulk(low, high, center.item(), scale.item() or columns[j].scale))
     return tuple(marked)

@@ -16,11 +16,13 @@ from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.data.splits.parts import Extremes, Part, Splits
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.copies import joined
 from lvm_lightning.functional.sampling import thin
 
 SUFFIXES = (".npz", ".mtx", ".mtx.gz")
 _BLOCK_CELLS = 2**22
 _HELD_CELLS = 2**23
+_UNLIKELY_TIE = 20  # cells above 0
 
 
 def rows_held_dense(width: int) -> int:
@@ -92,9 +94,16 @@ class SparseRows:
         return map(self.at, self.places())
 
 
+def _copies(matrix: Any) -> np.ndarray:
+    """Return a number that is equal in copies of a row. Rows with only a few counts may be equal by chance."""
+    sums = matrix @ np.random.default_rng(0).random(matrix.shape[1])
+    return np.where((np.diff(matrix.indptr) >= _UNLIKELY_TIE) & (sums > 0), sums, -1.0 - np.arange(len(sums)))
+
+
 def split_matrix(source: str, matrix: Any, about: Part, needs: Needs, holdout: Holdout) -> Splits:
     """Divide a count matrix's rows. `about` has their labels, keys and conditions, and rows of no width."""
-    division, names, parts = Division(matrix.shape[0], needs, holdout), tuple(names_of(matrix)), {}
+    units = joined([own for own in (about.units, _copies(matrix)) if own is not None]) if needs.infers else None
+    division, names, parts = Division(matrix.shape[0], needs, holdout, units), tuple(names_of(matrix)), {}
     for name in (name for name, size in division.sizes.items() if size):
         index = np.flatnonzero(division.holds(name, 0, division.n))
         rows = SparseRows(matrix, index, about.take(index).conditions)
@@ -102,5 +111,5 @@ def split_matrix(source: str, matrix: Any, about: Part, needs: Needs, holdout: H
         parts[name] = replace(
             about.take(index[held]), rows=rows.at(held), stream=rows if len(held) < len(index) else None
         )
-    schema = Schema((len(names),), tuple(Column(name, "count") for name in names), names)
+    schema = Schema((len(names),), tuple(Column(name, "count") for name in names), names, inferred=needs.infers)
     return Splits(source, schema, parts, division.notes)

@@ -19,8 +19,8 @@ from lvm_lightning.data.files.options import ReadOptions
 from lvm_lightning.data.files.table import Table, as_objects
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.division import Division
-from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part
-from lvm_lightning.data.splits.prepare import empty_rows, part_of, set_aside_note
+from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, empty_rows
+from lvm_lightning.data.splits.prepare import part_of, set_aside_note
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
@@ -17,18 +18,27 @@ from lvm_lightning.data.columns.choice import choose_columns
 from lvm_lightning.data.columns.new_rows import as_in_training, rows_for
 from lvm_lightning.data.columns.roles import Assignment, Roles
 from lvm_lightning.data.columns.targets import noise_column, with_targets
-from lvm_lightning.data.columns.unused import UNUSED_CONDITION, unused_roles, unused_types
+from lvm_lightning.data.columns.unusable import UNUSABLE_CONDITION, refuse, unusable_roles, unusable_types
 from lvm_lightning.data.files.blocks import BlockFile
-from lvm_lightning.data.files.options import Names, ReadOptions, read_options, unused_reading
+from lvm_lightning.data.files.options import Names, ReadOptions, read_options, unusable_reading
 from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import typed
 from lvm_lightning.data.schema import Needs, Schema, with_bulk
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
+from lvm_lightning.data.splits.measuring import measured, without_wild_cells
 from lvm_lightning.data.splits.parts import Part, Splits
-from lvm_lightning.data.splits.prepare import measured, part_of, split_rows, without_empty_rows
-from lvm_lightning.data.splits.screening import cells_of, id_notes, ordinal_hints, wild_cell_warnings
+from lvm_lightning.data.splits.prepare import (
+    WildCells,
+    part_of,
+    split_rows,
+    units_in,
+    with_wild_cells,
+    without_empty_rows,
+)
+from lvm_lightning.data.splits.screening import fences_in, ordinal_hints, screened_series, wild_cell_warnings
+from lvm_lightning.data.splits.units import units_of
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
 from lvm_lightning.errors import InputError
 
@@ -58,6 +68,7 @@ def table(
     val_fraction: Fraction | None = None,
     test_fraction: Fraction | None = None,
     split_seed: Seed = 0,
+    wild_cells: WildCells | None = None,
     stream: Streaming = "auto",
     transpose: bool = False,
     row_table: str | None = None,
@@ -67,7 +78,7 @@ def table(
         raise InputError("data.test_path and data.test_fraction both give test rows; set one of them.")
     if needs.target and target is None:
         raise InputError("This model predicts one column from the others; name it with data.target=<column>.")
-    options = read_options(**reading)
+    options, needs = read_options(**reading), with_wild_cells(needs, wild_cells)
     first_target, *more_targets = target if isinstance(target, list) else [target]
     given = {"id": id, "label": label, "target": first_target, "noise_std": noise_std, "time": time, "group": group}
     types: dict[ColumnType, Any] = {"real": real, "categorical": categorical, "count": count, "date": date}
@@ -86,7 +97,7 @@ def table(
             "time_step": time_step,
             "stream": stream is True,
         }
-        others |= {role: given[role] for role in ("target", "noise_std", "time", "group")}
+        others |= {role: given[role] for role in ("target", "noise_std", "time")}
         for name in (name for name, value in others.items() if value):
             raise InputError(f"data.{name} does not apply to a sparse matrix; leave it out.")
         return _count_matrix(source, transpose, row_table, asked, options, needs, holdout)
@@ -105,32 +116,51 @@ def table(
     cells = typed(cells, assignment.to_parse(), options)
     schema, rows = assignment.encode(cells, options)
 
-    notes, label = cells.notes + id_notes(schema, rows), assignment.roles.get("label")
-    notes += ordinal_hints(schema, rows) if needs.ordinal else []
-    unused = unused_roles(assignment.roles, needs) + unused_types(cells, assignment.types, schema, needs)
-    unused += unused_reading(source, options) + [UNUSED_CONDITION] * bool(condition and not needs.conditions)
+    notes, label = list(cells.notes), assignment.roles.get("label")
+    problems = unusable_roles(assignment.roles, needs) + unusable_types(cells, assignment.types, schema, needs)
+    problems += unusable_reading(source, options) + [UNUSABLE_CONDITION] * bool(condition and not needs.conditions)
+    if time_step is not None and not (needs.time and time):
+        problems.append("data.time_step applies only to kalman, beside data.time; leave it out.")
+    if split_seed and (needs.time or not holdout.takes_rows(needs)):
+        problems.append("data.split_seed applies only where rows are held out at random; leave it out.")
+    refuse(problems, needs)
     if file is None:
         line = None if schema.timing is None else lay_out(cells, schema.timing, time_step)
-        whole = part_of(cells, rows, schema, label)
+        units = units_in(cells.frame, assignment.units, needs, holdout)
+        whole = replace(part_of(cells, rows, schema, label), units=units)
         cells.frame = pd.DataFrame()  # so that a large table is never held three times
         pa.default_memory_pool().release_unused()
         splits = split_rows(path, schema, whole, needs, holdout, line)
         splits.notes[:0] = notes
     else:
-        division = Division(file.size, needs, holdout)
+        division = Division(file.size, needs, holdout, _streamed_units(file, cells, assignment, holdout))
         parts = streamed_parts(file, schema, replace(options, decimal=cells.decimal), division, label, notes)
-        splits = measured(path, schema, parts, notes + division.notes + [STREAMED])
-    if time_step is not None and not (needs.time and time):
-        unused.append("data.time_step is not used: it applies only to kalman, beside data.time.")
-    if split_seed and (needs.time or len(splits.parts) == 1):
-        unused.append("data.split_seed is not used: it applies only where rows are held out at random.")
-    splits.warnings[:0] = unused
+        splits = measured(path, schema, parts, needs, notes + division.notes + [STREAMED])
+        if (keys := splits.train.keys) is not None:  # those of its sample say whether a row can be left out alone
+            splits.parts["train"] = replace(splits.train, units=units_in(keys, assignment.units, needs, Holdout(0)))
+    splits.notes.extend(ordinal_hints(splits.schema) if needs.ordinal else [])
     if test_path:
         file = file_to_stream(Path(test_path).expanduser(), "auto" if stream else False, needs, options)
-        splits.parts["test"] = _test_part(test_path, file, splits, options, label)
-        screened = with_bulk(splits.schema.columns, cells_of(splits.parts.values()), splits.train.rows)
-        splits.warnings.extend(wild_cell_warnings(test_path, screened, [splits.parts["test"]]))
+        splits.parts["test"] = _test_part(test_path, file, splits, options, label, needs)
+        _warn_of_shared_units(test_path, splits, [] if needs.time else assignment.units)
     return splits
+
+
+def _streamed_units(file: BlockFile, sample: Table, assignment: Assignment, holdout: Holdout) -> np.ndarray | None:
+    if not (assignment.needs.infers and holdout.takes_rows(assignment.needs)):
+        return None
+    return units_of(lambda: (block.frame for block in file.blocks()), sample.frame, assignment.units, True)
+
+
+def _warn_of_shared_units(path: str, splits: Splits, names: list[str]) -> None:
+    train, test = splits.train.keys, splits.parts["test"].keys
+    assert train is not None and test is not None
+    for name in (name for name in names if name in test and train[name].dropna().duplicated().any()):
+        if count := int(test[name].dropna().astype("str").isin(train[name].astype("str")).sum()):
+            splits.warnings.append(
+                f"{count:,} rows of {path} have a {name!r} that training rows have too, so the test scores are not "
+                "those of new units."
+            )
 
 
 def _count_matrix(
@@ -154,12 +184,13 @@ def _count_matrix(
     cells = describing_rows(row_table, path, matrix.shape[0], options, [*asked.single.values()])
     assignment = Assignment(cells, replace(asked, columns=[]), needs)
     cells = typed(cells, assignment.to_parse(), options)
-    keys = tuple(name for role, name in assignment.roles.items() if role == "id")
+    keys = tuple(name for role, name in assignment.roles.items() if role in ("id", "group"))
     reading = {"missing": options.missing, "transpose": transpose}
-    about = Schema((0,), keys=keys, reading=reading, conditions=assignment.described_conditions(cells))
+    about = Schema((0,), keys=keys, reading=reading, conditions=assignment.described_conditions(cells, matrix))
     described = part_of(cells, torch.empty(matrix.shape[0], 0), about, assignment.roles.get("label"))
-    splits = sparse.split_matrix(str(path), matrix, described, needs, holdout)
-    splits.warnings.extend(unused_reading(Path(row_table or path), options))
+    refuse(unusable_reading(Path(row_table or path), options), needs)
+    units = units_of(lambda: [cells.frame], cells.frame, assignment.units, False) if needs.infers else None
+    splits = sparse.split_matrix(str(path), matrix, replace(described, units=units), needs, holdout)
     return replace(splits, schema=replace(splits.schema, keys=keys, reading=reading, conditions=about.conditions))
 
 
@@ -176,7 +207,9 @@ def describing_rows(row_table: str | None, matrix: Path, rows: int, options: Rea
     return cells
 
 
-def _test_part(path: str, file: BlockFile | None, splits: Splits, options: ReadOptions, label: str | None) -> Part:
+def _test_part(
+    path: str, file: BlockFile | None, splits: Splits, options: ReadOptions, label: str | None, needs: Needs
+) -> Part:
     schema, notes, options = splits.schema, splits.notes, as_in_training(splits.schema, options)
     if file is not None:
         undivided = Division(file.size, Needs(), Holdout())
@@ -188,11 +221,19 @@ def _test_part(path: str, file: BlockFile | None, splits: Splits, options: ReadO
         if schema.timing is None:
             part = without_empty_rows(part, schema, path, notes)
         else:
-            part = split_series(lay_out(values, schema.timing), part, Holdout())[1]["train"]
+            line = lay_out(values, schema.timing)
+            part, warnings = screened_series(path, schema, part, line, schema.masks_wild_cells)
+            part = split_series(line, part, Holdout())[1]["train"]
+            splits.warnings.extend(warnings)
             notes.append(f"{path} is scored as new series; data.test_fraction continues the training ones.")
     if not len(part):
         raise InputError(f"{path} has no row that can be scored; leave data.test_path out.")
-    return part
+    if needs.time or needs.counts or needs.wild_cells == "keep":
+        return part
+    fences = fences_in(schema, [*splits.parts.values(), part])
+    screened = replace(schema, columns=with_bulk(schema.columns, fences, splits.train.rows))
+    splits.warnings.extend(warnings := wild_cell_warnings(path, screened, [part]))
+    return without_wild_cells(part, screened) if warnings else part
 
 
 def table_in_memory(
@@ -206,15 +247,18 @@ def table_in_memory(
 ) -> Splits:
     """`targets` has a column for each, and may have their known noise after them, as `noise_std`."""
     given = dict.fromkeys(table.frame, given_types) if isinstance(given_types, str) else given_types
-    named = {table.find(name, "column_types"): kind for name, kind in given.items()}
+    of_targets: dict[str, Any] = {n: kind for n, kind in given.items() if targets is not None and n in targets}
+    named = {table.find(name, "column_types"): kind for name, kind in given.items() if name not in of_targets}
     table = replace(table, orders={name: order for name, order in named.items() if isinstance(order, list)})
     types: dict[str, Any] = named | dict.fromkeys(table.orders, "ordinal")
     keys = () if line is None else tuple(name for name in (line.timing.group, line.timing.time) if name is not None)
     schema, rows = choose_columns(table, [name for name in table.frame if name not in keys], types, (), needs)
     schema = replace(schema, keys=keys)
     if targets is not None:
-        schema, rows = with_targets(schema, rows, Table(targets, "y"), needs, noise_column(targets))
-    whole = Part(rows, keys=pd.DataFrame(index=table.frame.index), conditions=conditions)
-    splits = split_rows(table.source, schema, whole, needs, Holdout(val_fraction), line)
-    splits.warnings.extend(unused_types(table, types, schema, needs))
-    return splits
+        schema, rows = with_targets(schema, rows, Table(targets, "y"), needs, noise_column(targets), of_targets)
+    if isinstance(given_types, str):  # one type for all is not about those that the model leaves out
+        types = {name: kind for name, kind in types.items() if name not in schema.skipped}
+    refuse(unusable_types(table, types | of_targets, schema, needs), needs)
+    units = units_in(table.frame, [], needs, holdout := Holdout(val_fraction))
+    whole = Part(rows, keys=pd.DataFrame(index=table.frame.index), conditions=conditions, units=units)
+    return split_rows(table.source, schema, whole, needs, holdout, line)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning._options import Fraction, OptionError, checked
+from lvm_lightning.data.columns.decisions import decisions
 from lvm_lightning.data.columns.encoding import encode, matched
 from lvm_lightning.data.columns.targets import noise_column
 from lvm_lightning.data.files.header import column_names
@@ -27,7 +29,7 @@ from lvm_lightning.data.images import split_images, split_with_targets
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
-from lvm_lightning.data.splits.prepare import SetAside
+from lvm_lightning.data.splits.prepare import SetAside, WildCells, with_wild_cells
 from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.errors import InputError
 from lvm_lightning.training.base import LatentModule
@@ -61,7 +63,9 @@ class Estimator(BaseEstimator):
         The share of the rows that is held out to decide when to stop. None holds out a tenth, at most 5,000 rows.
     column_types : dict, str or None
         A column's name with "real", "categorical", "ordinal", "count", "positive" or "date", where its values would
-        suggest another type. A list of levels in their order makes it ordinal. One type alone is for all columns.
+        suggest another. A list of levels in their order makes it ordinal. One type alone is for all columns.
+    wild_cells : {"missing", "keep"} or None
+        What becomes of a cell far beyond all others in its column, as 999 typed for 3.6 is. None takes it for missing.
     batch_size : int or None
         The number of rows in a batch. None chooses it from the size of the data.
     max_epochs : int or None
@@ -77,6 +81,8 @@ class Estimator(BaseEstimator):
     ----------
     converged_ : bool
         Whether the fit ended by converging, and not at a limit.
+    choices_ : list of str
+        What the fit decided for itself: the columns that it left out, their scales and the values that they can hold.
     module_ : LightningModule
         The fitted module.
     n_features_in_ : int
@@ -88,6 +94,7 @@ class Estimator(BaseEstimator):
     _modules: ClassVar[tuple[type[LatentModule], ...]]
     _data_options: ClassVar[tuple[str, ...]] = ("val_fraction", "column_types")
 
+    wild_cells: WildCells | None = None
     accelerator: str = "cpu"
     random_state: Any = None
     verbose: bool = False
@@ -100,9 +107,8 @@ class Estimator(BaseEstimator):
         """Return the parameters that make `_module_class` choose this module's class."""
         return {}
 
-    def _unused_parameter_notes(self) -> list[str]:
-        """Return notes on parameters that were set, and that only another of its modules takes."""
-        return []
+    def _refuse_idle_parameters(self) -> None:
+        """Refuse parameters that were set, and that only another of its modules takes."""
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -117,10 +123,12 @@ class Estimator(BaseEstimator):
         given = self.get_params(deep=False)
         given |= {theirs: given[ours] for ours, theirs in _MODULE_NAMES.items() if ours in given}
         module_class = self._module_class()
+        self._refuse_idle_parameters()
         options = {name: given[name] for name in inspect.signature(module_class).parameters if name in given}
         try:
             module = module_class(**copy.deepcopy(options))  # a user's own networks are parameters, and stay untrained
-            splits, choices = self._splits(X, module.needs, **_present(given, *self._data_options), **more_data)
+            needs = with_wild_cells(module.needs, wild_cells=self.wild_cells)
+            splits, choices = self._splits(X, needs, **_present(given, *self._data_options), **more_data)
             settings = _present(given, "accelerator", "batch_size", "max_epochs")
             settings |= {"callbacks": [Progress()] if self.verbose else [], "enable_progress_bar": bool(self.verbose)}
             fit(module, splits, seed=seed_of(self.random_state), **settings)
@@ -133,11 +141,14 @@ class Estimator(BaseEstimator):
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None
             raise
-        module._fitted_with |= choices
-        module.notes += self._unused_parameter_notes()
+        module._fitted_with |= choices | {"wild_cells": self.wild_cells}
         self._adopt(module)
         for name, reason in module.schema.skipped.items():
             warnings.warn(f"The column {name!r} is not modelled: it is {reason}.", stacklevel=3)
+        for choice in self.choices_:
+            logging.getLogger("lvm_lightning").info(choice)
+            if "logarithm" in choice.partition(":")[0]:  # it changes what the fitted attributes mean
+                warnings.warn(f"{type(self).__name__} chose: {choice}. The type 'real' overrules that.", stacklevel=3)
         set_aside = [note for note in splits.notes if isinstance(note, SetAside) and module.needs.target]
         for note in [*set_aside, *module.notes]:
             warnings.warn(_in_our_words(note), stacklevel=3)
@@ -171,7 +182,7 @@ class Estimator(BaseEstimator):
                     "X[:, None] to say so. If they are sequences, give StateSpaceModel one long table with a group."
                 )
         if column_types and not isinstance(data, Table):
-            splits.warnings.append("column_types is not used: it applies only to a table, and X holds images.")
+            raise InputError("column_types applies only to a table, and X holds images; leave it out.")
         return splits, {"val_fraction": val_fraction, "column_types": column_types}
 
     @classmethod
@@ -188,6 +199,8 @@ class Estimator(BaseEstimator):
         """Set the fitted attributes."""
         schema = module.schema
         self.module_, self.converged_ = module, module.converged
+        left_out = [f"{name!r} is left out: it is {why}" for name, why in schema.skipped.items()]
+        self.choices_ = [*left_out, *decisions(schema), *module._choices()]
         self.n_features_in_ = len(schema.names) or schema.inputs.width
         self.__dict__.pop("feature_names_in_", None)
         if schema.named:
@@ -196,7 +209,7 @@ class Estimator(BaseEstimator):
     def _as_data(self, X: Any) -> Table | Tensor:
         return as_data(X)
 
-    def _read(self, X: Any) -> tuple[Table | None, Tensor]:
+    def _read(self, X: Any, keeps_wild_cells: bool = False) -> tuple[Table | None, Tensor]:
         """Return new data as a table, unless it holds images, and as the module's rows."""
         check_is_fitted(self)
         schema, data = self.module_.schema.inputs, self._as_data(X)
@@ -210,7 +223,8 @@ class Estimator(BaseEstimator):
             )
         if schema.is_image:
             return None, as_images(np.asarray(X).reshape(-1, *schema.shape))
-        return data, encode(data, schema.columns, matched(data, schema))
+        rows = encode(data, schema.columns, matched(data, schema))
+        return data, rows if keeps_wild_cells else schema.without_wild_cells(rows)
 
     def _as_given(self, rows: pd.DataFrame | np.ndarray) -> Any:
         """Return a DataFrame if the model was fitted on named columns, else an array of the fitted width."""

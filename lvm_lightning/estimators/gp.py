@@ -50,7 +50,7 @@ class GPRegressor(Regresses):
     noise_variance: float | str | None = None
     inducing: int | None = None
     likelihood: str = "gaussian"
-    target_transform: str | None = None
+    target_transform: str | None = "auto"
     network: Any = None
     restarts: int = 2
     max_iter: int = 500
@@ -177,7 +177,7 @@ class BayesianLinearRegression(Regresses):
     width: float | None = None
     weight_variance: float | None = None
     noise_variance: float | None = None
-    target_transform: str | None = None
+    target_transform: str | None = "auto"
     max_iter: int = 200
     tol: float = 1e-12
 

@@ -45,7 +45,7 @@ class GPLVM(Embeds, Generates):
     _: KW_ONLY
     kernel: str = "rbf"
     inducing: int = 50
-    standardize: bool = False
+    standardize: bool | str = "auto"
     column_types: Mapping[str, Any] | str | None = None
     max_iter: int = 5000
     tol: float = 1e-4

@@ -1,6 +1,7 @@
 """The state-space model as an estimator."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, replace
 from typing import Annotated, Any, Self
 
@@ -13,10 +14,11 @@ from torch import Tensor
 from lvm_lightning import models
 from lvm_lightning._options import checked
 from lvm_lightning.data.columns.choice import choose_inputs
-from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Needs, Timing
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
@@ -92,7 +94,7 @@ class StateSpaceModel(Embeds, Generates):
     """
 
     _modules = (models.StateSpaceModule,)
-    _data_options = ("time", "group", "time_step")
+    _data_options = ("time", "group", "time_step", "column_types")
 
     n_components: int | None = None
     _: KW_ONLY
@@ -110,6 +112,7 @@ class StateSpaceModel(Embeds, Generates):
     time: str | None = None
     group: str | None = None
     time_step: float | None = None
+    column_types: Mapping[str, Any] | str | None = None
     quasi_newton: bool = True
     max_iter: int = 2000
     tol: float = 1e-7
@@ -137,6 +140,7 @@ class StateSpaceModel(Embeds, Generates):
         time: str | None = None,
         group: str | None = None,
         time_step: PositiveFloat | None = None,
+        column_types: dict[str, ColumnType] | ColumnType | None = None,
         inputs: Any = None,
     ) -> tuple[Splits, dict[str, Any]]:
         table, choices = self._as_data(X), {"time": time, "group": group, "time_step": time_step}
@@ -144,19 +148,19 @@ class StateSpaceModel(Embeds, Generates):
             time = str(index.name or "date")
         keyed = _with_index(table, time, group)
         timing = Timing(time and keyed.find(time, "time"), group and keyed.find(group, "group"))
-        skipped: dict[str, str] = {}
+        if time_step is not None and time is None:
+            raise InputError("time_step applies only beside a time; name that, or leave time_step out.")
         if inputs is not None:
             given = _inputs_table(inputs)
             offered = [name for name in given.frame if name not in (timing.time, timing.group)]
             for name in (name for name in offered if name in table.frame):
                 raise InputError(f"X and inputs both have a column {name!r}; keep it in one of them.")
-            columns, skipped = choose_inputs(given, offered, {}, ())
+            columns, skipped = choose_inputs(given, offered, {}, (), infers=False)
+            for name, why in skipped.items():
+                raise InputError(f"The input {name!r} cannot be used: it is {why.partition(';')[0]}. Leave it out.")
             timing, keyed = replace(timing, inputs=columns), _beside(keyed, given)
-        splits = table_in_memory(table, needs, {}, line=lay_out(keyed, timing, time_step))
-        splits.warnings.extend(f"The input {name!r} is not used: it is {why}." for name, why in skipped.items())
-        if time_step is not None and time is None:
-            splits.warnings.append("time_step is not used: it applies only beside a time.")
-        return splits, choices
+        splits = table_in_memory(table, needs, column_types or {}, line=lay_out(keyed, timing, time_step))
+        return splits, choices | {"column_types": column_types}
 
     def _parameters_for(self, module: LatentModule) -> dict[str, Any]:
         timing = module.schema.timing or Timing()
@@ -174,7 +178,9 @@ class StateSpaceModel(Embeds, Generates):
         self.coef_, self.coef_std_ = (part.squeeze(0).cpu().numpy() for part in self.module_.coding.in_own_units())
         self.fit_statistics_ = dict(module.fit_statistics)
 
-    def _timeline(self, X: Any, inputs: Any = None, continues: bool = False) -> tuple[Table, Tensor, Timeline]:
+    def _timeline(
+        self, X: Any, inputs: Any = None, continues: bool = False, keeps_wild_cells: bool = False
+    ) -> tuple[Table, Tensor, Timeline]:
         """Without `inputs`, a model that has regressors looks for them among X's columns."""
         rows, table, timing = super()._read(X)[1], self._as_data(X), self.module_.schema.timing
         keyed = _with_index(table, timing.time, timing.group)
@@ -182,20 +188,21 @@ class StateSpaceModel(Embeds, Generates):
             keyed = _beside(keyed, _inputs_table(inputs, timing))
         elif absent := [repr(column.name) for column in timing.inputs if keyed.named_like(column.name) is None]:
             raise InputError(f"This model has the inputs {listed(absent)}; give their values for X's rows as inputs=.")
-        return table, rows, lay_out(keyed, timing, continues=continues)
+        line = lay_out(keyed, timing, continues=continues)
+        return table, rows if keeps_wild_cells else as_fitted(self.module_.schema, rows, line), line
 
-    def _read(self, X: Any, inputs: Any = None) -> tuple[Table, Any]:
-        table, rows, line = self._timeline(X, inputs)
+    def _read(self, X: Any, keeps_wild_cells: bool = False, inputs: Any = None) -> tuple[Table, Any]:
+        table, rows, line = self._timeline(X, inputs, keeps_wild_cells=keeps_wild_cells)
         return table, line.sequences(rows)
 
     def filter(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """Return the mean of each row's state given the steps up to it, and on request its spread."""
-        rows = self._read(X, inputs)[1]
+        rows = self._read(X, inputs=inputs)[1]
         return _moments(self.module_.filter(rows), return_std, return_cov)
 
     def smooth(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """Return the mean of each row's state given its whole series, and on request its spread."""
-        rows = self._read(X, inputs)[1]
+        rows = self._read(X, inputs=inputs)[1]
         return _moments(self.module_.smooth(rows), return_std, return_cov)
 
     def transform(self, X: Any, return_std: bool = False, *, inputs: Any = None) -> Any:
@@ -218,11 +225,11 @@ class StateSpaceModel(Embeds, Generates):
 
         With `draws`, return a list of that many tables whose gaps are drawn at random.
         """
-        return self._imputations(X, *self._read(X, inputs), return_std, draws=draws, random_state=random_state)
+        return self._imputations(X, *self._read(X, inputs=inputs), return_std, draws=draws, random_state=random_state)
 
     def score_samples(self, X: Any, *, inputs: Any = None) -> np.ndarray:
         """Return the log-likelihood of each row's observed cells given the steps before it."""
-        rows = self._read(X, inputs)[1]
+        rows = self._read(X, keeps_wild_cells=True, inputs=inputs)[1]
         return tasks.score(self.module_, rows)
 
     def score(self, X: Any, y: Any = None, *, inputs: Any = None) -> float:

@@ -32,6 +32,8 @@ class _Linear(Embeds):
         The weights W', in the data's units.
     n_iter_ : int
         The number of iterations or epochs that the fit took.
+    standardize_ : bool
+        Whether each column is measured by its own standard deviation.
     """
 
     def _by_column(self, values: Tensor, otherwise: float = 0.0) -> np.ndarray:
@@ -48,7 +50,8 @@ class _Linear(Embeds):
             self.mean_[schema.names.index(name)] = np.nan if isinstance(value, str) else value
         self.components_ = self._by_column(gaussian.unit[:, None] * gaussian.pattern()).T
         noise = gaussian.unit.square() * gaussian.noise
-        self.noise_variance_ = self._by_column(noise) if self.module_._scales_by_column() else float(noise[0])
+        self.standardize_ = self.module_._scales_by_column()
+        self.noise_variance_ = self._by_column(noise) if self.standardize_ else float(noise[0])
         self.n_iter_ = max(map(len, module.history.values()), default=1)
 
 
@@ -87,15 +90,12 @@ class _ExactOrAmortized(_Linear, Generates):
     def _parameters_for(self, module: LatentModule) -> dict[str, Any]:
         return {"inference": "amortized" if isinstance(module, self._modules[1]) else "exact"}
 
-    def _unused_parameter_notes(self) -> list[str]:
-        exact = self.inference == "exact"
-        idle = ("encoder", "lr", "patience", "optimizer", "scheduler") if exact else ("max_iter", "tol")
-        defaults, other = inspect.signature(type(self)).parameters, "amortized" if exact else "exact"
-        return [
-            f"{name}={getattr(self, name)} is not used: it applies only to inference={other!r}."
-            for name in idle
-            if getattr(self, name) != defaults[name].default
-        ]
+    def _refuse_idle_parameters(self) -> None:
+        exact, defaults = self.inference == "exact", inspect.signature(type(self)).parameters
+        for name in ("encoder", "lr", "patience", "optimizer", "scheduler") if exact else ("max_iter", "tol"):
+            if getattr(self, name) != defaults[name].default:
+                other = "amortized" if exact else "exact"
+                raise InputError(f"{name}={getattr(self, name)} applies only to inference={other!r}; leave it out.")
 
 
 @estimator
@@ -151,7 +151,7 @@ class PPCA(_ExactOrAmortized):
 
     n_components: int | None = None
     _: KW_ONLY
-    standardize: bool = False
+    standardize: bool | str = "auto"
     max_iter: int = 1000
 
 
@@ -226,7 +226,7 @@ class FactorAnalysis(_ExactOrAmortized):
     def parallel_analysis(self, X: Any) -> pd.DataFrame:
         """Return each eigenvalue of X's correlation matrix, its 95% point for noise, and whether to keep its factor."""
         rows = self._read(X)[1]
-        count, observed, chance = parallel_analysis(self.module_._sample_of(rows))
+        count, observed, chance = parallel_analysis(self.module_.schema.modelled(self.module_._sample_of(rows)))
         columns = {"eigenvalue": observed, "noise": chance, "keep": torch.arange(len(observed)) < count}
         return pd.DataFrame({name: values.numpy() for name, values in columns.items()}, range(1, len(observed) + 1))
 
@@ -257,7 +257,7 @@ class BayesianPCA(_Linear, Generates):
     _: KW_ONLY
     column_types: Mapping[str, Any] | str | None = None
     noise: str = "shared"
-    standardize: bool = False
+    standardize: bool | str = "auto"
     prior_shape: float = 1e-3
     prior_rate: float = 1e-6
     mean_precision: float = 1e-3

@@ -39,7 +39,7 @@ class _Mixture(Generates):
 
     _: KW_ONLY
     covariance: str = "full"
-    categories: bool = False
+    categories: bool = True
     column_types: Mapping[str, Any] | str | None = None
     prior_variance: float | None = None
     mean_precision: float | None = None

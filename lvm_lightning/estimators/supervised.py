@@ -111,11 +111,14 @@ class Regresses(RegressorMixin, _Predicts):
         in the targets' own units. For a variational fit it is a lower bound.
     noise_variance_ : float or array (targets,)
         The variance of the noise, in the units of the target or of its logarithm. Counts have none.
+    target_transform_ : "log" or None
+        Whether the model is of the target's logarithm, as given or chosen.
     """
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.log_marginal_likelihood_ = marginal_likelihood_of(module)
+        self.target_transform_ = "log" if self.module_._takes_logs else None
         noise = [value for key, value in module.fit_statistics.items() if key.startswith("noise_variance")]
         self.__dict__.pop("noise_variance_", None)
         if noise:

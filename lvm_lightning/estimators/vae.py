@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from lvm_lightning._options import checked
 from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.conditions import as_condition_table, choose_conditions, conditions_from
+from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.base import estimator, seed_of
+from lvm_lightning.estimators.base import as_data, estimator, seed_of
 from lvm_lightning.estimators.verbs import Embeds, Generates
 from lvm_lightning.models import VAEModule
 from lvm_lightning.training import tasks
@@ -105,15 +106,16 @@ class VAE(Embeds, Generates):
                 given = (name for name in table.frame if name in X)
                 X = X.drop(columns=[name for name in given if X[name].tolist() == table.frame[name].tolist()])
             own = {name: types.pop(name) for name in table.frame if isinstance(types, dict) and name in types}
-            columns, values = choose_conditions(table, list(table.frame), own)  # type: ignore[assignment]
+            columns, values = choose_conditions(table, list(table.frame), own, _numbers_in(X))  # type: ignore[assignment]
         if not scipy.sparse.issparse(X):
             splits = super()._splits(
                 X, needs, val_fraction=chosen["val_fraction"], column_types=types, conditions=values
             )[0]
         elif needs.counts:
+            if types and types != "count":
+                raise InputError("column_types does not apply to a sparse matrix, which holds counts; leave it out.")
             about = Part(torch.empty(X.shape[0], 0), conditions=values)
             splits = sparse.split_matrix("X", sparse.as_counts(X, "X"), about, needs, Holdout(chosen["val_fraction"]))
-            splits.warnings.extend(["column_types is not used: a sparse matrix holds only counts."] * bool(types))
         else:
             raise TypeError("Sparse data needs likelihood='negative_binomial' or 'poisson'; else give X.toarray().")
         return replace(splits, schema=replace(splits.schema, conditions=columns)), chosen
@@ -217,6 +219,15 @@ class VAE(Embeds, Generates):
 
 def _length(X: Any) -> int:
     return X.shape[0] if getattr(X, "shape", ()) else len(np.atleast_1d(np.asarray(X)))
+
+
+def _numbers_in(X: Any) -> Any:
+    """Return X's columns of numbers, or its pixels, as a matrix."""
+    if scipy.sparse.issparse(X):
+        return scipy.sparse.csr_array(X)
+    if isinstance(data := as_data(X), Table):
+        return data.frame.select_dtypes("number").to_numpy(float, na_value=np.nan)
+    return data.flatten(1).numpy()
 
 
 def _columns_named(X: Any, condition: Any) -> list[str]:

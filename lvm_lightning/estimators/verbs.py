@@ -83,7 +83,7 @@ class Imputes(Estimator):
         for completed in imputations.completions(self.module_, rows, draws, seed):
             model.module_ = completed
             tables.append(model._imputed(X, table, rows, False))
-        if caveat := imputations.caveat(self.module_):
+        if caveat := imputations.caveat(self.module_, rows):
             warnings.warn(caveat, stacklevel=5)
         return tables
 
@@ -106,7 +106,7 @@ class Generates(Imputes):
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Return the log-likelihood of each row's observed cells, in nats and in the data's own units."""
-        rows = self._read(X)[1]
+        rows = self._read(X, keeps_wild_cells=True)[1]
         return tasks.score(self.module_, rows)
 
     def score(self, X: Any, y: Any = None) -> float:

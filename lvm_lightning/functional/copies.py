@@ -1,9 +1,28 @@
 """Rows that were entered more than once, as against measurements that were repeated."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.sparse.csgraph
 import torch
 from torch import Tensor
 
 _FEWEST_DISTINCT = 10  # with fewer inputs than this, a table is a design, and its repeats are its sample
+
+
+def joined(codes: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Number from 0 the sets of rows that are linked by equal codes in any of the arrays. None says that none are."""
+    codes = [own for own in map(_first_alike, codes) if (own != np.arange(len(own))).any()]
+    if not codes:
+        return None
+    size, to = len(codes[0]), np.concatenate(codes)
+    links = scipy.sparse.coo_array((np.ones(len(to), bool), (np.arange(len(to)) % size, to)), (size, size))
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+
+
+def _first_alike(codes: np.ndarray) -> np.ndarray:
+    _, first, own = np.unique(codes, return_index=True, return_inverse=True)
+    return first[own]
 
 
 def distinct_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 
 import scipy.optimize
 import scipy.stats
@@ -32,20 +31,24 @@ def saturated_fit(x: Tensor, mean: Tensor, covariance: Tensor) -> tuple[float, T
     Return None if EM does not converge.
     """
     last = -math.inf
-    with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]  # columns that repeat each other
-        for value, _, found in saturated_steps(x, mean, covariance):
-            if not value - last > 1e-9:
-                return (value, found) if abs(value - last) < 1e-7 else None
-            last = value
+    for value, _, found in saturated_steps(x, mean, covariance):
+        if not value - last > 1e-9:
+            return (value, found) if abs(value - last) < 1e-7 else None
+        last = value
     return None
 
 
 def saturated_steps(x: Tensor, mean: Tensor, covariance: Tensor) -> Iterator[tuple[float, Tensor, Tensor]]:
-    """Yield an unrestricted Gaussian's log-likelihood per row, mean and covariance at each affordable EM step."""
+    """Yield an unrestricted Gaussian's log-likelihood per row, mean and covariance at each affordable EM step.
+
+    The steps end early if the covariance becomes singular, as it does where some columns determine another.
+    """
     (n, width), gaps = x.shape, x.isnan()
     is_gap, place = gaps.to(x.dtype).topk(int(gaps.sum(1).max()), dim=1)  # each row's gaps, padded with other cells
     pair, both = place[:, :, None] * width + place[:, None], is_gap[:, :, None] * is_gap[:, None]
     for _ in range(min(500, int(1e9 / (n * (place.shape[1] ** 3 / 10 + width**2 / 20 + 1))))):
+        if collinear_columns(covariance):
+            return
         inverse, log_det = inverse_and_log_det(covariance)
         gap_cov, gap_log_det = inverse_and_log_det(inverse.flatten()[pair] * both + torch.diag_embed(1 - is_gap))
         gap_cov, residual = gap_cov * both, (x - mean).nan_to_num()

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lvm_lightning.errors import DivergedError
 from lvm_lightning.functional import linalg
 from lvm_lightning.functional.densities import LOG_2PI
+from lvm_lightning.functional.left_out import given_precision
 
 # Gives the block K[rows, columns] from (hyperparameters, rows, columns). K's diagonal is given apart, not read here.
 Block = Callable[[Tensor, slice, slice], Tensor]
@@ -146,14 +148,21 @@ def mean_effect(solved: Solved, basis: Tensor, whitened_cross: Tensor) -> Tensor
     return (basis - whitened_cross.T @ solved.whitened_basis) @ solved.beta_cov_sqrt
 
 
-def leave_one_out(solved: Solved, y: Tensor) -> tuple[Tensor, Tensor]:
+def leave_one_out(solved: Solved, y: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
     """Return each target's mean and variance given the others, with the hyperparameters held and beta fitted anew.
 
+    Rows with equal `units` are left out together.
     A row that alone decides one of beta's coefficients has no such prediction, and gets the prior's.
     """
-    given_beta = linalg.cholesky_inverse_(solved.cholesky.clone()).diagonal()
+    inverse = linalg.cholesky_inverse_(solved.cholesky.clone())
     through_beta = linalg.solve_lower(solved.cholesky, solved.whitened_basis @ solved.beta_cov_sqrt, transposed=True)
-    precision = given_beta - through_beta.square().sum(1)
-    is_known = precision > 1e-9 * given_beta
-    variance = (1 / precision).where(is_known, solved.cholesky.norm(dim=1) ** 2)
-    return (y - solved.alpha / precision).where(is_known, 0), variance
+    if units is None:
+        precision = inverse.diagonal() - through_beta.square().sum(1)
+        residual, variance = solved.alpha / precision, 1 / precision
+        is_known = precision > 1e-9 * inverse.diagonal()
+    else:  # only its lower triangle is read
+        residual, variance = given_precision(
+            inverse.addmm_(through_beta, through_beta.T, alpha=-1), solved.alpha, units
+        )
+        is_known = ~variance.isnan()
+    return (y - residual).where(is_known, 0), variance.where(is_known, solved.cholesky.norm(dim=1) ** 2)

@@ -220,6 +220,7 @@ class Predictive(NamedTuple):
     likelihood: Likelihood
     mean: Tensor  # (rows, targets)
     covariance: Tensor  # (rows, targets, targets)
+    bounds: Tensor | None = None  # (2, targets); means and limits are kept within them
 
     @classmethod
     def independent(cls, likelihood: Likelihood, mean: Tensor, variance: Tensor) -> Self:
@@ -232,7 +233,10 @@ class Predictive(NamedTuple):
     def mean_and_std(self, noise: bool = True) -> tuple[Tensor, Tensor]:
         """Return those of a new observation, or without `noise` of its expected value given f."""
         mean, of_function, of_noise = self.likelihood.moments(self.mean, self.variance)
-        return mean, (of_function + of_noise if noise else of_function).sqrt()
+        return self._bounded(mean), (of_function + of_noise if noise else of_function).sqrt()
+
+    def _bounded(self, values: Tensor) -> Tensor:
+        return values if self.bounds is None else values.clamp(*self.bounds)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """Return the log density or probability of each row's observed targets, as (rows,)."""
@@ -245,7 +249,8 @@ class Predictive(NamedTuple):
 
     def interval(self, level: float) -> tuple[Tensor, Tensor]:
         """Return the limits that leave the probability (1 - level) / 2 on either side."""
-        return self._by_rows("quantile", 0.5 - level / 2), self._by_rows("quantile", 0.5 + level / 2)
+        lower, upper = (self._bounded(self._by_rows("quantile", 0.5 + side * level / 2)) for side in (-1, 1))
+        return lower, upper
 
     def _by_rows(self, method: str, argument: Tensor | float) -> Tensor:
         """Call the likelihood on a few rows at a time, since each row takes hundreds of nodes."""

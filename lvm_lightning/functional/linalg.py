@@ -1,6 +1,7 @@
 """Large dense operations. On a CPU they go to SciPy, whose LAPACK knows symmetry and is up to twice as fast."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import scipy.linalg
@@ -127,7 +128,8 @@ def inverse_and_log_det(matrices: Tensor) -> tuple[Tensor, Tensor]:
 def inverse_from_cholesky(cholesky: Tensor) -> Tensor:
     """Return (L L')^-1. On a GPU torch's own function waits for the host, to check for errors."""
     if cholesky.is_cpu:
-        return torch.cholesky_inverse(cholesky)
+        with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]  # the route below gives NaN for that
+            return torch.cholesky_inverse(cholesky)
     identity = torch.eye(cholesky.shape[-1], dtype=cholesky.dtype, device=cholesky.device)
     return torch.cholesky_solve(identity.expand_as(cholesky), cholesky)
 

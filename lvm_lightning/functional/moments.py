@@ -23,6 +23,7 @@ class Moments(Statistics):
     squares: Tensor
     products: Tensor
     blocks: list[Tensor]
+    log_jacobian: Tensor | float = 0.0  # of any logarithms that were taken of the rows
 
     @classmethod
     def of(cls, x: Tensor, center: Tensor, wide: bool) -> Self:

@@ -4,6 +4,7 @@ w_i ~ N(0, I / alpha_i), mu ~ N(0, I / beta), and alpha_i, tau ~ Gamma(shape, ra
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -72,6 +73,29 @@ def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Pri
     )
     kept = signal > _PRUNE_BELOW * norms
     return Update(Parameters(mean, weight[:, kept], noise, cov[:, kept][:, :, kept]), mean_var, relevance[kept], elbo)
+
+
+def update_of_varying(
+    varies: Tensor | None, expected: Expected, model: Parameters, relevance: Tensor, priors: Priors, isotropic: bool
+) -> Update:
+    """Take the `update` on the columns that vary, since a constant one would count as proof that there is no noise.
+
+    That column keeps its value as its mean, has no weights, and gets the others' noise.
+    """
+    if varies is None:
+        return update(expected, model, relevance, priors, isotropic)
+    by_column = {name: getattr(expected, name) for name in ("seen", "x", "xx", "xz", "z", "zz")}
+    own = replace(expected, **{name: sums[varies] for name, sums in by_column.items() if len(sums) == len(varies)})
+    new = update(own, Parameters(*(part[varies] for part in model[:3])), relevance, priors, isotropic)
+
+    def among_all(part: Tensor, otherwise: Tensor) -> Tensor:
+        return otherwise.expand(len(varies), *part.shape[1:]).index_put((varies,), part)
+
+    (mean, weight, noise, cov), zero = new.model, relevance.new_zeros(())
+    assert cov is not None
+    mean, noise = among_all(mean, expected.x / expected.seen), among_all(noise, noise.min())
+    whole = Parameters(mean, among_all(weight, zero), noise, among_all(cov, zero))
+    return new._replace(model=whole, mean_var=among_all(new.mean_var, zero))
 
 
 def _squared_errors(expected: Expected, mean: Tensor, mean_var: Tensor, weight: Tensor, cov: Tensor) -> Tensor:

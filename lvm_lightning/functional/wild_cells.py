@@ -8,12 +8,65 @@ import numpy as np
 from lvm_lightning.functional.sampling import thin
 
 _FEWEST_CELLS = 10
+_BY_CHANCE = 0.002  # a gap that a heavy tail leaves more often than this sets nothing apart
+_CLUSTER_SPREAD = 5  # at most, in standard deviations of the other cells
+
+Fences = dict[int, tuple[float, float]]
 
 
-def fences(blocks: Sequence[np.ndarray]) -> dict[int, tuple[float, float]]:
-    """Return the limits beyond which wild cells lie, for each column that has any. Blocks are (rows, columns)."""
-    found = {int(j): _fences_of(np.concatenate([block[:, j] for block in blocks])) for j in _suspects(blocks)}
+def fences(blocks: Sequence[np.ndarray], ends: np.ndarray | None = None) -> Fences:
+    """Return the limits beyond which wild cells lie, for each column that has any.
+
+    Blocks are (rows, columns). `ends` are their `extremes`, if those are known already.
+    """
+    suspects = _suspects(blocks, *(extremes(blocks) if ends is None else ends))
+    found = {int(j): _fences_of(np.concatenate([block[:, j] for block in blocks])) for j in suspects}
     return {j: limits for j, limits in found.items() if limits is not None}
+
+
+def fences_of_rows(blocks: Sequence[np.ndarray], ends: np.ndarray | None = None) -> Fences:
+    """Return the `fences`, widened for rows that stand apart together in several columns, and so are a rare cluster."""
+    if len(found := fences(blocks, ends)) < 2:
+        return found
+    cells, (low, high) = np.concatenate([block[:, list(found)] for block in blocks]), np.array([*found.values()]).T
+    sides = (cells > high).astype(int) - (cells < low)
+    cells, sides = (part[np.count_nonzero(sides, axis=1) > 1] for part in (cells, sides))
+    for pattern in np.unique(sides, axis=0):
+        group = np.where(pattern != 0, cells[(sides == pattern).all(1)], np.nan)
+        spread = np.ptp(group, axis=0)
+        if np.count_nonzero((spread > 0) & (spread < (high - low) / 2)) > 1:  # a code would be the same in each row
+            low, high = np.fmin(low, group.min(0) - (high - low) / 2), np.fmax(high, group.max(0) + (high - low) / 2)
+    least, greatest = extremes([block[:, list(found)] for block in blocks])
+    limits = zip(found, low.tolist(), high.tolist(), (least < low) | (greatest > high), strict=True)
+    return {j: (lower, upper) for j, lower, upper, has_any in limits if has_any}
+
+
+def in_series(x: np.ndarray, opens: np.ndarray, inputs: np.ndarray | None = None) -> np.ndarray:
+    """Say for each cell of series (steps, columns) whether it is wild. `opens` marks the first step of each series.
+
+    Within a trend, a cell may be wild beside its neighbours and still lie within the column's range. A level that
+    shifts and stays is not wild, and neither is a step at which one of the `inputs` does something rare.
+    """
+    is_wild = np.zeros(x.shape, bool)
+    for j, (low, high) in fences_of_rows([x]).items():
+        is_far = (x[:, j] < low) | (x[:, j] > high)
+        goes_on = is_far[1:] & is_far[:-1] & (x[1:, j] != x[:-1, j]) & ~opens[1:]
+        is_wild[:, j] = is_far & ~np.r_[goes_on, False] & ~np.r_[False, goes_on]
+    if inputs is not None:
+        at_ends = inputs[:, None] == extremes([inputs])
+        return is_wild & ~(at_ends & (at_ends.sum(0) <= len(x) / 10)).any((1, 2))[:, None]
+    if len(x) < 3:
+        return is_wild
+    tame = np.where(is_wild, np.nan, x)
+    bend = np.where((opens[1:-1] | opens[2:])[:, None], np.nan, tame[1:-1] - (tame[:-2] + tame[2:]) / 2)
+    for j in _suspects([bend], *extremes([bend])):
+        # A spike bends its neighbours half as much, and a lasting jump bends two steps alike.
+        size = np.pad(np.nan_to_num(np.abs(bend[:, j])), 1)
+        is_peak = np.maximum(size[:-2], size[2:]) < 0.75 * size[1:-1]
+        own = np.where(np.r_[is_peak[1:], False] | np.r_[False, is_peak[:-1]], np.nan, bend[:, j])
+        if (limits := _fences_of(own)) is not None:
+            is_wild[1:-1, j] |= is_peak & ((own < limits[0]) | (own > limits[1]))
+    return is_wild
 
 
 def _limits(bulk: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -34,17 +87,40 @@ def _fences_of(cells: np.ndarray) -> tuple[float, float] | None:
     # A code for "missing", such as -999, may fill a tenth of a column.
     repeats = [count if (count := int((cells == end).sum())) <= n // 10 else 0 for end in cells[[0, -1]]]
     outer = [min(n // 10, max(3, n // 100) + count) for count in repeats]
-    bulk, size = cells[outer[0] : n - outer[1]], 0
-    while len(bulk) > size:
-        size, (low, high) = len(bulk), _limits(bulk)
-        bulk = cells[cells.searchsorted(low) : cells.searchsorted(high, "right")]
+    start, stop, size = outer[0], n - outer[1], 0
+    while stop - start > size:
+        size, (low, high) = stop - start, _limits(cells[start:stop])
+        start, stop = int(cells.searchsorted(low)), int(cells.searchsorted(high, "right"))
+        if stop - start == size:
+            bulk = cells[start:stop]
+            start, stop = start - _belonging(-cells[:start][::-1], -bulk), stop + _belonging(cells[stop:], bulk)
+    bulk = cells[start:stop]
     is_sparse = bulk[size // 20] == bulk[-1 - size // 20]  # beside nearly one value, any other would look wild
     return None if size == n or is_sparse else (float(low), float(high))
 
 
-def _suspects(blocks: Sequence[np.ndarray]) -> np.ndarray:
+def _belonging(above: np.ndarray, bulk: np.ndarray) -> int:
+    """Return how many of the rising cells above the bulk are not wild: those of a cluster, or the next of a heavy tail.
+
+    In a Pareto tail, i times the log ratio of the i-th largest distance from the median to the next is exponential.
+    The bulk's outer cells estimate its mean, as Hill's estimator does.
+    """
+    if not len(above):
+        return 0
+    near = above[above <= above[0] + 2 * _CLUSTER_SPREAD * bulk.std()]
+    if len(np.unique(near)) >= 3:
+        return len(near)
+    middle, count = np.median(bulk), int(np.clip(len(bulk) // 10, 7, 100))
+    outermost = np.sort(np.abs(bulk - middle))[-count - 1 :]
+    if not outermost[0] > 0:
+        return 0
+    tail = np.log(outermost[1:] / outermost[0]).sum()
+    gap = len(above) * np.log((above[0] - middle) / outermost[-1])
+    return int(gap <= 0 or (tail / (tail + gap)) ** (len(outermost) - 1) > _BY_CHANCE)
+
+
+def _suspects(blocks: Sequence[np.ndarray], low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Return the columns whose extremes lie beyond the limits of a sample. Sorting all would take too long."""
-    low, high = _extremes(blocks)
     sample = np.sort(np.ascontiguousarray(thin(max(blocks, key=len), 1000).T, float))
     seen, place = (~np.isnan(sample)).sum(1, keepdims=True), np.arange(sample.shape[1])
     at_ends = [(sample == end[:, None]).sum(1, keepdims=True) for end in (low, high)]
@@ -61,11 +137,11 @@ def _suspects(blocks: Sequence[np.ndarray]) -> np.ndarray:
     return suspects
 
 
-def _extremes(blocks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def extremes(blocks: Sequence[np.ndarray]) -> np.ndarray:
     """Find each column's minimum and maximum a part at a time, so that the second reduction finds it in the cache."""
     low, high = np.full((2, blocks[0].shape[1]), np.nan)
     for block in blocks:
         size = max(64, 2**17 // block.shape[1]) if block.flags.c_contiguous else len(block)
         for part in (block[start : start + size] for start in range(0, len(block), size)):
             low, high = np.fmin(low, np.fmin.reduce(part)), np.fmax(high, np.fmax.reduce(part))
-    return low, high
+    return np.stack([low, high])

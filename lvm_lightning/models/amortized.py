@@ -13,6 +13,7 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional.factor_search import best_for_rows
 from lvm_lightning.functional.linear import Expected
+from lvm_lightning.models import standardizing
 from lvm_lightning.models.amortized_bounds import GaussianBound, GradedBound
 from lvm_lightning.models.factor_analysis import FactorModel, Rotation
 from lvm_lightning.models.linear import LinearDensity
@@ -62,8 +63,7 @@ class _Amortized(LinearDensity, GradientModule):
         self._bound.publish()
 
     def _inputs(self, x: Tensor) -> Tensor:
-        rows = self.schema.flatten(x, torch.float64)
-        return ((rows - self.gaussian.center) / self.gaussian.unit).to(self.decoder.weight.dtype)
+        return self.gaussian.standardize(x).to(self.decoder.weight.dtype)
 
     def _encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_var = self.encoder(self._bound.features(rows)).to(rows.dtype).chunk(2, 1)
@@ -85,7 +85,7 @@ class _Amortized(LinearDensity, GradientModule):
 
     def elbo(self, x: Tensor) -> Tensor:
         """Return each row's ELBO, with gradients. With ordinal columns it is the importance-weighted bound."""
-        return self._bound.value(self.gaussian.standardize(x))
+        return self._bound.value(self.gaussian.standardize(x)) + self.gaussian.log_jacobian(x)
 
     @torch.no_grad()
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +109,7 @@ class _Amortized(LinearDensity, GradientModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self._watched = self._sample_of(self._sample)
+        self._watched = self.schema.flatten(self._sample_of(self._sample), torch.float64)
 
     @torch.no_grad()
     def _finish(self) -> None:
@@ -143,7 +143,7 @@ class AmortizedPPCAModule(_Amortized):
         self,
         *,
         latent_dim: PositiveInt | None = None,
-        standardize: bool = False,
+        standardize: standardizing.Standardize = "auto",
         encoder: Literal["linear", "mlp"] = "linear",
         lr: PositiveFloat = 0.01,
         patience: Patience = "auto",
@@ -153,7 +153,7 @@ class AmortizedPPCAModule(_Amortized):
     ) -> None:
         super().__init__(lr, patience, cuda_graph, optimizer, scheduler)
         self.save_hyperparameters(ignore=["optimizer", "scheduler"])
-        self.needs = Needs(keeps_constant_columns=not standardize)
+        self.needs = standardizing.needs_of(standardize)
 
 
 class AmortizedFactorAnalysisModule(FactorModel, _Amortized):

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent, Normal
+from torch.distributions import Distribution, Independent, Normal, TransformedDistribution
 
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional import logarithms
 from lvm_lightning.functional.densities import (
     kl_to_standard_normal,
     log_mean_exp,
@@ -41,7 +42,7 @@ class GaussianBound:
     def start(self, sample: Tensor) -> None:
         model = self.model
         model.gaussian.center, scale = model.schema.measured_on(sample)
-        model.gaussian.unit = model._unit(scale.square())
+        model.gaussian.unit = model._unit(scale.square(), sample, model.latent_dim)
         model.decoder.weight.mul_(0.1)
 
     def publish(self) -> None:
@@ -76,6 +77,7 @@ class GaussianBound:
     def scores(self, x: Tensor) -> dict[str, Tensor]:
         """Return the scores of rows in their own units."""
         bound = self.model.gaussian.by_rows(x, lambda rows, has_gaps: (self.value(rows),))[0]
+        bound = bound + self.model.gaussian.log_jacobian(x)
         exact = self.model.log_likelihood(x)
         return {"log_likelihood": exact, "elbo": bound, "amortization_gap": exact - bound}
 
@@ -83,7 +85,10 @@ class GaussianBound:
         model, shape = self.model, self.model.schema.shape
         mean = model.gaussian.center + model.gaussian.unit * model.decoder(z.to(model.decoder.weight))
         std = model.gaussian.unit * floored(model.raw_log_std).exp()
-        return Independent(Normal(mean.unflatten(-1, shape), std.view(shape)), len(shape))
+        cells: Distribution = Normal(mean.unflatten(-1, shape), std.view(shape))
+        if (ranges := model.gaussian.log_ranges).numel():
+            cells = TransformedDistribution(cells, logarithms.Undo(ranges))
+        return Independent(cells, len(shape))
 
 
 @dataclass

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from lvm_lightning._options import checked
 from lvm_lightning.functional import linalg
 from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, Predictive
 from lvm_lightning.functional.lbfgs import Maximum, maximize
+from lvm_lightning.functional.left_out import given_leverage
 from lvm_lightning.functional.ridge import FLOOR, Ridge
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.models.supervised import Regressor, TargetTransform
@@ -90,13 +93,13 @@ class BayesianLinearModule(Regressor, PassModule):
         width: PositiveFloat | None = None,
         weight_variance: PositiveFloat | None = None,
         noise_variance: PositiveFloat | None = None,
-        target_transform: TargetTransform = None,
+        target_transform: TargetTransform = "auto",
         max_iter: PositiveInt = 200,
         tol: NonNegativeFloat = 1e-12,
     ) -> None:
         super().__init__()
         self._limits = max_iter, tol
-        self.needs = replace(self.needs, target_kind="positive" if target_transform else "real")
+        self._set_target_needs(target_transform)
         self.save_hyperparameters()
 
     def _build(self) -> None:
@@ -196,6 +199,9 @@ class BayesianLinearModule(Regressor, PassModule):
         belongs = {"degree": "polynomial", "centers": "radial", "width": "radial"}
         return {name: f"to features={kind}" for name, kind in belongs.items() if kind != self.features.kind}
 
+    def _trial_options(self) -> dict[str, Any] | None:
+        return None if self.hparams["weight_variance"] or self.hparams["noise_variance"] else {}
+
     def _latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
         means, variances = [], []
         for part in x.split(8192):
@@ -207,17 +213,24 @@ class BayesianLinearModule(Regressor, PassModule):
     def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
         return self._in_own_units(Gaussian(self.center.new_tensor(self.fit_statistics["noise_variance"])))
 
-    def _left_out(self, rows: Tensor) -> tuple[Tensor, Predictive]:
-        """The variances keep their posterior from all rows."""
-        given_variances, residuals, variances = self.weight_cov_sqrt[:, : len(self.weight)], [], []
+    def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
+        """The variances keep their posterior from all rows. A row's copies are left out with it."""
+        given_variances, residuals, roots = self.weight_cov_sqrt[:, : len(self.weight)], [], []
+        units = self._with_copies(rows, units)
         for part in rows.split(8192):
             design = self._design(part) - self.center
             residuals.append(design[:, -1] - design[:, :-1] @ self.weight)
-            variances.append((design[:, :-1] @ given_variances).square().sum(1) + self.center_variance)
+            root = F.pad(design[:, :-1] @ given_variances, (0, 1), value=float(self.center_variance) ** 0.5)
+            roots.append(root.norm(dim=1, keepdim=True) if units is None else root)
         noise = self._noise_of(rows)[:, None]
-        kept = (1 - torch.cat(variances)[:, None] / noise).clamp(min=1e-15)  # one less the leverage
-        mean, likelihood = self._modelled_targets(rows) - torch.cat(residuals)[:, None] / kept, Gaussian(noise)
-        left_out = Predictive.independent(self._in_own_units(likelihood), mean, noise / kept - noise)
+        root, residual = torch.cat(roots) / noise.sqrt(), torch.cat(residuals) / noise[:, 0].sqrt()
+        if units is None:
+            variance = 1 / (1 - root[:, 0].square()).clamp(min=1e-15)  # over one less the leverage
+            residual = residual * variance
+        else:
+            residual, variance = given_leverage(root, residual, units)
+        mean, likelihood = self._modelled_targets(rows) - residual[:, None] * noise.sqrt(), Gaussian(noise)
+        left_out = Predictive.independent(self._in_own_units(likelihood), mean, noise * (variance[:, None] - 1))
         return self._targets_of(rows).to(mean), left_out
 
     def coefficients(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,19 +8,21 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.schema import Needs
 from lvm_lightning.functional import linear, variational_pca
 from lvm_lightning.functional.moments import Covariance
+from lvm_lightning.models import standardizing
 from lvm_lightning.models.linear import LinearDensity, LinearEM, LinearState
 from lvm_lightning.training.em import Iteration
 
 _DEFAULT_MOST = 64
+_ROUNDING = 1e-13  # of the largest eigenvalue
 
 
 @dataclass
 class RelevanceState(LinearState):
     relevance: Tensor = field(default_factory=lambda: torch.empty(0))  # 1 / E[alpha] of each component
     capped: int | None = None  # the first number of components, if the data would have allowed more
+    varies: Tensor | None = None  # whether each column does, if some are constant
 
 
 class BayesianPCAModule(LinearDensity, LinearEM):
@@ -66,7 +68,7 @@ class BayesianPCAModule(LinearDensity, LinearEM):
         *,
         latent_dim: PositiveInt | None = None,
         noise: Literal["shared", "column"] = "shared",
-        standardize: bool = False,
+        standardize: standardizing.Standardize = "auto",
         prior_shape: PositiveFloat = 1e-3,
         prior_rate: PositiveFloat = 1e-6,
         mean_precision: PositiveFloat = 1e-3,
@@ -77,11 +79,20 @@ class BayesianPCAModule(LinearDensity, LinearEM):
         self.save_hyperparameters()
         self._priors = variational_pca.Priors(prior_shape, prior_rate, mean_precision)
         self._isotropic = noise == "shared"
-        self.needs = Needs(keeps_constant_columns=not self._scales_by_column())
+        self.needs = standardizing.needs_of(standardize if self._isotropic else True)
 
     def _chosen_options(self) -> dict[str, Any]:
         """Its number of components is inferred, and so is uncertain too."""
-        return {}
+        return self._chosen_units() if self._isotropic else {}
+
+    def _idle_options(self) -> dict[str, str]:
+        return (
+            {"standardize": "to noise=shared"} if self.hparams["standardize"] is False and not self._isotropic else {}
+        )
+
+    def _unit(self, variance: Tensor, sample: Tensor, size: int | None) -> Tensor:
+        self._state.varies = None if (variance > 0).all() else variance > 0
+        return super()._unit(variance, sample, None)
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
         size = self.hparams["latent_dim"] or _DEFAULT_MOST
@@ -89,13 +100,19 @@ class BayesianPCAModule(LinearDensity, LinearEM):
         return max(1, min(size, self.schema.width - 1, n_rows - 2))
 
     def _start(self, data: Covariance, size: int) -> None:
-        model = linear.ppca(data, *data.principal(size), floor=1e-8)[0]
+        values, vectors = data.principal(size)
+        # Components that span all the rows would leave no noise, and a new row off that span no density.
+        left_over = data.variance.sum() - values.cumsum(0)
+        size = max(1, int((left_over > _ROUNDING * values[0]).sum()))
+        model = linear.ppca(data, values[:size], vectors[:, :size], floor=1e-8)[0]
         self.gaussian.set(model)
         self._state.relevance = model.weight.square().mean(0) + model.noise[0] / data.rows
 
     def m_step(self, statistics: linear.Expected) -> Iteration:
         size = self.latent_dim
-        new = variational_pca.update(statistics, self._trial(), self._state.relevance, self._priors, self._isotropic)
+        new = variational_pca.update_of_varying(
+            self._state.varies, statistics, self._trial(), self._state.relevance, self._priors, self._isotropic
+        )
         self.gaussian.set(new.model)
         self.gaussian.mean_var, self._state.relevance = new.mean_var, new.relevance
         elbo = float(new.elbo) / statistics.rows - self._state.jacobian

@@ -12,6 +12,7 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import linear, rotations, threads
+from lvm_lightning.functional.factor_fit import degrees_of_freedom
 from lvm_lightning.functional.factor_search import best_maxima, best_start_with_gaps
 from lvm_lightning.functional.moments import Covariance, Moments
 from lvm_lightning.models.diagnostics import factors
@@ -34,7 +35,7 @@ class FactorModel(LinearDensity):
         oblimin with Kaiser's normalisation.
     """
 
-    needs = Needs(ordinal=True)
+    needs = Needs(ordinal=True, logarithms=True)
     exhibits = ("factors", "item_curves")
     _latent_title = "factors"
     _isotropic = False
@@ -55,6 +56,12 @@ class FactorModel(LinearDensity):
         sizes = self.loadings.abs()
         belongs = sizes == sizes.amax(1, keepdim=True) if self._mask is None else self._mask.to(sizes)
         return belongs * self.loadings.sign()
+
+    def _choose_size(self, sample: Tensor, n_rows: int) -> int:
+        size = super()._choose_size(sample, n_rows)
+        while self.hparams["latent_dim"] is None and size > 1 and degrees_of_freedom(self.schema.width, size) < 0:
+            size -= 1
+        return size
 
     def _implied_variance(self) -> Tensor:
         return self.gaussian.weight.square().sum(1) + self.gaussian.noise
@@ -146,7 +153,9 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
         if pattern is not None:
             if rotation or latent_dim not in (None, len(pattern)):
                 raise InputError(f"pattern fixes the factors; leave {'rotation' if rotation else 'latent_dim'} out.")
-            self.needs = replace(self.needs, columns=tuple(name for own in pattern.values() for name in own))
+            # A confirmatory model is a hypothesis about these columns as they are.
+            named = tuple(name for own in pattern.values() for name in own)
+            self.needs = replace(self.needs, columns=named, logarithms=False)
 
     def _latent_names(self) -> list[str]:
         return list(self.hparams["pattern"] or super()._latent_names())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
@@ -77,7 +78,7 @@ class GPModule(Regressor, KernelModel):
         noise_variance: NonNegativeFloat | str | None = None,
         inducing: PositiveInt | None = None,
         likelihood: Noise = "gaussian",
-        target_transform: TargetTransform = None,
+        target_transform: TargetTransform = "auto",
         network: Annotated[list[PositiveInt], Field(min_length=1)] | nn.Module | None = None,
         restarts: NonNegativeInt = 2,
         max_iter: PositiveInt = 500,
@@ -87,7 +88,7 @@ class GPModule(Regressor, KernelModel):
         self.save_hyperparameters(ignore=["network"] if isinstance(network, nn.Module) else None)
         self._tree, self._network = parse_kernel(kernel), (network,)  # the process will hold it
         self._noise = None if noise_variance is None else parse_value("noise_variance", noise_variance)
-        if target_transform and likelihood != "gaussian":
+        if target_transform == "log" and likelihood != "gaussian":
             why = (
                 "models the logarithm of the mean already" if likelihood in _COUNTS else "would leave y without a mean"
             )
@@ -96,7 +97,8 @@ class GPModule(Regressor, KernelModel):
             raise InputError(f"likelihood={likelihood} has no noise_variance; leave it out.")
         if network is not None and mean == "linear":
             raise InputError("mean=linear does not go with a network; add linear to the kernel instead.")
-        kind: Any = "count" if likelihood in _COUNTS else "positive" if target_transform else "real"
+        self._set_target_needs(target_transform if likelihood == "gaussian" else None)
+        kind: Any = "count" if likelihood in _COUNTS else self.needs.target_kind
         self.needs = replace(self.needs, target_kind=kind, pictures=network is not None)
 
     def _own_parts(self) -> dict[str, object]:
@@ -126,8 +128,13 @@ class GPModule(Regressor, KernelModel):
                 )
 
     def _idle_options(self) -> dict[str, str]:
-        unused = ("restarts",) if self.process.is_sparse else ("restarts", "tol")
-        return dict.fromkeys(() if self._network[0] is None else unused, "without a network")
+        idle = ("restarts",) if self.hparams["inducing"] or not self.process.is_gaussian else ("restarts", "tol")
+        return dict.fromkeys(() if self._network[0] is None else idle, "without a network")
+
+    def _trial_options(self) -> dict[str, Any] | None:
+        has_units = self._noise is not None or "variance" in self.hparams["kernel"] or self.hparams["mean"] == "zero"
+        quick = {"inducing": None, "restarts": 0, "max_iter": 50, "tol": 1e-4}
+        return None if has_units or self._network[0] is not None else quick
 
     # The fit
 
@@ -158,7 +165,10 @@ class GPModule(Regressor, KernelModel):
             self._add_to_history(values := {"val/log_likelihood": score + shift})
             self._announce(values, len(self.history["val/log_likelihood"]))
 
-        self.converged = train_network(self.process, self._cells, rows, self.hparams["max_iter"], log)
+        if (units := self._units) is not None and len(units) != len(rows):
+            units = Part(torch.from_numpy(units)).sample(self._sample_size(self.schema.width)).numpy()
+        units = self._with_copies(rows, units if units is None or len(units) == len(rows) else None)
+        self.converged = train_network(self.process, self._cells, rows, units, self.hparams["max_iter"], log)
         with noting_calls(self._own_parts(), self._calls):
             self._cells(rows[:2])
         return True
@@ -204,7 +214,7 @@ class GPModule(Regressor, KernelModel):
         if self.schema.log_scales:
             return self.predict(x)[0]
         means = self.gaps.averaged(lambda rows: self.process.moments(rows, with_variance=False)[0], self._flat(x))
-        return means.squeeze(1)
+        return self._within_bounds(means).squeeze(1)
 
     def _joint_latent(self, x: Tensor, prior: bool) -> tuple[Tensor, Tensor]:
         """Rows with gaps keep their own means and variances, and covary as they would with their gaps filled."""
@@ -227,7 +237,7 @@ class GPModule(Regressor, KernelModel):
         if self.schema.log_scales:
             covariance = covariance.expm1() * linalg.outer(mean.flatten(), mean.flatten())
         covariance.diagonal().add_(noise * of_noise.flatten())
-        return mean.squeeze(1), covariance.view(*shape, *shape).squeeze((1, 3))
+        return self._within_bounds(mean).squeeze(1), covariance.view(*shape, *shape).squeeze((1, 3))
 
     def sample_functions(self, x: Tensor, n: int, prior: bool = False) -> Tensor:
         """Draw n functions at the rows of x, as (rows, n) or (rows, targets, n). Each is y's expected value."""
@@ -236,12 +246,17 @@ class GPModule(Regressor, KernelModel):
         mean, covariance = self._joint_latent(x, prior)
         draws = mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()
         f = draws.T.unflatten(1, (len(x), -1))
-        return self._likelihood().moments(f, f.new_zeros(()))[0].permute(1, 2, 0).squeeze(1)
+        return self._within_bounds(self._likelihood().moments(f, f.new_zeros(()))[0]).permute(1, 2, 0).squeeze(1)
 
-    def _left_out(self, rows: Tensor | None = None) -> tuple[Tensor, Predictive]:
+    def _can_leave_out_units(self) -> bool:
+        return not self.process.is_sparse
+
+    def _left_out(self, rows: Tensor | None = None, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
         process, values = self.process, self.process.hyperparameters()
         if not process.is_sparse:
-            (cells, mean, variance), seen = process.leave_one_out(), process.seen
+            if units is not None and process.coupling is not None:  # a row has a cell for each target
+                units = units.repeat(process.seen.sum(1).cpu().numpy())
+            (cells, mean, variance), seen = process.leave_one_out(units=units), process.seen
         elif rows is not None:
             rows = rows.to(values)
             (cells, mean, variance), seen = process.leave_one_out(self._cells(rows)), ~self._targets_of(rows).isnan()

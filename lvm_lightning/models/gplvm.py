@@ -1,6 +1,6 @@
 """The Bayesian Gaussian-process latent variable model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.errors import DivergedError
-from lvm_lightning.functional import linear
+from lvm_lightning.functional import linear, logarithms
 from lvm_lightning.functional.ascent import Ascent, value_and_gradient
 from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.functional.moments import Covariance, Moments, is_wide
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.functional.sparse_gp import choose_inducing
+from lvm_lightning.models import standardizing
 from lvm_lightning.nn.kernel_syntax import parse_kernel
 from lvm_lightning.nn.latent_process import LatentProcess
 from lvm_lightning.nn.standardizer import imputed, require_finite
@@ -46,8 +47,8 @@ class GPLVMModule(WholeDataModule):
         linear, and approximate for any other.
     inducing : int
         The number m of inducing inputs. An iteration's time and memory grow as n m^2.
-    standardize : bool
-        Whether each column is measured by its own standard deviation. Set it when the columns' units differ.
+    standardize : bool or "auto"
+        Whether each column is measured by its own standard deviation. "auto" does that unless they are of like scale.
     max_iter : int
         The largest number of iterations of L-BFGS.
     tol : float
@@ -88,13 +89,14 @@ class GPLVMModule(WholeDataModule):
         latent_dim: PositiveInt | None = None,
         kernel: str = "rbf",
         inducing: PositiveInt = 50,
-        standardize: bool = False,
+        standardize: standardizing.Standardize = "auto",
         max_iter: PositiveInt = 5000,
         tol: NonNegativeFloat = 1e-4,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self._tree = parse_kernel(kernel)
+        self.needs = replace(self.needs, logarithms=bool(standardize))
 
     def _build(self) -> None:
         self.latent_dim = self.hparams["latent_dim"] or min(10, self.schema.width)
@@ -103,7 +105,7 @@ class GPLVMModule(WholeDataModule):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def _standardized(self, x: Tensor) -> Tensor:
-        return require_finite((self.schema.flatten(x.to(self.center.device), torch.float64) - self.center) / self.unit)
+        return require_finite((self.schema.modelled(x.to(self.center.device)) - self.center) / self.unit)
 
     def _start(self, rows: Tensor) -> None:
         """Start each row's q at its standardized principal components, and the inducing inputs among those."""
@@ -111,8 +113,10 @@ class GPLVMModule(WholeDataModule):
         remedy = "fit a sample of the rows, lower inducing, or use vae"
         require_memory(24 * (n + 2 * width) * m**2, self.device, f"A GP-LVM of {n:,} rows", remedy)
         self.schema.require_values(rows.isnan().all(0))
-        self.center, scale = center_and_scale(rows)
-        self.unit = self.schema.units(scale.square(), self.hparams["standardize"])
+        self.center, scale = center_and_scale(self.schema.modelled(rows))
+        self.unit = standardizing.choose(
+            self.schema, scale.square(), rows, self.latent_dim, self.hparams["standardize"]
+        )
         x, zeros = self._standardized(rows), rows.new_zeros(width)
         data = Covariance(Moments.of(x, zeros, is_wide(x)), zeros, zeros + 1)
         values, vectors = data.principal(min(self.latent_dim, width, n))
@@ -128,7 +132,7 @@ class GPLVMModule(WholeDataModule):
         if not len(self.process.z):
             self._start(rows)
         x, ascent, process, curve = self._standardized(rows), self._state.ascent, self.process, self._curve
-        jacobian, vector = float((~x.isnan()).sum(0).to(x) @ self.unit.log()), process.hyperparameters
+        jacobian, vector = -float(self._log_jacobian(rows).sum()), process.hyperparameters
         bounds = torch.cat(
             [vector.bounds, x.new_tensor([[-30], [30]]).expand(2, len(ascent.point) - len(vector.theta))], 1
         )
@@ -167,12 +171,22 @@ class GPLVMModule(WholeDataModule):
         return self.relevance.cpu().numpy()
 
     def _in_own_units(self, standardized: Tensor) -> Tensor:
-        return (self.center + self.unit * standardized).view(-1, *self.schema.shape)
+        rows = logarithms.undo(self.center + self.unit * standardized, self.schema.log_ranges())
+        return rows.view(-1, *self.schema.shape)
+
+    def _log_jacobian(self, x: Tensor) -> Tensor:
+        x = self.schema.flatten(x.to(self.center.device), torch.float64)
+        return logarithms.log_jacobian(x, self.schema.log_ranges()) - (~x.isnan()).to(x) @ self.unit.log()
+
+    def _choices(self) -> list[str]:
+        return standardizing.choices(self.hparams["standardize"], self.unit)
+
+    def _held_data(self) -> str:
+        return "a latent point for each training row, from which the row can be rebuilt"
 
     def log_likelihood(self, x: Tensor) -> Tensor:
         """Return a lower bound on the log density of each row's observed cells, given the training rows."""
-        rows = self._standardized(x)
-        return self.process.infer(rows)[1] - (~rows.isnan()).to(rows) @ self.unit.log()
+        return self.process.infer(self._standardized(x))[1] + self._log_jacobian(x)
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and standard deviation of q(z | x), each (n, latent)."""
@@ -192,7 +206,8 @@ class GPLVMModule(WholeDataModule):
 
         def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
             mean, variance = self.process.moments(self.process.infer(rows[gappy])[0])
-            return self.center + self.unit * mean, self.unit * (variance + self.process.noise_variance()).sqrt()
+            std = self.unit * (variance + self.process.noise_variance()).sqrt()
+            return logarithms.moments(self.center + self.unit * mean, std, self.schema.log_ranges())
 
         return imputed(self.schema, x.to(rows.device), guess)
 

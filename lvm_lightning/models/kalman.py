@@ -136,7 +136,7 @@ class StateSpaceModule(SeriesModule):
             )
 
     def _idle_options(self) -> dict[str, str]:
-        idle = {} if self.season else {"harmonics": "with a season"}
+        idle = {} if self.season or self.structure == "auto" else {"harmonics": "with a season"}
         return idle if self.hparams["observation_covariance"] is None else idle | {"noise": "where R is learned"}
 
     @property
@@ -227,7 +227,8 @@ class StateSpaceModule(SeriesModule):
         if self.structure == "auto":
             with threads.only("none"):
                 seasons = [self.season, *([] if self.season else candidate_seasons(steps, self._clock.seasons()))]
-                trend, season, self.coding.logged = choose(steps, seasons, self.hparams["harmonics"])
+                trend, season, logged = choose(steps, seasons, self.hparams["harmonics"])
+            self.coding.logged |= logged
             self.system.choice = steps.x.new_tensor([trend, season or 0])
 
     def _start(self, likelihood: Likelihood) -> tuple[System, list[Learnable]]:
@@ -254,6 +255,9 @@ class StateSpaceModule(SeriesModule):
     def _finish(self) -> None:
         self.fit_statistics = {"n_components": self.latent_dim}
         self.notes += [*diagnostics.on_structure(self), *diagnostics.on_parameters(self, self._state.noise_floor)]
+
+    def _held_data(self) -> str:
+        return "the name and the last state of each series"
 
     def _review(self, train: Part) -> None:
         assert train.sequences is not None

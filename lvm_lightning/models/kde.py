@@ -12,6 +12,7 @@ from torch import Tensor
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.copies import joined
 from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.nn.standardizer import Standardizer
@@ -44,7 +45,8 @@ class KDEModule(WholeDataModule):
     exhibits = ("density",)
     name = "kde"
     title = "Kernel density estimate"
-    needs = Needs(labels=False)
+    needs = Needs(logarithms=True)
+    _has_few_factors = False
     _scored_training_rows = 5000
 
     points: Tensor  # standardized
@@ -67,6 +69,12 @@ class KDEModule(WholeDataModule):
         kinds = rows.nan_to_num(math.inf).unique(dim=0, return_inverse=True)[1]
         if not kinds.any():
             raise InputError("All rows are the same, so there is no spread to estimate; one row (1 sample) is too few.")
+        if (
+            self._units is not None
+            and (units := joined([kinds.cpu().numpy(), self._units])) is not None
+            and units.any()
+        ):
+            kinds = torch.from_numpy(units).to(kinds)  # and so are the other rows of its unit
         # Only a kernel as wide as its distance would reach a wild cell, so its row has no say.
         is_wild = self.schema.is_wild(rows).any(1)
         judged = thin((is_wild.all() | ~is_wild).nonzero()[:, 0], _JUDGED_ROWS)
@@ -78,16 +86,23 @@ class KDEModule(WholeDataModule):
                 total += (_log_sum(block.masked_fill_(copies, -math.inf)) - (n - copies.sum(1)).double().log()).sum()
             return total.item() / len(judged)
 
-        width = {"scott": n ** (-1 / (d + 4)), "silverman": (n * (d + 2) / 4) ** (-1 / (d + 4))}.get(rule, rule)
+        width = {"scott": self._scott(), "silverman": (n * (d + 2) / 4) ** (-1 / (d + 4))}.get(rule, rule)
         if rule == "leave_one_out":
             limits, options = tuple(map(math.log, _RANGE)), {"xatol": 1e-3}
             width = math.exp(scipy.optimize.minimize_scalar(lambda w: -left_out(w), bounds=limits, options=options).x)
-            if width < 1.01 * _RANGE[0]:
-                self.notes.append(
-                    "The bandwidth is at its floor, as when columns have few values; try bandwidth=scott."
-                )
+            width = self._scott() if width < 1.01 * _RANGE[0] else width
         score = left_out(math.log(width)) + self.standardizer.log_jacobian(rows[judged]).mean().item()
         self.fit_statistics, self.converged = {"bandwidth": width, "leave_one_out/log_likelihood": score}, True
+
+    def _scott(self) -> float:
+        return len(self.points) ** (-1 / (self.schema.width + 4))
+
+    def _choices(self) -> list[str]:
+        gave_way = self.hparams["bandwidth"] == "leave_one_out" and self.fit_statistics["bandwidth"] == self._scott()
+        return ["tied values favour a kernel of no width, so Scott's rule sets it (bandwidth=scott)"] * gave_way
+
+    def _held_data(self) -> str:
+        return "the training rows"
 
     def _block_rows(self) -> int:
         return max(16, (2**18 if self.points.is_cpu else 2**25) // len(self.points))

@@ -135,10 +135,8 @@ class KernelModel(Supervised, PassModule):
     def on_train_end(self) -> None:
         self._running = None  # a resumed fit repeats the passes of an unfinished iteration
 
-    def _unused_option_notes(self) -> list[str]:
-        size = not self.process.is_sparse and self._fitted_with.get("batch_size")
-        note = f"batch_size={size} is not used: {self.name} takes all rows at once."
-        return super()._unused_option_notes() + [note] * bool(size)
+    def _held_data(self) -> str:
+        return "inducing inputs, which start at training rows" if self.process.is_sparse else "the training rows"
 
     # The exact fit
 

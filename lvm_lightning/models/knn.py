@@ -66,17 +66,23 @@ class KNNModule(Classifier, WholeDataModule):
         k, n = self.hparams["k"], len(rows)
         if k is not None and k > n:
             raise InputError(f"k={k} is more than the {n:,} training rows; lower it.")
-        rows = rows[torch.randperm(n, generator=torch.Generator().manual_seed(0))]  # ties must not follow a sorted file
+        order = torch.randperm(n, generator=torch.Generator().manual_seed(0))  # ties must not follow a sorted file
+        has_units = self._units is not None and self._units.any()
+        rows, units = rows[order], (torch.tensor(self._units)[order] if has_units else order).to(rows.device)
         self.x, self.y = self.gaps.averaged(self.inputs.standardized, self._inputs_of(rows)), rows[:, -1].long()
         kept = distinct_rows(self.x, rows[:, -1])[0]  # beside its own copy, a row would always favour k = 1
         x, y = self.x[kept], self.y[kept]
         truth = y[:_JUDGED_ROWS]
-        labels = y[nearest(x[:_JUDGED_ROWS], x, min(k or _MOST_NEIGHBOURS, len(x) - 1), leave_out=True)]
+        others = len(x) - int(units[kept].bincount().max())
+        labels = y[nearest(x[:_JUDGED_ROWS], x, min(k or _MOST_NEIGHBOURS, others), units[kept])]
         choices = [k] if k else range(1, labels.shape[1] + 1)
         scores = {k: means_of(class_scores(self._vote(labels[:, :k]), truth)) for k in choices}
         best = max(scores, key=lambda k: (scores[k]["accuracy"], scores[k]["log_likelihood"]))
         self.fit_statistics = {"k": best} | prefixed("leave_one_out", scores[best])
         self.history["leave_one_out/accuracy"], self.converged = [s["accuracy"] for s in scores.values()], True
+
+    def _held_data(self) -> str:
+        return "the training rows"
 
     def _vote(self, labels: Tensor) -> Tensor:
         return ((F.one_hot(labels, self.classes).sum(1).double() + 1 / self.classes) / (labels.shape[1] + 1)).log()

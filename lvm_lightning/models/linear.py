@@ -1,19 +1,20 @@
 """What the linear family shares: x | z ~ N(W z + mu, D), z ~ N(0, I)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import linear
+from lvm_lightning.functional import linear, logarithms
 from lvm_lightning.functional.anderson import Anderson
 from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance, Moments, is_wide
 from lvm_lightning.functional.parallel_analysis import parallel_analysis
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
+from lvm_lightning.models import standardizing
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.em import EMModule, Iteration
@@ -27,8 +28,9 @@ class LinearModel(LatentModule):
     ----------
     latent_dim : int or None
         The number of latent dimensions. None takes as many as parallel analysis finds, and at least one.
-    standardize : bool
-        Whether each column is measured by its own standard deviation. Set it when the columns' units differ.
+    standardize : bool or "auto"
+        Whether each column is measured by its own standard deviation. "auto" does that unless the columns are of like
+        scale, as pixels or a spectrum's channels are.
 
     Attributes
     ----------
@@ -44,17 +46,23 @@ class LinearModel(LatentModule):
 
     def _scales_by_column(self) -> bool:
         """Say whether each column is measured by its own standard deviation, and not all by one."""
-        return not self._isotropic or self.hparams["standardize"]
+        return not self._isotropic or standardizing.differ(self.hparams["standardize"], self.gaussian.unit)
 
-    def _unit(self, variance: Tensor) -> Tensor:
-        return self.schema.units(variance, self._scales_by_column())
+    def _unit(self, variance: Tensor, sample: Tensor, size: int | None) -> Tensor:
+        """Choose the units for a model with that many components."""
+        return standardizing.choose(
+            self.schema, variance, sample, size, not self._isotropic or self.hparams["standardize"]
+        )
+
+    def _choices(self) -> list[str]:
+        return standardizing.choices(self.hparams["standardize"], self.gaussian.unit) if self._isotropic else []
 
     def _sample_of(self, rows: Tensor) -> Tensor:
-        return self.schema.flatten(thin(rows, 10_000 if self.schema.width <= LARGEST_SIDE else 1000), torch.float64)
+        return thin(rows, 10_000 if self.schema.width <= LARGEST_SIDE else 1000)
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
         if (size := self.hparams["latent_dim"]) is None:
-            return max(1, parallel_analysis(self._sample_of(sample))[0])
+            return max(1, parallel_analysis(self.schema.modelled(self._sample_of(sample)))[0])
         if size > (most := min(self.schema.width, n_rows)):
             raise InputError(
                 f"latent_dim={size} is more than {n_rows:,} rows of {self.schema.width:,} modelled columns can have; "
@@ -127,7 +135,10 @@ class LinearEM(LinearModel, EMModule):
         return self.gaussian.weight.shape[1]
 
     def _chosen_options(self) -> dict[str, Any]:
-        return {"latent_dim": self.latent_dim}
+        return {"latent_dim": self.latent_dim} | self._chosen_units()
+
+    def _chosen_units(self) -> dict[str, Any]:
+        return {"standardize": self._scales_by_column()} if "standardize" in self.hparams else {}
 
     def _build(self) -> None:
         self.gaussian = LinearGaussian(self.schema)
@@ -139,7 +150,7 @@ class LinearEM(LinearModel, EMModule):
 
     def _initialize(self, rows: Tensor) -> None:
         self._wide = is_wide(rows.flatten(1))
-        self.gaussian.center = center_and_scale(self.schema.flatten(thin(rows, 200), torch.float64))[0]
+        self.gaussian.center = center_and_scale(self.schema.modelled(thin(rows, 200)))[0]
         for j, column in enumerate(self.schema.columns):
             self.gaussian.center[j] = column.center
 
@@ -179,27 +190,35 @@ class LinearEM(LinearModel, EMModule):
         if self._state.has_gaps:
             return self.e_step(batch)
         rows = self.schema.flatten(batch, torch.float64 if self.schema.is_image else batch.dtype)
-        return Moments.of(rows, self.gaussian.center, self._wide)
+        if not self.gaussian.log_ranges.numel():
+            return Moments.of(rows, self.gaussian.center, self._wide)
+        moments = Moments.of(logarithms.of(rows.double(), self.gaussian.log_ranges), self.gaussian.center, self._wide)
+        return replace(moments, log_jacobian=torch.as_tensor(self.gaussian.log_jacobian(rows)).sum())
 
     def _update(self, statistics: Moments | Expected) -> None:
         if isinstance(statistics, Expected):
             return super()._update(statistics)
+        if self._in_first_pass:
+            self._state.has_gaps, variance = statistics.has_gaps, self._variance(statistics)
+            size = self._choose_size(self._sample, statistics.rows)
+            self.gaussian.unit = unit = self._unit(variance, self._sample, size)
+            self._state.jacobian = float(statistics.seen @ unit.log() - statistics.log_jacobian) / statistics.rows
         data = self._covariance(statistics)
         if self._in_first_pass:
-            self._state.has_gaps = statistics.has_gaps
-            self._state.jacobian = float(statistics.seen @ self.gaussian.unit.log()) / data.rows
-            self._start(data, self._choose_size(self._sample, data.rows))
+            self._start(data, size)
         while not (self._state.has_gaps or self._is_finished()):
             super()._update(Expected.of_covariance(data, self._trial()))
 
     def _covariance(self, moments: Moments) -> Covariance:
-        """Choose the columns' units, and return the covariance in them."""
+        return Covariance(moments, self.gaussian.center, self.gaussian.unit)
+
+    def _variance(self, moments: Moments) -> Tensor:
+        """Return each column's variance, which is 0 where it is only rounding."""
         self.schema.require_values(moments.seen == 0)
         for j in (~moments.squares.isfinite()).nonzero()[:1, 0].tolist():
             raise InputError(f"The column {self.schema.quoted([j])} has an infinite or enormous value; correct it.")
         rounding = (1e-14 * self.gaussian.center).square() + 1e-14 * moments.squares / moments.seen
-        self.gaussian.unit = self._unit(moments.variance.where(moments.variance > rounding, 0))
-        return Covariance(moments, self.gaussian.center, self.gaussian.unit)
+        return moments.variance.where(moments.variance > rounding, 0)
 
     def _start(self, data: Covariance, size: int) -> None:
         model, log_likelihood = linear.ppca(data, *data.principal(size), self._noise_floor)

@@ -29,6 +29,7 @@ from lvm_lightning.training.passes import FitState
 Covariance = Literal["full", "diagonal"]
 
 _SAMPLE_CELLS = 2**22
+FEWEST_SHOWN = 3  # rows of a cluster whose profile a report shows
 
 
 @dataclass
@@ -76,8 +77,8 @@ class MixtureModule(MixtureAnswers):
     covariance : {"full", "diagonal"}
         The form of each cluster's covariance. Diagonal ones suit hundreds of columns.
     categories : bool
-        Whether categories and counts are modelled beside the real columns, as in latent class analysis. A column with
-        two values is then a category too. A table without a real column has its categories modelled in any case.
+        Whether text, numbers with at most twelve values and declared counts are modelled as such, as in latent class
+        analysis. False takes every number for a real one, and text only where there is no number.
     prior_variance : float or None
         A cluster's usual variance as a share of its column's: one over the mean of a Wishart prior with d + 2 degrees
         of freedom. None maximizes the ELBO between 0.001 and 1.
@@ -101,7 +102,7 @@ class MixtureModule(MixtureAnswers):
     _weights_title: ClassVar[str] = "Weights"
 
     def _configure(self, weights: Sticks | Dirichlet) -> None:
-        self.needs = Needs(categories=self.hparams["categories"], ordinal=True, classes=True)
+        self.needs = Needs(categories=self.hparams["categories"], ordinal=True, classes=True, logarithms=True)
         given = {"variance": self.hparams["prior_variance"], "kappa": self.hparams["mean_precision"]}
         self._learned = tuple(name for name, value in given.items() if value is None)
         prior = Prior(given["variance"] or 0.15, given["kappa"] or 0.05)
@@ -232,6 +233,10 @@ class MixtureModule(MixtureAnswers):
         of_reals = ("covariance", "prior_variance", "mean_precision")
         return dict.fromkeys(() if self._has_reals else of_reals, "to real columns")
 
+    def _held_data(self) -> str | None:
+        is_tiny = (self.count >= 0.5) & (self.count < FEWEST_SHOWN - 0.5)
+        return "the sums of clusters of one or two rows, which give those rows away" if is_tiny.any() else None
+
     def _review(self, train: Part) -> None:
         if self.n_clusters > 1:
             self.notes += on_outliers(self, train)
@@ -275,7 +280,7 @@ class DPMixtureModule(MixtureModule):
         *,
         n_components: PositiveInt = 30,
         covariance: Covariance = "full",
-        categories: bool = False,
+        categories: bool = True,
         alpha: PositiveFloat | None = None,
         alpha_shape: PositiveFloat = 1.0,
         alpha_rate: PositiveFloat = 1.0,
@@ -330,7 +335,7 @@ class FiniteMixtureModule(MixtureModule):
         *,
         n_components: PositiveInt = 3,
         covariance: Covariance = "full",
-        categories: bool = False,
+        categories: bool = True,
         alpha: PositiveFloat = 1.0,
         prior_variance: PositiveFloat | None = None,
         mean_precision: PositiveFloat | None = None,

@@ -55,7 +55,9 @@ class OrdinalEM(LinearEM):
             return super()._summarize(batch)
         rows = part.standardize(batch)
         tallies = self._items_at(part, self._proposal).e_step(rows)
-        tallies.log_likelihood -= (~rows.isnan()).sum(0).to(rows) @ part.unit.log()
+        tallies.log_likelihood -= (~rows.isnan()).sum(0).to(rows) @ part.unit.log() - torch.as_tensor(
+            part.log_jacobian(batch)
+        ).sum()
         return tallies
 
     def _update(self, statistics: Any) -> None:

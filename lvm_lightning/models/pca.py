@@ -9,24 +9,12 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import linear
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance
+from lvm_lightning.models import standardizing
 from lvm_lightning.models.linear import LinearDensity, LinearEM
 from lvm_lightning.training.em import Iteration
 
 
 class _IsotropicEM(LinearEM):
-    @checked
-    def __init__(
-        self,
-        *,
-        latent_dim: PositiveInt | None = None,
-        standardize: bool = False,
-        max_iter: PositiveInt = 1000,
-        tol: NonNegativeFloat = 1e-8,
-    ) -> None:
-        super().__init__(max_iter, tol)
-        self.save_hyperparameters()
-        self.needs = Needs(keeps_constant_columns=not standardize)
-
     def _maximize(self, expected: linear.Expected) -> linear.Parameters:
         return linear.m_step(expected, isotropic=True, floor=self._noise_floor)
 
@@ -51,6 +39,19 @@ class PPCAModule(LinearDensity, _IsotropicEM):
     _refits = True
     title = "Probabilistic PCA"
 
+    @checked
+    def __init__(
+        self,
+        *,
+        latent_dim: PositiveInt | None = None,
+        standardize: standardizing.Standardize = "auto",
+        max_iter: PositiveInt = 1000,
+        tol: NonNegativeFloat = 1e-8,
+    ) -> None:
+        super().__init__(max_iter, tol)
+        self.save_hyperparameters()
+        self.needs = standardizing.needs_of(standardize)
+
 
 class PCAModule(_IsotropicEM):
     """Principal component analysis: the covariance's leading eigenvectors.
@@ -62,6 +63,8 @@ class PCAModule(_IsotropicEM):
     ----------
     latent_dim : int or None
         The number of components. None takes all; with gaps, as many as parallel analysis finds.
+    standardize : bool
+        Whether each column is measured by its own standard deviation, which gives the correlations' components.
 
     Examples
     --------
@@ -80,6 +83,19 @@ class PCAModule(_IsotropicEM):
     directions: Tensor  # (d, k), orthonormal
     variances: Tensor  # along them, with n - 1 as the divisor
     total_variance: Tensor
+
+    @checked
+    def __init__(
+        self,
+        *,
+        latent_dim: PositiveInt | None = None,
+        standardize: bool = False,
+        max_iter: PositiveInt = 1000,
+        tol: NonNegativeFloat = 1e-8,
+    ) -> None:
+        super().__init__(max_iter, tol)
+        self.save_hyperparameters()
+        self.needs = Needs(keeps_constant_columns=not standardize)
 
     def _build(self) -> None:
         super()._build()

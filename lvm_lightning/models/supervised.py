@@ -5,26 +5,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from lvm_lightning._docstrings import is_ours
 from lvm_lightning._options import checked
 from lvm_lightning.data.columns.targets import of_pictures
 from lvm_lightning.data.loaders import as_tuple
-from lvm_lightning.data.schema import Column, Needs, Schema
-from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.data.schema import Column, Needs, Schema, bounds_of
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.copies import distinct_rows
+from lvm_lightning.functional.copies import distinct_rows, joined
 from lvm_lightning.functional.densities import log_mean_exp
 from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, LogGaussian, Predictive
 from lvm_lightning.functional.scaling import center_and_scale
+from lvm_lightning.models import target_scale
 from lvm_lightning.nn.gaps import Gaps
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.internals import trainer_of
 from lvm_lightning.training.tally import means_of, prefixed
 
-TargetTransform = Literal["log"] | None
+TargetTransform = Literal["auto", "log"] | None
+_SORTED_ROWS = 20_000
 Level = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -72,8 +76,8 @@ class Supervised(LatentModule):
         schema = replace(schema, gappy=tuple(x.isnan().any(0).nonzero()[:, 0].tolist()))
         for j in y.isnan().all(0).nonzero()[:1, 0].tolist():
             raise InputError(f"The target {schema.targets[j].name!r} has no value in the training rows; leave it out.")
-        if self.needs.target_kind != "real":
-            center, scale = center_and_scale((y + 0.5 * (self.needs.target_kind == "count")).log())
+        if (kind := schema.targets[0].kind) in ("positive", "count"):
+            center, scale = center_and_scale((y + 0.5 * (kind == "count")).log())
             scale = scale.where(scale > 0, 1)
             schema = replace(schema, log_scales=tuple(zip(center.tolist(), scale.tolist(), strict=True)))
         super()._build_and_initialize(schema, rows)
@@ -93,7 +97,7 @@ class Supervised(LatentModule):
 
     @property
     def _takes_logs(self) -> bool:
-        return self.needs.target_kind == "positive"
+        return self.schema.targets[0].kind == "positive"
 
     def _jacobian(self, rows: Tensor) -> Tensor:
         """Return what turns these rows' log-likelihood in the modelled units into that in their own."""
@@ -102,6 +106,14 @@ class Supervised(LatentModule):
     def _flat(self, x: Tensor) -> Tensor:
         """Return inputs as (n, columns), also where they are images."""
         return self.schema.inputs.flatten(x, torch.float64) if self.schema.picture else x
+
+    def _with_copies(self, rows: Tensor, units: np.ndarray | None) -> np.ndarray | None:
+        """Return the rows' units, with the copies of a row in one. Sorting very many rows would take too long."""
+        if len(rows) > _SORTED_ROWS:
+            return units
+        filled = rows.nan_to_num()
+        copies = distinct_rows(self._inputs_of(filled), self._targets_of(filled).sum(1))[1].cpu().numpy()
+        return joined([copies] if units is None else [copies, units])
 
     def _review(self, train: Part) -> None:
         rows = train.rows[:5000].nan_to_num()  # the first, as sorting many rows would take longer than a linear fit
@@ -118,8 +130,9 @@ class Regressor(Supervised):
 
     Parameters
     ----------
-    target_transform : "log" or None
-        With "log", the model is of the target's logarithm, and its predictions are positive and skewed.
+    target_transform : {"auto", "log"} or None
+        With "log", the model is of the target's logarithm, and its predictions are positive and skewed. "auto" takes
+        that for a target that spans orders of magnitude, if it predicts left-out rows better.
     """
 
     exhibits: ClassVar[tuple[str, ...]] = ("regression", "predictions")
@@ -132,9 +145,34 @@ class Regressor(Supervised):
     def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
         raise NotImplementedError
 
-    def _left_out(self, rows: Tensor) -> tuple[Tensor, Predictive]:
-        """Return the training targets, and the distribution of each given the others."""
+    def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
+        """Return the training targets, and the distribution of each given the other rows, or the other `units`."""
         raise NotImplementedError
+
+    def _can_leave_out_units(self) -> bool:
+        return True
+
+    def _trial_options(self) -> dict[str, Any] | None:
+        """Return what makes a trial fit quick, or None if an option is in the target's own units."""
+        raise NotImplementedError
+
+    def _set_target_needs(self, transform: TargetTransform) -> None:
+        kind: Any = "positive" if transform == "log" else "real"
+        self.needs = replace(self.needs, target_kind=kind, target_logarithm=transform is not None)
+
+    def _choose(self, splits: Splits) -> Splits:
+        is_open = self.hparams.get("target_transform") == "auto" and self.needs.target_logarithm and is_ours(type(self))
+        if not is_open or (options := self._trial_options()) is None:
+            return splits
+        return target_scale.chosen(splits, lambda: type(self)(**self._options() | options | {"target_transform": None}))
+
+    def _choices(self) -> list[str]:
+        is_chosen = self._takes_logs and self.hparams["target_transform"] == "auto"
+        return ["the model's parameters are of the target's logarithm (target_transform=log)"] * is_chosen
+
+    def _within_bounds(self, values: Tensor) -> Tensor:
+        """Keep (..., targets) to what the targets can be."""
+        return values.clamp(*bounds_of(self.schema.targets).to(values))
 
     def _modelled_targets(self, rows: Tensor) -> Tensor:
         y = self._targets_of(rows).to(self.gaps.mean)
@@ -144,7 +182,8 @@ class Regressor(Supervised):
         return LogGaussian(likelihood.noise) if self._takes_logs and isinstance(likelihood, Gaussian) else likelihood
 
     def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> Predictive:
-        return Predictive(self._likelihood(known_noise), *self.gaps.moments(self._latent, self._flat(x)))
+        mean, covariance = self.gaps.moments(self._latent, self._flat(x))
+        return Predictive(self._likelihood(known_noise), mean, covariance, bounds_of(self.schema.targets).to(mean))
 
     def _observations(self, rows: Tensor) -> tuple[Tensor, Predictive]:
         """Return the targets of whole rows, and their distribution."""
@@ -185,9 +224,17 @@ class Regressor(Supervised):
         seen = {key: value for (key, value), (_, share) in zip(errors.items(), shares, strict=True) if share}
         return {"log_likelihood": means["log_likelihood"], **seen}
 
-    def _figures(self, x: Tensor) -> dict[str, float]:
-        means = means_of(_regression_scores(*self._left_out(x)))
-        return super()._figures(x) | prefixed("leave_one_out", self._summary(means))
+    def _validated(self, train: Part) -> tuple[Tensor, Predictive] | None:
+        """Return the training targets, and their distribution given the other units, if that has a closed form."""
+        if train.units is not None and (train.stream or not train.units.any() or not self._can_leave_out_units()):
+            return None
+        y, predictive = self._left_out(train.rows, train.units)
+        return y, predictive._replace(bounds=bounds_of(self.schema.targets).to(y))
+
+    def _cross_validate(self, train: Part) -> dict[str, float]:
+        if (validated := self._validated(train)) is None:
+            return {}
+        return prefixed("leave_one_out", self._summary(means_of(_regression_scores(*validated))))
 
 
 def _regression_scores(y: Tensor, predictive: Predictive) -> dict[str, Tensor]:

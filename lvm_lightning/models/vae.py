@@ -131,6 +131,10 @@ class VAEModule(Clustering):
         self.kl_weight.fill_(beta)
         if likelihood in _OF_COUNTS:
             self.needs = replace(self.needs, counts=True, categories=False, ordinal=False, keeps_constant_columns=True)
+        elif likelihood in ("auto", "gaussian") and decoder is None:  # a user's own part is written for the cells
+            self.needs = replace(self.needs, logarithms=encoder is None)
+        elif isinstance(likelihood, nn.Module):
+            self.needs = replace(self.needs, wild_cells="warn")  # it may not take gaps
         self._built: dict[str, nn.Module] = {}  # any other part is the user's, whether given here or assigned later
         for name, part in given.items():
             if isinstance(part, nn.Module):
@@ -292,6 +296,10 @@ class VAEModule(Clustering):
         if own >= {"encoder", "decoder"}:
             idle |= dict.fromkeys(("network", "hidden", "activation"), "without your own encoder and decoder")
         return idle
+
+    def _held_data(self) -> str | None:
+        is_vamp = self._learns_built_in_prior() and self.hparams["prior"] == "vamp"
+        return "the prior's pseudo-inputs, which start at training rows" if is_vamp else None
 
     # Training
 

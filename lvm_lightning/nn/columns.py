@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.functional import graded
+from lvm_lightning.functional import graded, logarithms
 from lvm_lightning.functional.densities import negative_binomial_log_prob, normal_log_prob
 from lvm_lightning.nn.likelihoods import MIN_STD, Likelihood, floored
 from lvm_lightning.training.internals import HoldsConstants
@@ -62,17 +62,20 @@ class _Block(HoldsConstants):
 class _Reals(_Block):
     """Gaussian, on standardized cells. Outputs: means, then log standard deviations unless those are `shared`."""
 
+    log_ranges: Tensor  # of the columns whose logarithms are standardized
+
     def __init__(self, schema: Schema, positions: list[int], shared: bool) -> None:
         super().__init__(schema, positions)
         self.raw_log_std = nn.Parameter(torch.full((len(positions),), -1.0)) if shared else None
         self.n_outputs *= 1 if shared else 2
+        self.hold(log_ranges=schema.log_ranges(positions))
 
     def gaussian(self, output: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw = output.chunk(2, -1) if self.raw_log_std is None else (output, self.raw_log_std)
         return mean, floored(raw)
 
     def observe(self, x: Tensor) -> Tensor:
-        return (x - self.center) / self.scale
+        return (logarithms.of(x, self.log_ranges) - self.center) / self.scale
 
     def features(self, cells: Tensor) -> Tensor:
         return cells
@@ -81,11 +84,15 @@ class _Reals(_Block):
         return F.pad(cells.new_zeros(len(self.columns)), (0, self.n_outputs - len(self.columns)), value=-1.0)
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
-        return normal_log_prob(cells, *self.gaussian(output)) - self.scale.log().to(cells.dtype)
+        jacobian = -self.scale.log()
+        if self.log_ranges.numel():
+            jacobian = jacobian + logarithms.log_slopes(self.center + self.scale * cells, self.log_ranges)
+        return normal_log_prob(cells, *self.gaussian(output)) + jacobian.to(cells.dtype)
 
     def sample(self, output: Tensor) -> Tensor:
         mean, log_std = self.gaussian(output)
-        return self.center + self.scale * (mean + log_std.exp() * torch.randn_like(mean))
+        drawn = self.center + self.scale * (mean + log_std.exp() * torch.randn_like(mean))
+        return logarithms.undo(drawn, self.log_ranges)
 
     def moments(self, output: Tensor) -> Tensor:
         mean, log_std = (part.double() for part in self.gaussian(output))
@@ -93,7 +100,7 @@ class _Reals(_Block):
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         mean, std = super().summary(moments)
-        return self.center + self.scale * mean, self.scale * std
+        return logarithms.moments(self.center + self.scale * mean, self.scale * std, self.log_ranges)
 
 
 class _Counts(_Block):

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lvm_lightning.data.schema import Column, Schema
+from lvm_lightning.data.schema import Column, Needs, Schema
+from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.functional.sparse_gp import Cells
 from lvm_lightning.nn.gaussian_process import GaussianProcess
@@ -71,6 +73,7 @@ def train_network(
     process: GaussianProcess,
     cells_of: Callable[[Tensor], Cells],
     rows: Tensor,
+    units: np.ndarray | None,
     max_checks: int,
     log: Callable[[float], None],
 ) -> bool:
@@ -82,8 +85,12 @@ def train_network(
         raise InputError(f"network needs 10 rows or more, to hold some out; there are {len(rows)} sample(s).")
     network, vector = process.inputs.get_submodule("network"), process.hyperparameters
     generator = torch.Generator().manual_seed(0)
-    rows = rows[torch.randperm(len(rows), generator=generator)]
-    held_out, train = rows.tensor_split([min(_HELD_OUT, math.ceil(0.15 * len(rows)))])
+    order, count = torch.randperm(len(rows), generator=generator), min(_HELD_OUT, math.ceil(0.15 * len(rows)))
+    held_out, train = rows[order].tensor_split([count])
+    if units is not None:
+        division = Division(len(rows), Needs(), Holdout(count / len(rows)), np.unique(units, return_inverse=True)[1])
+        is_held_out = torch.from_numpy(division.holds("val", 0, len(rows)))
+        held_out, train = rows[order[is_held_out[order]]][:_HELD_OUT], rows[order[~is_held_out[order]]]
 
     def log_marginal_likelihood(theta: Tensor, some: Tensor) -> Tensor:
         process.hold(cells_of(some))

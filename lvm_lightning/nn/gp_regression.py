@@ -4,6 +4,7 @@ import math
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -270,13 +271,18 @@ class Regression(GaussianProcess):
         covariance.diagonal().clamp_(min=0)
         return mean, covariance.addmm_(added, added.T)
 
-    def leave_one_out(self, cells: Cells | None = None) -> tuple[Cells, Tensor, Tensor]:
+    def leave_one_out(
+        self, cells: Cells | None = None, units: np.ndarray | None = None
+    ) -> tuple[Cells, Tensor, Tensor]:
         """Return training cells, and the function's mean and variance at each given the others, less any offset.
 
-        An exact process has its cells. A sparse one is given some, and divides each one's site out of q.
+        An exact process has its cells, and leaves those of equal `units` out together. A sparse one is given some, and
+        divides each one's site out of q.
         """
         if cells is None:
-            (mean, variance), cells = gp.leave_one_out(self.posterior[0], self.y), self._held()
+            if units is not None:  # copies are held once
+                units = units[np.unique(self.kept_row.cpu().numpy(), return_index=True)[1]]
+            (mean, variance), cells = gp.leave_one_out(self.posterior[0], self.y, units), self._held()
             variance = (variance - self.noise_of(cells)).clamp(min=0)
             return cells.take(self.kept_row), mean[self.kept_row], variance[self.kept_row]
         parts = [

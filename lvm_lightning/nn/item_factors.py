@@ -48,7 +48,7 @@ class ItemFactors(LinearGaussian):
 
     def start(self, sample: Tensor, factors: int) -> tuple[Tensor, Tensor, Tensor]:
         """Choose the units. Return starting weights, raw intercepts and noise, from the positions' correlations."""
-        center, scale = center_and_scale(sample)
+        center, scale = center_and_scale(sample := self.schema.modelled(sample))
         scale[self.ordinal] = scale[self.ordinal].where(scale[self.ordinal] > 0, 1)  # a rare answer may be absent here
         for j in (scale == 0).nonzero()[:1, 0].tolist():
             raise InputError(
@@ -64,8 +64,12 @@ class ItemFactors(LinearGaussian):
         return weight, graded.raw_for(sample[:, self.ordinal], self.levels, noise[self.ordinal, None].rsqrt()), noise
 
     def intercept_table(self) -> Tensor:
-        """Return the intercepts with a row for every column, and NaN where there is none."""
+        """Return the intercepts with a row for every column, and NaN where no answer lies on one side of it."""
         own = self.intercepts.where(self.intercepts > -graded.FAR, torch.nan)
+        for line, j in zip(own, self.ordinal.tolist(), strict=True):
+            column = self.schema.columns[j]
+            chosen = [k for k in range(len(column.categories)) if k not in column.unchosen]
+            line[: chosen[0]] = line[chosen[-1] :] = torch.nan
         return own.new_full((len(self.weight), own.shape[1]), torch.nan).index_copy(0, self.ordinal, own)
 
     def thresholds(self) -> Tensor:
@@ -80,7 +84,8 @@ class ItemFactors(LinearGaussian):
 
     def log_prob(self, x: Tensor) -> Tensor:
         rows = self._rows(x)
-        return torch.cat([own for *_, own in self.items().posterior(rows)]) - (~rows.isnan()).to(rows) @ self.unit.log()
+        jacobian = self.log_jacobian(x) - (~rows.isnan()).to(rows) @ self.unit.log()
+        return torch.cat([own for *_, own in self.items().posterior(rows)]) + jacobian
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         moments = []
@@ -115,7 +120,7 @@ class ItemFactors(LinearGaussian):
         def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
             parts = (items.summary(z, weights) for z, weights, _ in items.posterior(rows[gappy]))
             values, spreads = map(torch.cat, zip(*parts, strict=True))
-            return self.in_own_units(values), self.unit * spreads
+            return self.moments_in_own_units(values, spreads)
 
         return imputed(self.schema, x.to(rows.device), guess)
 

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.functional import linear, rotations
+from lvm_lightning.functional import linear, logarithms, rotations
 from lvm_lightning.functional.linalg import outer
 from lvm_lightning.nn.standardizer import require_finite
+from lvm_lightning.training.internals import HoldsConstants
 
 
-class LinearGaussian(nn.Module):
+class LinearGaussian(HoldsConstants):
     """(x - center) / unit ~ N(mean, W W' + diag noise). Latent points are reported as z @ axes.
 
     A Bayesian model also has `weight_cov` and `mean_var`, which are otherwise empty.
@@ -25,10 +26,12 @@ class LinearGaussian(nn.Module):
     axes: Tensor
     weight_cov: Tensor
     mean_var: Tensor
+    log_ranges: Tensor  # of the columns for which x is the logarithm
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.schema = schema
+        self.hold(log_ranges=schema.log_ranges())
         for name in ("center", "unit", "mean", "weight", "noise", "axes", "weight_cov", "mean_var"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
@@ -47,10 +50,21 @@ class LinearGaussian(nn.Module):
             self.weight_cov = orthogonal.T @ self.weight_cov @ orthogonal
 
     def standardize(self, x: Tensor) -> Tensor:
-        return (self.schema.flatten(x.to(self.center.device), torch.float64) - self.center).div_(self.unit)
+        return (logarithms.of(self._flat(x), self.log_ranges) - self.center).div_(self.unit)
+
+    def _flat(self, x: Tensor) -> Tensor:
+        return self.schema.flatten(x.to(self.center.device), torch.float64)
+
+    def log_jacobian(self, x: Tensor) -> Tensor | float:
+        """Return what the logarithms add to each row's log density."""
+        return logarithms.log_jacobian(x.to(self.center.device), self.log_ranges)
+
+    def moments_in_own_units(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        return logarithms.moments(torch.addcmul(self.center, self.unit, mean), self.unit * std, self.log_ranges)
 
     def in_own_units(self, standardized: Tensor) -> Tensor:
-        return torch.addcmul(self.center, self.unit, standardized).view(-1, *self.schema.shape)
+        rows = logarithms.undo(torch.addcmul(self.center, self.unit, standardized), self.log_ranges)
+        return rows.view(-1, *self.schema.shape)
 
     def by_rows(self, x: Tensor, answer: Callable[[Tensor, bool], tuple[Tensor, ...]]) -> list[Tensor]:
         """Apply `answer` to chunks of standardized rows, with and without gaps, and restore the rows' order."""
@@ -72,7 +86,7 @@ class LinearGaussian(nn.Module):
             jacobian = log_unit.where(~rows.isnan(), 0).sum(1) if has_gaps else log_unit.sum()
             return (linear.log_likelihood(rows, model, linear.posterior(rows, model, has_gaps)) - jacobian,)
 
-        return self.by_rows(x, answer)[0]
+        return self.by_rows(x, answer)[0] + self.log_jacobian(x)
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         def answer(rows: Tensor, has_gaps: bool) -> tuple[Tensor, Tensor]:
@@ -93,8 +107,8 @@ class LinearGaussian(nn.Module):
         return self.mean.new_empty(n, len(self.axes)).normal_() @ self.axes
 
     def sample(self, n: int) -> Tensor:
-        rows = self.decode(self.sample_latent(n))
-        return rows + (self.unit * self.noise.sqrt()).view(self.schema.shape) * torch.randn_like(rows)
+        rows = self.mean + self.sample_latent(n) @ self.pattern().T
+        return self.in_own_units(rows + self.noise.sqrt() * torch.randn_like(rows))
 
     def predict_gaps(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of each standardized cell, were it missing, given its row's observed cells."""
@@ -119,5 +133,5 @@ class LinearGaussian(nn.Module):
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self.by_rows(x, lambda rows, has_gaps: self.predict_gaps(rows) if has_gaps else (rows, rows))
-        x = self.schema.flatten(x.to(mean.device), torch.float64)
-        return self.in_own_units(mean).view_as(x).where(x.isnan(), x), (self.unit * variance.sqrt()).where(x.isnan(), 0)
+        (mean, std), x = self.moments_in_own_units(mean, variance.sqrt()), self._flat(x)
+        return mean.where(x.isnan(), x), std.where(x.isnan(), 0)

@@ -43,7 +43,7 @@ class SeriesCoding(nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.schema, self.inputs = schema, schema.timing.inputs if schema.timing else ()
-        self.register_buffer("logged", torch.zeros(schema.width, dtype=torch.bool))
+        self.register_buffer("logged", torch.tensor([column.kind == "positive" for column in schema.columns]))
         size = len(self.names())
         shapes = {"center": (size,), "scale": (size,), "coefficient_mean": (schema.width, size)}
         for name, shape in (shapes | {"coefficient_cov_sqrt": (schema.width, size, schema.width * size)}).items():

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional import logarithms
+from lvm_lightning.training.internals import HoldsConstants
 
 
 def require_finite(rows: Tensor) -> Tensor:
@@ -29,13 +31,15 @@ def imputed(schema: Schema, x: Tensor, guess: Callable[[Tensor], Iterable[Tensor
     return filled, spread
 
 
-class Standardizer(nn.Module):
+class Standardizer(HoldsConstants):
     center: Tensor
     unit: Tensor
+    log_ranges: Tensor  # of the columns whose logarithms are standardized
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.schema = schema
+        self.hold(log_ranges=schema.log_ranges())
         self.register_buffer("center", torch.zeros(schema.width, dtype=torch.float64))
         self.register_buffer("unit", torch.ones(schema.width, dtype=torch.float64))
 
@@ -50,17 +54,19 @@ class Standardizer(nn.Module):
                 self.center[j], self.unit[j] = 0, 1
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.schema.flatten(x.to(self.center.device), torch.float64) - self.center).div_(self.unit)
+        rows = self.schema.flatten(x.to(self.center.device), torch.float64)
+        return (logarithms.of(rows, self.log_ranges) - self.center).div_(self.unit)
 
     def log_jacobian(self, x: Tensor) -> Tensor:
         """Return what the units add to the log density of each row's observed cells."""
-        return -(~x.isnan()).to(self.unit).flatten(1) @ self.unit.log()
+        x = x.to(self.unit.device)
+        return logarithms.log_jacobian(x, self.log_ranges) - (~x.isnan()).to(self.unit).flatten(1) @ self.unit.log()
 
     def undo(self, rows: Tensor) -> Tensor:
-        return (self.center + self.unit * rows).view(len(rows), *self.schema.shape)
+        return logarithms.undo(self.center + self.unit * rows, self.log_ranges).view(len(rows), *self.schema.shape)
 
     def filled(self, x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Return x with its gaps filled from standardized moments, and each cell's standard deviation."""
-        x = x.to(mean)
-        std = self.unit * variance.clamp(min=0).sqrt()
-        return self.undo(mean).view_as(x).where(x.isnan(), x), std.where(x.isnan(), 0)
+        x, std = x.to(mean), self.unit * variance.clamp(min=0).sqrt()
+        mean, std = logarithms.moments(self.center + self.unit * mean, std, self.log_ranges)
+        return mean.view_as(x).where(x.isnan(), x), std.where(x.isnan(), 0)

@@ -11,8 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lvm_lightning.data.columns.encoding import possible
 from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.functional import logarithms
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.reports.exhibit import COLOURS, Exhibit, short
 from lvm_lightning.reports.summary import PARTS
@@ -117,9 +119,10 @@ def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray | None) -> None:
         axes.scatter(*points[numbers.isna()].T, color="#cccccc", **look)
         axes.figure.colorbar(axes.scatter(points[:, 0], points[:, 1], c=numbers, cmap="viridis", **look), label="label")
         return
-    commonest = sorted((label for label, _ in counts.most_common(len(COLOURS))), key=str)
+    # A label that hardly any rows share may be somebody's name.
+    commonest = sorted((label for label, count in counts.most_common(len(COLOURS)) if count > 2), key=str)
     groups = [(short(label), labels == label, colour) for label, colour in zip(commonest, COLOURS, strict=False)]
-    if len(counts) > len(COLOURS):
+    if len(counts) > len(commonest):
         groups.insert(0, ("others", ~np.isin(labels, commonest), "#cccccc"))
     handles = [axes.scatter(*points[chosen].T, color=colour, **look) for _, chosen, colour in groups]
     axes.legend(handles, [name for name, _, _ in groups], loc="upper left", bbox_to_anchor=(1, 1), markerscale=1.5)
@@ -127,10 +130,12 @@ def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray | None) -> None:
 
 def marginals(module: Any, splits: Splits) -> Exhibit:
     columns = splits.schema.columns[:_PANELS]
-    data = thin(splits.train.rows, 20_000)[:, :_PANELS].numpy()
+    ranges = splits.schema.log_ranges(range(len(columns)))
+    data = logarithms.of(thin(splits.train.rows, 20_000)[:, :_PANELS], ranges).numpy()
     with seeded(0, module.device):
         count = min(4000, 10**7 // splits.schema.width)
-        drawn = under_conditions_of(module, splits.train, count).sample(count)[:, :_PANELS].cpu().numpy()
+        drawn = under_conditions_of(module, splits.train, count).sample(count).cpu()
+    drawn = logarithms.of(possible(splits.schema, drawn)[:, :_PANELS], ranges).numpy()
     across = min(3, len(columns))
     down = math.ceil(len(columns) / across)
     figure = Figure((7.5, 0.4 + 1.8 * down))
@@ -161,5 +166,5 @@ def _compare(axes: Axes, column: Column, data: np.ndarray, drawn: np.ndarray) ->
         (drawn, {"color": COLOURS[1], "label": "model", "linewidth": 1.5}),
     ):
         axes.stairs(np.histogram(values, edges)[0] / max(1, len(values)), edges, **look)  # type: ignore[arg-type]
-    axes.set(title="log " * column.logged + short(column.name), yticks=[])
+    axes.set(title="log " * column.is_on_log_scale + short(column.name), yticks=[])
     axes.spines.left.set_visible(False)

@@ -110,6 +110,9 @@ def rendered(picture: Figure | Image.Image, form: str) -> bytes:
             if (layout := picture.get_layout_engine()) is not None:  # it costs more than drawing, so it is done once
                 layout.execute(picture)
                 picture.set_layout_engine(None)
+            for axes in picture.axes:  # as paths, they would give every row's values back
+                for artist in (*axes.collections, *axes.lines):
+                    artist.set_rasterized(True)
             whole = picture.get_tightbbox().padded(0.1)  # a long name is never cut off
             picture.savefig(contents, format=form, dpi=130, bbox_inches=whole)
     else:

@@ -42,7 +42,7 @@ def factors(module: FactorModel, splits: Splits) -> Iterator[Exhibit]:
     yield _factors(module)
     if len(getattr(module, "weight_std", ())):
         yield _estimates(module)
-    yield _scree(module._sample_of(splits.train.rows), module)
+    yield _scree(module.schema.modelled(module._sample_of(splits.train.rows)), module)
 
 
 def _order(module: FactorModel) -> np.ndarray:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from lvm_lightning.data.files.write import write_table
 from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.data.text import shareable
 from lvm_lightning.reports import summary
 from lvm_lightning.reports.exhibit import Exhibit
 from lvm_lightning.reports.page import write_page
@@ -39,7 +40,8 @@ def write_report(
         found=summary.found_by(module, metrics),
         scores=_score_table(splits, metrics),
         has_likelihood="train/log_likelihood" in metrics,
-        facts=summary.data_facts(splits),
+        notes=shareable(module.notes),
+        facts=[*summary.data_facts(splits), *module._choices(), *summary.held_by(module)],
         columns=columns,
         exhibits=shown,
         settings=shown_settings(settings),

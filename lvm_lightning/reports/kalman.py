@@ -40,7 +40,7 @@ def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibi
     times = keys_of(timing, np.zeros_like(offsets), offsets).iloc[:, -1]
     is_quarterly = timing.clock.unit == "quarter"
     times = (pd.PeriodIndex(times, freq="Q").to_timestamp() if is_quarterly else pd.Index(times)).values
-    which = f" The series {timing.groups[0]!r} is shown." if len(timing.groups) > 1 else ""
+    which = " The first series is shown." if len(timing.groups) > 1 else ""
     states = Gaussian(*(part[shown] for part in posterior.smoothed))
     signal = module._predictive(steps, *posterior.signal(posterior.smoothed_columns))
     signal = signal._replace(location=signal.location[shown], variance=signal.variance[shown])

@@ -45,14 +45,14 @@ def weights(module: LinearModel, splits: Splits) -> Iterator[Exhibit]:
 
 def by_column(module: LinearModel, matrix: Tensor) -> pd.DataFrame:
     table = pd.DataFrame(matrix.cpu().numpy(), columns=latent_names_of(module))
-    return beside(pd.DataFrame({"column": module.schema.value_names}), table)
+    return beside(pd.DataFrame({"column": module.schema.modelled_names}), table)
 
 
 def weights_exhibit(
     module: LinearModel, matrix: Tensor, name: str, title: str, caption: str, order: Any = slice(None)
 ) -> Exhibit:
     """Draw weights as pictures for images, as curves for a spectrum's many columns, or else as a Hinton diagram."""
-    table, names, values = by_column(module, matrix), module.schema.value_names, matrix[:, :_SHOWN].cpu()
+    table, names, values = by_column(module, matrix), module.schema.modelled_names, matrix[:, :_SHOWN].cpu()
     if module.schema.is_image:
         pictures = (0.5 + 0.5 * values / values.abs().amax(0).clamp(min=1e-300)).T.reshape(-1, *module.schema.shape)
         return Exhibit(name, title, f"{caption} Grey is 0.", picture_grid(pictures, 10), table, table_on_page=False)

@@ -1,5 +1,6 @@
 """Figures of the mixtures, and of a density in one column."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.text import listed
 from lvm_lightning.functional.sampling import thin
-from lvm_lightning.models.mixture import MixtureModule
+from lvm_lightning.models.mixture import FEWEST_SHOWN, MixtureModule
 from lvm_lightning.reports.common import LISTED_ROWS, can_list, labels_of, listing
 from lvm_lightning.reports.exhibit import COLOURS, EXHIBITS, Exhibit, rounded, short
 from lvm_lightning.training import tasks
@@ -29,7 +30,7 @@ def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
     if module.schema.width != 1 or module.schema.columns[0].kind not in ("real", "date"):
         return
     data, column = thin(splits.train.rows, 20_000)[:, 0].double().numpy(), module.schema.columns[0]
-    grid = np.linspace(data.min() - 0.4 * column.scale, data.max() + 0.4 * column.scale, 600)
+    grid = np.linspace(data.min() - 0.4 * data.std(), data.max() + 0.4 * data.std(), 600)
     figure = Figure((7.5, 3.2))
     axes = figure.subplots()
     axes.hist(data, min(80, 2 * int(len(data) ** 0.5) + 10), density=True, color="#b9d0e8", label="data")
@@ -67,8 +68,9 @@ def _ellipses(
 ) -> Exhibit:
     rows, unit = thin(splits.train.rows, 2000), module.mixture.reals(module.standardizer.unit[None])[0].cpu().numpy()
     labels = tasks.clusters(module, rows)["cluster"].to_numpy()
-    points = module.mixture.reals(module.impute(module.schema.flatten(rows, torch.float64))[0].flatten(1)).cpu().numpy()
-    origin, view, names = np.zeros(2), np.eye(2), [short(module.schema.value_names[j]) for j in _reals(module)[:2]]
+    filled = module.impute(module.schema.flatten(rows, torch.float64))[0]
+    points = module.mixture.reals(module.schema.modelled(filled)).cpu().numpy()
+    origin, view, names = np.zeros(2), np.eye(2), [short(module.schema.modelled_names[j]) for j in _reals(module)[:2]]
     caption = "An ellipse holds 95% of its cluster. Gaps are imputed."
     if len(unit) > 2:
         origin, names = weights @ means / weights.sum(), ["direction 1", "direction 2"]
@@ -85,6 +87,8 @@ def _ellipses(
         projected = view.T @ (covariance[:, None] * view if covariance.ndim == 1 else covariance @ view)
         variances, turn = np.linalg.eigh(projected)
         angle, lengths = np.degrees(np.arctan2(turn[1, 0], turn[0, 0])), 2 * np.sqrt(-2 * np.log(0.05) * variances)
+        if _sizes(module, weights)[k] < FEWEST_SHOWN - 0.5:  # its centre would be a row
+            continue
         axes.add_patch(Ellipse(center, *lengths, angle=angle, fill=False, color=_colour(k)))
         badge = {"boxstyle": "circle,pad=0.2", "facecolor": "w", "edgecolor": _colour(k)}
         axes.annotate(str(k), center, ha="center", va="center", bbox=badge)
@@ -94,8 +98,7 @@ def _ellipses(
 
 
 def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
-    rows = module.count.sort(descending=True).values[: len(weights)].cpu().numpy()
-    table = pd.DataFrame({"cluster": range(len(weights)), "weight": weights, "rows": rows})
+    table = pd.DataFrame({"cluster": range(len(weights)), "weight": weights, "rows": _sizes(module, weights)})
     figure = Figure((7.5, 2.3))
     axes = figure.subplots()
     axes.bar(table["cluster"], weights, color=list(map(_colour, table["cluster"])))
@@ -103,6 +106,10 @@ def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
     axes.set_xticks(range(0, len(weights), 1 + len(weights) // 31))
     caption = f"{max(0, 1 - weights.sum()):.2%} is left for clusters that have no row yet."
     return Exhibit("weights", module._weights_title, caption, figure, table)
+
+
+def _sizes(module: MixtureModule, weights: np.ndarray) -> np.ndarray:
+    return module.count.sort(descending=True).values[: len(weights)].cpu().numpy()
 
 
 def _reals(module: MixtureModule) -> list[int]:
@@ -122,6 +129,7 @@ def _contrasts(module: MixtureModule, weights: np.ndarray) -> _Contrasts:
         if column.kind == "count":
             units[j] = column.scale
     overall = profiles.to_numpy() @ weights / weights.sum()
+    profiles.loc[:, _sizes(module, weights) < FEWEST_SHOWN - 0.5] = np.nan  # they would be those rows' own values
     scales = [
         units[j] if level is None else (p * (1 - p)) ** 0.5 for (j, level), p in zip(places, overall, strict=True)
     ]
@@ -129,6 +137,7 @@ def _contrasts(module: MixtureModule, weights: np.ndarray) -> _Contrasts:
 
 
 def _spelled(column: Column, value: float) -> str:
+    value = math.exp(value) if column.log_range else value
     return column.spell(value) if column.kind == "date" else f"{float(f'{float(column.spell(value)):.4g}'):,.10g}"
 
 
@@ -138,7 +147,7 @@ def _traits(module: MixtureModule, contrasts: _Contrasts, weights: np.ndarray, r
         traits: dict[int, str] = {}
         for at in np.argsort(-np.abs(scores[:, k]), kind="stable"):
             (j, level), name, value = places[at], profiles.index[at], profiles.iat[at, k]
-            if abs(scores[at, k]) < _DISTINCT or len(traits) == _TRAITS:
+            if not abs(scores[at, k]) >= _DISTINCT or len(traits) == _TRAITS:
                 break
             if level is None:
                 spell = partial(_spelled, module.schema.columns[j] if module.schema.columns else Column(name))
@@ -148,7 +157,8 @@ def _traits(module: MixtureModule, contrasts: _Contrasts, weights: np.ndarray, r
                 )
             elif scores[at, k] > 0:
                 traits.setdefault(j, f"{name} ({value:.0%} against {overall[at]:.0%})")
-        lines.append((k, f"{weight:.{int(weight < 0.01)}%}", "; ".join(traits.values()) or "no single column"))
+        otherwise = "too few rows to show" if np.isnan(scores[0, k]) else "no single column"
+        lines.append((k, f"{weight:.{int(weight < 0.01)}%}", "; ".join(traits.values()) or otherwise))
     table = pd.DataFrame(lines, columns=["cluster", "share", "set apart by"])
     finding = f"The rows form {len(weights)} clusters, which hold {listed(list(table['share']), 8)} of them."
     sure = module.cluster_probabilities(rows).amax(1).gt(0.9).double().mean().item()
@@ -181,8 +191,8 @@ def _profiles(module: MixtureModule, contrasts: _Contrasts, covariances: np.ndar
         by_line = pd.Series(spread, _reals(module)).reindex(owners).to_numpy()
         table = table.assign(**{f"mean {k}": profiles[k].to_numpy(), f"sd {k}": by_line})
     table = table.dropna(axis=1, how="all")
-    shown = np.sort(np.argsort(-np.abs(scores).max(1))[:_PROFILED_COLUMNS])
-    figure, reach = Figure((min(7.5, 4.4 + 0.5 * len(spreads)), 1.2 + 0.2 * len(shown))), max(1.0, np.abs(scores).max())
+    shown = np.sort(np.argsort(-(sizes := np.abs(np.nan_to_num(scores))).max(1))[:_PROFILED_COLUMNS])
+    figure, reach = Figure((min(7.5, 4.4 + 0.5 * len(spreads)), 1.2 + 0.2 * len(shown))), max(1.0, sizes.max())
     axes = figure.subplots()
     figure.colorbar(axes.imshow(scores[shown], cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto"), aspect=30)
     axes.set_yticks(range(len(shown)), [short(table["column"][j], 34) for j in shown])

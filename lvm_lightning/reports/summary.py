@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from lvm_lightning.data.columns.decisions import decisions
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.text import listed
 from lvm_lightning.training.base import LatentModule
@@ -18,7 +20,7 @@ _IN_WORDS = {
     "log_likelihood": "has a log-likelihood of {:,.2f} nats per row",
 }
 _KINDS = {"real": "numbers", "date": "dates", "count": "counts", "binary": "binary", "categorical": "categories"}
-_KINDS |= {"ordinal": "ordered answers"}
+_KINDS |= {"ordinal": "ordered answers", "positive": "positive numbers"}
 
 
 def size_of(splits: Splits) -> str:
@@ -41,6 +43,7 @@ def data_facts(splits: Splits) -> list[str]:
             facts.append(f"{title}: {listed(names)}")
     if logged := [column.name for column in schema.columns if column.logged]:
         facts.append(f"positive, so the model's parameters and figures are of their logarithms: {listed(logged)}")
+    facts += decisions(schema)
     if schema.target is not None:
         known = f", with known noise in {schema.noise_std}" * bool(schema.noise_std)
         facts.append(f"target: {listed([target.name for target in schema.targets])}{known}")
@@ -78,12 +81,25 @@ def column_table(splits: Splits) -> pd.DataFrame:
             by_count = sorted(zip(column.categories, counts, strict=True), key=lambda pair: -pair[1])
             line["values"] = listed([f"{name} ({count:,})" for name, count in by_count], 5)
         elif len(cells) and column.kind == "date":
-            line["values"] = " to ".join(str(pd.Timestamp(day.item(), unit="D").date()) for day in cells.aminmax())
+            line["values"] = " to ".join(str(pd.Timestamp(day.item(), unit="D").year) for day in cells.aminmax())
         elif len(cells):
-            values = "{:.6g} to {:.6g}".format(*cells.aminmax())
-            line |= {"mean": cells.mean().item(), "sd": pd.Series(cells.numpy()).std(), "values": values}
+            line |= {"mean": cells.mean().item(), "sd": pd.Series(cells.numpy()).std(), "values": _about(cells.numpy())}
         lines.append(line)
     return pd.DataFrame(lines, columns=["column", "type", "missing", "mean", "sd", "values"])
+
+
+def _about(cells: np.ndarray) -> str:
+    """Give a column's range roughly, since its ends are the cells of two rows."""
+    if not (width := np.ptp(cells)):
+        return "one value"
+    step = 10.0 ** np.floor(np.log10(width / 2))
+    return f"within {np.floor(cells.min() / step) * step:z,.12g} to {np.ceil(cells.max() / step) * step:z,.12g}"
+
+
+def held_by(module: LatentModule) -> list[str]:
+    """Return a sentence on what the checkpoints hold of the data, if anything."""
+    held = module._held_data()
+    return [] if held is None else [f"The checkpoints hold {held}, so share them only as you would the data."]
 
 
 def ending_of(module: LatentModule, metrics: dict[str, Any]) -> str:

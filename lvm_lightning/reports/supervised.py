@@ -26,6 +26,7 @@ _BARS = 25
 _PANELS = 6  # targets
 _CALIBRATED_ROWS = 20_000
 _SHUFFLED_INPUTS = 100
+_FLATTERING = "Training rows, which flatter the model; set data.test_fraction."
 
 
 @EXHIBITS.named("regression")
@@ -33,9 +34,16 @@ def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
     inputs = module.schema.inputs.columns
     if len(inputs) == 1 and not inputs[0].categories:
         yield _curve(module, splits)
-    held_out = splits.shown is not splits.train
-    y, predictive = (module._observations if held_out else module._left_out)(thin(splits.shown.rows, _CALIBRATED_ROWS))
-    yield _agreement(module, y, predictive, "Held-out rows." if held_out else "Each row, left out.")
+    if splits.shown is not splits.train:
+        validated, which = None, "Held-out rows."
+    else:
+        train = splits.train if splits.train.units is not None else splits.train.thinned(_CALIBRATED_ROWS)
+        validated, which = (
+            module._validated(train),
+            "Each row, left out" + " with its unit" * (train.units is not None) + ".",
+        )
+        which = which if validated else _FLATTERING
+    yield _agreement(module, *validated or module._observations(thin(splits.shown.rows, _CALIBRATED_ROWS)), which)
     yield from _relevance(module, splits)
 
 
@@ -52,8 +60,7 @@ def target_correlations(module: GPModule, splits: Splits) -> Iterator[Exhibit]:
 def classification_exhibits(module: Classifier, splits: Splits) -> Iterator[Exhibit]:
     rows, classes = thin(splits.shown.rows, module._scored_training_rows), module.schema.columns[-1].categories
     chances, truth = tasks.probabilities(module, rows[:, :-1]), rows[:, -1].long().numpy()
-    which = "Training rows, which flatter the model; set data.test_fraction."
-    which = which if splits.shown is splits.train else "Held-out rows."
+    which = _FLATTERING if splits.shown is splits.train else "Held-out rows."
     yield _reliability(chances, truth, which)
     yield _confusion(chances.argmax(1), truth, [str(label) for label in classes], which)
     yield from _relevance(module, splits)

@@ -19,6 +19,7 @@ WITHOUT_EFFECT = ("trainer.enable_progress_bar",)
 _LATER_KEYS = (
     *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table", "target", "ordinal", "positive")),
     "callbacks",
+    "data.wild_cells",
     *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
     *(f"model.{key}" for key in ("inducing", "target_transform", "network", "pattern", "categories")),
 )

@@ -18,7 +18,7 @@ from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.columns.conditions import conditions_of_tensor
 from lvm_lightning.data.loaders import as_tuple, condition_of
 from lvm_lightning.data.schema import Column, Needs, Schema
-from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
+from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part, Splits
 from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import datamodules, internals, own_models, own_parts, processes
@@ -47,6 +47,7 @@ class LatentModule(StoredModule):
     _shuffles: ClassVar[bool] = False
     _scored_training_rows: ClassVar[int | None] = None  # a limit, where scoring is costly
     _refits: ClassVar[bool] = False  # it is quick enough to fit once for each draw of a multiple imputation
+    _has_few_factors: ClassVar[bool] = True  # so its draws would flatten the relations that those do not hold
     _trains_on: ClassVar[bool] = False  # a second fit starts from the first one's parameters, and not anew
 
     dtype: torch.dtype
@@ -61,6 +62,7 @@ class LatentModule(StoredModule):
         self._tallies: defaultdict[int, Tally] = defaultdict(Tally)  # one for each DataLoader
         self._sample = torch.empty(0)  # of the training rows, during a fit
         self._prepared: tuple[Schema, Tensor] | None = None  # the schema and sample, if `fit` has them already
+        self._units: np.ndarray | None = None  # of the training rows, during a fit
         self._is_built_early = False
 
     # What a model states, beside `_build`
@@ -95,13 +97,21 @@ class LatentModule(StoredModule):
         """Return the options that the fit chose by a rule of thumb, and that a bootstrap should keep."""
         return {}
 
-    def _unused_option_notes(self) -> list[str]:
-        defaults = inspect.signature(next(filter(is_ours, type(self).__mro__))).parameters
-        return [
-            f"{name}={self.hparams[name]} is not used: it applies only {setting}."
-            for name, setting in self._idle_options().items()
-            if name in defaults and self.hparams.get(name, defaults[name].default) != defaults[name].default
-        ]
+    def _choose(self, splits: Splits) -> Splits:
+        """Before a fit, settle what takes trial fits to decide, and return the data with that in its schema."""
+        return splits
+
+    def _choices(self) -> list[str]:
+        """Return a line for each thing that the model decided for itself, beyond what the schema did."""
+        return []
+
+    def _held_data(self) -> str | None:
+        """Name what a checkpoint must hold of the training rows themselves, if anything."""
+        return None
+
+    def _cross_validate(self, train: Part) -> dict[str, float]:
+        """Return scores of the training rows, each with its unit left out, where the model has them cheaply."""
+        return {}
 
     def _require_processes(self, count: int) -> None:
         """Refuse a number of processes that the fit cannot be spread over."""
@@ -204,6 +214,14 @@ class LatentModule(StoredModule):
                 del self.schema
             raise
 
+    def on_fit_start(self) -> None:
+        if self.history or self.trainer.ckpt_path:  # a stored fit goes on with the options that it has
+            return
+        defaults = inspect.signature(next(filter(is_ours, type(self).__mro__))).parameters
+        for name, setting in self._idle_options().items():
+            if name in defaults and self.hparams.get(name, defaults[name].default) != defaults[name].default:
+                raise InputError(f"{name}={self.hparams[name]} applies only {setting}; leave it out.")
+
     def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
         self.converged, self.notes, self.history, self.fit_statistics = False, [], {}, {}
         self.schema = schema
@@ -222,7 +240,7 @@ class LatentModule(StoredModule):
         return nullcontext() if batch_idx else own_parts.noting_calls(self._own_parts(), self._calls)
 
     def teardown(self, stage: str) -> None:
-        self._sample, self._prepared = torch.empty(0), None
+        self._sample, self._prepared, self._units = torch.empty(0), None, None
         self._hands_back = stage == "fit" and internals.is_spawned(self.trainer)
 
     def _detach(self) -> None:
@@ -308,7 +326,7 @@ class LatentModule(StoredModule):
         if conditions is not None:
             schema = replace(schema, conditions=conditions_of_tensor(conditions))
         numbered = Part(rows.detach().cpu())  # by their place in the sample
-        for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema.columns, [numbered]):
+        for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema, [numbered]):
             warnings.warn(warning, stacklevel=2)
         return schema, rows
 

@@ -46,7 +46,7 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
         if kept:
             result.by_row[name], result.fingerprints[name] = torch.cat(kept).numpy(), digest.hexdigest()[:16]
     metrics = result.metrics
-    metrics |= module._figures(train.rows, **train.given)
+    metrics |= module._figures(train.rows, **train.given) | module._cross_validate(splits.train)
     if broken := [key for key, value in metrics.items() if not math.isfinite(value)]:
         raise DivergedError(f"{broken[0]} is {metrics[broken[0]]}; look for extreme values in those rows.")
     if "train/log_likelihood" in metrics:

@@ -43,7 +43,8 @@ def fit(
 ) -> None:
     """Train a module through a Lightning Trainer. It prints and writes only what `trainer_options` ask for."""
     module._fitted_with = {"seed": seed, "batch_size": batch_size, "max_epochs": max_epochs, "rows": splits.train.size}
-    max_epochs = max_epochs or module._default_max_epochs
+    max_epochs, splits = max_epochs or module._default_max_epochs, module._choose(splits)
+    module._units = splits.train.units
     if ckpt_path is not None:
         _require_resumable(module, splits.schema, ckpt_path, max_epochs)
     if transform is not None and not (module._shuffles and splits.schema.is_image):
@@ -75,15 +76,12 @@ def fit(
             module._prepared = splits.schema, thin(splits.train.rows, module._sample_size(splits.schema.width))
         with seeded(seed, device), processes.supervised(trainer):
             trainer.fit(module, **data, ckpt_path=ckpt_path, weights_only=True)
-        module._prepared = None
+        module._prepared = module._units = None
     module.to(device).eval()
     if review:
         module._review(splits.train)
     module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
-    unused = module._unused_option_notes()
-    if batch_size and module.needs.all_rows:
-        unused.append(f"batch_size={batch_size} is not used: {module.name} takes all rows at once.")
-    module.notes = list(dict.fromkeys([*splits.warnings, *unused, *module.notes]))
+    module.notes = list(dict.fromkeys([*splits.warnings, *module.notes]))
     module._detach()
 
 

@@ -202,6 +202,7 @@ class GradientModule(SteppingModule):
     # A fit
 
     def on_fit_start(self) -> None:
+        super().on_fit_start()
         self._restore_generators()
 
     def _restore_generators(self) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -21,6 +22,7 @@ def remember_arguments(cls: Any) -> None:
     @wraps(init)
     def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
+        self.needs = replace(self.needs, wild_cells="warn")  # this code may not take gaps
         given: dict[str, Any] = {}
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()

@@ -26,7 +26,8 @@ class _Gathered(Statistics):
 class SeriesModule(PassModule):
     """A series may span batches, so in each epoch every process gathers all of them and calls `_fit`."""
 
-    needs = Needs(time=True, all_rows=True, labels=False)
+    needs = Needs(time=True, all_rows=True)
+    _has_few_factors = False
 
     def _fit(self, series: Sequences) -> None:
         """Fit the model to all training series, or take the next round of that fit."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lvm_lightning._docstrings import complete_docstring, is_ours
 from lvm_lightning._registry import Registry
 from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.text import shareable
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints, own_models, own_parts
 from lvm_lightning.training.global_state import seeded
@@ -118,7 +119,7 @@ class StoredModule(QuickHooks):
             "responses": self._responses(),
             "schema": self.schema.to_dict(),
             "converged": self.converged,
-            "notes": self.notes,
+            "notes": shareable(self.notes),
             "history": self.history,
             "fit_statistics": self.fit_statistics,
         }

@@ -9,8 +9,9 @@ import torch
 from scipy.stats import norm
 from torch import Tensor
 
-from lvm_lightning.data.columns.encoding import decode, matched
+from lvm_lightning.data.columns.encoding import decode, matched, possible
 from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.schema import bounds_of
 from lvm_lightning.data.series.regressors import future_inputs
 from lvm_lightning.data.series.timeline import Timeline, future
 from lvm_lightning.errors import InputError
@@ -117,8 +118,7 @@ def clusters(module: can.Clusters, rows: Tensor, uncertainty: bool = True) -> pd
 
 def profiles(module: Any) -> pd.DataFrame:
     """Return a mixture's profiles, with a line for each number and for each level of a category."""
-    (places, values), names, columns = module._profiles(), module.schema.value_names, module.schema.columns
-    names = [f"log {column.name}" if column.logged else column.name for column in columns] or names
+    (places, values), names, columns = module._profiles(), module.schema.modelled_names, module.schema.columns
     lines = [names[j] + ("" if level is None else f" = {columns[j].categories[level]}") for j, level in places]
     return pd.DataFrame(values.T.cpu().numpy(), lines)
 
@@ -148,6 +148,7 @@ def forecast(
     ahead, z = module._ahead(steps, given, future_inputs(inputs, timing, steps)), norm.ppf(0.5 + level / 2)
     parts = ahead.mean(), ahead.std(), ahead.quantile(-z), ahead.quantile(z)
     mean, std, lower, upper = (_finite(part.flatten(0, 1)) for part in parts)
+    mean, lower, upper = (part.clamp(*bounds_of(schema.columns)) for part in (mean, lower, upper))
     means = decode(schema, mean)
     spreads = pd.DataFrame(std.numpy(), columns=schema.value_names).reindex(columns=means.columns, fill_value=0.0)
     return Forecast(future(timing, steps), means, spreads, decode(schema, lower), decode(schema, upper))
@@ -163,7 +164,9 @@ def forecast_table(
 ) -> pd.DataFrame:
     ahead = forecast(module, steps, rows, line, inputs)
     table = beside(ahead.keys, ahead.mean)
-    for name in [column.name for column in module.schema.columns if uncertainty and column.kind == "real"]:
+    for name in [
+        column.name for column in module.schema.columns if uncertainty and column.kind in ("real", "positive")
+    ]:
         limits = {"std": ahead.std[name], "lower_95": ahead.lower[name], "upper_95": ahead.upper[name]}
         table = beside(table, pd.DataFrame(limits).add_prefix(f"{name}_"))
     return table
@@ -189,7 +192,7 @@ def sample(module: can.Samples, n: int, seed: int | None, **options: Any) -> pd.
     cells = 4 * (module.schema.width + size) + (4 * size**2 if module.schema.timing else 0)  # a row's, with its copies
     require_memory(8 * n * cells, module.device, f"A sample of n={n:,} rows", "draw fewer at a time")
     with seeded(seed, module.device):
-        return _as_rows(module, module.sample(n, **options))
+        return _as_rows(module, possible(module.schema, _finite(module.sample(n, **options))))
 
 
 def impute_images(module: can.Imputes, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -207,8 +210,13 @@ def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFram
     schema, index = module.schema, table.frame.index
     filled, spread = module.impute(rows)
     names = dict(zip((column.name for column in schema.columns), matched(table, schema), strict=True))
-    values = decode(schema, _finite(filled), index)
+    values = decode(schema, possible(schema, _finite(filled)), index)
     spreads = pd.DataFrame(spread.detach().cpu().numpy(), index, list(names))
+    for column in schema.columns if schema.masks_wild_cells else ():  # a wild cell was a gap only to the model
+        if column.bulk or schema.timing:
+            spreads[column.name] = spreads[column.name].where(
+                table.frame[names[column.name]].isna().to_numpy(), float(bool(column.categories))
+            )
     for name in (column.name for column in schema.columns if column.logged):  # the log-normal's, beside its median
         spreads[name] = values[name] * np.sqrt(np.expm1(spreads[name] ** 2)) * np.exp(spreads[name] ** 2 / 2)
     for name, constant in schema.constants.items():

@@ -67,12 +67,27 @@ def _from_version_4(described: dict[str, Any], weights: dict[str, Any]) -> None:
         weights["process.seen"] = empty.bool()
 
 
+def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Version 6 infers more of what a column is, and has other defaults. An older model keeps what it had."""
+    schema, options = described["schema"], described.setdefault("options", {})
+    schema |= {"inferred": False, "masks_wild_cells": False}
+    inputs = schema["timing"]["inputs"] if schema.get("timing") else ()
+    for column in (*schema.get("columns", ()), *schema["conditions"], *inputs):
+        column |= dict.fromkeys(("log_range", "support", "date_format"))
+        column |= {"is_declared_count": False, "is_binned": False, "unchosen": ()}
+    if described.get("model") in ("dp_mixture", "finite_mixture"):
+        options.setdefault("categories", False)
+    if described.get("model") in ("gp", "bayesian_linear"):
+        options.setdefault("target_transform", None)
+
+
 # Each step takes a file's description and weights from its version to the next, in place.
 STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: _from_version_1,
     2: _from_version_2,
     3: _from_version_3,
     4: _from_version_4,
+    5: _from_version_5,
 }
 FORMAT_VERSION = max(STEPS) + 1
 

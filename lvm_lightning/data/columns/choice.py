@@ -4,20 +4,24 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from lvm_lightning.data.columns import identifiers
 from lvm_lightning.data.columns.encoding import decode, encode
+from lvm_lightning.data.columns.levels import categories_of, declared_levels, given_order, on_common_scales
 from lvm_lightning.data.files.table import ColumnType, Table
-from lvm_lightning.data.schema import Column, Needs, Schema, Value
-from lvm_lightning.data.text import fold, listed, tidy
+from lvm_lightning.data.parsing.cells import clean_text
+from lvm_lightning.data.parsing.dates import date_readings
+from lvm_lightning.data.schema import COUNTS, Column, Needs, Schema, Support, Value
+from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.scaling import column_sample
+from lvm_lightning.functional.shared_unit import are_alike
 
-_MOST_LEVELS = 30
 MAX_CATEGORIES = 100
+ID, EMPTY = "an id or a row number", "empty in every row"
 
 
 class NothingToModel(InputError):
@@ -25,7 +29,12 @@ class NothingToModel(InputError):
 
 
 def choose_columns(
-    table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str], needs: Needs
+    table: Table,
+    offered: list[str],
+    types: Mapping[str, ColumnType],
+    required: Collection[str],
+    needs: Needs,
+    as_inputs: bool = False,
 ) -> tuple[Schema, Tensor]:
     """Return the unscaled schema and all rows. `required` columns were asked for by name, and are not skipped."""
     columns, skipped, refused = [], {}, []
@@ -37,7 +46,7 @@ def choose_columns(
             column = "not named by the model"
         if needs.counts and isinstance(column, Column):
             column = (
-                replace(column, kind="count")
+                Column(name, "count")
                 if types.get(name, "count") == "count"
                 else "not of the type count, which this likelihood needs"
             )
@@ -50,14 +59,22 @@ def choose_columns(
             raise InputError(f"{table.source}, column {name!r} cannot be used: it is {column}.")
         else:
             skipped[name] = column
+    columns = _with_all_levels(table, columns, needs)
     rows = encode(table, columns, [column.name for column in columns])
-
+    meant = {*types, *required, *needs.columns}
+    ids = _ids(table, columns, rows, meant, as_inputs or bool(needs.target)) if needs.infers else []
+    levels_of, keeps_constants = _few_levels(rows), needs.keeps_constant_columns
+    if keeps_constants == "if_alike":
+        has_constant = any(levels and len(levels) == 1 for levels in levels_of)
+        keeps_constants = has_constant and are_alike(column_sample(rows))
     kept, constants = [], {}
-    for j, levels in enumerate(_few_levels(rows)):
+    for j, levels in enumerate(levels_of):
         column = columns[j]
-        if levels == []:
-            skipped[column.name] = "empty in every row"
-        elif levels and len(levels) == 1 and not needs.keeps_constant_columns:
+        if j in ids:
+            skipped[column.name] = f"{ID}; {table.type_option(column.name, 'real')} models it"
+        elif levels == []:
+            skipped[column.name] = EMPTY
+        elif levels and len(levels) == 1 and not keeps_constants:
             value = decode(Schema((1,), (column,)), torch.tensor([levels], dtype=torch.float64)).iloc[:, 0].tolist()[0]
             constants[column.name] = str(value) if column.kind == "date" else value
         else:
@@ -65,17 +82,15 @@ def choose_columns(
             has_likelihood = needs.categories and not needs.target
             is_pair = levels == [0, 1] or (needs.classes and len(levels or ()) == 2)
             if is_pair and has_likelihood and column.kind == "real" and column.name not in types:
-                columns[j] = replace(
-                    column,
-                    kind="binary",
-                    categories=(0, 1) if levels == [0, 1] else categories_of(table.frame[column.name]),
-                )
+                categories = (0, 1) if levels == [0, 1] else categories_of(table.frame[column.name])
+                columns[j] = replace(column, kind="binary", categories=categories)
                 if levels != [0, 1]:
                     rows = rows.index_copy(1, torch.tensor([j]), encode(table, [columns[j]], [column.name]).to(rows))
+                columns[j] = replace(columns[j], is_binned=needs.classes and needs.infers)
     if needs.classes and not needs.categories and all(columns[j].categories for j in kept) and skipped:
         return choose_columns(table, offered, types, required, replace(needs, categories=True))
     for name in refused:
-        raise InputError(f"{table.source}, column {name!r} cannot be used: it is {skipped[name]}; try categories=true.")
+        raise InputError(f"{table.source}, column {name!r} cannot be used: it is {skipped[name]}.")
     if not kept:
         reasons = skipped | dict.fromkeys(constants, "constant")
         first = "; ".join([f"{name!r} is {why}" for name, why in reasons.items()][:5])
@@ -86,21 +101,56 @@ def choose_columns(
     return schema, rows if len(kept) == len(columns) else rows[:, kept]
 
 
+def _ids(table: Table, columns: list[Column], rows: Tensor, meant: Collection[str], by_name_only: bool) -> list[int]:
+    """Return the positions of the ids. An input that counts up may be a time or a dose, so there only a name tells."""
+    cells, names = rows.numpy(), [column.name for column in columns]
+    found = {j for j, name in enumerate(names) if table.named and identifiers.is_named_as_one(name, table.frame)}
+    if not by_name_only:
+        found |= {int(j) for j in identifiers.candidates(cells) if identifiers.numbers_rows(cells[:, j])}
+    ids = [j for j in sorted(found) if names[j] not in meant and columns[j].kind in ("real", "count")]
+    return ids if len(ids) < len(columns) else []
+
+
+def _with_all_levels(table: Table, columns: list[Column], needs: Needs) -> list[Column]:
+    """Complete the ordinal columns' scales, and record the levels that nobody chose."""
+    items = {column.name: column for column in columns if column.kind == "ordinal" and needs.infers}
+    numbered = [item for name, item in items.items() if given_order(table, name) is None]
+    items |= {item.name: item for item in on_common_scales(numbered)}
+    for name, item in items.items():
+        chosen = encode(table, [item], [name]).unique().tolist()
+        items[name] = replace(item, unchosen=tuple(k for k in range(len(item.categories)) if k not in chosen))
+    return [items.get(column.name, column) for column in columns]
+
+
 def describe(table: Table, name: str, asked: ColumnType | None, required: bool, needs: Needs) -> Column | str:
     """Return the column's description, or the reason why it is skipped."""
     cells = table.frame[name]
     if asked == "positive":
-        return Column(name, logged=not (needs.target or needs.time))
+        if needs.time and needs.infers:  # a model of series takes logarithms itself
+            return Column(name, "positive")
+        return Column(name, logged=not (needs.target or needs.time), support=Support())
     if asked == "ordinal" and needs.ordinal and not cells.isna().all():
-        return Column(name, "ordinal", categories=_levels(table, name))
+        return Column(name, "ordinal", categories=declared_levels(table, name))
     asked = None if asked == "ordinal" else asked
-    if asked in ("real", "count"):
-        return Column(name, asked if needs.categories else "real")
-    if asked == "date" or (asked is None and cells.dtype.kind == "M"):
-        usable = asked or required or needs.target
-        return Column(name, "date") if usable else f"dates; {table.type_option(name, 'date')} models them as days"
+    if asked == "count":
+        if needs.categories:
+            return Column(name, "count")
+        return Column(name, support=COUNTS, is_declared_count=True) if needs.infers else Column(name)
+    if asked == "real":
+        return Column(name, support=Support())
+    usable = asked or required or needs.target
+    forms = _date_formats(table, name) if asked in (None, "date") and needs.infers else []
+    if asked == "date" or (asked is None and (cells.dtype.kind == "M" or forms)):
+        if usable and len(forms) > 1:
+            raise InputError(
+                f"{table.source}, column {name!r} could have the day or the month first; convert it with "
+                "pandas.to_datetime."
+            )
+        if usable:
+            return Column(name, "date", date_format=forms[0] if forms else None)
+        return f"dates; {table.type_option(name, 'date')} models them as days"
     if cells.isna().all():
-        return "empty in every row"
+        return EMPTY
     held = pd.api.types.infer_dtype(cells.cat.categories if cells.dtype == "category" else cells, skipna=True)
     is_number = held in ("floating", "integer", "mixed-integer-float", "decimal") and cells.dtype != "category"
     if asked is None and (is_number or (held == "boolean" and not needs.categories)):
@@ -119,42 +169,13 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
     return Column(name, "binary" if len(categories) == 2 else "categorical", categories=categories)
 
 
-def _levels(table: Table, name: str) -> tuple[Value, ...]:
-    """Return the levels that the user gave, or else the numbers that occur, in their order."""
-    cells, order = table.frame[name], table.orders.get(name)
-    if order is None and cells.dtype == "category" and cells.cat.ordered:
-        order = cells.cat.categories.tolist()
-    found = categories_of(cells)
-    if order is not None:
-        given = tuple(tidy(level) if isinstance(level, str) else level for level in order)
-        if len({fold(str(level)) for level in given}) < len(given):
-            raise InputError(f"The order of {name!r} names a level twice; name each once.")
-        return given
-    if not pd.to_numeric(pd.Series(found), errors="coerce").hasnans:  # numbers may be held as text
-        found = tuple(sorted(found, key=float))
-    else:
-        example = (
-            f"'data.ordinal={{{name}:[low,high]}}'"
-            if table.from_file
-            else f"column_types={{{name!r}: ['low', 'high']}}"
-        )
-        raise InputError(
-            f"{table.source}, column {name!r} is text, whose order cannot be guessed. Give that of "
-            f"{listed(list(map(str, found)))}, as in {example}."
-        )
-    if len(found) > _MOST_LEVELS:
-        raise InputError(
-            f"{table.source}, column {name!r} has {len(found):,} different values, and an ordinal one can have "
-            f"{_MOST_LEVELS}; leave it as a number."
-        )
-    return found
-
-
-def categories_of(cells: pd.Series) -> tuple[Value, ...]:
-    values = [value.item() if isinstance(value, np.generic) else value for value in cells.dropna().unique().tolist()]
-    if all(isinstance(value, int | float) for value in values):
-        return tuple(sorted(int(v) if isinstance(v, float) and v.is_integer() else v for v in values))
-    return tuple(sorted({tidy(str(value)) for value in values}))
+def _date_formats(table: Table, name: str) -> list[str]:
+    """Return the formats in which all of a data frame's text reads as dates. A file's dates are parsed already."""
+    cells = table.frame[name]
+    if table.from_file or cells.dtype.kind != "O" or cells.dtype == "category":
+        return []
+    text = clean_text(cells, ()).dropna()
+    return [reading.form for reading in date_readings(text, None) if not reading.dates.hasnans]
 
 
 def refuse_respellings(table: Table, name: str, categories: tuple[Value, ...]) -> None:
@@ -184,7 +205,7 @@ def _few_levels(rows: Tensor) -> list[list[float] | None]:
 
 
 def choose_inputs(
-    table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str]
+    table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str], infers: bool
 ) -> tuple[tuple[Column, ...], dict[str, str]]:
     """Return the columns of numbers and categories, and the reason why each other column is skipped."""
     for name in (name for name in offered if table.frame[name].hasnans and table.frame[name].nunique() == 1):
@@ -193,7 +214,9 @@ def choose_inputs(
             "value. If its gaps mean 0, fill them in; else leave the column out."
         )
     try:
-        schema = choose_columns(table, offered, types, required, Needs(categories=True))[0]
+        schema = choose_columns(table, offered, types, required, Needs(categories=True, infers=infers), as_inputs=True)[
+            0
+        ]
     except NothingToModel as error:
         return (), error.reasons
     columns = tuple(Column(c.name) if c.categories == (0, 1) and c.name not in types else c for c in schema.columns)

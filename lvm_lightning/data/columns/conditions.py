@@ -6,26 +6,35 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
+import scipy.stats
 from torch import Tensor
 
-from lvm_lightning.data.columns.choice import categories_of, describe
+from lvm_lightning.data.columns.choice import describe
 from lvm_lightning.data.columns.encoding import encode
+from lvm_lightning.data.columns.levels import categories_of
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Column, Needs
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import thin
 
 _FEW_LEVELS = 20
+_JUDGED_ROWS, _JUDGED_COLUMNS = 20_000, 100
+_REPEATS, _DEGREE = 4, 5  # the fewest rows of a level that is judged; of the curve that a quantity may follow
 
 
 def choose_conditions(
-    table: Table, names: Sequence[str], types: Mapping[str, ColumnType]
+    table: Table, names: Sequence[str], types: Mapping[str, ColumnType], rows: Any = None
 ) -> tuple[tuple[Column, ...], Tensor]:
-    """Describe and encode these columns. Whole numbers with few values, such as labels or batches, are categories."""
+    """Describe and encode these columns. Whole numbers with few values, such as labels or batches, are categories.
+
+    So are those with many, if the modelled `rows`, an array or a sparse matrix, differ from each number to the next.
+    """
     columns = []
     for name in names:
         cells = table.frame[name]
         is_whole = cells.dtype.kind in "iuf" and (cells.dropna() % 1 == 0).all()
-        if name not in types and is_whole and 0 < cells.nunique() <= _FEW_LEVELS:
+        if name not in types and is_whole and (0 < cells.nunique() <= _FEW_LEVELS or _are_labels(cells, rows)):
             column: Column | str = Column(name, "categorical", categories=categories_of(cells))
         else:
             column = describe(table, name, types.get(name), True, Needs(categories=True))
@@ -43,6 +52,24 @@ def choose_conditions(
         for c, v in zip(columns, values.T, strict=True)
     )
     return tuple(scaled), values
+
+
+def _are_labels(cells: pd.Series, rows: Any) -> bool:
+    """Test whether the levels' means leave any smooth curve in their number, by the F statistic for lack of fit."""
+    if rows is None or not rows.shape[1] or cells.hasnans or cells.nunique() > len(cells) / _REPEATS:
+        return False
+    at, columns = thin(np.arange(len(cells)), _JUDGED_ROWS), thin(np.arange(rows.shape[1]), _JUDGED_COLUMNS)
+    sample = rows[np.ix_(at, columns)]
+    ranks = pd.DataFrame(sample.toarray() if scipy.sparse.issparse(sample) else sample).rank(pct=True).fillna(0.5)
+    levels = ranks.groupby(cells.to_numpy(float)[at])
+    sizes, means = levels.size(), levels.mean()
+    within = (ranks - levels.transform("mean")).pow(2).sum().to_numpy() / (len(ranks) - len(sizes) or 1)
+    weights, means = np.sqrt(sizes[sizes >= _REPEATS].to_numpy())[:, None], means[sizes >= _REPEATS].to_numpy()
+    if (dof := len(means) - _DEGREE - 1) < 2 or not (varies := ranks.std().to_numpy() > 0).any():
+        return False
+    curves = weights * np.polynomial.legendre.legvander(np.linspace(-1, 1, len(means)), _DEGREE)
+    lack_of_fit = np.linalg.lstsq(curves, weights * means)[1] / dof
+    return np.mean((lack_of_fit / within.clip(1e-12))[varies]) > max(2, scipy.stats.chi2.isf(1e-3, dof) / dof)
 
 
 def encode_conditions(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.files.table import Table
-from lvm_lightning.data.schema import Column, Schema, Value
-from lvm_lightning.data.text import fold, tidy
+from lvm_lightning.data.schema import Column, Schema, Value, nearest_level
+from lvm_lightning.data.text import fold, listed, tidy
 from lvm_lightning.errors import InputError
 
 _EPOCH, _DAY = pd.Timestamp("1970-01-01"), pd.Timedelta(days=1)
@@ -42,7 +42,7 @@ def matched(table: Table, schema: Schema) -> list[str]:
 def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Tensor:
     """Return a tensor (rows, columns), with NaN for missing. An array of floats is used without a copy."""
     frame = table.frame if list(table.frame.columns) == list(names) else table.frame[list(names)]
-    kinds, dtypes = {"logged" if column.logged else column.kind for column in columns}, set(frame.dtypes)
+    kinds, dtypes = set(map(_encoded_as, columns)), set(frame.dtypes)
     if kinds == {"real"} and dtypes in ({np.dtype("f8")}, {np.dtype("f4")}):
         matrix = frame.to_numpy()
     elif kinds == {"count"} and all(isinstance(d, np.dtype) and d.kind in "iuf" for d in dtypes):  # often thousands
@@ -59,9 +59,24 @@ def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Ten
     return rows
 
 
+def _encoded_as(column: Column) -> str:
+    return "logged" if column.logged else "count" if column.is_declared_count else column.kind
+
+
 def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
     cells = table.frame[name]
-    if column.categories:
+    if column.is_binned:
+        numbers = _encode_column(table, Column(name), name)
+        values, (low, *_, high) = binned(numbers, column), map(float, column.categories)
+        if column.bulk is not None:
+            is_wild = (numbers < column.bulk.low) | (numbers > column.bulk.high)
+            values, cells = np.where(is_wild, np.nan, values), cells.mask(is_wild)
+        values[np.abs(numbers - (low + high) / 2) > 2.5 * (high - low)] = np.nan
+        problem = (
+            f"is far from the values that the model knows, {listed(list(map(str, column.categories)))}. Correct it, "
+            f"or fit with {table.type_option(name, 'real')}."
+        )
+    elif column.categories:
         codes, seen = pd.factorize(cells)
         positions = [_position(value, column.categories) for value in seen]
         values = np.array([*positions, np.nan], dtype=float)[codes]
@@ -75,11 +90,14 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
     elif column.kind == "date":
         stamps = cells if cells.dtype.kind == "M" else cells.astype("str")  # a serial number has no known origin
         dates = pd.to_datetime(stamps, errors="coerce", utc=True, format="ISO8601").dt.tz_localize(None)
+        if column.date_format is not None and cells.dtype.kind != "M":
+            as_trained = pd.to_datetime(stamps.str.strip(), errors="coerce", utc=True, format=column.date_format)
+            dates = as_trained.dt.tz_localize(None).fillna(dates)
         values, problem = ((dates - _EPOCH) / _DAY).to_numpy(float), "is no date; write dates as 2024-01-31."
     else:
         numbers = cells if cells.dtype.kind in "biuf" else pd.to_numeric(cells.astype(object), errors="coerce")
         values, problem = numbers.to_numpy(float, na_value=np.nan), "is no number; correct it."
-        if column.kind == "count":
+        if _encoded_as(column) == "count":
             values = np.where((values >= 0) & (values == np.floor(values)), values, np.nan)
             problem = "is no count (0, 1, 2, ...); correct it."
         elif column.kind == "positive" or column.logged:
@@ -89,6 +107,11 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
         row = int(lost.argmax())
         raise InputError(f"{table.where(cells.index[row], name)}: {cells.iloc[[row]].tolist()[0]!r} {problem}")
     return values
+
+
+def binned(numbers: np.ndarray, column: Column) -> np.ndarray:
+    """Return the position of each number's nearest category."""
+    return np.where(np.isnan(numbers), np.nan, nearest_level(numbers, column.categories))
 
 
 def _position(value: Value, categories: tuple[Value, ...]) -> float:
@@ -113,6 +136,17 @@ def _refuse_infinite(table: Table, rows: Tensor, names: Sequence[str]) -> None:
                 f"{table.where(table.frame.index[start + row], names[j])}: {rows[start + row, j].item()} is infinite "
                 f"or too large to model. Correct it, or {remedy} to treat it as missing."
             )
+
+
+def possible(schema: Schema, rows: Tensor) -> Tensor:
+    """Return the rows with each cell at the nearest value that its column can hold."""
+    supports = {j: column.support for j, column in enumerate(schema.columns) if column.support}
+    if not supports:
+        return rows
+    cells = rows.double().numpy().copy()
+    for j, support in supports.items():
+        cells[:, j] = support.nearest(cells[:, j])
+    return torch.from_numpy(cells)
 
 
 def decode(schema: Schema, rows: Tensor, index: pd.Index | None = None) -> pd.DataFrame:

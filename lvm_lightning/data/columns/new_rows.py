@@ -74,8 +74,8 @@ def _with_likelier_mark(values: Table, cells: Table, columns: dict[str, Column],
 
     def distance(table: Table) -> float:
         """Return how far the cells' magnitude is from the training cells', as the logarithm of their ratio."""
-        pairs = ((table.frame[name].abs().median(), columns[name].robust) for name in open_names)
-        return sum(abs(np.log(size / np.hypot(bulk.center, bulk.scale))) for size, bulk in pairs if size > 0)
+        pairs = ((table.frame[name].abs().median(), columns[name]) for name in open_names)
+        return sum(abs(np.log(size) - _log_magnitude(column)) for size, column in pairs if size > 0)
 
     if distance(other) < distance(values) / 2:
         values = replace(values, frame=values.frame.assign(**other.frame[list(values.by_convention)]), decimal=mark)
@@ -84,6 +84,13 @@ def _with_likelier_mark(values: Table, cells: Table, columns: dict[str, Column],
         f"the training table, {values.decimal!r} is taken as the decimal mark; data.decimal chooses another."
     )
     return replace(values, notes=[*values.notes, note])
+
+
+def _log_magnitude(column: Column) -> float:
+    if column.is_binned:
+        return np.log(np.abs(np.array(column.categories, float)).mean())
+    bulk = column.robust
+    return bulk.center if column.is_on_log_scale else np.log(np.hypot(bulk.center, bulk.scale))
 
 
 def key_columns(table: Table, keys: Collection[str]) -> pd.DataFrame:

@@ -18,11 +18,11 @@ from lvm_lightning.errors import InputError
 
 _WHY_ASIDE = {
     "id": "the id",
-    "label": "the label, which only colours plots",
+    "label": "the label, which is never fitted",
     "target": "the target, which this model does not use",
     "noise_std": "the target's known noise, which this model does not use",
-    "time": "the time, which this model does not use",
-    "group": "the group, which this model does not use",
+    "time": "the time, which is copied into results",
+    "group": "the group, whose rows stay on one side of a split",
 }
 
 
@@ -76,12 +76,15 @@ class Assignment:
         types: dict[str, Any] = {n: {"ordinal": None, "positive": "real"}.get(k, k) for n, k in self.types.items()}
         return {name: types.get(name) for name in (*names, *self.conditions * self.needs.conditions)}
 
-    def described_conditions(self, values: Table) -> tuple[Column, ...]:
-        return (
-            choose_conditions(values, self.conditions, self.types)[0]
-            if self.conditions and self.needs.conditions
-            else ()
-        )
+    @property
+    def units(self) -> list[str]:
+        """The columns whose equal values keep rows on one side of a split."""
+        return [self.roles[role] for role in ("id", "group") if role in self.roles]
+
+    def described_conditions(self, values: Table, rows: Any) -> tuple[Column, ...]:
+        if not (self.conditions and self.needs.conditions):
+            return ()
+        return choose_conditions(values, self.conditions, self.types, rows if self.needs.infers else None)[0]
 
     def encode(self, values: Table, options: ReadOptions) -> tuple[Schema, Tensor]:
         """Return the schema of the parsed table, without its scales, and all its rows."""
@@ -89,16 +92,16 @@ class Assignment:
         timing = Timing(roles.get("time"), roles.get("group")) if needs.time else None
         if timing and "target" in roles:
             schema, rows = choose_columns(values, [roles["target"]], self.types, [roles["target"]], needs)
-            regressors, unusable = choose_inputs(values, self.offered, self.types, self.chosen)
+            regressors, unusable = choose_inputs(values, self.offered, self.types, self.chosen, needs.infers)
             schema, timing = replace(schema, skipped=unusable), replace(timing, inputs=regressors)
         else:
             schema, rows = choose_columns(values, self.offered, self.types, self.chosen, needs)
         if needs.target:
             noise_std = roles.get("noise_std") if needs.known_noise else None
             added = replace(values, frame=values.frame[[*self.targets, *filter(None, [noise_std])]])
-            schema, rows = with_targets(schema, rows, added, needs, noise_std)
+            schema, rows = with_targets(schema, rows, added, needs, noise_std, self.types)
         in_use = [*schema.value_names, *(roles.get(role) for role in ("time", "group") if needs.time)]
-        schema = replace(schema, conditions=self.described_conditions(values))
+        schema = replace(schema, conditions=self.described_conditions(values, rows.numpy()))
         in_use += [column.name for column in schema.conditions]
         skipped = {name: why for name, why in self.aside.items() if name not in in_use} | schema.skipped
         keys = tuple(roles[role] for role in ("id", "group", "time") if role in roles)

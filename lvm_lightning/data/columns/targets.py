@@ -1,21 +1,28 @@
 """Rows for a model that predicts: the inputs, then the target's known noise if any, then the targets."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.columns.choice import MAX_CATEGORIES, categories_of, refuse_respellings
+from lvm_lightning.data.columns.choice import MAX_CATEGORIES, refuse_respellings
 from lvm_lightning.data.columns.encoding import encode
-from lvm_lightning.data.files.table import Table
-from lvm_lightning.data.schema import Column, Needs, Schema
+from lvm_lightning.data.columns.levels import categories_of
+from lvm_lightning.data.files.table import ColumnType, Table
+from lvm_lightning.data.schema import COUNTS, Column, Needs, Schema, Support
 from lvm_lightning.errors import InputError
 
 
 def with_targets(
-    inputs: Schema, rows: Tensor, table: Table, needs: Needs, noise_std: str | None = None
+    inputs: Schema,
+    rows: Tensor,
+    table: Table,
+    needs: Needs,
+    noise_std: str | None = None,
+    types: Mapping[str, ColumnType] | None = None,
 ) -> tuple[Schema, Tensor]:
     """Append the targets to the inputs. `table` holds them, and last of all any known noise."""
     names = list(table.frame.columns[: -1 if noise_std else None])
@@ -25,7 +32,12 @@ def with_targets(
         )
     if len(names) > 1 and not needs.several_targets:
         raise InputError(f"{table.source}: there are {len(names)} targets, and only gp takes several; give one.")
-    added = (*[Column(noise_std or "")] * bool(noise_std), *(_target(table, name, needs) for name in names))
+    added = (
+        *[Column(noise_std or "")] * bool(noise_std),
+        *(_target(table, name, needs, types or {}) for name in names),
+    )
+    if len({column.kind for column in added[-len(names) :]}) > 1:
+        raise InputError(f"{table.source}: the targets share one scale, so call all of them positive, or none.")
     columns, named = inputs.columns + added, {"target": names[-1], "target_count": len(names), "noise_std": noise_std}
     schema = replace(inputs, shape=(len(columns),), columns=columns, **named)
     rows = torch.cat([rows.double(), encode(table, added, [column.name for column in added]).double()], 1)
@@ -38,7 +50,7 @@ def noise_column(targets: pd.DataFrame) -> str | None:
     return "noise_std" if "noise_std" in targets.columns[1:] else None
 
 
-def _target(table: Table, name: str, needs: Needs) -> Column:
+def _target(table: Table, name: str, needs: Needs, types: Mapping[str, ColumnType]) -> Column:
     cells: pd.Series = table.frame[name]
     if cells.isna().all():
         raise InputError(f"{table.source}: the target {name!r} has no value in any row.")
@@ -46,7 +58,21 @@ def _target(table: Table, name: str, needs: Needs) -> Column:
         return _classes(table, name)
     if table.from_file and cells.dtype.kind not in "biuf":
         raise InputError(f"{table.source}: the target {name!r} holds no numbers; for classes, use a classifier.")
-    return Column(name, needs.target_kind)
+    asked = types.get(name) if needs.infers else None
+    if asked == "positive" and needs.target_kind == "real":
+        if not needs.target_logarithm:
+            raise InputError(
+                f"{table.type_option(name, asked)} models the target's logarithm, which needs the Gaussian likelihood "
+                "and target_transform=auto or log; leave one of them out."
+            )
+        return Column(name, "positive")
+    if asked == "count" and needs.target_kind == "real":
+        return Column(name, support=COUNTS, is_declared_count=True)
+    if asked in ("positive", "count") and asked != needs.target_kind:
+        raise InputError(
+            f"{table.type_option(name, asked)} is not the type that this model's target has; leave it out."
+        )
+    return Column(name, needs.target_kind, support=Support() if asked == "real" else None)
 
 
 def _classes(table: Table, target: str) -> Column:

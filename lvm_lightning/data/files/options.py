@@ -66,12 +66,12 @@ def read_options(
     return ReadOptions(encoding, delimiter, mark, dayfirst, first_year, header_row, footer_rows, sheet, spellings)
 
 
-def unused_reading(path: Path, options: ReadOptions) -> list[str]:
+def unusable_reading(path: Path, options: ReadOptions) -> list[str]:
     suffix = path.suffix.lower()
     has: Collection[str] = ("sheet", "header_row") if suffix == ".xlsx" else ()
     has = ("encoding", "delimiter", "header_row") if suffix in TEXT_SUFFIXES else has
     return [
-        f"data.{name} is not used: it does not apply to a file such as {path.name}."
+        f"data.{name} does not apply to a file such as {path.name}; leave it out."
         for name in ("encoding", "delimiter", "header_row", "sheet")
         if name not in has and getattr(options, name) != getattr(ReadOptions, name)
     ]

@@ -21,20 +21,27 @@ class Holdout(NamedTuple):
     test_fraction: float | None = None
     seed: int = 0
 
+    def takes_rows(self, needs: Needs) -> bool:
+        return bool(self.test_fraction or (needs.val_fraction if self.val_fraction is None else self.val_fraction))
+
 
 class Division:
     """Which part each of n rows belongs to. Test rows are drawn first, so that they are the same whatever is held
-    out for validation."""
+    out for validation. Rows with the same number in `units` go to the same part."""
 
-    def __init__(self, n: int, needs: Needs, holdout: Holdout) -> None:
+    def __init__(self, n: int, needs: Needs, holdout: Holdout, units: np.ndarray | None = None) -> None:
         val_fraction, test_fraction, seed = holdout
         fraction = needs.val_fraction if val_fraction is None else val_fraction
         n_test, n_val = (max(1, round(n * share)) if share else 0 for share in (test_fraction, fraction))
-        self.notes = []
+        self.notes, self._by_unit = [], None
         if val_fraction is None and n_val:
             n_val = min(n_val, 5000) if n - n_test > n_val else 0
-            if n_val:
-                self.notes.append(f"{n_val:,} rows are held out to decide when to stop; val_fraction=0 fits them too.")
+        if units is not None and (n_val or n_test):
+            self._by_unit = _codes_by_unit(units, n_val, n_test, seed, may_lack_val=val_fraction is None)
+            _, n_val, n_test = np.bincount(self._by_unit, minlength=3).tolist()
+            self.notes.append(f"The rows form {units.max() + 1:,} units, by id, group or copies, and no unit is split.")
+        if val_fraction is None and n_val:
+            self.notes.append(f"{n_val:,} rows are held out to decide when to stop; val_fraction=0 fits them too.")
         if n - n_test - n_val < 1:
             raise InputError(f"None of the {n:,} rows is left to train on; lower val_fraction or test_fraction.")
         self.n, self.seed, self.sizes = n, seed, {"train": n - n_test - n_val, "val": n_val, "test": n_test}
@@ -43,6 +50,8 @@ class Division:
         """Say whether each of these rows is in the part."""
         if self.sizes["train"] == self.n:
             return np.full(stop - start, part == "train")
+        if self._by_unit is not None:
+            return self._by_unit[start:stop] == list(self.sizes).index(part)
         runs = range(start - start % _RUN, stop, _RUN)
         held_out = self.n, self.sizes["val"], self.sizes["test"], self.seed
         codes = [_codes(first, *held_out)[max(0, start - first) : stop - first] for first in runs]
@@ -63,6 +72,24 @@ def _codes(first: int, n: int, n_val: int, n_test: int, seed: int) -> np.ndarray
     codes = np.zeros(last - first, dtype=np.int8)
     codes[order[:test]], codes[order[test : test + val]] = 2, 1
     return codes
+
+
+def _codes_by_unit(units: np.ndarray, n_val: int, n_test: int, seed: int, may_lack_val: bool) -> np.ndarray:
+    """Give each held-out part whole units, in a random order, until it has about its number of rows."""
+    sizes = np.bincount(units)
+    left, codes = np.random.default_rng(seed).permutation(len(sizes)), np.zeros(len(sizes), np.int8)
+    for code, wanted in ((2, n_test), (1, n_val)):
+        if not wanted or (code == 1 and may_lack_val and len(left) < 2):
+            continue
+        if len(left) < 2:
+            raise InputError(
+                f"The rows form only {len(sizes)} unit(s), by data.id, data.group or copies, and each part needs a "
+                "whole one; name a column with more values, or hold no rows out."
+            )
+        left = left[np.argsort(np.where(sizes[left] > 1.5 * wanted, sizes[left], 0), kind="stable")]  # large ones last
+        count = np.clip((sizes[left].cumsum() - sizes[left] / 2 < wanted).sum(), 1, len(left) - 1)
+        codes[left[:count]], left = code, left[count:]
+    return codes[units]
 
 
 def split_series(line: Timeline, whole: Part, holdout: Holdout) -> tuple[Timing, dict[str, Part], list[str]]:

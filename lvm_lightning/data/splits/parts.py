@@ -44,6 +44,7 @@ class Part:
     sequences: Sequences | None = None  # for a model of time: these rows, with all steps that lead up to them
     stream: Stream | None = None  # if there is one, the fields above are only a sample of it
     conditions: Tensor | None = None  # (rows, conditions), for a conditional model
+    units: np.ndarray | None = None  # a number that is equal in the rows of one unit, where some unit has several
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -51,6 +52,11 @@ class Part:
     @property
     def size(self) -> int:
         return len(self) if self.stream is None else self.stream.size
+
+    @property
+    def row_numbers(self) -> pd.Index:
+        """What a message calls the rows."""
+        return pd.RangeIndex(1, len(self) + 1) if self.keys is None else self.keys.index
 
     def blocks(self) -> Iterator[Tensor]:
         return iter([self.rows]) if self.stream is None else self.stream.blocks()
@@ -88,7 +94,16 @@ class Part:
             return self
         labels = None if self.labels is None else self.labels[index]
         keys, conditions = None if self.keys is None else self.keys.iloc[index], self.conditions
-        return Part(self.rows[index], labels, keys, conditions=None if conditions is None else conditions[index])
+        conditions, units = None if conditions is None else conditions[index], self.units
+        return Part(
+            self.rows[index], labels, keys, conditions=conditions, units=None if units is None else units[index]
+        )
+
+
+def empty_rows(rows: Tensor, schema: Schema) -> np.ndarray:
+    """Return the positions of rows without a value, or without a target. They say nothing, and would score 0."""
+    suspects = rows[:, -1].isnan().nonzero()[:, 0]
+    return suspects[rows[suspects][:, -len(schema.targets) :].isnan().all(1)].numpy()
 
 
 @dataclass(frozen=True)

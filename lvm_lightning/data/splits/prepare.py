@@ -1,27 +1,44 @@
 """Encoded rows become the `Splits` that a model is fitted on."""
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
+from pydantic import InstanceOf
 from torch import Tensor
 
+from lvm_lightning._options import checked
 from lvm_lightning.data.columns.conditions import encode_conditions
 from lvm_lightning.data.columns.new_rows import key_columns
-from lvm_lightning.data.columns.targets import of_pictures
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.parsing.cells import clean_text
-from lvm_lightning.data.schema import Column, Needs, Schema, Timing, with_bulk
+from lvm_lightning.data.schema import Needs, Schema, Timing
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits import screening
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
-from lvm_lightning.data.splits.parts import Part, Splits
-from lvm_lightning.errors import InputError
-from lvm_lightning.functional.scaling import center_and_scale, column_sample, pooled_center_and_scale
+from lvm_lightning.data.splits.measuring import measured
+from lvm_lightning.data.splits.parts import Part, Splits, empty_rows
+from lvm_lightning.data.splits.units import units_of
 
 
 class SetAside(str):
     """A note that rows were left out of the fit. An estimator that predicts passes it on as a warning."""
+
+
+WildCells = Literal["missing", "keep"]
+
+
+@checked
+def with_wild_cells(needs: InstanceOf[Needs], wild_cells: WildCells | None) -> Needs:
+    return needs if wild_cells is None else replace(needs, wild_cells=wild_cells)
+
+
+def units_in(frame: pd.DataFrame, names: list[str], needs: Needs, holdout: Holdout) -> np.ndarray | None:
+    """Number the units of a table in memory. Copies are sought only for a split, as models find those themselves."""
+    if needs.time or not needs.infers:
+        return None
+    return units_of(lambda: [frame], frame, names, with_copies=holdout.takes_rows(needs))
 
 
 def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Part:
@@ -31,12 +48,6 @@ def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Pa
     if label is not None and (label := table.named_like(label)) is not None:
         labels = clean_text(table.frame[label], schema.reading["missing"]).to_numpy(object, na_value="(missing)")
     return Part(rows, labels, key_columns(table, schema.keys), conditions=conditions)
-
-
-def empty_rows(rows: Tensor, schema: Schema) -> np.ndarray:
-    """Return the positions of rows without a value, or without a target. They say nothing, and would score 0."""
-    suspects = rows[:, -1].isnan().nonzero()[:, 0]
-    return suspects[rows[suspects][:, -len(schema.targets) :].isnan().all(1)].numpy()
 
 
 def set_aside_note(schema: Schema, count: int, part: str, first: int) -> SetAside:
@@ -57,55 +68,21 @@ def split_rows(
     """Divide all rows of a table into parts. `line` lays them out in time, for a model of series."""
     if needs.time:
         line = line or lay_out(Table(pd.DataFrame(index=range(len(whole)))), Timing())
-        return _split_in_time(source, schema, whole, holdout, line)
+        return _split_in_time(source, schema, whole, needs, holdout, line)
+    if needs.infers and not needs.target:
+        screening.refuse_correlations(source, schema, whole.rows)
     # Empty rows go after the division, so that it does not depend on the columns that a model takes.
-    division, notes = Division(len(whole), needs, holdout), list[str]()
+    division, notes = Division(len(whole), needs, holdout, whole.units), list[str]()
     parts = {name: without_empty_rows(part, schema, name, notes) for name, part in division.parts_of(whole).items()}
     if needs.counts:  # counts have long tails by nature, and their likelihood needs no scale
-        return Splits(source, schema, {name: part for name, part in parts.items() if len(part)}, notes + division.notes)
-    splits = measured(source, schema, parts, notes + division.notes)
-    splits.warnings.extend(screening.matrix_warnings(source, whole.rows))
-    return splits
+        parts = {name: part for name, part in parts.items() if len(part)}
+        return Splits(source, replace(schema, inferred=needs.infers), parts, notes + division.notes)
+    return measured(source, schema, parts, needs, notes + division.notes)
 
 
-def _split_in_time(source: str, schema: Schema, whole: Part, holdout: Holdout, line: Timeline) -> Splits:
+def _split_in_time(source: str, schema: Schema, whole: Part, needs: Needs, holdout: Holdout, line: Timeline) -> Splits:
+    whole, warnings = screening.screened_series(source, schema, whole, line, needs.wild_cells == "missing")
     timing, parts, notes = split_series(line, whole, holdout)
-    splits = measured(source, replace(schema, timing=timing), parts, notes)
-    index = pd.RangeIndex(1, len(whole) + 1) if whole.keys is None else whole.keys.index
-    splits.warnings.extend(screening.stray_time_warnings(source, line, index))
-    if line.inputs is None:  # an input might explain a spike
-        series = line.sequences(whole.rows)
-        splits.warnings.extend(screening.spike_warnings(source, splits.schema.columns, series, index))
-    else:
-        inputs = with_bulk(timing.inputs, [line.inputs.numpy()], line.inputs)
-        splits.warnings.extend(screening.wild_cell_warnings(source, inputs, [Part(line.inputs, keys=whole.keys)]))
+    splits = measured(source, replace(schema, timing=timing), parts, needs, notes)
+    splits.warnings.extend(warnings + screening.stray_time_warnings(source, line, whole.row_numbers))
     return splits
-
-
-def measured(source: str, schema: Schema, parts: dict[str, Part], notes: list[str]) -> Splits:
-    """Give the schema the training rows' centres and scales, and warn of wild cells in any part."""
-    if not len(parts["train"]):
-        raise InputError(f"{source}: no training row has a value; lower val_fraction or test_fraction.")
-    parts = {name: part for name, part in parts.items() if len(part)}
-    train = parts["train"]
-    columns = with_bulk(_scaled_columns(schema, train), screening.cells_of(parts.values()), train.rows)
-    if schema.picture:  # a pixel that is seldom lit is not wild
-        columns = (
-            of_pictures(schema.picture, columns[: (pixels := len(schema.input_columns))]).columns + columns[pixels:]
-        )
-    if schema.targets and schema.targets[0].kind in ("positive", "count"):  # these have long tails by nature
-        count = schema.target_count
-        columns = (*columns[:-count], *(replace(target, bulk=None) for target in columns[-count:]))
-    warnings = screening.wild_cell_warnings(source, columns, parts.values())
-    return Splits(source, replace(schema, columns=columns), parts, notes, warnings)
-
-
-def _scaled_columns(schema: Schema, train: Part) -> tuple[Column, ...]:
-    """Measure the columns on a sample, as their scales only condition the arithmetic. A flat one uses all rows."""
-    center, scale = center_and_scale(column_sample(train.rows))
-    if (flat := scale == 0).any():
-        center[flat], scale[flat] = pooled_center_and_scale(block[:, flat] for block in train.blocks())
-    for j in range(-len(schema.targets), 0):  # a constant target has no spread to take its unit from
-        scale[j] = scale[j] or center[j].abs()
-    moments = zip(schema.columns, center.tolist(), scale.tolist(), strict=True)
-    return tuple(replace(column, center=c, scale=s or 1.0) for column, c, s in moments)

@@ -1,17 +1,21 @@
 """What a table shows before any fit: wild cells, spikes in a series, and correlations given in place of rows."""
 
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
-from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.data.series.sequences import Sequences
+from lvm_lightning.data.schema import Column, Schema, with_bulk
 from lvm_lightning.data.series.timeline import Timeline
 from lvm_lightning.data.splits.parts import Part
-from lvm_lightning.data.text import listed
-from lvm_lightning.functional.wild_cells import fences
+from lvm_lightning.data.text import Quoting, listed
+from lvm_lightning.errors import InputError
+from lvm_lightning.functional.wild_cells import Fences, fences_of_rows, in_series
+
+_AS_MISSING = "They are taken for missing, and no output changes them; wild_cells=keep fits them as they are."
 
 
 def cells_of(parts: Collection[Part]) -> list[np.ndarray]:
@@ -20,61 +24,104 @@ def cells_of(parts: Collection[Part]) -> list[np.ndarray]:
     return [*(part.rows.numpy() for part in parts), *(np.concatenate([own.cells for own in each]) for each in extremes)]
 
 
-def wild_cell_warnings(source: str, columns: Sequence[Column], parts: Collection[Part]) -> list[str]:
-    lines = []
-    for j, column in enumerate(columns):
-        if column.bulk is None:
+def fences_in(schema: Schema, parts: Collection[Part], ends: np.ndarray | None = None) -> Fences:
+    """Return the limits of each column that has wild cells. Categories, pixels and a known noise have none."""
+    pixels = len(schema.input_columns) if schema.picture else 0
+    return {
+        j: limits
+        for j, limits in fences_of_rows(cells_of(parts), ends).items()
+        if j >= pixels and not schema.columns[j].categories and schema.columns[j].name != schema.noise_std
+    }
+
+
+def wild_cell_warnings(source: str, schema: Schema, parts: Collection[Part]) -> list[str]:
+    wild: dict[Column, dict[Hashable, float]] = {}
+    for j, column in enumerate(schema.columns):
+        if column.bulk is None or column.categories:
             continue
-        wild: dict[Hashable, float] = {}
         for part in parts:
-            numbers = np.arange(len(part)) + 1 if part.keys is None else part.keys.index
-            found = [(part.rows[:, j].double().numpy(), numbers)]
+            found = [(part.rows[:, j].double().numpy(), part.row_numbers)]
             found += [(own.cells[:, j], own.rows[:, j]) for own in part.stream.extremes] if part.stream else []
             for cells, rows in found:
-                beyond = (cells < column.bulk.low) | (cells > column.bulk.high)
-                wild |= dict(zip(rows[beyond], cells[beyond], strict=True))
-        if wild:
-            lines.append(
-                f"{column.name!r} in {listed([f'row {row} ({column.spell(v)})' for row, v in wild.items()], 5)}"
-            )
-    return [_wild_warning(source, "the rest of their column", lines)] if lines else []
+                if (beyond := (cells < column.bulk.low) | (cells > column.bulk.high)).any():
+                    wild.setdefault(column, {}).update(zip(rows[beyond], cells[beyond], strict=True))
+    if schema.masks_wild_cells:
+        return _wild_warnings(source, "the rest of their column", wild, _AS_MISSING)
+    advice = "One such cell can decide a fit or its score; if it is a mistake or a code, correct it or make it missing."
+    return _wild_warnings(source, "the rest of their column", wild, advice)
 
 
-def spike_warnings(source: str, columns: Sequence[Column], series: Sequences, index: pd.Index) -> list[str]:
-    """In a series with a trend, a cell may be wild beside its neighbours and still lie within the column's range."""
-    x, opens, rows = series.steps.numpy(), series.starts.numpy(), pd.Series(index, series.asked.numpy())
-    if len(x) < 3:
-        return []
-    bend = np.where((opens[1:-1] | opens[2:])[:, None], np.nan, x[1:-1] - (x[:-2] + x[2:]) / 2)
-    spikes = []
-    for j, (low, high) in fences([bend]).items():
-        size = np.pad(np.nan_to_num(np.abs(bend[:, j])), 1)
-        # A spike bends its neighbours half as much, and a lasting jump bends two steps alike.
-        is_spike = ((bend[:, j] < low) | (bend[:, j] > high)) & (np.maximum(size[:-2], size[2:]) < 0.75 * size[1:-1])
-        steps = np.flatnonzero(is_spike) + 1 if columns[j].bulk is None else ()
-        spikes += [f"{columns[j].name!r} in row {rows[t]} ({columns[j].spell(x[t, j])})" for t in steps]
-    return [_wild_warning(source, "the steps around them", spikes)] if spikes else []
+def screened_series(source: str, schema: Schema, whole: Part, line: Timeline, masks: bool) -> tuple[Part, list[str]]:
+    """Return the rows of series with gaps in place of their wild cells, and the warnings that name those."""
+    if not masks:
+        return whole, []
+    rows, warnings = without_wild_steps(whole.rows, line), []
+    wild = _by_column(schema.columns, whole.rows, rows.isnan() & ~whole.rows.isnan(), whole.row_numbers)
+    if line.inputs is not None:  # an input can have no gap, so its step is left out
+        inputs = Schema((0,), line.timing.inputs)
+        inputs = replace(inputs, columns=with_bulk(inputs.columns, fences_in(inputs, [Part(line.inputs)]), line.inputs))
+        if (is_wild := inputs.is_wild(line.inputs)).any():
+            rows = rows.masked_fill(is_wild.any(1, keepdim=True), torch.nan)
+            of_inputs = _by_column(inputs.columns, line.inputs, is_wild, whole.row_numbers)
+            outcome = "Their steps are fitted as missing; wild_cells=keep fits them as they are."
+            warnings = _wild_warnings(source, "the rest of their input", of_inputs, outcome)
+    return replace(whole, rows=rows), _wild_warnings(source, "the steps around them", wild, _AS_MISSING) + warnings
 
 
-def _wild_warning(source: str, beyond: str, places: list[str]) -> str:
-    return (
-        f"{source} has wild cells, outliers far beyond {beyond}: {listed(places, 5, '; ')}. One such cell can decide "
-        "a fit or its score; if it is a mistake or a code for missing, correct it or make it missing."
-    )
+def without_wild_steps(rows: Tensor, line: Timeline) -> Tensor:
+    """Return the rows of series with gaps in place of their wild cells."""
+    series = line.sequences(rows)
+    inputs = None if series.inputs is None else series.inputs.numpy()
+    is_wild = torch.from_numpy(in_series(series.steps.numpy(), series.starts.numpy(), inputs))
+    return rows.masked_fill(is_wild[series.asked], torch.nan) if is_wild.any() else rows
 
 
-def matrix_warnings(source: str, rows: Tensor) -> list[str]:
-    """Warn of a table that looks like a correlation or covariance matrix, whole or as one triangle."""
-    size, matrix = len(rows), rows.numpy()
-    if size < 3 or matrix.shape != (size, size) or not (matrix.diagonal() > 0).all():
-        return []
-    both = np.where(np.isnan(matrix), matrix.T, matrix) / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-    if not (np.allclose(both, both.T, rtol=0, atol=0.011) and (np.abs(both) < 1.011).all()):
-        return []
-    return [
-        f"{source} looks like a correlation or covariance matrix, and its {size} lines are fitted as if they were "
-        f"{size} observations, which does not analyse those correlations. Give the rows that it was computed from."
+def as_fitted(schema: Schema, rows: Tensor, line: Timeline | None = None) -> Tensor:
+    """Return new rows with gaps in place of their wild cells, if the fit took them so."""
+    if line is None:
+        return schema.without_wild_cells(rows)
+    return without_wild_steps(rows, line) if schema.masks_wild_cells else rows
+
+
+def _by_column(
+    columns: Sequence[Column], rows: Tensor, is_wild: Tensor, numbers: pd.Index
+) -> dict[Column, dict[Hashable, float]]:
+    wild: dict[Column, dict[Hashable, float]] = {}
+    for row, j in is_wild.nonzero().tolist():
+        wild.setdefault(columns[j], {})[numbers[row]] = rows[row, j].item()
+    return wild
+
+
+def _wild_warnings(source: str, beyond: str, wild: dict[Column, dict[Hashable, float]], outcome: str) -> list[str]:
+    def saying(places: list[str]) -> str:
+        return f"{source} has wild cells, outliers far beyond {beyond}: {listed(places, 5, '; ')}. {outcome}"
+
+    quoted = [
+        f"{column.name!r} in {listed([f'row {row} ({column.spell(value)})' for row, value in cells.items()], 5)}"
+        for column, cells in wild.items()
     ]
+    counted = [f"{len(cells):,} in {column.name!r}" for column, cells in wild.items()]
+    return [Quoting.of(saying(quoted), saying(counted))] if wild else []
+
+
+def refuse_correlations(source: str, schema: Schema, rows: Tensor) -> None:
+    """Refuse a table that is a correlation or covariance matrix, whole or as one triangle."""
+    size, matrix = len(rows), rows.numpy()
+    if size < 3 or all(column.support for column in schema.columns):  # the user has said what the columns are
+        return
+    if matrix.shape == (size, size - 1) and schema.constants:  # a triangle's shortest column has only one value
+        (name, value), *_ = schema.constants.items()
+        is_last = schema.names.index(name) > schema.names.index(schema.columns[0].name)
+        column = np.where(np.arange(size) == is_last * (size - 1), value if isinstance(value, float) else 0, np.nan)
+        matrix = np.insert(matrix, is_last * (size - 1), column, axis=1)
+    if matrix.shape != (size, size) or not (matrix.diagonal() > 0).all():
+        return
+    both = np.where(np.isnan(matrix), matrix.T, matrix) / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+    if np.allclose(both, both.T, rtol=0, atol=0.011) and (np.abs(both) < 1.011).all():
+        raise InputError(
+            f"{source} looks like a correlation or covariance matrix, and a model needs the rows that it was computed "
+            f"from; give those. If its {size} lines are observations, give all columns the type real."
+        )
 
 
 def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[str]:
@@ -84,28 +131,13 @@ def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[st
         steps = pd.Series(line.step, index)[line.series == number].sort_values()
         for end, gap in zip((0, -1), np.diff(steps)[[0, -1]], strict=True):
             if gap > line.lengths[number] / 2:
-                return [
-                    f"{source}, row {steps.index[end]} lies {gap:,} steps from all other times of its series; look "
-                    "for a mistyped time."
-                ]
+                rest = f"lies {gap:,} steps from all other times of its series; look for a mistyped time."
+                return [Quoting.of(f"{source}, row {steps.index[end]} {rest}", f"A row of {source} {rest}")]
     return []
 
 
-def id_notes(schema: Schema, rows: Tensor) -> list[str]:
-    notes = []
-    for column, top in zip(schema.inputs.columns, rows[:1000].T, strict=False):
-        counts_up = len(top) > 10 and bool((top.diff() == 1).all())
-        meant = column.name in schema.keys or len(schema.inputs.columns) == 1
-        if column.kind == "real" and not meant and (counts_up or column.name.lower() == "id"):
-            notes.append(f"{column.name!r} is fitted, but looks like an id or a time; see data.id and data.time.")
-    return notes
-
-
-def ordinal_hints(schema: Schema, rows: Tensor) -> list[str]:
+def ordinal_hints(schema: Schema) -> list[str]:
     """Name the columns that are fitted as numbers, and hold three to nine neighbouring whole ones."""
-    names = []
-    for column, cells in zip(schema.columns[:1000], rows[:2000].T, strict=False):
-        values = cells[~cells.isnan()].unique()
-        if column.kind == "real" and 3 <= len(values) <= min(9, len(cells) / 5) and (values.diff() == 1).all():
-            names.append(column.name)
+    levels = {column.name: column.support.levels for column in schema.columns if column.support}
+    names = [name for name, own in levels.items() if 3 <= len(own) <= 9 and (np.diff(own) == 1).all()]
     return [f"These look like ordered answers, which data.ordinal would model as such: {listed(names)}."] * bool(names)

@@ -60,6 +60,8 @@ def assess_fit(model: "FactorModel", train: Part, moments: Moments | None) -> No
     free = width * (width + 3) // 2 - unseen - max(0, dof)
     model.fit_statistics = {"dof": dof, "bic": free * math.log(n) - 2 * (n * fitted + _log_jacobian(model, train))}
     if not is_wide(train.rows.flatten(1)):
+        if model.gaussian.log_ranges.numel():  # the test is of the logarithms
+            fitted -= sum(float(torch.as_tensor(model.gaussian.log_jacobian(x)).sum()) for x in train.blocks()) / n
         _chi_square_test(model, train, moments or _moments_of(model, train.blocks()), fitted, unseen)
 
 
@@ -88,7 +90,7 @@ def _unseen_pairs(model: "FactorModel", train: Part) -> int:
 
 def _moments_of(model: "FactorModel", blocks: Iterable[Tensor]) -> Moments:
     center, parts = model.gaussian.center, (part.to(model.device) for block in blocks for part in block.split(8192))
-    return reduce(add, (Moments.of(model.schema.flatten(x, torch.float64), center, False) for x in parts))
+    return reduce(add, (Moments.of(model.schema.modelled(x), center, False) for x in parts))
 
 
 def _chi_square_test(model: "FactorModel", train: Part, moments: Moments, fitted: float, unseen_pairs: int) -> None:
@@ -154,7 +156,7 @@ def assess_ordinal_fit(model: "FactorModel", train: Part) -> None:
             f"The slope of {model.schema.quoted(is_steep)} is over 10, and may have no finite best value: the other "
             "answers all but decide this one. Few rows, or items that repeat each other, are the usual causes."
         )
-    own = sum(len(column.categories) - 1 if column.categories else 2 for column in model.schema.columns)
+    own = sum(len(c.categories) - len(c.unchosen) - 1 if c.categories else 2 for c in model.schema.columns)
     model.fit_statistics = {"bic": (own + width * factors - factors * (factors - 1) // 2) * math.log(n) - 2 * total}
     rows = model.gaussian.standardize(train.rows)
     if factors in GRIDS and model.embed(train.rows[:500])[1].median() < 0.7 * GRIDS[factors][0]:

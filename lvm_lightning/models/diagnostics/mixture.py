@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.splits.parts import Part
-from lvm_lightning.data.text import listed
+from lvm_lightning.data.text import Quoting, listed
 
 if TYPE_CHECKING:
     from lvm_lightning.models.mixture import MixtureModule
@@ -17,13 +17,14 @@ def on_outliers(model: "MixtureModule", train: Part) -> Iterator[str]:
     sizes = model.count.sort(descending=True).values[: model.n_clusters]
     if lone := (sizes < 1.5).nonzero()[:, 0].tolist():
         chances, places = model.cluster_probabilities(train.rows)[:, lone].max(0)
-        index = range(1, len(train) + 1) if train.keys is None else train.keys.index
         found = zip(lone, chances.tolist(), places.tolist(), strict=True)
-        named = [f"cluster {k}" + f" (row {index[place]})" * (chance > 0.5) for k, chance, place in found]
-        yield (
-            f"A cluster of one row is an outlier, not a group: {listed(named)}. The other rows form "
+        named = [f"cluster {k}" + f" (row {train.row_numbers[place]})" * (chance > 0.5) for k, chance, place in found]
+        whole, without_rows = (
+            f"A cluster of one row is an outlier, not a group: {listed(clusters)}. The other rows form "
             f"{model.n_clusters - len(lone)} cluster(s)."
+            for clusters in (named, [f"cluster {k}" for k in lone])
         )
+        yield Quoting.of(whole, without_rows)
 
 
 def on_discrete_columns(model: "MixtureModule", rows: Tensor) -> Iterator[str]:
@@ -35,7 +36,6 @@ def on_discrete_columns(model: "MixtureModule", rows: Tensor) -> Iterator[str]:
     on_one_value *= torch.tensor([not (column.categories or column.kind == "count") for column in model.schema.columns])
     if names := model.schema.quoted(on_one_value > 0.25):
         yield (
-            f"The clusters follow single values of {names}, as they do when a column has few distinct "
-            "values, and may say little about the other columns. Leave it out, declare it ordinal, or if it has two "
-            "values set categories=true."
+            f"The clusters follow single values of {names}, which many rows share, and may say little about the other "
+            "columns."
         )

@@ -18,7 +18,7 @@ def on_fit(link: Likelihood, output: Any, rows: int, masks_cells: bool) -> Itera
             f"{rows} rows are few for a network, so expect its standard deviations to be too narrow; "
             "bayesian_pca suits small tables of numbers."
         )
-    if isinstance(link, Columns) and any(column.bulk for column in link.schema.columns):
+    if isinstance(link, Columns) and any(c.bulk for c in link.schema.columns) and not link.schema.masks_wild_cells:
         yield "The networks take the wild cells for missing. A row's score still counts them."
     if floored := link.at_floor(output):
         yield f"The noise's standard deviation is at its floor for {', '.join(floored)}."
