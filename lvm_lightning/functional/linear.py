@@ -17,6 +17,7 @@ from lvm_lightning.functional.moments import Covariance
 from lvm_lightning.functional.statistics import Statistics
 
 _CELLS_AT_ONCE = 2**20
+_LEAST_SPREAD = 0.03  # a factor's variance in the rows where a column is observed, of its 1 in all rows
 _SWEPT_ROWS, _SWEPT_LATENT, _SWEPT_PRECISION = 500, 16, 1e4  # the fewest rows, and the most of the others
 
 
@@ -220,8 +221,16 @@ def regressions(expected: Expected, mask: Tensor | None = None) -> tuple[Tensor,
     xz_cov, z_cov = expected.xz / seen - x_mean[:, None] * z_mean, expected.zz / seen[..., None] - outer(z_mean, z_mean)
     if mask is not None:
         xz_cov, z_cov = xz_cov * mask, z_cov * outer(mask, mask) + (1 - mask).diag_embed()
-    weight = linalg.each_times(linalg.inverse_and_log_det(z_cov)[0], xz_cov)
-    noise = expected.xx / expected.seen - x_mean.square() - (weight * xz_cov).sum(1)
+    weight = linalg.each_times(inverse := linalg.inverse_and_log_det(z_cov)[0], xz_cov)
+    explained = (weight * xz_cov).sum(1)
+    if len(z_cov) > 1 and mask is None and (is_flat := ~(inverse.diagonal(0, 1, 2).sum(1) < 1 / _LEAST_SPREAD)).any():
+        # A factor that hardly varies where a column is observed would get an enormous weight from mere noise.
+        spreads, axes = torch.linalg.eigh(z_cov[is_flat].nan_to_num())
+        along = (xz_cov[is_flat][:, None] @ axes)[:, 0]
+        slopes = along / spreads.clamp(min=_LEAST_SPREAD)
+        weight[is_flat] = (axes @ slopes[..., None])[..., 0]
+        explained[is_flat] = (slopes * (2 * along - spreads * slopes)).sum(1)
+    noise = expected.xx / expected.seen - x_mean.square() - explained
     prior_mean = expected.all_z / expected.rows
     prior_cholesky = torch.linalg.cholesky_ex(expected.all_zz / expected.rows - outer(prior_mean, prior_mean)).L
     return x_mean + (weight * (prior_mean - z_mean)).sum(1), weight, noise, prior_cholesky

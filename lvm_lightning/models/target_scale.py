@@ -24,9 +24,8 @@ def chosen(splits: Splits, new_module: Callable[[], Any]) -> Splits:
     schema, count = splits.schema, splits.schema.target_count
     targets = tuple(replace(target, kind="positive", support=None) for target in schema.targets)
     logged, few = replace(schema, columns=schema.columns[:-count] + targets), splits.train.thinned(_TRIAL_ROWS)
-    (plain, plain_error), (of_logs, error) = (_left_out(new_module(), own, few) for own in (schema, logged))
+    plain, of_logs = (_left_out(new_module(), own, few) for own in (schema, logged))
     gains = of_logs - plain
-    print("TRIAL", gains.mean(), gains.std() / len(gains) ** 0.5, plain_error, error)
     return replace(splits, schema=logged) if gains.mean() > 2 * gains.std() / len(gains) ** 0.5 else splits
 
 
@@ -42,9 +41,9 @@ def _are_sizes(splits: Splits) -> bool:
 
 
 @torch.no_grad()
-def _left_out(module: Any, schema: Schema, rows: Part) -> tuple[np.ndarray, float]:
-    """Return each row's log-likelihood given the other units, and the mean squared error."""
+def _left_out(module: Any, schema: Schema, rows: Part) -> np.ndarray:
+    """Return each row's log-likelihood given the other units."""
     with torch.enable_grad():
         fit(module, Splits("A sample of the rows", schema, {"train": rows}), seed=0, review=False)
     y, predictive = module._validated(rows) or module._validated(replace(rows, units=None))
-    return predictive.log_prob(y).numpy(), float((y - predictive.mean_and_std()[0]).square().nanmean())
+    return predictive.log_prob(y).numpy()

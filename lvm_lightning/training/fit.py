@@ -12,10 +12,12 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pydantic import PositiveInt
 
+from lvm_lightning._docstrings import is_ours
 from lvm_lightning._launch import DDP, is_spread
 from lvm_lightning._options import Seed, checked
 from lvm_lightning._signals import handlers_restored
 from lvm_lightning.data.batches import Batches
+from lvm_lightning.data.columns.support import with_signs
 from lvm_lightning.data.files.blocks import BLOCK_CELLS
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part, Splits
@@ -80,9 +82,23 @@ def fit(
     module.to(device).eval()
     if review:
         module._review(splits.train)
+        _bound_negative_draws(module, splits.train)
     module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
     module.notes = list(dict.fromkeys([*splits.warnings, *module.notes]))
     module._detach()
+
+
+@torch.no_grad()
+def _bound_negative_draws(module: Any, train: Part) -> None:
+    """A model may stray below 0 where the columns alone would not, as when it extrapolates over many gaps."""
+    schema = module.schema
+    if not (schema.inferred and schema.columns and is_ours(type(module)) and hasattr(module, "sample")):
+        return
+    is_open = any(c.kind == "real" and c.center > 0 and not (c.support and c.support.low >= 0) for c in schema.columns)
+    if is_open and not (schema.timing or schema.conditions or train.stream):
+        with ONE_AT_A_TIME, seeded(0, module.device):
+            drawn = module.sample(max(100, min(1000, 50_000 // schema.width)))
+        module.schema = with_signs(schema, drawn, train.rows)
 
 
 def _batch_size(module: LatentModule, train: Part, width: int) -> int:
