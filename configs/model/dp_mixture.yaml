@@ -5,7 +5,7 @@ defaults:
 model:
   # docs/options.md#dp_mixture describes these options.
   _target_: lvm_lightning.models.DPMixtureModule
-  n_components: 30
+  n_components: null
   covariance: full
   categories: true
   alpha: null

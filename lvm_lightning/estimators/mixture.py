@@ -87,7 +87,7 @@ class DPMixture(_Mixture):
 
     _modules = (models.DPMixtureModule,)
 
-    n_components: int = 30
+    n_components: int | None = None
     _: KW_ONLY
     alpha: float | None = None
     alpha_shape: float = 1.0

@@ -1,18 +1,16 @@
 """Chained equations (van Buuren, 2018), which redraw a completed table's gaps so that it keeps every linear relation.
 
-Each column with gaps is regressed in turn on all others and on a model's own prediction of it, over the rows where it
-is observed. The coefficients are drawn from their posterior. A gap is then matched with one of the observed rows whose
-fitted values are nearest, and takes that donor's residual, or its value where not every number is possible.
+Each column with gaps is regressed in turn on all others and on a model's own prediction of it. The regression is on
+a resample of the rows where it is observed, which carries its uncertainty. A gap is then matched with one of the rows
+whose fitted values are nearest, and takes that donor's residual, or its value where not every number is possible.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 from scipy.spatial import KDTree
 
 _DONORS = 5
-_MOST_ROWS = 20_000  # observed ones in a regression
 _RIDGE = 0.01  # rows
 
 
@@ -48,36 +46,27 @@ def redrawn(
         for j, predicted in predictions.items():
             variable, own = variables[j], np.arange(ends[j] - variables[j].width, ends[j])
             x = np.column_stack([np.delete(design, own, 1), variable.coordinates(predicted)])
-            seen = generator.permutation(np.flatnonzero(~gaps[:, j]))[:_MOST_ROWS]
+            seen = generator.choice(np.flatnonzero(~gaps[:, j]), int((~gaps[:, j]).sum()))
             y = design[np.ix_(seen, own if variable.levels else own[:1])]
-            fitted, drawn = _regression(x[seen], y, x[gaps[:, j]], generator)
-            donors = _donors(fitted, drawn, generator)
-            shift = 0 if variable.takes_donors_value else (drawn - fitted[donors])[:, 0]
-            table[gaps[:, j], j] = table[seen[donors], j] + shift
+            fitted, expected = _regression(x[seen], y, x[gaps[:, j]])
+            donors = _donors(fitted, expected, generator)
+            # The residuals of a resample are too small, by twice the degrees of freedom of the fit.
+            residuals = (y - fitted)[donors, 0] / np.sqrt(1 - 2 * (x.shape[1] + 1) / len(seen))
+            table[gaps[:, j], j] = table[seen[donors], j] if variable.takes_donors_value else expected[:, 0] + residuals
             design[:, own] = variable.coordinates(table[:, j])
     return table
 
 
-def _regression(
-    x: np.ndarray, y: np.ndarray, new: np.ndarray, generator: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the fitted values of y, and those at the `new` inputs under coefficients drawn from their posterior."""
-    center, scale = x.mean(0), x.std(0)
-    unit = np.where(scale > 1e-12 * np.abs(center), scale, np.inf)
-    x, new = (np.column_stack([np.ones(len(part)), (part - center) / unit]) for part in (x, new))
-    root, mean = np.linalg.cholesky(x.T @ x + _RIDGE * np.eye(x.shape[1])), y.mean(0)
-    weights = scipy.linalg.cho_solve((root, True), x.T @ (y - mean))
-    residuals = y - mean - x @ weights
-    values, vectors = np.linalg.eigh(residuals.T @ residuals / generator.chisquare(len(x) - x.shape[1]))
-    noise = generator.normal(size=weights.shape) * np.sqrt(values.clip(0)) @ vectors.T
-    return y - residuals, mean + new @ (weights + scipy.linalg.solve_triangular(root.T, noise))
+def _regression(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the fitted values of y, and those at the `new` inputs."""
+    center, scale, mean = x.mean(0), x.std(0), y.mean(0)
+    x, new = ((part - center) / np.where(scale > 1e-12 * np.abs(center), scale, np.inf) for part in (x, new))
+    weights = np.linalg.solve(x.T @ x + _RIDGE * np.eye(x.shape[1]), x.T @ (y - mean))
+    return mean + x @ weights, mean + new @ weights
 
 
-def _donors(fitted: np.ndarray, drawn: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """Match each gap with a near row. Jitter shares out the rows that tie, and resampling varies the pool."""
-    pool = generator.integers(len(fitted), size=len(fitted))
+def _donors(fitted: np.ndarray, wanted: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Match each gap with a row whose fitted value is near to its own. Jitter shares out the rows that tie."""
     jitter = 0.02 * fitted.std(0) + 1e-9 * np.abs(fitted).max() + 1e-100
-    rows, gaps = (part + jitter * generator.normal(size=part.shape) for part in (fitted[pool], drawn))
-    tree = KDTree(rows)
-    anchors = rows[tree.query(gaps)[1]]
-    return pool[tree.query(anchors, _DONORS)[1][np.arange(len(gaps)), generator.integers(_DONORS, size=len(gaps))]]
+    rows, gaps = (part + jitter * generator.normal(size=part.shape) for part in (fitted, wanted))
+    return KDTree(rows).query(gaps, _DONORS)[1][np.arange(len(gaps)), generator.integers(_DONORS, size=len(gaps))]

@@ -12,7 +12,7 @@ from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional import threads
 from lvm_lightning.functional.memory import require_matrices
-from lvm_lightning.functional.mixture import moves
+from lvm_lightning.functional.mixture import moves, restating
 from lvm_lightning.functional.mixture.components import VARIANCE_RANGE, Prior
 from lvm_lightning.functional.mixture.discrete import Discrete
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
@@ -29,6 +29,7 @@ from lvm_lightning.training.passes import FitState
 Covariance = Literal["full", "diagonal"]
 
 _SAMPLE_CELLS = 2**22
+_FIRST_COMPONENTS, _MOST_COMPONENTS = 30, 200  # where their number is not given
 FEWEST_SHOWN = 3  # rows of a cluster whose profile a report shows
 
 
@@ -116,10 +117,25 @@ class MixtureModule(MixtureAnswers):
         self._at_start = replace(self._at_start, diagonal=is_diagonal or not self._has_reals, discrete=discrete)
         for name in ("count", "moments", "tallies")[: 2 + (discrete is not None)]:
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+        if discrete is not None:
+            self.register_buffer("cluster_of", torch.zeros(0, dtype=torch.int64))
+
+    @property
+    def _most(self) -> int:
+        return self.hparams["n_components"] or _MOST_COMPONENTS
+
+    @property
+    def _may_restate(self) -> bool:
+        """Whether components might restate a category, which takes real columns for that to shift."""
+        discrete = self._at_start.discrete
+        return self.schema.inferred and discrete is not None and bool(discrete.real and discrete.categorical)
+
+    def _find_clusters(self, search: Search) -> None:
+        """Once the search is done, join the components that are one cluster."""
 
     def _initialize(self, rows: Tensor) -> None:
         if not self.mixture.diagonal:
-            count, width = min(self.hparams["n_components"], len(rows)), self.schema.width
+            count, width = min(self.hparams["n_components"] or _FIRST_COMPONENTS, len(rows)), self.schema.width
             what = f"Full covariances of {width:,} columns"
             require_matrices(12 * count, width, rows.device, what, "use covariance=diagonal")
         self.standardizer.measure(rows)
@@ -165,16 +181,18 @@ class MixtureModule(MixtureAnswers):
 
     def _setting(self) -> Setting:
         sample = self.standardizer(self._sample)
-        return Setting(self._at_start, self._learned * self._has_reals, self.hparams["n_components"], sample, self.tol)
+        return Setting(self._at_start, self._learned * self._has_reals, self._most, sample, self.tol)
 
     def _adopt_best(self, search: Search) -> None:
         self.count, self.moments = search.best.count, search.best.moments
         if self._at_start.discrete is not None:
-            self.tallies = search.best.tallies
+            self.tallies, self.cluster_of = search.best.tallies, self.cluster_of[:0]
         self.fit_statistics = {"prior_variance": search.prior.variance, "mean_precision": search.prior.kappa}
 
     def _report(self, search: Search, kept: MoveKind | None) -> Iteration:
         self._adopt_best(search)
+        if search.done and self._may_restate:
+            self._find_clusters(search)
         self.fit_statistics["elbo"] = (search.bound + self._state.log_jacobian) / self._state.rows
         if kept:
             self.history.setdefault(f"moves/{kept}", []).append(len(self._curve()) + 1)
@@ -199,22 +217,25 @@ class MixtureModule(MixtureAnswers):
             self._state.search = self._search_the_sample(self._setting())
 
     def _search_the_sample(self, setting: Setting) -> Search:
-        """A large sample is first searched in part, as the search begins with many clusters and takes many steps."""
-        seed = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ())))
-        few = Part(setting.sample).sample(super()._sample_size(self.schema.width))
-        first = moves.start(self.mixture, few, setting.most, seed)
-        search = Search(first, first, self._at_start.prior)
-        if len(few) < len(setting.sample):
-            search = self._converge(search, replace(setting, sample=few)).carried_to(len(setting.sample))
-        self._converge(search, setting)
+        search = self._converge(self._first_search(setting), setting, is_logged=len(setting.sample) == self._state.rows)
         if len(setting.sample) != self._state.rows:
             self._adopt_best(search := search.carried_to(self._state.rows))
         return search
 
-    def _converge(self, search: Search, setting: Setting) -> Search:
+    def _first_search(self, setting: Setting) -> Search:
+        """A large sample is first searched in part, as the search begins with many clusters and takes many steps."""
+        seed = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ())))
+        few = Part(setting.sample).sample(super()._sample_size(self.schema.width))
+        first = moves.start(self.mixture, few, self.hparams["n_components"] or _FIRST_COMPONENTS, seed)
+        search = Search(first, first, self._at_start.prior)
+        if len(few) < len(setting.sample):
+            search = self._converge(search, replace(setting, sample=few)).carried_to(len(setting.sample))
+        return search
+
+    def _converge(self, search: Search, setting: Setting, is_logged: bool = False) -> Search:
         for _ in range(self.max_iter):
             kept = search.observe(search.model(setting).e_step(setting.sample, search.current), setting)
-            if len(setting.sample) == self._state.rows:
+            if is_logged:
                 self._end_iteration(self._report(search, kept))
             if search.done:
                 break
@@ -251,8 +272,8 @@ class DPMixtureModule(MixtureModule):
 
     Parameters
     ----------
-    n_components : int
-        The truncation: the most clusters that may hold rows. The fit warns when all do.
+    n_components : int or None
+        The truncation: the most components that may hold rows. None starts from 30, and splits them up to 200.
     alpha : float or None
         The concentration. Higher values favour more clusters. None learns it.
     alpha_shape : float
@@ -278,7 +299,7 @@ class DPMixtureModule(MixtureModule):
     def __init__(
         self,
         *,
-        n_components: PositiveInt = 30,
+        n_components: PositiveInt | None = None,
         covariance: Covariance = "full",
         categories: bool = True,
         alpha: PositiveFloat | None = None,
@@ -300,10 +321,17 @@ class DPMixtureModule(MixtureModule):
 
     def _finish(self) -> None:
         super()._finish()
-        if self.n_clusters == self.hparams["n_components"]:
-            self.notes.append(
-                f"The truncation is reached: all {self.n_clusters} clusters are in use; raise n_components."
-            )
+        if self._components_in_use == self._most:
+            self.notes.append(f"The truncation is reached: all {self._most} clusters are in use; raise n_components.")
+
+    def _find_clusters(self, search: Search) -> None:
+        setting = self._setting()
+        self.cluster_of = restating.clusters_of(search.model(setting), search.best, setting.sample)
+
+    def _choices(self) -> list[str]:
+        if (count := self._components_in_use) == self.n_clusters:
+            return []
+        return [f"components that only a category parts are joined, so {count} of them form {self.n_clusters} clusters"]
 
 
 class FiniteMixtureModule(MixtureModule):
@@ -346,6 +374,23 @@ class FiniteMixtureModule(MixtureModule):
         super().__init__(max_iter, tol)
         self.save_hyperparameters()
         self._configure(Dirichlet(alpha, n_components))
+
+    def _first_search(self, setting: Setting) -> Search:
+        """Where components would be spent on restating a category, keep those that the other columns give instead."""
+        search, discrete, hidden = super()._first_search(setting), self._at_start.discrete, set[int]()
+        if discrete is None or not self._may_restate:
+            return search
+        sample, search = setting.sample, self._converge(search, setting)
+        sums, prior, tries_moves = search.best, search.prior, True
+        while parting := restating.parting_columns(discrete, sums) - hidden:
+            hidden |= parting
+            blind = replace(setting, sample=sample.index_fill(1, sample.new_tensor([*hidden]).long(), torch.nan))
+            found, labels = self._converge(super()._first_search(blind), blind), sample.new_zeros(len(sample)).long()
+            found.model(blind).e_step(blind.sample, found.best, labels)
+            other = self._at_start.sums_of(self._at_start.filled(sample, sample.new_zeros(len(discrete.real))), labels)
+            if len(other.count) > 1 and not parting <= restating.parting_columns(discrete, other):
+                sums, prior, tries_moves = other, found.prior, False
+        return Search(sums, sums, prior, learns_prior=search.learns_prior, tries_moves=tries_moves)
 
     def _finish(self) -> None:
         super()._finish()

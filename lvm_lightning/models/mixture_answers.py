@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lvm_lightning.data.schema import Column
 from lvm_lightning.functional.graded import median_and_chance
 from lvm_lightning.functional.mixture import predictive
 from lvm_lightning.functional.mixture.components import Components, Prior
@@ -19,11 +20,15 @@ _CHUNK = 65_536
 
 
 class MixtureAnswers(EMModule):
-    """Holds the clusters' sums, from which their posteriors follow. Clusters come in order of size."""
+    """Holds the clusters' sums, from which their posteriors follow. Clusters come in order of size.
+
+    A cluster is one component, or several that a single category parts (functional/mixture/restating.py).
+    """
 
     count: Tensor
     moments: Tensor
     tallies: Tensor  # only with discrete columns
+    cluster_of: Tensor  # each component's; only with discrete columns, and empty where each is its own
     standardizer: Standardizer
     _at_start: Mixture
 
@@ -36,14 +41,35 @@ class MixtureAnswers(EMModule):
 
     @property
     def n_clusters(self) -> int:
+        return len(self.sizes) if len(getattr(self, "cluster_of", ())) else self._components_in_use
+
+    @property
+    def _components_in_use(self) -> int:
         return max(1, int((self.count >= _LEAST_ROWS).sum()))
+
+    @property
+    def sizes(self) -> Tensor:
+        """The expected number of rows in each cluster."""
+        return self._by_cluster(self._in_order(self.count))
+
+    def _in_order(self, sums: Tensor) -> Tensor:
+        return sums[self.count.argsort(descending=True, stable=True)]
+
+    def _by_cluster(self, values: Tensor) -> Tensor:
+        """Add up the values of each cluster's components, which come in order of size."""
+        values = values[: self._components_in_use]
+        if not len(getattr(self, "cluster_of", ())):
+            return values
+        cluster, count = (self._in_order(own)[: len(values)] for own in (self.cluster_of, self.count))
+        members = (cluster.unique()[:, None] == cluster).to(values)
+        return torch.tensordot(members[(members @ count).argsort(descending=True, stable=True)], values, 1)
 
     def _predictive(self) -> tuple[Tensor, Components]:
         return self.mixture.predictive(self.count, self.moments)
 
     def _ordered_tallies(self) -> Tensor:
         """Return those of the predictive's components."""
-        return torch.nn.functional.pad(self.tallies[self.count.argsort(descending=True, stable=True)], (0, 0, 0, 1))
+        return torch.nn.functional.pad(self._in_order(self.tallies), (0, 0, 0, 1))
 
     def _joint(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, predictive.Predicted]]:
         """Yield positions of rows, and their log p(row, cluster) as (clusters, n), in standardized units."""
@@ -65,10 +91,9 @@ class MixtureAnswers(EMModule):
 
     def cluster_probabilities(self, x: Tensor) -> Tensor:
         """Return each row's probability of each cluster: (n, d) -> (n, n_clusters)."""
-        clusters = self.n_clusters
-        probabilities = self.count.new_empty(len(x), clusters)
+        probabilities = self.count.new_empty(len(x), self.n_clusters)
         for rows, joint, _ in self._joint(x):
-            probabilities[rows] = joint[:clusters].softmax(0).T
+            probabilities[rows] = self._by_cluster(joint[: self._components_in_use].softmax(0)).T
         return probabilities
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,15 +114,13 @@ class MixtureAnswers(EMModule):
         return filled, std
 
     def _discrete_guesses(self, discrete: Discrete, responsibility: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the likeliest categories or median answers with their probabilities, then the counts with their sd."""
+        """Return the best levels with their probabilities, then the counts with their sd."""
         chances, rates = discrete.expected(tallies := self._ordered_tallies())
         pairs = []
         for j, own in zip(
             discrete.categorical, (responsibility @ chances).split(list(discrete.sizes) or 1, 1), strict=False
         ):
-            pairs.append(
-                median_and_chance(own) if self.schema.columns[j].kind == "ordinal" else (own.argmax(1), own.amax(1))
-            )
+            pairs.append(_best_level(self.schema.columns[j], own))
         mean = responsibility @ rates
         variance = responsibility @ (discrete.count_variances(tallies) + rates.square()) - mean.square()
         values, spreads = zip(*pairs, (mean.round(), variance.sqrt()), strict=True)
@@ -128,14 +151,26 @@ class MixtureAnswers(EMModule):
             return [(j, None) for j in range(self.schema.width)], means
         levels = [(j, k) for j, size in zip(discrete.categorical, discrete.sizes, strict=True) for k in range(size)]
         places = [*((j, None) for j in discrete.real), *levels, *((j, None) for j in discrete.counted)]
-        values = torch.cat([means, *discrete.expected(self._ordered_tallies()[: len(means)])], 1)
+        values = torch.cat([means, *discrete.expected(self._by_cluster(self._ordered_tallies()))], 1)
         order = sorted(range(len(places)), key=lambda at: places[at][0])
         return [places[at] for at in order], values[:, order]
 
     def clusters(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the expected weights, and the real columns' means and covariances. Diagonal ones are (clusters, d)."""
-        (weights, components), kept = self._predictive(), slice(self.n_clusters)
+        weights = self._by_cluster(self._predictive()[0])
+        components = Components.given(self._by_cluster(self._in_order(self.moments)), self.mixture.prior)
         center, unit = self._at_start.reals(torch.stack([self.standardizer.center, self.standardizer.unit]))
-        full = components.covariance()[kept]
+        full = components.covariance()
         covariance = full.flatten(1) * unit**2 if self.mixture.diagonal else full[:, 0] * unit * unit[:, None]
-        return weights[kept], center + unit * components.mean[kept].flatten(1), covariance
+        return weights, center + unit * components.mean.flatten(1), covariance
+
+
+def _best_level(column: Column, chances: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the likeliest category, the median answer or the number nearest to the mean, with its probability."""
+    if column.kind != "ordinal":
+        return chances.argmax(1), chances.amax(1)
+    if not column.is_binned:
+        return median_and_chance(chances)
+    levels = chances.new_tensor(column.categories)
+    nearest = ((chances @ levels)[:, None] - levels).abs().argmin(1)
+    return nearest, chances.gather(1, nearest[:, None])[:, 0]

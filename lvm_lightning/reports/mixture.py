@@ -87,7 +87,7 @@ def _ellipses(
         projected = view.T @ (covariance[:, None] * view if covariance.ndim == 1 else covariance @ view)
         variances, turn = np.linalg.eigh(projected)
         angle, lengths = np.degrees(np.arctan2(turn[1, 0], turn[0, 0])), 2 * np.sqrt(-2 * np.log(0.05) * variances)
-        if _sizes(module, weights)[k] < FEWEST_SHOWN - 0.5:  # its centre would be a row
+        if module.sizes[k] < FEWEST_SHOWN - 0.5:  # its centre would be a row
             continue
         axes.add_patch(Ellipse(center, *lengths, angle=angle, fill=False, color=_colour(k)))
         badge = {"boxstyle": "circle,pad=0.2", "facecolor": "w", "edgecolor": _colour(k)}
@@ -98,7 +98,7 @@ def _ellipses(
 
 
 def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
-    table = pd.DataFrame({"cluster": range(len(weights)), "weight": weights, "rows": _sizes(module, weights)})
+    table = pd.DataFrame({"cluster": range(len(weights)), "weight": weights, "rows": module.sizes.cpu().numpy()})
     figure = Figure((7.5, 2.3))
     axes = figure.subplots()
     axes.bar(table["cluster"], weights, color=list(map(_colour, table["cluster"])))
@@ -106,10 +106,6 @@ def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
     axes.set_xticks(range(0, len(weights), 1 + len(weights) // 31))
     caption = f"{max(0, 1 - weights.sum()):.2%} is left for clusters that have no row yet."
     return Exhibit("weights", module._weights_title, caption, figure, table)
-
-
-def _sizes(module: MixtureModule, weights: np.ndarray) -> np.ndarray:
-    return module.count.sort(descending=True).values[: len(weights)].cpu().numpy()
 
 
 def _reals(module: MixtureModule) -> list[int]:
@@ -129,7 +125,7 @@ def _contrasts(module: MixtureModule, weights: np.ndarray) -> _Contrasts:
         if column.kind == "count":
             units[j] = column.scale
     overall = profiles.to_numpy() @ weights / weights.sum()
-    profiles.loc[:, _sizes(module, weights) < FEWEST_SHOWN - 0.5] = np.nan  # they would be those rows' own values
+    profiles.loc[:, module.sizes.cpu().numpy() < FEWEST_SHOWN - 0.5] = np.nan  # they would be those rows' own values
     scales = [
         units[j] if level is None else (p * (1 - p)) ** 0.5 for (j, level), p in zip(places, overall, strict=True)
     ]

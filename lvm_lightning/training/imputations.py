@@ -84,7 +84,7 @@ def _chained_columns(module: Any, rows: Any) -> list[int]:
     variables, seen = _variables(module.schema), (~rows.isnan()).sum(0).tolist()
     if (width := sum(variable.width for variable in variables)) > _MOST_COORDINATES:
         return []
-    return [j for j, count in enumerate(seen) if variables[j].width and 2 * width + 10 <= count < len(rows)]
+    return [j for j, count in enumerate(seen) if variables[j].width and 3 * width + 10 <= count < len(rows)]
 
 
 def _chains_all(module: Any, rows: Any) -> bool:

@@ -77,6 +77,8 @@ def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
         column |= {"is_declared_count": False, "is_binned": False, "unchosen": ()}
     if described.get("model") in ("dp_mixture", "finite_mixture"):
         options.setdefault("categories", False)
+    if "tallies" in weights:
+        weights["cluster_of"] = torch.zeros(0, dtype=torch.int64)
     if described.get("model") in ("gp", "bayesian_linear"):
         options.setdefault("target_transform", None)
 

@@ -87,6 +87,14 @@ def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums 
     return best.halves.times(cluster.count[0] / len(rows)) if best and best.gain > _HOPELESS else None
 
 
+def are_apart(model: Mixture, rows: Tensor, halves: Sums) -> bool:
+    """Say whether two clusters, refined on their rows, have a higher ELBO than one does."""
+    whole = halves.take([0]) + halves.take([1])
+    if _elbo_by_size(model, halves) > model.elbo(whole):
+        return True
+    return not len(rows) or _refine(model, rows, halves, model.elbo(model.e_step(rows, whole))).gain > 0
+
+
 def _elbo_by_size(model: Mixture, sums: Sums) -> float:
     return model.elbo(sums.take(sums.count.argsort(descending=True)))
 

@@ -57,11 +57,14 @@ class Search:
     trial_bounds: list[float] = field(default_factory=list)
     failed: list[Move] = field(default_factory=list)
     moved: bool = False  # since `failed` was last cleared
+    tries_moves: bool = True
 
     def carried_to(self, rows: int) -> "Search":
         """Return a search that goes on from this one's best clusters, among more rows."""
         found = self.best.times(rows / float(self.best.count.sum()))
-        return Search(found, found, self.prior, costly_passes=True, learns_prior=self.learns_prior)
+        return Search(
+            found, found, self.prior, costly_passes=True, learns_prior=self.learns_prior, tries_moves=self.tries_moves
+        )
 
     def observe(self, sums: Sums, setting: Setting) -> MoveKind | None:
         """Take the sums of an E-step, and return the kind of move that was accepted on them, if any."""
@@ -121,6 +124,8 @@ class Search:
         return Move(kind, " ".join(marks))
 
     def _next_move(self, setting: Setting) -> tuple[Move, Sums] | None:
+        if not self.tries_moves:
+            return None
         best, size = self.best, len(self.best.count)
         pairs = moves.merge_gains(self.model(setting), best) if size > 1 else []
         for rank, (gain, j, k) in enumerate(pairs):

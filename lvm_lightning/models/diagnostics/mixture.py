@@ -14,8 +14,7 @@ if TYPE_CHECKING:
 
 
 def on_outliers(model: "MixtureModule", train: Part) -> Iterator[str]:
-    sizes = model.count.sort(descending=True).values[: model.n_clusters]
-    if lone := (sizes < 1.5).nonzero()[:, 0].tolist():
+    if lone := (model.sizes < 1.5).nonzero()[:, 0].tolist():
         chances, places = model.cluster_probabilities(train.rows)[:, lone].max(0)
         found = zip(lone, chances.tolist(), places.tolist(), strict=True)
         named = [f"cluster {k}" + f" (row {train.row_numbers[place]})" * (chance > 0.5) for k, chance, place in found]
