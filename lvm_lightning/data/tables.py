@@ -247,7 +247,9 @@ def table_in_memory(
 ) -> Splits:
     """`targets` has a column for each, and may have their known noise after them, as `noise_std`."""
     given = dict.fromkeys(table.frame, given_types) if isinstance(given_types, str) else given_types
-    of_targets: dict[str, Any] = {n: kind for n, kind in given.items() if targets is not None and n in targets}
+    of_targets: dict[str, Any] = {
+        n: kind for n, kind in given.items() if targets is not None and n in targets and n not in table.frame
+    }
     named = {table.find(name, "column_types"): kind for name, kind in given.items() if name not in of_targets}
     table = replace(table, orders={name: order for name, order in named.items() if isinstance(order, list)})
     types: dict[str, Any] = named | dict.fromkeys(table.orders, "ordinal")

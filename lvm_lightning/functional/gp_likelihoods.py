@@ -233,7 +233,8 @@ class Predictive(NamedTuple):
     def mean_and_std(self, noise: bool = True) -> tuple[Tensor, Tensor]:
         """Return those of a new observation, or without `noise` of its expected value given f."""
         mean, of_function, of_noise = self.likelihood.moments(self.mean, self.variance)
-        return self._bounded(mean), (of_function + of_noise if noise else of_function).sqrt()
+        std = (of_function + of_noise if noise else of_function).sqrt()
+        return self._bounded(mean), std if self.bounds is None else std.minimum(self.bounds[1] - self.bounds[0])
 
     def _bounded(self, values: Tensor) -> Tensor:
         return values if self.bounds is None else values.clamp(*self.bounds)

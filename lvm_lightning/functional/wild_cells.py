@@ -110,7 +110,7 @@ def _belonging(above: np.ndarray, bulk: np.ndarray) -> int:
     near = above[above <= above[0] + 2 * _CLUSTER_SPREAD * bulk.std()]
     if len(np.unique(near)) >= 3:
         return len(near)
-    middle, count = np.median(bulk), int(np.clip(len(bulk) // 10, 7, 100))
+    middle, count = np.median(bulk), int(np.clip(len(bulk) // 5, 7, 100))
     outermost = np.sort(np.abs(bulk - middle))[-count - 1 :]
     if not outermost[0] > 0:
         return 0

@@ -77,6 +77,7 @@ class BayesianLinearModule(Regressor, PassModule):
     title = "Bayesian linear regression"
     exhibits = ("regression", "feature_weights", "predictions")
     _objective_name = "log_marginal_likelihood"
+    _trial_rows = 3000
 
     center: Tensor  # of the features and, last, of the target
     weight: Tensor

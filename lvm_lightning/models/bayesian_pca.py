@@ -14,7 +14,7 @@ from lvm_lightning.models import standardizing
 from lvm_lightning.models.linear import LinearDensity, LinearEM, LinearState
 from lvm_lightning.training.em import Iteration
 
-_DEFAULT_MOST = 64
+_FIRST_SIZE, _LARGEST_SIZE = 64, 256  # components, where their number is not given
 _ROUNDING = 1e-13  # of the largest eigenvalue
 
 
@@ -34,7 +34,7 @@ class BayesianPCAModule(LinearDensity, LinearEM):
     Parameters
     ----------
     latent_dim : int or None
-        The number of components to start from. None takes 64, or as many as the data allows.
+        The number of components to start from. None takes 64, and up to 256 of a table that plainly has more.
     noise : {"shared", "column"}
         Whether the columns share one noise precision. One for each column is Bayesian factor analysis.
     prior_shape : float
@@ -95,18 +95,30 @@ class BayesianPCAModule(LinearDensity, LinearEM):
         return super()._unit(variance, sample, None)
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
-        size = self.hparams["latent_dim"] or _DEFAULT_MOST
+        return self._capped(self.hparams["latent_dim"] or _FIRST_SIZE, n_rows)
+
+    def _capped(self, size: int, n_rows: int) -> int:
         self._state.capped = size if size < min(self.schema.width - 1, n_rows - 2) else None
         return max(1, min(size, self.schema.width - 1, n_rows - 2))
 
     def _start(self, data: Covariance, size: int) -> None:
         values, vectors = data.principal(size)
+        while self._may_grow(data, values):
+            values, vectors = data.principal(self._capped(2 * len(values), data.rows))
         # Components that span all the rows would leave no noise, and a new row off that span no density.
         left_over = data.variance.sum() - values.cumsum(0)
         size = max(1, int((left_over > _ROUNDING * values[0]).sum()))
         model = linear.ppca(data, values[:size], vectors[:, :size], floor=1e-8)[0]
         self.gaussian.set(model)
         self._state.relevance = model.weight.square().mean(0) + model.noise[0] / data.rows
+
+    def _may_grow(self, data: Covariance, values: Tensor) -> bool:
+        """Say whether the last eigenvalue is still above the spectrum that noise of the others' mean would have."""
+        if self.hparams["latent_dim"] or self.schema.is_image or not 0 < (self._state.capped or 0) < _LARGEST_SIZE:
+            return False
+        others = self.schema.width - len(values)
+        noise = (data.variance.sum() - values.sum()) / others
+        return bool(values[-1] > 2 * noise * (1 + (others / (data.rows - len(values))) ** 0.5) ** 2)
 
     def m_step(self, statistics: linear.Expected) -> Iteration:
         size = self.latent_dim

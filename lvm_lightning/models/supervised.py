@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -137,6 +138,7 @@ class Regressor(Supervised):
 
     exhibits: ClassVar[tuple[str, ...]] = ("regression", "predictions")
     needs = Needs(categories=True, keeps_constant_columns=True, target="real")
+    _trial_rows: ClassVar[int] = 300  # of the fits that choose the target's scale
 
     def _latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the latent function's mean (n, targets) and covariance (n, targets, targets) at complete rows."""
@@ -164,7 +166,9 @@ class Regressor(Supervised):
         is_open = self.hparams.get("target_transform") == "auto" and self.needs.target_logarithm and is_ours(type(self))
         if not is_open or (options := self._trial_options()) is None:
             return splits
-        return target_scale.chosen(splits, lambda: type(self)(**self._options() | options | {"target_transform": None}))
+        return target_scale.chosen(
+            splits, partial(type(self), **self._options() | options | {"target_transform": None}), self._trial_rows
+        )
 
     def _choices(self) -> list[str]:
         is_chosen = self._takes_logs and self.hparams["target_transform"] == "auto"

@@ -1,5 +1,6 @@
 """Whether a regression's target belongs on its logarithm, decided by trial fits on a sample of the rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,19 +15,27 @@ from lvm_lightning.data.splits.screening import cells_of
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.training.fit import fit
 
-_TRIAL_ROWS = 300
+_WORSE = 2  # times the squared error, which the logarithm may cost
+_CEILING = 2  # times the largest target
 
 
-def chosen(splits: Splits, new_module: Callable[[], Any]) -> Splits:
-    """Return the data with its targets on their logarithms, if left-out rows are then clearly likelier."""
+def chosen(splits: Splits, new_module: Callable[[], Any], trial_rows: int) -> Splits:
+    """Return the data with its targets on their logarithms, if left-out rows are then clearly likelier.
+
+    An input far out is then taken to a power, so the squared error has a veto, and the predictions get a ceiling.
+    """
     if not _are_sizes(splits):
         return splits
     schema, count = splits.schema, splits.schema.target_count
-    targets = tuple(replace(target, kind="positive", support=None) for target in schema.targets)
-    logged, few = replace(schema, columns=schema.columns[:-count] + targets), splits.train.thinned(_TRIAL_ROWS)
-    plain, of_logs = (_left_out(new_module(), own, few) for own in (schema, logged))
-    gains = of_logs - plain
-    return replace(splits, schema=logged) if gains.mean() > 2 * gains.std() / len(gains) ** 0.5 else splits
+    largest = np.nanmax(splits.train.rows[:, -count:].numpy(), 0)
+    targets = tuple(
+        replace(target, kind="positive", support=Support(0.0, support.one_digit(_CEILING * most, math.ceil)))
+        for target, most in zip(schema.targets, largest, strict=True)
+    )
+    logged, few = replace(schema, columns=schema.columns[:-count] + targets), splits.train.thinned(trial_rows)
+    (plain, plain_error), (of_logs, error) = (_left_out(new_module(), own, few) for own in (schema, logged))
+    is_likelier = (gains := of_logs - plain).mean() > 2 * gains.std() / len(gains) ** 0.5
+    return replace(splits, schema=logged) if is_likelier and error <= _WORSE * plain_error else splits
 
 
 def _are_sizes(splits: Splits) -> bool:
@@ -40,10 +49,10 @@ def _are_sizes(splits: Splits) -> bool:
     return bool((least > 0).all()) and len(support.spanning(sample, least)) == schema.target_count
 
 
-@torch.no_grad()
-def _left_out(module: Any, schema: Schema, rows: Part) -> np.ndarray:
-    """Return each row's log-likelihood given the other units."""
-    with torch.enable_grad():
-        fit(module, Splits("A sample of the rows", schema, {"train": rows}), seed=0, review=False)
-    y, predictive = module._validated(rows) or module._validated(replace(rows, units=None))
-    return predictive.log_prob(y).numpy()
+def _left_out(module: Any, schema: Schema, rows: Part) -> tuple[np.ndarray, float]:
+    """Return each row's log-likelihood given the other units, and the mean squared error of those predictions."""
+    fit(module, Splits("A sample of the rows", schema, {"train": rows}), seed=0, review=False)
+    with torch.no_grad():
+        y, predictive = module._validated(rows) or module._validated(replace(rows, units=None))
+        errors = (y - predictive.mean_and_std()[0]) / y.new_tensor([target.scale for target in schema.targets])
+        return predictive.log_prob(y).numpy(), float(errors.square().nanmean())

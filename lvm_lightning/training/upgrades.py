@@ -74,7 +74,7 @@ def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
     inputs = schema["timing"]["inputs"] if schema.get("timing") else ()
     for column in (*schema.get("columns", ()), *schema["conditions"], *inputs):
         column |= dict.fromkeys(("log_range", "support", "date_format"))
-        column |= {"is_declared_count": False, "is_binned": False, "unchosen": ()}
+        column |= dict.fromkeys(("is_declared_count", "is_binned", "is_respelled"), False) | {"unchosen": ()}
     if described.get("model") in ("dp_mixture", "finite_mixture"):
         options.setdefault("categories", False)
     if "tallies" in weights:

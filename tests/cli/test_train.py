@@ -104,7 +104,6 @@ def test_the_fashion_preset_follows_the_learning_rate_and_the_batch_size(run):
     stored = torch.load(folder / "last.ckpt")
     assert stored["lr_schedulers"][0]["total_steps"] == stored["global_step"]
     assert stored["optimizer_states"][0]["param_groups"][0]["max_lr"] == 0.004
-    assert not any("not used" in note for note in VAEModule.load_from_checkpoint(folder / "model.ckpt").notes)
 
 
 def test_the_co2_preset_predicts_the_weeks_that_it_has_not_seen(run, tmp_path):

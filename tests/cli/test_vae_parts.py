@@ -58,8 +58,8 @@ def test_a_conditional_table(run, predict, birds, tmp_path):
         predict(folder, "task=score", "input=birds.csv", "condition=Dream")
     plain, _ = run(*data, "data.drop=island", "report=false")
     assert sorted("given island" in ranking.title for ranking in compare([folder, plain]).rankings) == [False, True]
-    other, _ = run("model=ppca", *data[:3], "data.condition=length", "report=false")
-    assert "data.condition is not used" in load(other / "model.ckpt").module_.notes[0]
+    with pytest.raises(InputError, match="data.condition applies only to vae"):
+        run("model=ppca", *data[:3], "data.condition=length", "report=false")
 
 
 @pytest.mark.parametrize("options", [SMALL, ("model=ppca", "model.latent_dim=2")], ids=["vae", "ppca"])

@@ -95,7 +95,7 @@ def test_other_formats_give_the_clean_result(read, birds):
     assert_birds(
         read(birds.to_csv(index=False, sep="\t").encode("utf-16"), "t.txt", encoding="utf-16", **options), birds
     )
-    numbers = birds[["length", "seen"]].assign(seen=range(120)).to_numpy()
+    numbers = birds[["length", "seen"]].assign(seen=np.arange(120) / 2).to_numpy()
     np.testing.assert_array_equal(read(lambda path: np.save(path, numbers), "t.npy").train.rows, numbers)
 
 
@@ -177,7 +177,7 @@ def test_own_spellings_of_missing_replace_the_usual_ones(read):
 
 def test_roles_choices_and_types(read, birds):
     text = birds.to_csv(index=False)
-    splits = read(text, label="ISLAND", drop="sex", count="mass", target="length", time="seen")
+    splits = read(text, label="ISLAND", drop=["sex", "length"], count="mass", time="seen")
     assert [(column.name, column.kind) for column in splits.schema.columns] == [("mass", "count")]
     assert set(splits.train.labels) == set(birds["island"]) and splits.schema.keys == ("seen",)
     assert [column.name for column in read(text, columns=["mass", "length"]).schema.columns] == ["mass", "length"]

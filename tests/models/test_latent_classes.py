@@ -71,12 +71,13 @@ def test_its_answers_follow_from_its_own_probabilities():
     assert drawn["visits"].mean() == pytest.approx(x["visits"].mean(), rel=0.05)
 
 
-def test_categories_are_taken_where_there_is_nothing_else():
+def test_categories_are_taken_beside_numbers_unless_that_is_turned_off():
     x = mixed(200)[0]
-    assert FiniteMixture(2).fit(x[["site", "job"]]).module_.schema.value_names == ["site", "job"]
-    assert FiniteMixture(2).fit(x[["site", "size"]]).module_.schema.value_names == ["size"]
+    assert FiniteMixture(2).fit(x[["site", "size"]]).module_.schema.value_names == ["site", "size"]
+    assert FiniteMixture(2, categories=False).fit(x[["site", "job"]]).module_.schema.value_names == ["site", "job"]
+    assert FiniteMixture(2, categories=False).fit(x[["site", "size"]]).module_.schema.value_names == ["size"]
     ratings = 1 + (x[["size", "mass"]] > 1).astype(int)
-    assert [c.categories for c in FiniteMixture(2, categories=True).fit(ratings).module_.schema.columns] == [(1, 2)] * 2
+    assert [c.categories for c in FiniteMixture(2).fit(ratings).module_.schema.columns] == [(1, 2)] * 2
     with pytest.raises(InputError, match="is a category that the model has not seen"):
         FiniteMixture(2).fit(x[["site", "job"]]).predict(x.assign(site="e"))
 

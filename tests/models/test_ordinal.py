@@ -155,5 +155,5 @@ def test_from_a_file_to_a_report_whole_and_streamed(survey, run, tmp_path, capsy
         < page.index("Item curves")
         < page.index("<h2>Data")
     )
-    with pytest.warns(UserWarning, match="applies only to fa, vae and the mixtures"):
+    with pytest.raises(InputError, match="applies only to the columns that fa, vae and the mixtures model"):
         lvm.PPCA(1, column_types={"a": "ordinal"}).fit(table[["a", "c", "score"]])

@@ -290,11 +290,12 @@ def test_an_exact_model_fills_holes_as_it_fills_cells():
     np.testing.assert_allclose(filled.reshape(x.shape), PPCA(2).fit(x).impute(x), atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("types", "is_unused"), [({"site": "categorical"}, False), ({"x0": "count"}, True), ("count", True)]
-)
-def test_a_sparse_matrix_uses_the_types_of_its_conditions_and_no_others(types, is_unused, recwarn):
+def test_a_sparse_matrix_uses_the_types_of_its_conditions_and_refuses_others():
     counts = scipy.sparse.csr_array(np.random.default_rng(0).poisson(2, (40, 5)))
-    model = VAE(2, likelihood="poisson", max_epochs=1, column_types=types, random_state=0)
-    model.fit(counts, condition=pd.DataFrame({"site": np.arange(40) % 3}))
-    assert any("column_types is not used" in str(warning.message) for warning in recwarn) == is_unused
+    model, site = VAE(2, likelihood="poisson", max_epochs=1, random_state=0), pd.DataFrame({"site": np.arange(40) % 3})
+    assert (
+        model.set_params(column_types={"site": "real"}).fit(counts, condition=site).module_.schema.conditions[0].kind
+        == "real"
+    )
+    with pytest.raises(InputError, match="column_types does not apply to a sparse matrix"):
+        model.set_params(column_types={"x0": "real"}).fit(counts, condition=site)

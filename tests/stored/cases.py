@@ -12,7 +12,8 @@ MIXED = pd.read_csv(HERE / "mixed.csv", parse_dates=["day", "month"])
 ROWS = pd.read_csv(HERE / "rows.csv")
 PIXELS = np.load(HERE / "pixels.npy")  # (40, 3, 16, 16), 8 bits
 
-SMALL = {"hidden": [4], "max_epochs": 2, "eval_samples": 8, "prior_components": 3}
+SMALL = {"hidden": [4], "max_epochs": 2, "eval_samples": 8}
+LEARNED = SMALL | {"prior_components": 3}
 TYPES = {"visits": "count", "day": "date"}
 TABLE = MIXED[["length", "mass", "site", "ringed", "visits", "day", "planet"]]
 INPUTS, GREY = MIXED[["length", "site", "day"]].fillna({"length": 40, "site": "north"}), PIXELS[:, :1, :8, :8]
@@ -21,19 +22,20 @@ SURVEY, GRADED = ROWS.assign(**(ROWS[[*"abcd"]] / 2).round().clip(4, 6)), dict.f
 WILD = ROWS.assign(a=ROWS["a"].mask(ROWS.index == 20, 9999))
 WEEKDAYS = pd.DataFrame({"mass": MIXED["mass"].to_numpy()}, pd.bdate_range("2024-01-01", periods=len(MIXED)))
 GROWING = MIXED[["month"]].assign(sales=np.exp(MIXED["sales"].interpolate() / 3))
+AS_IT_COMES = pd.read_csv(HERE / "as_it_comes.csv")  # with an id, a size, a rating, a wild cell and copies
 
 # The estimator, X, and y for one that predicts, or a series' inputs.
 CASES = {
     "vae-columns": (lvm.VAE(2, column_types=TYPES, **SMALL), TABLE),
-    "vae-mixture-prior": (lvm.VAE(2, prior="mixture", variance="decoder", column_types=TYPES, **SMALL), TABLE),
-    "vae-vamp-prior": (lvm.VAE(2, prior="vamp", activation="tanh", column_types=TYPES, **SMALL), TABLE),
+    "vae-mixture-prior": (lvm.VAE(2, prior="mixture", variance="decoder", column_types=TYPES, **LEARNED), TABLE),
+    "vae-vamp-prior": (lvm.VAE(2, prior="vamp", activation="tanh", column_types=TYPES, **LEARNED), TABLE),
     "vae-wild-cell": (lvm.VAE(2, **SMALL), WILD),
     "vae-gaussian-images": (lvm.VAE(2, **SMALL), GREY),
     "vae-float-images": (lvm.VAE(2, **SMALL), GREY.astype(np.float32)),
-    "vae-bernoulli-images": (lvm.VAE(2, prior="vamp", **SMALL), PIXELS[:, :1]),
+    "vae-bernoulli-images": (lvm.VAE(2, prior="vamp", **LEARNED), PIXELS[:, :1]),
     "vae-conv-discretized": (lvm.VAE(2, network="conv", **SMALL), PIXELS),
     "vae-conditional-clusters": (
-        lvm.VAE(2, prior="stick_breaking", column_types=TYPES, **SMALL),
+        lvm.VAE(2, prior="stick_breaking", column_types=TYPES, **LEARNED),
         TABLE.fillna({"site": "north"}),
     ),
     "vae-negative-binomial": (lvm.VAE(2, likelihood="negative_binomial", **SMALL), ROWS.abs().round()),
@@ -50,6 +52,10 @@ CASES = {
     ),
     "dp_mixture-categories": (lvm.DPMixture(4, categories=True, column_types=TYPES), TABLE),
     "finite_mixture-classes": (lvm.FiniteMixture(2, column_types="ordinal"), SURVEY[[*"abcd"]]),
+    "ppca-as-it-comes": (lvm.PPCA(), AS_IT_COMES),
+    "vae-as-it-comes": (lvm.VAE(2, **SMALL), AS_IT_COMES),
+    "dp_mixture-as-it-comes": (lvm.DPMixture(4), AS_IT_COMES),
+    "bayesian_linear-as-it-comes": (lvm.BayesianLinearRegression(), AS_IT_COMES[["id", "a", "b"]], AS_IT_COMES["size"]),
     "fa-promax": (lvm.FactorAnalysis(2, rotation="promax"), ROWS),
     "fa-oblimin": (lvm.FactorAnalysis(2, rotation="oblimin"), ROWS.dropna()),
     "fa-varimax": (lvm.FactorAnalysis(2, rotation="varimax"), ROWS),

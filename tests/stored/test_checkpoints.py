@@ -129,3 +129,14 @@ def test_a_stored_case_gives_its_answers(name, cases, as_released):
             tolerance = 1e-4 if "vae" in name else 1e-7
             atol, rtol = (ROUNDING.get(name) or ROUNDING.get(Path(name).name, {})).get(key, (tolerance, tolerance))
             np.testing.assert_allclose(found[key], expected, atol=atol, rtol=rtol, err_msg=key)
+
+
+@pytest.mark.parametrize("name", ["fa", "finite_mixture"])
+def test_a_released_run_resumes_on_its_table_as_it_took_it(name, run):
+    """Today the table would lose its id and its wild cell and be split otherwise, and data.target would be refused."""
+    options = (HERE / "5" / "runs" / f"{name}.txt").read_text().split()
+    data = "data=table", f"data.path={HERE / 'as_it_comes.csv'}", "report=false"
+    _, metrics = run(f"model={name}", *data, *options, f"ckpt_path={HERE / '5' / 'runs' / name}-last.ckpt")
+    expected = json.loads((HERE / "5" / "runs" / f"{name}.metrics").read_text())
+    for key in ("train/log_likelihood", "test/log_likelihood", "test/rows_scored"):
+        assert metrics[key] == pytest.approx(expected[key], abs=1e-3)

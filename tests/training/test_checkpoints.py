@@ -26,7 +26,7 @@ def path(module, tmp_path):
 
 
 def test_a_checkpoint_is_plain_data_with_a_version(path):
-    assert torch.load(path, weights_only=True)["lvm_lightning"]["format_version"] == 5
+    assert torch.load(path, weights_only=True)["lvm_lightning"]["format_version"] == 6
 
 
 def test_loading_leaves_the_generator_alone(path):

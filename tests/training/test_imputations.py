@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from scipy import stats
 
 import lvm_lightning as lvm
@@ -75,7 +76,8 @@ def test_a_positive_column_is_modelled_by_its_logarithm():
     with pytest.raises(InputError, match="column 'x0': -.* has no logarithm"):
         ours.fit(plain)
     with pytest.raises(InputError, match="cannot share a unit with the other columns; set standardize"):
-        lvm.PPCA(1, column_types={"x0": "positive"}).fit(x)
+        lvm.PPCA(1, standardize=False, column_types={"x0": "positive"}).fit(x)
+    assert lvm.PPCA(1, column_types={"x0": "positive"}).fit(x).standardize_
 
 
 def test_a_rare_answer_may_be_absent_from_a_bootstraps_rows():
@@ -100,3 +102,49 @@ def test_predict_writes_the_draws_one_below_the_other(birds, run, configure, tmp
     assert long.groupby("ring")["mass"].nunique().loc[lambda count: count > 1].index.tolist() == ["0007", "0050"]
     with pytest.raises(InputError, match="draws applies only to task=impute"):
         predict(**configure("predict", "task=score", *options))
+
+
+def clinic(seed, n=600):
+    """Return a table whose relations no few factors hold, and the same with a third of two columns missing."""
+    generator = np.random.default_rng(seed)
+    age, smoker, bmi = generator.normal(55, 12, n), (generator.random(n) < 0.3) * 1.0, generator.normal(27, 4, n)
+    pressure = 90 + 0.5 * age + 8 * smoker + 0.8 * bmi + generator.normal(0, 10, n)
+    full = pd.DataFrame({"pressure": pressure, "age": age, "smoker": smoker, "bmi": bmi})
+    full["cholesterol"] = 4 + 0.05 * age + generator.normal(0, 0.5, n)
+    return full, full.mask(generator.random(full.shape) < [0, 0, 0.35, 0.35, 0])
+
+
+def regression(table):
+    return sm.OLS(table["pressure"], sm.add_constant(table[["age", "smoker", "bmi"]].astype(float))).fit()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lvm.PCA(), lvm.PPCA(), lvm.FactorAnalysis(), lvm.BayesianPCA(), lvm.FiniteMixture(2), lvm.VAE(max_epochs=3)],
+    ids=lambda model: type(model).__name__,
+)
+def test_pooled_slopes_agree_with_the_complete_tables(model):
+    """Gaps alone move a slope by 0.7 of its standard error, so four tables are averaged."""
+    misses = []
+    for full, gappy in map(clinic, range(4)):
+        tables = model.set_params(random_state=0).fit(gappy).impute(gappy, draws=5)
+        complete = regression(full)
+        misses.append((np.mean([regression(table).params for table in tables], 0) - complete.params) / complete.bse)
+    assert np.abs(np.mean(misses, 0)).max() < 1
+
+
+def test_the_draws_keep_a_curve_that_the_model_has_learned():
+    x = RANDOM.uniform(-2, 2, 400)
+    full = np.column_stack([x, x**2 + 0.1 * RANDOM.normal(size=400)])
+    gappy = np.where(np.outer(np.arange(400) % 3 == 0, [0, 1]), np.nan, full)
+    (drawn,) = lvm.FiniteMixture(6, random_state=0).fit(gappy).impute(gappy, draws=1)
+    assert (drawn[::3, 1] - x[::3] ** 2).std() == pytest.approx(0.1, abs=0.05)
+
+
+def test_the_draws_keep_the_effect_of_a_category():
+    site = RANDOM.integers(3, size=900)
+    full = pd.DataFrame({"site": np.array([*"abc"])[site], "y": np.array([0, 1, 0.3])[site] + RANDOM.normal(size=900)})
+    gappy = full.assign(site=full["site"].mask(np.arange(900) % 2 == 0))
+    tables = lvm.FiniteMixture(1, random_state=0).fit(gappy).impute(gappy, draws=10)
+    means = np.mean([table.groupby("site")["y"].mean() for table in tables], 0)
+    np.testing.assert_allclose(means, full.groupby("site")["y"].mean(), atol=0.12)

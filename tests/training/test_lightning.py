@@ -87,10 +87,10 @@ def test_a_fit_with_an_optimizer_and_a_schedule_resumes_and_refuses_others(tmp_p
             fit(small(**other), ckpt_path=path)
 
 
-def test_what_is_no_optimizer_is_refused_and_an_unused_rate_is_noted():
+def test_what_is_no_optimizer_and_a_rate_that_it_would_not_use_are_refused():
     with pytest.raises(InputError, match="gave a list"):
         fit(small(optimizer=list))
-    with pytest.warns(UserWarning, match="lr=0.5 is not used"):
+    with pytest.raises(InputError, match="lr=0.5 applies only without your own optimizer"):
         PPCA(1, inference="amortized", optimizer=optim.SGD, lr=0.5, max_epochs=1).fit(X)
 
 

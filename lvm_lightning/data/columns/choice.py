@@ -14,13 +14,14 @@ from lvm_lightning.data.columns.levels import categories_of, declared_levels, gi
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.parsing.dates import date_readings
-from lvm_lightning.data.schema import COUNTS, Column, Needs, Schema, Support, Value
+from lvm_lightning.data.schema import COUNTS, Column, Kind, Needs, Schema, Support, Value
 from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.scaling import column_sample
 from lvm_lightning.functional.shared_unit import are_alike
 
 MAX_CATEGORIES = 100
+_SHORTEST_WORD = 4  # letters
 ID, EMPTY = "an id or a row number", "empty in every row"
 
 
@@ -164,9 +165,20 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
     if asked is None and not required and len(categories) > min(MAX_CATEGORIES, max(2, cells.count() / 2)):
         advice = table.type_option(name, "categorical")
         return f"text with {len(categories):,} different values, like names or ids; {advice} models it"
+    distinct = _one_spelling_each(cells, categories) if asked is None and needs.infers else categories
     if asked is None:
-        refuse_respellings(table, name, categories)
-    return Column(name, "binary" if len(categories) == 2 else "categorical", categories=categories)
+        refuse_respellings(table, name, distinct)
+    kind: Kind = "binary" if len(distinct) == 2 else "categorical"
+    return Column(name, kind, categories=distinct, is_respelled=distinct != categories)
+
+
+def _one_spelling_each(cells: pd.Series, categories: tuple[Value, ...]) -> tuple[Value, ...]:
+    """Of words that differ only in case or spacing, keep the commonest. In a code such as Aa, case may matter."""
+    if len({fold(str(category)) for category in categories}) == len(categories):
+        return categories
+    counts = cells.dropna().astype("str").map(tidy).value_counts().sort_index()
+    commonest = {fold(word): word for word in counts.sort_values(kind="stable").index}
+    return tuple(c for c in categories if len(key := fold(str(c))) < _SHORTEST_WORD or commonest[key] == c)
 
 
 def _date_formats(table: Table, name: str) -> list[str]:

@@ -7,12 +7,14 @@ from lvm_lightning.data.text import listed
 
 
 def decisions(schema: Schema) -> list[str]:
-    """Return a line for each kind of decision. The type `real` overrules any of them."""
+    """Return a line for each kind of decision. A type that the user gives overrules any of them."""
     lines, by_support = [], dict[str, list[str]]()
     if names := [column.name for column in schema.columns if column.log_range]:
         lines.append(f"sizes, so the model's parameters are of their logarithms: {listed(names)}")
     if names := [column.name for column in schema.columns if column.is_binned]:
         lines.append(f"numbers with few values, so modelled as categories: {listed(names)}")
+    if names := [column.name for column in (*schema.columns, *schema.conditions) if column.is_respelled]:
+        lines.append(f"words that differ only in case or spacing count as one category: {listed(names)}")
     for column in schema.columns:
         if column.support and (words := _in_words(column.support)):
             by_support.setdefault(words, []).append(column.name)

@@ -21,7 +21,7 @@ _NEGATIVE_ROWS = 0.02  # a smaller share of a model's draws may be only its own 
 _SPAN = 20  # the least ratio of a size's 99% point to its 1% point
 _MOST_ZEROS = 0.1
 _CLEAR, _DECISIVE = 3, 10  # nats in all
-_WIDEST = 1.7  # times the cells' standard deviation, that a model of their logarithms may imply
+_WIDEST = 2  # times the cells' standard deviation, that a model of their logarithms may imply
 _LOWER_ENDS, _UPPER_ENDS = (0, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5), (0.8, 0.9, 0.97)  # quantiles
 
 
@@ -102,10 +102,10 @@ def _above_zero(least: float, is_whole: bool) -> float:
     """Return the bound of a column that is never negative. One that is never 0 either stays above that."""
     if least == 0:
         return 0.0
-    return max(float(is_whole), _one_digit(least / 2, math.floor))
+    return max(float(is_whole), one_digit(least / 2, math.floor))
 
 
-def _one_digit(value: float, rounding: Callable[[float], int]) -> float:
+def one_digit(value: float, rounding: Callable[[float], int]) -> float:
     """Round to one significant digit, so that a checkpoint gives no cell away."""
     power = math.floor(math.log10(value))
     return float(f"{rounding(value / 10.0**power)}e{power}")
@@ -129,8 +129,8 @@ def log_range(cells: np.ndarray, greatest: float) -> tuple[float, float] | None:
     positive = cells[cells > 0]
     # Equal zeros would reward a steep slope without end, so the tangent covers as many other cells.
     first = np.quantile(positive, 1 - len(positive) / len(cells))
-    lows = {_one_digit(max(first, end), math.floor) for end in np.quantile(positive, _LOWER_ENDS)}
-    highs = {_one_digit(end, math.ceil) for end in (*np.quantile(positive, _UPPER_ENDS), greatest)}
+    lows = {one_digit(max(first, end), math.floor) for end in np.quantile(positive, _LOWER_ENDS)}
+    highs = {one_digit(end, math.ceil) for end in (*np.quantile(positive, _UPPER_ENDS), greatest)}
     ranges = np.array([(low, high) for low in sorted(lows) for high in sorted(highs, reverse=True) if low < high])
     x, ends = torch.from_numpy(cells)[:, None].expand(-1, len(ranges)), torch.from_numpy(ranges.T)
     logs = logarithms.of(x, ends)

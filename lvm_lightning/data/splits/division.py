@@ -87,7 +87,8 @@ def _codes_by_unit(units: np.ndarray, n_val: int, n_test: int, seed: int, may_la
                 "whole one; name a column with more values, or hold no rows out."
             )
         left = left[np.argsort(np.where(sizes[left] > 1.5 * wanted, sizes[left], 0), kind="stable")]  # large ones last
-        count = np.clip((sizes[left].cumsum() - sizes[left] / 2 < wanted).sum(), 1, len(left) - 1)
+        # The test rows leave a unit for each of the other parts.
+        count = np.clip((sizes[left].cumsum() - sizes[left] / 2 < wanted).sum(), 1, max(1, len(left) - code))
         codes[left[:count]], left = code, left[count:]
     return codes[units]
 

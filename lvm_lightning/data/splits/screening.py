@@ -117,7 +117,7 @@ def refuse_correlations(source: str, schema: Schema, rows: Tensor) -> None:
     if matrix.shape != (size, size) or not (matrix.diagonal() > 0).all():
         return
     both = np.where(np.isnan(matrix), matrix.T, matrix) / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-    if np.allclose(both, both.T, rtol=0, atol=0.011) and (np.abs(both) < 1.011).all():
+    if np.allclose(both, both.T, rtol=0, atol=0.011) and (np.abs(both) < 1.011).all() and np.triu(both, 1).any():
         raise InputError(
             f"{source} looks like a correlation or covariance matrix, and a model needs the rows that it was computed "
             f"from; give those. If its {size} lines are observations, give all columns the type real."

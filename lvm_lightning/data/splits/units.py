@@ -82,12 +82,14 @@ def _tied_pairs(hashes: np.ndarray) -> float:
 def _are_copies(rows: np.ndarray, sample: pd.DataFrame) -> bool:
     """Say whether equal rows are too common to be the ties that a table of few values has by chance.
 
-    Chance ties more rows where the columns depend on each other, but then more pairs still differ in just one column.
+    Chance ties more rows where the columns depend on each other. But such a row has neighbours, which differ from it in
+    just one column, and a copied row seldom has.
     """
     if not (ties := _tied_pairs(rows)):
         return False
     columns = list(_column_hashes(sample.head(max(100, _JUDGED_CELLS // sample.shape[1])), list(sample)))
     whole, pairs = sum(columns[1:], columns[0]), len(columns[0]) * (len(columns[0]) - 1) / 2
     if_independent = len(rows) * (len(rows) - 1) / 2 * np.prod([_tied_pairs(own) / pairs for own in columns])
-    equal = _tied_pairs(whole)
-    return ties > _BEYOND_CHANCE * if_independent and equal >= sum(_tied_pairs(whole - own) - equal for own in columns)
+    _, first, counts = np.unique(whole, return_index=True, return_counts=True)
+    has_neighbour = np.any([pd.Index((whole - own)[first]).duplicated(keep=False) for own in columns], 0)[counts > 1]
+    return ties > _BEYOND_CHANCE * if_independent and has_neighbour.sum() <= len(has_neighbour) / 2

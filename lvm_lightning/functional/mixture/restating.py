@@ -14,13 +14,13 @@ from lvm_lightning.functional.mixture import moves
 from lvm_lightning.functional.mixture.discrete import Discrete
 from lvm_lightning.functional.mixture.inference import Mixture, Sums
 
-_APART = 0.9  # the total variation between two components' shares of a column's levels
+_APART = 0.6  # the total variation between two components' shares of a column's levels
 _CLEAR = 3  # nats
 _FEWEST_ROWS = 2.5
 
 
 def parting_column(discrete: Discrete, tallies: Tensor) -> int | None:
-    """Return the category that parts two components all but perfectly, if they are alike in every other one."""
+    """Return the category that parts two components, if they are alike in every other one."""
     by_column = tallies[:, : sum(discrete.sizes)].split(list(discrete.sizes), 1)
     shares = [own / own.sum(1, keepdim=True).clamp(min=1e-9) for own in by_column]
     distances = torch.stack([(own[0] - own[1]).abs().sum() / 2 for own in shares])

@@ -11,6 +11,7 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 import lvm_lightning as lvm
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
+from lvm_lightning.errors import InputError
 from lvm_lightning.functional import wild_cells
 
 import test_contract as contract
@@ -28,12 +29,65 @@ def mistyped(frame, value):
 
 
 @pytest.mark.parametrize("name", contract.MODELS)
-def test_every_model_names_a_wild_cell(name):
-    model = clone(contract.MODELS[name])
-    frame = pd.DataFrame(np.random.default_rng(0).normal(10, 1, (40, 3)), columns=list("abf"))
-    with pytest.warns(UserWarning, match=r"wild cells.*'a' in row 5 \(999\)"):
-        model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() else {})
-        model.fit(*contract.data_for(model, mistyped(frame, 999)))
+def test_every_model_names_a_wild_cell_and_answers_as_if_it_were_missing(name):
+    model = clone(contract.MODELS[name]).set_params(random_state=0)
+    model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() and "amortized" not in name else {})
+    cells = np.random.default_rng(0).normal(size=(40, 4))
+    x, *y = contract.data_for(model, pd.DataFrame(10 + cells[:, :3] + cells[:, 3:], columns=list("abf")))
+    wild, blank = ((mistyped(x, value), *y) for value in (999, np.nan))
+    with pytest.warns(UserWarning, match=r"wild cells.*'a' in row 5 \(999\)\. They are taken for missing"):
+        model.fit(*wild)
+    expected = clone(model).fit(*blank)
+    for verb in (verb for verb in ("transform", "predict", "predict_proba") if hasattr(model, verb)):
+        np.testing.assert_allclose(getattr(model, verb)(wild[0]), getattr(expected, verb)(blank[0]), atol=1e-5)
+    if hasattr(model, "impute"):
+        filled, std = model.impute(wild[0], return_std=True)
+        assert filled.equals(wild[0]) and not std.any(axis=None)
+    if hasattr(model, "score_samples"):  # that is how one looks for such a cell
+        assert model.score_samples(wild[0]).argmin() == 5
+
+
+def test_keep_fits_a_wild_cell_as_it_is(recwarn):
+    wild = mistyped(GEYSER, 999)
+    assert lvm.PCA(wild_cells="keep").fit(wild).mean_[0] == pytest.approx(wild["a"].mean()) and not recwarn
+    assert lvm.PCA().fit(wild).mean_[0] == pytest.approx(GEYSER["a"].mean(), abs=0.01)
+    with pytest.raises(InputError, match="wild_cells cannot be 'drop'"):
+        lvm.PCA(wild_cells="drop").fit(wild)
+
+
+@pytest.mark.parametrize("model", [lvm.BayesianLinearRegression(), lvm.GPRegressor(restarts=0)], ids=["linear", "gp"])
+def test_a_wild_target_is_set_aside(model):
+    wild, blank = (mistyped(GEYSER[:60], value) for value in (-999, np.nan))
+    found, expected = (clone(model).fit(rows[["b"]], rows["a"]).predict(GEYSER[["b"]]) for rows in (wild, blank))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_a_code_among_ratings_is_no_level_of_a_mixture():
+    rated = GEYSER.assign(rating=np.where(np.arange(200) == 7, 999, 1 + np.arange(200) % 5))
+    model = lvm.FiniteMixture(2, random_state=0).fit(rated)
+    assert model.module_.schema.columns[2].categories == (1, 2, 3, 4, 5) and model.impute(rated).equals(rated)
+
+
+@pytest.mark.parametrize("draw", ["standard_cauchy", "pareto", "lognormal"])
+def test_a_heavy_tail_is_not_wild(draw):
+    arguments = {"standard_cauchy": (), "pareto": (0.8,), "lognormal": (0, 3)}[draw]
+    columns = getattr(np.random.default_rng(0), draw)(*arguments, size=(300, 400))
+    assert len(wild_cells.fences([columns])) <= 4  # 1% of the columns; the gap alone would mark a quarter of them
+
+
+@pytest.mark.parametrize(("members", "columns"), [(2, 3), (3, 1), (8, 2)])
+def test_a_rare_cluster_is_not_wild_and_a_cell_beyond_it_is(members, columns):
+    x = np.random.default_rng(0).normal(size=(1000, 3))
+    x[:members, :columns] += 60
+    assert not wild_cells.fences_of_rows([x])
+    x[500, 0] = 1e6
+    ((column, (_, high)),) = wild_cells.fences_of_rows([x]).items()
+    assert column == 0 and (x[:, 0] > high).sum() == 1
+
+
+def test_a_mixture_finds_a_rare_cluster():
+    x = np.random.default_rng(0).normal(size=(500, 2)) + 50 * (np.arange(500) < 4)[:, None]
+    assert np.flatnonzero(lvm.DPMixture(3, random_state=0).fit_predict(x)).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("value", [999, -99999, 1e12])
@@ -57,13 +111,13 @@ def test_a_wild_input_leaves_the_neighbours():
 
 def test_a_cluster_of_one_row_is_an_outlier():
     with pytest.warns(UserWarning, match=r"an outlier, not a group: cluster 2 \(row 5\). The other rows form 2"):
-        lvm.DPMixture(random_state=0).fit(mistyped(GEYSER, 999))
+        lvm.DPMixture(random_state=0).fit(mistyped(GEYSER, 12))
 
 
-def test_a_column_of_few_values_that_takes_over_is_named():
+def test_a_value_that_takes_over_the_clusters_is_named():
     assert not lvm.DPMixture(random_state=0).fit(GEYSER).module_.notes
-    with pytest.warns(UserWarning, match="follow single values of 'year', as"):
-        lvm.DPMixture(random_state=0).fit(GEYSER.assign(year=2007 + np.arange(200) % 3))
+    with pytest.warns(UserWarning, match="follow single values of 'year', which"):
+        lvm.DPMixture(random_state=0, column_types={"year": "real"}).fit(GEYSER.assign(year=2007 + np.arange(200) % 3))
 
 
 @given(st.integers(0, 1000), st.sampled_from([30, 300, 3000]), st.floats(1.7, 12), st.integers(1, 3), st.booleans())
@@ -91,6 +145,7 @@ def test_a_file_names_the_row_in_memory_streamed_and_among_the_test_rows(stream,
     np.save(tmp_path / "wild.npy", x)
     splits = table(Needs(), path=str(tmp_path / "wild.npy"), stream=stream)
     assert splits.schema.columns[1].robust.scale == pytest.approx(1, abs=0.05)
+    assert sum(int(block.isnan().sum()) for block in splits.train.blocks()) == 1
     tested = table(Needs(), path=str(tmp_path / "clean.npy"), test_path=str(tmp_path / "wild.npy"), stream=stream)
     for (warning,) in (splits.warnings, tested.warnings):
         assert "wild.npy has wild cells" in warning and "'x1' in row 31417 (5000)" in warning
@@ -116,19 +171,40 @@ def test_sequences_are_not_taken_for_pictures_in_silence():
 @pytest.mark.parametrize(
     "matrix", [pd.DataFrame.corr, pd.DataFrame.cov, lambda x: x.corr().round(2).where(np.tri(13, dtype=bool))]
 )
-def test_a_correlation_matrix_is_named(matrix):
+def test_a_correlation_matrix_is_refused(matrix):
     wine = load_wine(as_frame=True).data
-    with pytest.warns(UserWarning, match="looks like a correlation or covariance matrix"):
-        lvm.PPCA(2).fit(matrix(wine))
+    for model in (lvm.PCA(2), lvm.FactorAnalysis(2)):
+        with pytest.raises(InputError, match="looks like a correlation or covariance matrix"):
+            model.fit(matrix(wine))
+    assert lvm.PCA(2, column_types="real").fit(matrix(wine)).n_components_ == 2
     assert not lvm.PPCA(2).fit(wine[:13]).module_.notes
 
 
-def test_a_spike_within_the_range_of_a_trend_is_named_and_a_lasting_jump_is_not():
-    t, model = np.arange(200), lvm.StateSpaceModel(structure="local_trend", max_iter=2)
+@pytest.mark.parametrize(("step", "value"), [(90, 850), (90, 1e6), (199, 1e6)])
+def test_a_spike_does_not_move_a_forecast(step, value):
+    t, model = np.arange(200), lvm.StateSpaceModel(structure="local_trend", max_iter=20)
     y = 5 * t + np.random.default_rng(0).normal(size=200)
-    with pytest.warns(UserWarning, match=r"beyond the steps around them: 'x0' in row 90 \(850\)\. One"):
-        model.fit(np.where(t == 90, 850, y)[:, None])
-    assert not any("wild" in note for note in model.fit((y + 400 * (t > 90))[:, None]).module_.notes)
+    wild, blank = (np.where(t == step, cell, y)[:, None] for cell in (value, np.nan))
+    expected = clone(model).fit(blank).forecast(3)
+    with pytest.warns(UserWarning, match=rf"beyond the steps around them: 'x0' in row {step} \({value:.0f}\)\. They"):
+        np.testing.assert_allclose(model.fit(wild).forecast(3), expected)
+    np.testing.assert_allclose(model.forecast(3, wild), expected)
+    assert model.impute(wild)[step, 0] == value
+
+
+@pytest.mark.parametrize("start", [90, 195, 198])
+def test_a_level_shift_is_not_wild(start):
+    y = np.random.default_rng(0).normal(size=(200, 1)) + 400 * (np.arange(200) >= start)[:, None]
+    model = lvm.StateSpaceModel(structure="local_level").fit(y)
+    assert model.forecast(1)[0, 0] == pytest.approx(400, abs=5) and not any("wild" in n for n in model.module_.notes)
+
+
+def test_a_step_that_an_input_explains_is_not_wild():
+    is_event = np.arange(100) == 40
+    y = np.random.default_rng(0).normal(size=100) + 500 * is_event
+    assert lvm.StateSpaceModel(structure="local_level").fit(y, inputs=is_event * 1.0).coef_[0] == pytest.approx(
+        500, abs=4
+    )
 
 
 def test_a_vae_on_few_rows_warns_of_its_intervals():
