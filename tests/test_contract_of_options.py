@@ -43,7 +43,8 @@ def _early_clusters():
 
 
 def unfitted(name):
-    small = {"hidden": [4], "eval_samples": 4, "prior_components": 5, "batch_size": 36, "max_epochs": 4}
+    small = {"hidden": [4], "eval_samples": 4, "batch_size": 36, "max_epochs": 4}
+    small |= {"prior_components": 5} if "prior" in CASES[name][0] else {}
     return lvm.VAE(2, random_state=0, **small | CASES[name][0])
 
 

@@ -110,6 +110,10 @@ class Estimator(BaseEstimator):
     def _refuse_idle_parameters(self) -> None:
         """Refuse parameters that were set, and that only another of its modules takes."""
 
+    def _fit_settings(self) -> dict[str, Any]:
+        settings = _present(self.get_params(deep=False), "accelerator", "batch_size", "max_epochs")
+        return settings | {"callbacks": [Progress()] if self.verbose else [], "enable_progress_bar": bool(self.verbose)}
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -129,9 +133,7 @@ class Estimator(BaseEstimator):
             module = module_class(**copy.deepcopy(options))  # a user's own networks are parameters, and stay untrained
             needs = with_wild_cells(module.needs, wild_cells=self.wild_cells)
             splits, choices = self._splits(X, needs, **_present(given, *self._data_options), **more_data)
-            settings = _present(given, "accelerator", "batch_size", "max_epochs")
-            settings |= {"callbacks": [Progress()] if self.verbose else [], "enable_progress_bar": bool(self.verbose)}
-            fit(module, splits, seed=seed_of(self.random_state), **settings)
+            fit(module, splits, seed=seed_of(self.random_state), **self._fit_settings())
         except OptionError as error:
             ours = {theirs: ours for ours, theirs in _MODULE_NAMES.items()}.get(error.option, error.option)
             raise InputError(f"{ours} {error.problem}") from None

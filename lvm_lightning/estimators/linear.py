@@ -62,7 +62,8 @@ class _ExactOrAmortized(_Linear, Generates):
     Parameters
     ----------
     inference : {"exact", "amortized"}
-        How the model is fitted: by EM, with `max_iter` and `tol`, or by an `encoder` with `lr` and `patience`.
+        How the model is fitted: by EM, with `tol`, or by an `encoder` with `lr` and `patience`. There an iteration of
+        `max_iter` is an epoch.
 
     Attributes
     ----------
@@ -73,6 +74,7 @@ class _ExactOrAmortized(_Linear, Generates):
     _: KW_ONLY
     inference: str = "exact"
     column_types: Mapping[str, Any] | str | None = None
+    max_iter: int = 1000
     tol: float = 1e-8
     encoder: str = "linear"
     lr: float = 0.01
@@ -90,9 +92,15 @@ class _ExactOrAmortized(_Linear, Generates):
     def _parameters_for(self, module: LatentModule) -> dict[str, Any]:
         return {"inference": "amortized" if isinstance(module, self._modules[1]) else "exact"}
 
+    def _fit_settings(self) -> dict[str, Any]:
+        settings, usual = super()._fit_settings(), inspect.signature(type(self)).parameters["max_iter"].default
+        if self.inference == "amortized" and self.max_iter != usual:
+            settings["max_epochs"] = min(self.max_iter, self.max_epochs or self.max_iter)
+        return settings
+
     def _refuse_idle_parameters(self) -> None:
         exact, defaults = self.inference == "exact", inspect.signature(type(self)).parameters
-        for name in ("encoder", "lr", "patience", "optimizer", "scheduler") if exact else ("max_iter", "tol"):
+        for name in ("encoder", "lr", "patience", "optimizer", "scheduler") if exact else ("tol",):
             if getattr(self, name) != defaults[name].default:
                 other = "amortized" if exact else "exact"
                 raise InputError(f"{name}={getattr(self, name)} applies only to inference={other!r}; leave it out.")

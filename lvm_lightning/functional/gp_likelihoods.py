@@ -234,7 +234,9 @@ class Predictive(NamedTuple):
         """Return those of a new observation, or without `noise` of its expected value given f."""
         mean, of_function, of_noise = self.likelihood.moments(self.mean, self.variance)
         std = (of_function + of_noise if noise else of_function).sqrt()
-        return self._bounded(mean), std if self.bounds is None else std.minimum(self.bounds[1] - self.bounds[0])
+        if self.bounds is not None:
+            std = std.minimum(width := self.bounds[1] - self.bounds[0]).where(width > 0, std)
+        return self._bounded(mean), std
 
     def _bounded(self, values: Tensor) -> Tensor:
         return values if self.bounds is None else values.clamp(*self.bounds)

@@ -251,8 +251,7 @@ class MixtureModule(MixtureAnswers):
             )
 
     def _idle_options(self) -> dict[str, str]:
-        of_reals = ("covariance", "prior_variance", "mean_precision")
-        return dict.fromkeys(() if self._has_reals else of_reals, "to real columns")
+        return dict.fromkeys(() if self._has_reals else ("prior_variance", "mean_precision"), "to real columns")
 
     def _held_data(self) -> str | None:
         is_tiny = (self.count >= 0.5) & (self.count < FEWEST_SHOWN - 0.5)

@@ -55,4 +55,4 @@ def _left_out(module: Any, schema: Schema, rows: Part) -> tuple[np.ndarray, floa
     with torch.no_grad():
         y, predictive = module._validated(rows) or module._validated(replace(rows, units=None))
         errors = (y - predictive.mean_and_std()[0]) / y.new_tensor([target.scale for target in schema.targets])
-        return predictive.log_prob(y).numpy(), float(errors.square().nanmean())
+        return predictive.log_prob(y).cpu().numpy(), float(errors.square().nanmean())

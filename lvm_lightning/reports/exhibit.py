@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.lines import AxLine
 from matplotlib.rcsetup import cycler
 from PIL import Image
 
@@ -111,7 +112,7 @@ def rendered(picture: Figure | Image.Image, form: str) -> bytes:
                 layout.execute(picture)
                 picture.set_layout_engine(None)
             for axes in picture.axes:  # as paths, they would give every row's values back
-                for artist in (*axes.collections, *axes.lines):
+                for artist in (*axes.collections, *(line for line in axes.lines if not isinstance(line, AxLine))):
                     artist.set_rasterized(True)
             whole = picture.get_tightbbox().padded(0.1)  # a long name is never cut off
             picture.savefig(contents, format=form, dpi=130, bbox_inches=whole)

@@ -104,7 +104,7 @@ def test_the_summary_and_the_report_give_what_was_chosen_and_found(path, run, co
         (lvm.VAE(prior_components=4, max_epochs=1), "prior_components=4"),
         (lvm.DPMixture(alpha=2, alpha_rate=3), "alpha_rate=3.0"),
         (lvm.PPCA(1, lr=0.1), "lr=0.1"),
-        (lvm.FactorAnalysis(1, inference="amortized", max_epochs=1, max_iter=9), "max_iter=9"),
+        (lvm.FactorAnalysis(1, inference="amortized", max_epochs=1, tol=0.1), "tol=0.1"),
         (lvm.StateSpaceModel(structure="local_level", harmonics=2, max_iter=3), "harmonics=2"),
         (lvm.BayesianPCA(noise="column", standardize=False), "standardize=False"),
         (lvm.StateSpaceModel(time_step=2), "time_step"),
@@ -116,6 +116,13 @@ def test_an_option_without_effect_is_refused_and_leaving_it_out_helps(model, opt
         model.fit(x[:, :2], x[:, 2])
     name = option.partition("=")[0]
     assert model.set_params(**{name: type(model)().get_params()[name]}).fit(x[:, :2], x[:, 2]).n_features_in_ == 2
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_max_iter_limits_the_epochs_of_amortized_inference():
+    assert (
+        lvm.PPCA(1, inference="amortized", max_iter=3).fit(np.random.default_rng(0).normal(size=(30, 3))).n_iter_ == 3
+    )
 
 
 def test_a_type_for_a_column_that_is_left_out_is_refused(path, run):

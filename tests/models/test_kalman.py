@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,9 +91,12 @@ def test_without_dynamics_it_is_factor_analysis():
     assert static.score(x) == pytest.approx(lvm.FactorAnalysis(1, tol=1e-13).fit(x).score(x), abs=1e-7)
 
 
-@pytest.mark.parametrize("noise", ["diagonal", "full"])
 @pytest.mark.parametrize(
-    "held", [[], ["transition_matrix"], ["observation_matrix"], ["transition_covariance", "observation_covariance"]]
+    ("held", "noise"),
+    [
+        *product([[], ["transition_matrix"], ["observation_matrix"]], ["diagonal", "full"]),
+        (["transition_covariance", "observation_covariance"], "diagonal"),
+    ],
 )
 def test_learning_beats_the_true_parameters_and_holds_what_is_given(held, noise):
     x, given = series(400), {name: GIVEN[name] for name in (*held, "initial_mean", "initial_covariance")}

@@ -42,7 +42,8 @@ class Own(nn.Module):
 
 
 def fitted(rows=TABLE, columns=None, module=None, settings=None, **options):
-    module = module or VAEModule(**{"latent_dim": 2, "hidden": [8], "eval_samples": 20} | options)
+    hidden = None if options.keys() >= {"encoder", "decoder"} else [8]
+    module = module or VAEModule(**{"latent_dim": 2, "hidden": hidden, "eval_samples": 20} | options)
     schema = Schema.of_tensor(rows) if columns is None else replace(Schema.of_tensor(rows), columns=columns)
     fit(module, Splits("rows", schema, {"train": Part(rows)}), **{"seed": 0, "max_epochs": 2} | (settings or {}))
     return module
@@ -65,7 +66,7 @@ def assert_same_bound(built_in, own, rows):
 
 @pytest.mark.parametrize("name", ["standard", "mixture", "vamp"])
 def test_a_built_in_prior_written_as_a_users_part_gives_the_same_bound(name):
-    built_in = fitted(GAPPY, prior=name, prior_components=3)
+    built_in = fitted(GAPPY, prior=name, **{} if name == "standard" else {"prior_components": 3})
     own = copy.deepcopy(built_in)
 
     def vamp(pseudo_inputs):

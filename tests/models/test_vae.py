@@ -22,7 +22,14 @@ PATTERNS = torch.tensor(list(itertools.product([0.0, 1.0], repeat=4))).view(16, 
 
 
 def fitted(rows, epochs=2, **options):
-    module = VAEModule(**{"hidden": [16], "latent_dim": 2, "likelihood": "bernoulli"} | options)
+    module = VAEModule(
+        **{
+            "hidden": None if "encoder" in options and "decoder" in options else [16],
+            "latent_dim": 2,
+            "likelihood": "bernoulli",
+        }
+        | options
+    )
     fit(module, Splits("rows", Schema.of_tensor(rows), {"train": Part(rows)}), seed=0, max_epochs=epochs)
     return module
 
@@ -46,7 +53,12 @@ def by_quadrature(module, x):
 
 @pytest.mark.parametrize("prior", ["standard", "mixture", "vamp"])
 def test_importance_sampling_matches_quadrature(prior, scores_of):
-    module = pattern_model(prior=prior, prior_components=3, eval_samples=50_000, importance_samples=10)
+    module = pattern_model(
+        prior=prior,
+        **{} if prior == "standard" else {"prior_components": 3},
+        eval_samples=50_000,
+        importance_samples=10,
+    )
     exact, elbo = by_quadrature(module, PATTERNS)
     assert exact.exp().sum().item() == pytest.approx(1, abs=1e-4)
     seen = [0, 15, 3, 12, 1]

@@ -26,7 +26,7 @@ def modelled(model):
 @pytest.mark.parametrize("name", contract.MODELS)
 def test_every_model_leaves_a_respondent_number_out(name):
     model = clone(contract.MODELS[name])
-    model.set_params(**{"max_iter": 2} if "max_iter" in model.get_params() and "amortized" not in name else {})
+    model.set_params(**{"max_iter": 2} if "max_iter" in model.get_params() else {})
     with pytest.warns(UserWarning, match="'respondent' is not modelled: it is an id"):
         model.fit(*contract.data_for(model, ROWS.assign(respondent=7000 + 13 * np.arange(N))))
     assert "respondent" not in modelled(model) and model.choices_[0].startswith("'respondent' is left out")

@@ -31,7 +31,7 @@ def mistyped(frame, value):
 @pytest.mark.parametrize("name", contract.MODELS)
 def test_every_model_names_a_wild_cell_and_answers_as_if_it_were_missing(name):
     model = clone(contract.MODELS[name]).set_params(random_state=0)
-    model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() and "amortized" not in name else {})
+    model.set_params(**{"max_iter": 5} if "max_iter" in model.get_params() else {})
     cells = np.random.default_rng(0).normal(size=(40, 4))
     x, *y = contract.data_for(model, pd.DataFrame(10 + cells[:, :3] + cells[:, 3:], columns=list("abf")))
     wild, blank = ((mistyped(x, value), *y) for value in (999, np.nan))
