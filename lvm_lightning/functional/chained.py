@@ -47,7 +47,7 @@ def redrawn(
             variable, own = variables[j], np.arange(ends[j] - variables[j].width, ends[j])
             x = np.column_stack([np.delete(design, own, 1), variable.coordinates(predicted)])
             seen = generator.choice(np.flatnonzero(~gaps[:, j]), int((~gaps[:, j]).sum()))
-            y = design[np.ix_(seen, own if variable.levels else own[:1])]
+            y = design[np.ix_(seen, own if variable.levels else own[-1:])]
             fitted, expected = _regression(x[seen], y, x[gaps[:, j]])
             donors = _donors(fitted, expected, generator)
             # The residuals of a resample are too small, by twice the degrees of freedom of the fit.
