@@ -38,7 +38,7 @@ from lvm_lightning.data.splits.prepare import (
     without_empty_rows,
 )
 from lvm_lightning.data.splits.screening import fences_in, ordinal_hints, screened_series, wild_cell_warnings
-from lvm_lightning.data.splits.units import units_of
+from lvm_lightning.data.splits.units import UnitColumns, units_of
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
 from lvm_lightning.errors import InputError
 
@@ -126,7 +126,7 @@ def table(
     refuse(problems, needs)
     if file is None:
         line = None if schema.timing is None else lay_out(cells, schema.timing, time_step)
-        units = units_in(cells.frame, assignment.units, needs, holdout)
+        units = units_in(cells.frame, _unit_columns(assignment), needs, holdout)
         whole = replace(part_of(cells, rows, schema, label), units=units)
         cells.frame = pd.DataFrame()  # so that a large table is never held three times
         pa.default_memory_pool().release_unused()
@@ -137,7 +137,9 @@ def table(
         parts = streamed_parts(file, schema, replace(options, decimal=cells.decimal), division, label, notes)
         splits = measured(path, schema, parts, needs, notes + division.notes + [STREAMED])
         if (keys := splits.train.keys) is not None:  # those of its sample say whether a row can be left out alone
-            splits.parts["train"] = replace(splits.train, units=units_in(keys, assignment.units, needs, Holdout(0)))
+            splits.parts["train"] = replace(
+                splits.train, units=units_in(keys, _unit_columns(assignment), needs, Holdout(0))
+            )
     splits.notes.extend(ordinal_hints(splits.schema) if needs.ordinal else [])
     if test_path:
         file = file_to_stream(Path(test_path).expanduser(), "auto" if stream else False, needs, options)
@@ -146,10 +148,14 @@ def table(
     return splits
 
 
+def _unit_columns(assignment: Assignment) -> UnitColumns:
+    return UnitColumns(assignment.units, [*assignment.types, *assignment.conditions, *assignment.targets])
+
+
 def _streamed_units(file: BlockFile, sample: Table, assignment: Assignment, holdout: Holdout) -> np.ndarray | None:
     if not (assignment.needs.infers and holdout.takes_rows(assignment.needs)):
         return None
-    return units_of(lambda: (block.frame for block in file.blocks()), sample.frame, assignment.units, True)
+    return units_of(lambda: (block.frame for block in file.blocks()), sample.frame, _unit_columns(assignment), True)
 
 
 def _warn_of_shared_units(path: str, splits: Splits, names: list[str]) -> None:
@@ -189,7 +195,7 @@ def _count_matrix(
     about = Schema((0,), keys=keys, reading=reading, conditions=assignment.described_conditions(cells, matrix))
     described = part_of(cells, torch.empty(matrix.shape[0], 0), about, assignment.roles.get("label"))
     refuse(unusable_reading(Path(row_table or path), options), needs)
-    units = units_of(lambda: [cells.frame], cells.frame, assignment.units, False) if needs.infers else None
+    units = units_of(lambda: [cells.frame], cells.frame, _unit_columns(assignment), False) if needs.infers else None
     splits = sparse.split_matrix(str(path), matrix, replace(described, units=units), needs, holdout)
     return replace(splits, schema=replace(splits.schema, keys=keys, reading=reading, conditions=about.conditions))
 
@@ -261,6 +267,6 @@ def table_in_memory(
     if isinstance(given_types, str):  # one type for all is not about those that the model leaves out
         types = {name: kind for name, kind in types.items() if name not in schema.skipped}
     refuse(unusable_types(table, types | of_targets, schema, needs), needs)
-    units = units_in(table.frame, [], needs, holdout := Holdout(val_fraction))
+    units = units_in(table.frame, UnitColumns(modelled=types), needs, holdout := Holdout(val_fraction))
     whole = Part(rows, keys=pd.DataFrame(index=table.frame.index), conditions=conditions, units=units)
     return split_rows(table.source, schema, whole, needs, holdout, line)

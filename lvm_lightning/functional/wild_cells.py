@@ -1,5 +1,6 @@
 """Cells so far from the rest of their column that they alone would set its scale, as 999 typed for 3.6 does."""
 
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -19,9 +20,28 @@ def fences(blocks: Sequence[np.ndarray], ends: np.ndarray | None = None) -> Fenc
 
     Blocks are (rows, columns). `ends` are their `extremes`, if those are known already.
     """
-    suspects = _suspects(blocks, *(extremes(blocks) if ends is None else ends))
+    ends = extremes(blocks) if ends is None else ends
+    suspects = _suspects(blocks, *ends)
     found = {int(j): _fences_of(np.concatenate([block[:, j] for block in blocks])) for j in suspects}
+    for j in np.flatnonzero((ends[0] <= -1) & (ends[0] == np.floor(ends[0]))).tolist():
+        if _has_negative_codes(cells := np.concatenate([block[:, j] for block in blocks])):
+            low, high = _fences_of(cells[cells >= 0]) or _limits(cells[cells >= 0])
+            found[j] = max(0.0, float(low)), float(high)
     return {j: limits for j, limits in found.items() if limits is not None}
+
+
+def _has_negative_codes(cells: np.ndarray) -> bool:
+    """Say whether a column's only negative cells are codes such as -1 or -999, which its other cells do not lead to."""
+    negative, rest = cells[cells < 0], cells[cells >= 0]
+    if len(rest) < max(2 * _FEWEST_CELLS, 9 * len(negative)) or len(codes := np.unique(negative)) > 3:
+        return False
+    rest = np.sort(rest)
+    if not all(re.fullmatch(r"-(\d|[6-9]+\d)", f"{code:.15g}") for code in codes) or rest[len(rest) // 10] == rest[-1]:
+        return False
+    # An exponential tail leaves a gap of twice the span of its last twenty cells once in a thousand columns.
+    edge = max(rest[2 * _FEWEST_CELLS - 1] - rest[0], np.diff(np.unique(rest)).min())
+    small, large = np.quantile(rest, [0.01, 0.99])
+    return bool(rest[0] - codes[-1] >= 2 * edge or (rest[0] > 0 and large >= 20 * small))
 
 
 def fences_of_rows(blocks: Sequence[np.ndarray], ends: np.ndarray | None = None) -> Fences:

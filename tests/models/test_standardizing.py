@@ -31,7 +31,8 @@ LIKE_SCALE = {
 
 @pytest.mark.parametrize("name", SHARED_NOISE)
 def test_a_columns_unit_changes_only_the_jacobian(name):
-    model, units = SHARED_NOISE[name], 10.0 ** RANDOM.integers(-3, 4, 13)
+    random = np.random.default_rng(1)
+    model, units = SHARED_NOISE[name], 10.0 ** random.integers(-3, 4, 13)
     given, rescaled, told = clone(model), clone(model), clone(model).set_params(standardize=True)
     assert given.fit(WINE).score(WINE) == pytest.approx(told.fit(WINE).score(WINE), abs=1e-9)
     assert rescaled.fit(WINE * units).score(WINE * units) + np.log(units).sum() == pytest.approx(
@@ -56,7 +57,8 @@ def test_columns_of_like_scale_keep_the_textbook_fit(name, model):
 
 
 def test_bishops_example_has_its_components():
-    assert lvm.BayesianPCA().fit(RANDOM.normal(size=(100, 10)) * [5, 4, 3, 2, 1, 1, 1, 1, 1, 1]).n_components_ == 4
+    random = np.random.default_rng(1)
+    assert lvm.BayesianPCA().fit(random.normal(size=(100, 10)) * [5, 4, 3, 2, 1, 1, 1, 1, 1, 1]).n_components_ == 4
 
 
 def test_pca_keeps_the_units():
@@ -71,21 +73,24 @@ def test_bayesian_pca_keeps_some_noise_on_the_digits(as_images):
 
 
 def test_constant_columns_are_no_proof_that_there_is_no_noise():
-    x = RANDOM.normal(size=(200, 2)) @ RANDOM.normal(size=(2, 6)) + RANDOM.normal(size=(200, 6))
-    x[RANDOM.random(x.shape) < 0.05] = np.nan
+    random = np.random.default_rng(1)
+    x = random.normal(size=(200, 2)) @ random.normal(size=(2, 6)) + random.normal(size=(200, 6))
+    x[random.random(x.shape) < 0.05] = np.nan
     padded, plain = (lvm.BayesianPCA(4, standardize=False).fit(own) for own in (np.c_[x, np.ones((200, 3))], x))
     assert padded.n_components_ == plain.n_components_ == 2
     assert padded.noise_variance_ == pytest.approx(plain.noise_variance_, rel=1e-3)
 
 
 def test_bayesian_pca_finds_more_components_than_it_starts_from():
-    x = RANDOM.normal(size=(600, 70)) @ RANDOM.normal(size=(70, 140)) + 0.3 * RANDOM.normal(size=(600, 140))
+    random = np.random.default_rng(1)
+    x = random.normal(size=(600, 70)) @ random.normal(size=(70, 140)) + 0.3 * random.normal(size=(600, 140))
     assert lvm.BayesianPCA(tol=1e-3).fit(x).n_components_ == 70
 
 
 def test_factor_analysis_fits_a_panel_with_totals_and_differences():
     """A change exists only in the second year, and is the difference of two other columns."""
-    first, is_second = RANDOM.normal(size=(100, 3)) + RANDOM.normal(size=(100, 1)), np.arange(100) % 2
+    random = np.random.default_rng(1)
+    first, is_second = random.normal(size=(100, 3)) + random.normal(size=(100, 1)), np.arange(100) % 2
     table = pd.DataFrame(first + 3 * is_second[:, None], columns=[*"abc"]).assign(
         second=is_second, year=80 + 10 * is_second
     )

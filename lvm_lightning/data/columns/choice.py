@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lvm_lightning.data.columns import identifiers
 from lvm_lightning.data.columns.encoding import decode, encode
-from lvm_lightning.data.columns.levels import categories_of, declared_levels, given_order, on_common_scales
+from lvm_lightning.data.columns.levels import categories_of, given_order, on_common_scales, ordinal_column
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.parsing.dates import date_readings
@@ -72,7 +72,8 @@ def choose_columns(
     for j, levels in enumerate(levels_of):
         column = columns[j]
         if j in ids:
-            skipped[column.name] = f"{ID}; {table.type_option(column.name, 'real')} models it"
+            option = table.type_option(column.name, "categorical" if column.categories else "real")
+            skipped[column.name] = f"{ID}; {option} models it"
         elif levels == []:
             skipped[column.name] = EMPTY
         elif levels and len(levels) == 1 and not keeps_constants:
@@ -107,8 +108,10 @@ def _ids(table: Table, columns: list[Column], rows: Tensor, meant: Collection[st
     cells, names = rows.numpy(), [column.name for column in columns]
     found = {j for j, name in enumerate(names) if table.named and identifiers.is_named_as_one(name, table.frame)}
     if not by_name_only:
-        found |= {int(j) for j in identifiers.candidates(cells) if identifiers.numbers_rows(cells[:, j])}
-    ids = [j for j in sorted(found) if names[j] not in meant and columns[j].kind in ("real", "count")]
+        numbers = [j for j in identifiers.candidates(cells).tolist() if columns[j].kind in ("real", "count")]
+        unnamed = [j for j in numbers if not identifiers.is_named_as_a_measure(names[j])]
+        found |= {j for j in unnamed if identifiers.numbers_rows(cells[:, j])}
+    ids = [j for j in sorted(found) if names[j] not in meant and columns[j].kind != "date"]
     return ids if len(ids) < len(columns) else []
 
 
@@ -131,7 +134,7 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
             return Column(name, "positive")
         return Column(name, logged=not (needs.target or needs.time), support=Support())
     if asked == "ordinal" and needs.ordinal and not cells.isna().all():
-        return Column(name, "ordinal", categories=declared_levels(table, name))
+        return ordinal_column(table, name, masks_wild_cells=needs.wild_cells == "missing")
     asked = None if asked == "ordinal" else asked
     if asked == "count":
         if needs.categories:
@@ -184,8 +187,12 @@ def _one_spelling_each(cells: pd.Series, categories: tuple[Value, ...]) -> tuple
 def _date_formats(table: Table, name: str) -> list[str]:
     """Return the formats in which all of a data frame's text reads as dates. A file's dates are parsed already."""
     cells = table.frame[name]
-    if table.from_file or cells.dtype.kind != "O" or cells.dtype == "category":
+    if table.from_file or cells.dtype.kind != "O":
         return []
+    if cells.dtype == "category":
+        if cells.cat.ordered or cells.cat.categories.dtype.kind != "O":
+            return []
+        cells = cells.drop_duplicates().astype(object)
     text = clean_text(cells, ()).dropna()
     return [reading.form for reading in date_readings(text, None) if not reading.dates.hasnans]
 

@@ -13,6 +13,7 @@ from lvm_lightning.data.schema import Column, Schema, Value, nearest_level
 from lvm_lightning.data.text import fold, listed, tidy
 from lvm_lightning.errors import InputError
 
+_FARTHEST = 10  # times the range of a column's few values; a number beyond that is near none of them
 _EPOCH, _DAY = pd.Timestamp("1970-01-01"), pd.Timedelta(days=1)
 _LARGEST = 1e150  # its square is still finite
 
@@ -65,13 +66,13 @@ def _encoded_as(column: Column) -> str:
 
 def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
     cells = table.frame[name]
-    if column.is_binned:
+    if column.categories and column.bulk is not None:  # a tensor has no place for a wild category
         numbers = _encode_column(table, Column(name), name)
+        cells = cells.mask((numbers < column.bulk.low) | (numbers > column.bulk.high))
+    if column.is_binned:
+        numbers = np.where(cells.isna(), np.nan, _encode_column(table, Column(name), name))
         values, (low, *_, high) = binned(numbers, column), map(float, column.categories)
-        if column.bulk is not None:
-            is_wild = (numbers < column.bulk.low) | (numbers > column.bulk.high)
-            values, cells = np.where(is_wild, np.nan, values), cells.mask(is_wild)
-        values[np.abs(numbers - (low + high) / 2) > 2.5 * (high - low)] = np.nan
+        values[np.abs(numbers - (low + high) / 2) > _FARTHEST * (high - low)] = np.nan
         problem = (
             f"is far from the values that the model knows, {listed(list(map(str, column.categories)))}. Correct it, "
             f"or fit with {table.type_option(name, 'real')}."

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from lvm_lightning.data.files.table import Table
-from lvm_lightning.data.schema import Column, Value
+from lvm_lightning.data.schema import Bulk, Column, Value
 from lvm_lightning.data.text import fold, listed, tidy
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.wild_cells import fences
 
 _MOST_LEVELS = 30
 _MOST_FOUND_LEVELS = 12  # of numbers that nobody declared ordinal
@@ -52,6 +53,16 @@ def declared_levels(table: Table, name: str) -> tuple[Value, ...]:
             f"{_MOST_LEVELS}; leave it as a number."
         )
     return tuple(sorted(found, key=float))
+
+
+def ordinal_column(table: Table, name: str, masks_wild_cells: bool) -> Column:
+    """A number far from the other answers, such as a code of 99, is no level unless the user lists it."""
+    levels, bulk = declared_levels(table, name), None
+    if masks_wild_cells and given_order(table, name) is None:
+        numbers = pd.to_numeric(table.frame[name].astype(object)).to_numpy(float, na_value=np.nan)
+        for low, high in fences([numbers[:, None]]).values():
+            levels, bulk = tuple(level for level in levels if low <= float(level) <= high), Bulk(low, high, 0.0, 1.0)
+    return Column(name, "ordinal", categories=levels, bulk=bulk)
 
 
 def on_common_scales(items: Sequence[Column]) -> list[Column]:

@@ -121,7 +121,9 @@ def _with_supports(schema: Schema, parts: Collection[Part], ends: np.ndarray, ne
     rows = torch.cat([thin(part.rows, 1 + most * part.size // size) for part in parts]).double()
     sample, ends, columns = support.Sorted.of(rows.numpy()[:, at]), ends[:, at], list(schema.columns)
     found = support.supports(sample, ends, size, *_expected(rows, at, first, next(iter(parts))))
-    for j, own in zip(at, found, strict=True):
+    for j, own, least in zip(at, found, ends[0].tolist(), strict=True):
+        if schema.masks_wild_cells and columns[j].robust.low == 0:  # negative numbers are its codes
+            own = support.of_size(own, least)
         columns[j] = columns[j] if own is None else replace(columns[j], support=own)
     sizes = support.spanning(sample, ends[0]) if needs.logarithms and (ends[0] < ends[1]).all() else ()
     for i in sizes if len(sizes) and not are_pixels(rows) else ():

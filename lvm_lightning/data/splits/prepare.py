@@ -19,7 +19,7 @@ from lvm_lightning.data.splits import screening
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
 from lvm_lightning.data.splits.measuring import measured
 from lvm_lightning.data.splits.parts import Part, Splits, empty_rows
-from lvm_lightning.data.splits.units import units_of
+from lvm_lightning.data.splits.units import UnitColumns, units_of
 
 
 class SetAside(str):
@@ -34,11 +34,11 @@ def with_wild_cells(needs: InstanceOf[Needs], wild_cells: WildCells | None) -> N
     return needs if wild_cells is None else replace(needs, wild_cells=wild_cells)
 
 
-def units_in(frame: pd.DataFrame, names: list[str], needs: Needs, holdout: Holdout) -> np.ndarray | None:
+def units_in(frame: pd.DataFrame, columns: UnitColumns, needs: Needs, holdout: Holdout) -> np.ndarray | None:
     """Number the units of a table in memory. Copies are sought only for a split, as models find those themselves."""
     if needs.time or not needs.infers:
         return None
-    return units_of(lambda: [frame], frame, names, with_copies=holdout.takes_rows(needs))
+    return units_of(lambda: [frame], frame, columns, with_copies=holdout.takes_rows(needs))
 
 
 def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Part:

@@ -46,7 +46,10 @@ def wild_cell_warnings(source: str, schema: Schema, parts: Collection[Part]) -> 
                 if (beyond := (cells < column.bulk.low) | (cells > column.bulk.high)).any():
                     wild.setdefault(column, {}).update(zip(rows[beyond], cells[beyond], strict=True))
     if schema.masks_wild_cells:
-        return _wild_warnings(source, "the rest of their column", wild, _AS_MISSING)
+        items = [c for c in schema.columns if c.bulk and c.categories]
+        ranges = listed([f"{c.name!r} outside {c.categories[0]} to {c.categories[-1]}" for c in items], 5, "; ")
+        codes = [f"{source} has wild cells, numbers far from the other answers: {ranges}. {_AS_MISSING}"] * bool(items)
+        return _wild_warnings(source, "the rest of their column", wild, _AS_MISSING) + codes
     advice = "One such cell can decide a fit or its score; if it is a mistake or a code, correct it or make it missing."
     return _wild_warnings(source, "the rest of their column", wild, advice)
 
@@ -114,14 +117,22 @@ def refuse_correlations(source: str, schema: Schema, rows: Tensor) -> None:
         is_last = schema.names.index(name) > schema.names.index(schema.columns[0].name)
         column = np.where(np.arange(size) == is_last * (size - 1), value if isinstance(value, float) else 0, np.nan)
         matrix = np.insert(matrix, is_last * (size - 1), column, axis=1)
-    if matrix.shape != (size, size) or not (matrix.diagonal() > 0).all():
-        return
-    both = np.where(np.isnan(matrix), matrix.T, matrix) / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-    if np.allclose(both, both.T, rtol=0, atol=0.011) and (np.abs(both) < 1.011).all() and np.triu(both, 1).any():
+    side, spare = min(matrix.shape), abs(size - matrix.shape[1])  # a paper adds the means and standard deviations
+    starts = range(spare + 1) if (spare <= 3 and side > 3) or not spare else ()
+    tall = matrix if size >= matrix.shape[1] else matrix.T
+    if any(_is_symmetric(tall[start : start + side]) for start in starts):
         raise InputError(
             f"{source} looks like a correlation or covariance matrix, and a model needs the rows that it was computed "
             f"from; give those. If its {size} lines are observations, give all columns the type real."
         )
+
+
+def _is_symmetric(square: np.ndarray) -> bool:
+    """Say whether it could be a covariance matrix, to the two digits that papers print."""
+    if not (square.diagonal() > 0).all():
+        return False
+    both = np.where(np.isnan(square), square.T, square) / np.sqrt(np.outer(square.diagonal(), square.diagonal()))
+    return bool(np.allclose(both, both.T, 0, 0.011) and (np.abs(both) < 1.011).all() and np.triu(both, 1).any())
 
 
 def stray_time_warnings(source: str, line: Timeline, index: pd.Index) -> list[str]:

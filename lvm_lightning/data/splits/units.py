@@ -1,13 +1,14 @@
 """Rows that must stay on one side of a split: those of one unit, such as a patient, and the copies of a row."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.columns.identifiers import is_named_as_one
+from lvm_lightning.data.columns.identifiers import is_named_as_one, names_a_person
 from lvm_lightning.data.files.table import as_objects
 from lvm_lightning.data.text import tidy
 from lvm_lightning.functional.copies import joined
@@ -17,14 +18,25 @@ _JUDGED_CELLS = 2**22
 _BEYOND_CHANCE = 10  # times the ties that independent columns would have
 
 
-def units_of(frames: Frames, sample: pd.DataFrame, names: list[str], with_copies: bool) -> np.ndarray | None:
+class UnitColumns(NamedTuple):
+    named: Sequence[str] = ()  # as the id or the group
+    modelled: Collection[str] = ()  # at the user's word, so they are no ids whatever their names
+
+
+def units_of(frames: Frames, sample: pd.DataFrame, columns: UnitColumns, with_copies: bool) -> np.ndarray | None:
     """Number the rows' units from 0, or return None where each row is its own.
 
-    Rows belong together if they agree in one of the columns `names`, or in one that is named as an id. All columns of
-    the table are looked at, so that the split does not depend on those that a model takes.
+    Rows belong together if they agree in a named column. Where those never repeat, one that is named as an id takes
+    their place: crossed ids would link all rows. All columns of the table are looked at, so that the split does not
+    depend on those that a model takes.
     """
-    names = [*names, *(name for name in sample if name not in names and is_named_as_one(name, sample))]
-    compared = _compared_columns(sample, names) if with_copies else []
+    names = list(columns.named)
+    ids = [name for name in sample if name not in (*names, *columns.modelled) and is_named_as_one(name, sample)]
+    compared = _compared_columns(sample, names + ids) if with_copies else []
+    if not any(sample[name].dropna().duplicated().any() for name in names):
+        names += sorted(
+            ids, key=lambda name: (sample[name].is_unique, not names_a_person(name), sample[name].nunique())
+        )[:1]
     if not (names or compared):
         return None
     blocks = [([_key(frame[name]) for name in names], _row_hashes(frame, compared)) for frame in frames()]

@@ -40,6 +40,8 @@ def test_every_model_leaves_a_respondent_number_out(name):
         ("k", np.where(np.arange(N) % 10, np.arange(N), np.nan), True),
         ("PatientID", np.arange(N) // 4, True),
         ("Unnamed: 0", 17 * np.arange(N), True),
+        ("userid", RANDOM.integers(10**6, size=N), True),
+        ("dose", np.arange(N), False),
         ("population", np.sort(RANDOM.lognormal(12, 1, N).round()), False),
         ("year", 1900 + np.arange(N), False),
         ("age", RANDOM.integers(18, 80, N), False),
@@ -54,6 +56,14 @@ def test_an_id_is_told_from_a_measurement(name, cells, is_id):
     assert name in modelled(lvm.PCA(1, column_types={name: "real"}).fit(table))
 
 
+@pytest.mark.parametrize(("name", "is_id"), [("patient_id", True), ("subject", True), ("store_id", False)])
+def test_a_persons_code_is_an_id_and_a_stores_is_a_category(name, is_id):
+    x = ROWS[["a"]].assign(**{name: [f"K{k % 20}" for k in range(N)]})
+    schema = lvm.BayesianLinearRegression().fit(x, ROWS["b"]).module_.schema
+    assert (name in schema.skipped) == is_id == ("K7" not in str(schema))
+    assert name in modelled(lvm.BayesianLinearRegression(column_types={name: "categorical"}).fit(x, ROWS["b"]))
+
+
 def test_an_input_that_counts_up_is_kept():
     model = lvm.BayesianLinearRegression().fit(ROWS[["a"]].assign(t=np.arange(N)), 0.5 * np.arange(N) + ROWS["b"])
     assert model.coef_[1] == pytest.approx(0.5, abs=0.02)
@@ -65,7 +75,8 @@ def test_dates_as_text_are_dates(form):
     ours, expected = (lvm.BayesianLinearRegression().fit(x, y) for x in (text, text.assign(day=DAYS)))
     np.testing.assert_allclose(ours.predict(text[4:5]), expected.predict(text.assign(day=DAYS)[4:5]))
     few = text.assign(day=DAYS[np.arange(N) % 4].strftime(form))
-    assert lvm.FiniteMixture(1).fit(few).module_.schema.skipped["day"].startswith("dates")
+    for held in (few, few.astype({"day": "category"})):
+        assert lvm.FiniteMixture(1).fit(held).module_.schema.skipped["day"].startswith("dates")
 
 
 def test_dates_that_could_be_read_in_two_ways_are_refused_as_an_input():
@@ -85,8 +96,9 @@ def test_spellings_of_a_word_are_one_category_and_stay_as_they_were():
 
 @pytest.mark.parametrize("as_sparse", [False, True])
 def test_numbered_donors_are_labels_and_an_age_is_a_number(as_sparse):
-    donor, age = RANDOM.integers(24, size=600), RANDOM.integers(20, 60, size=600)
-    counts = RANDOM.poisson(np.exp(2 + RANDOM.normal(0, 0.5, (24, 8))[donor] + np.sin(age / 8)[:, None]))
+    random = np.random.default_rng(1)
+    donor, age = random.integers(24, size=600), random.integers(20, 60, size=600)
+    counts = random.poisson(np.exp(2 + random.normal(0, 0.5, (24, 8))[donor] + np.sin(age / 8)[:, None]))
     model = lvm.VAE(2, likelihood="poisson", hidden=[4], max_epochs=1)
     model.fit(scipy.sparse.csr_array(counts) if as_sparse else counts, condition={"donor": 101 + 3 * donor, "age": age})
     assert [len(column.categories) for column in model.module_.schema.conditions] == [24, 0]
@@ -94,8 +106,9 @@ def test_numbered_donors_are_labels_and_an_age_is_a_number(as_sparse):
 
 @pytest.mark.parametrize("unchosen", [1, 3, 5])
 def test_a_level_that_nobody_chose_moves_no_threshold(unchosen):
-    z, cuts = RANDOM.normal(size=2000), np.array([-2.0, -0.7, 0.7, 2])
-    x = pd.DataFrame({f"q{j}": 1 + ((1.3 * z + RANDOM.logistic(size=2000))[:, None] > cuts).sum(1) for j in range(4)})
+    random = np.random.default_rng(1)
+    z, cuts = random.normal(size=2000), np.array([-2.0, -0.7, 0.7, 2])
+    x = pd.DataFrame({f"q{j}": 1 + ((1.3 * z + random.logistic(size=2000))[:, None] > cuts).sum(1) for j in range(4)})
     x["q0"] = x["q0"].replace(unchosen, {1: 2, 3: 2, 5: 4}[unchosen])
     model = lvm.FactorAnalysis(1, column_types="ordinal", tol=1e-6).fit(x)
     expected = {1: [np.nan, 0.7, -0.7, -2], 3: [2, -0.7, -0.7, -2], 5: [2, 0.7, -0.7, np.nan]}[unchosen]
@@ -114,10 +127,11 @@ def test_items_on_other_scales_keep_their_own_levels():
 @pytest.fixture(scope="module")
 def birds():
     """Two species. Sex shifts the sizes too, by less than they alone could show."""
-    species, sex = RANDOM.integers(2, size=(2, 300))
-    sizes = RANDOM.normal(size=(300, 2)) + np.outer(species, [5, -5]) + np.outer(sex, [1.3, 1.3])
+    random = np.random.default_rng(1)
+    species, sex = random.integers(2, size=(2, 300))
+    sizes = random.normal(size=(300, 2)) + np.outer(species, [5, -5]) + np.outer(sex, [1.3, 1.3])
     table = pd.DataFrame(sizes, columns=["bill", "wing"]).assign(sex=np.array(["f", "m"])[sex])
-    return table.assign(year=2007 + RANDOM.integers(3, size=300), ringed=RANDOM.integers(2, size=300)), species
+    return table.assign(year=2007 + random.integers(3, size=300), ringed=random.integers(2, size=300)), species
 
 
 def test_a_mixture_clusters_on_neither_a_year_nor_a_flag_nor_a_sex(birds):
@@ -130,23 +144,25 @@ def test_a_mixture_clusters_on_neither_a_year_nor_a_flag_nor_a_sex(birds):
 
 
 def test_a_finite_mixture_spends_no_component_on_a_sex():
+    random = np.random.default_rng(1)
     species, sex = np.arange(600) % 2, np.arange(600) // 2 % 2
-    sizes = RANDOM.normal(size=(600, 3)) + np.outer(species, [4, 0, 0]) + np.outer(sex, [0, 2, 2])
+    sizes = random.normal(size=(600, 3)) + np.outer(species, [4, 0, 0]) + np.outer(sex, [0, 2, 2])
     table = pd.DataFrame(sizes).add_prefix("size").assign(sex=sex)
     assert adjusted_rand_score(species, lvm.FiniteMixture(2, random_state=0).fit_predict(table)) > 0.85
 
 
 def test_a_new_year_counts_as_the_nearest_and_a_far_one_is_refused(birds):
     model, row = lvm.FiniteMixture(2, random_state=0).fit(birds[0]), birds[0][:1]
-    assert model.score(row.assign(year=2010)) == model.score(row.assign(year=2009))
+    assert model.score(row.assign(year=2020)) == model.score(row.assign(year=2009))
     with pytest.raises(InputError, match="1900 is far from the values that the model knows.*'real'"):
         model.score(row.assign(year=1900))
 
 
 @pytest.mark.parametrize("levels", [2, 5])
 def test_answers_give_their_latent_classes(levels):
-    classes = RANDOM.choice(3, 600, p=[0.5, 0.3, 0.2])
+    random = np.random.default_rng(1)
+    classes = random.choice(3, 600, p=[0.5, 0.3, 0.2])
     chances = np.array([[0.9] * 8, [0.9] * 4 + [0.1] * 4, [0.1] * 8])[classes]
-    model = lvm.DPMixture(random_state=0).fit(answers := RANDOM.binomial(levels - 1, chances))
+    model = lvm.DPMixture(random_state=0).fit(answers := random.binomial(levels - 1, chances))
     assert model.n_clusters_ == 3 and adjusted_rand_score(classes, model.predict(answers)) > 0.8
     assert model.score_samples(answers).max() < 0

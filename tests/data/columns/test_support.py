@@ -79,7 +79,8 @@ def test_a_size_is_fitted_as_its_logarithm_would_be():
 
 
 def test_the_test_of_fit_is_that_of_the_logarithms():
-    logs = CAUSE[:, None] + RANDOM.normal(size=(200, 5))
+    random = np.random.default_rng(1)
+    logs = CAUSE[:, None] + random.normal(size=(200, 5))
     ours, expected = (
         lvm.FactorAnalysis(1).fit(x).fit_statistics_ for x in (np.c_[np.exp(logs[:, 0]), logs[:, 1:]], logs)
     )
@@ -101,7 +102,8 @@ def test_an_imputed_size_is_the_mean_of_the_lognormal():
 
 
 def test_a_temperature_that_happens_to_be_positive_is_not_forced():
-    rows = pd.DataFrame({"celsius": TABLE["celsius"], "ice": -CAUSE, "fuel": -CAUSE + 0.3 * RANDOM.normal(size=200)})
+    random = np.random.default_rng(1)
+    rows = pd.DataFrame({"celsius": TABLE["celsius"], "ice": -CAUSE, "fuel": -CAUSE + 0.3 * random.normal(size=200)})
     model, winter = lvm.FactorAnalysis(1).fit(rows), pd.DataFrame({"celsius": [np.nan], "ice": 7, "fuel": 7})
     assert rows["celsius"].min() > 0 and model.impute(winter)["celsius"][0] == pytest.approx(-7, abs=1)
 
@@ -115,7 +117,8 @@ def test_the_type_real_overrules_and_pca_takes_no_logarithm():
 
 
 def test_a_model_that_extrapolates_below_zero_is_bounded():
-    late = np.linspace(-1, 1, 200) + 0.01 * RANDOM.normal(size=(2, 200))
+    random = np.random.default_rng(1)
+    late = np.linspace(-1, 1, 200) + 0.01 * random.normal(size=(2, 200))
     rows = pd.DataFrame({"a": late[0], "b": late[1], "stock": np.where(late[0] > 0.6, 10 * late[0], np.nan)})
     assert lvm.PPCA(1, random_state=0).fit(rows).sample(500)["stock"].min() > 0
 
@@ -130,11 +133,12 @@ def test_runs_with_and_without_logarithms_are_ranked_together(run, tmp_path):
 
 @pytest.mark.parametrize("model", [lvm.BayesianLinearRegression(), lvm.GPRegressor(restarts=0)], ids=["linear", "gp"])
 def test_a_target_goes_on_its_logarithm_where_left_out_rows_say_so(model):
+    random = np.random.default_rng(1)
     x, price = CAUSE[:100, None], TABLE["price"][:100]
     chosen, told = clone(model).fit(x, price), clone(model).set_params(target_transform="log").fit(x, price)
     assert chosen.target_transform_ == "log" and chosen.predict([[1e4]])[0] <= 4 * price.max()
     np.testing.assert_allclose(chosen.log_likelihood(x, price), told.log_likelihood(x, price))
-    additive = 1 + 100 * (uniform := RANDOM.random((100, 1)) ** 3)[:, 0] + 0.2 * RANDOM.normal(size=100)
+    additive = 1 + 100 * (uniform := random.random((100, 1)) ** 3)[:, 0] + 0.2 * random.normal(size=100)
     assert clone(model).fit(uniform, additive).target_transform_ is None
     for overruled in ({"target_transform": None}, {"column_types": {"price": "real"}}):
         assert clone(model).set_params(**overruled).fit(x, price).target_transform_ is None
@@ -151,11 +155,12 @@ def test_predictions_keep_to_a_bound_only_where_the_rows_show_one(model):
 
 
 def test_a_series_of_counts_stays_possible_and_a_positive_one_takes_its_logarithm():
-    counts = RANDOM.poisson(np.linspace(4, 0.1, 120)).astype(float)[:, None]
+    random = np.random.default_rng(1)
+    counts = random.poisson(np.linspace(4, 0.1, 120)).astype(float)[:, None]
     counts[100:110] = np.nan
     model = lvm.StateSpaceModel(structure="local_trend", max_iter=30).fit(counts)
     assert min(part.min() for part in model.forecast(60, interval=0.9)) == 0 and not (model.impute(counts) % 1).any()
-    sizes = np.exp(0.3 * RANDOM.normal(size=(80, 1)).cumsum(0))
+    sizes = np.exp(0.3 * random.normal(size=(80, 1)).cumsum(0))
     logged, of_logs = (
         lvm.StateSpaceModel(structure="local_level", column_types=kind).fit(x)
         for kind, x in (("positive", sizes), ("real", np.log(sizes)))

@@ -180,6 +180,43 @@ def test_a_correlation_matrix_is_refused(matrix):
     assert not lvm.PPCA(2).fit(wine[:13]).module_.notes
 
 
+def test_a_correlation_matrix_is_refused_with_the_means_beside_it():
+    wine = load_wine(as_frame=True).data
+    for printed in (
+        wine.corr().assign(mean=wine.mean(), sd=wine.std()),
+        pd.concat([wine.describe()[1:3], wine.corr()]),
+    ):
+        with pytest.raises(InputError, match="looks like a correlation or covariance matrix"):
+            lvm.FactorAnalysis(2).fit(printed)
+
+
+@pytest.mark.parametrize(("name", "code"), [("price", -1), ("price", -999), ("kids", -9), ("age", -9)])
+def test_a_negative_code_is_wild_although_it_lies_near(name, code):
+    random = np.random.default_rng(1)
+    clean = GEYSER.assign(price=random.lognormal(8, 1.3, 200), kids=random.poisson(1.5, 200))
+    clean = clean.assign(age=random.integers(18, 80, 200))
+    coded, blank = (clean.assign(**{name: clean[name].mask(clean.index % 40 == 3, cell)}) for cell in (code, np.nan))
+    model = lvm.FactorAnalysis(1, random_state=0).fit(coded)
+    np.testing.assert_allclose(model.components_, clone(model).fit(blank).components_, rtol=1e-4)
+    assert model.sample(2000)[name].min() >= 0 and model.impute(coded)[name][3] == code
+
+
+@given(st.integers(0, 10**6), st.sampled_from([3, 6, 10]), st.sampled_from([50, 300]))
+def test_a_frost_among_whole_degrees_is_no_code(seed, spread, n):
+    degrees = np.random.default_rng(seed).normal(2.3 * spread, spread, n).round()
+    assert not wild_cells.fences([degrees[:, None]])
+
+
+def test_a_wild_answer_is_no_level_of_an_ordinal_item():
+    answers = pd.DataFrame(np.random.default_rng(1).integers(1, 6, (200, 3)), columns=[*"abc"])
+    model = lvm.FactorAnalysis(1, column_types="ordinal", max_iter=5, random_state=0)
+    with pytest.warns(UserWarning, match="wild cells, numbers far from the other answers: 'a' outside 1 to 5"):
+        model.fit(coded := mistyped(answers, 99))
+    np.testing.assert_allclose(model.intercepts_, clone(model).fit(mistyped(answers, np.nan)).intercepts_)
+    assert model.impute(coded)["a"][5] == 99 == model.impute(coded, draws=1)[0]["a"][5]
+    assert model.set_params(wild_cells="keep").fit(coded).module_.schema.columns[0].categories[-1] == 99
+
+
 @pytest.mark.parametrize(("step", "value"), [(90, 850), (90, 1e6), (199, 1e6)])
 def test_a_spike_does_not_move_a_forecast(step, value):
     t, model = np.arange(200), lvm.StateSpaceModel(structure="local_trend", max_iter=20)

@@ -46,13 +46,26 @@ def test_a_unit_stays_on_one_side(role, stream, tmp_path):
     assert list(map(len, parts)) == [90, 30, 30]
 
 
-def test_an_id_that_was_found_keeps_its_rows_together_too(tmp_path):
-    assert_apart(UNIT, parts_of(VISITS.assign(who=0, patient_id=UNIT), tmp_path))
+@pytest.mark.parametrize("ids", [UNIT, VISITS["who"]], ids=["numbers", "text"])
+def test_an_id_that_was_found_keeps_its_rows_together_too(ids, tmp_path):
+    assert_apart(UNIT, parts_of(VISITS.assign(who=0, patient_id=ids), tmp_path))
+
+
+@pytest.mark.parametrize("options", [{}, {"id": "user_id"}])
+def test_crossed_ids_do_not_link_all_rows(options, tmp_path):
+    assert_apart(UNIT, parts_of(VISITS.assign(item_id=np.arange(150) % 17, user_id=UNIT), tmp_path, **options))
+
+
+def test_every_level_of_a_condition_is_trained_on(tmp_path):
+    needs = Needs(categories=True, conditions=True)
+    train, *_ = parts_of(VISITS.assign(who=0, donor_id=UNIT), tmp_path, needs, condition="donor_id")
+    assert len(set(UNIT[train])) >= 29
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_copies_stay_on_one_side_whatever_their_ids_and_the_models_columns(stream, tmp_path):
-    source = RANDOM.integers(150, size=250)
+    random = np.random.default_rng(1)
+    source = random.integers(150, size=250)
     copied = VISITS.iloc[source].assign(who=[f"entry {k}" for k in range(250)], number=np.arange(250))
     assert_apart(source, parts := parts_of(copied, tmp_path, stream=stream))
     for other in (
@@ -65,7 +78,8 @@ def test_copies_stay_on_one_side_whatever_their_ids_and_the_models_columns(strea
 
 @pytest.mark.parametrize(("columns", "levels", "dependence"), [(5, 2, 0), (12, 2, 2), (10, 5, 3), (2, 40, 1)])
 def test_ties_by_chance_are_not_copies(columns, levels, dependence, tmp_path):
-    latent = dependence * RANDOM.normal(size=(1000, 1)) + RANDOM.normal(size=(1000, columns))
+    random = np.random.default_rng(1)
+    latent = dependence * random.normal(size=(1000, 1)) + random.normal(size=(1000, columns))
     answers = pd.DataFrame((stats.norm.cdf(latent / latent.std()) * levels).astype(int)).add_prefix("q")
     plain = np.flatnonzero(Division(1000, Needs(), Holdout(0.2, 0.2)).holds("test", 0, 1000))
     assert answers.duplicated().sum() > 100
@@ -93,8 +107,9 @@ def test_a_test_file_with_the_training_units_is_named(tmp_path):
 
 
 def test_a_vae_validates_on_no_copy_of_a_training_row():
+    random = np.random.default_rng(1)
     source, model = np.arange(200) % 50, lvm.VAE(likelihood="poisson")
-    counts = RANDOM.poisson(5, (50, 30))[source]
+    counts = random.poisson(5, (50, 30))[source]
     images = split_images("X", Part(torch.tensor(counts).view(-1, 1, 5, 6)), Needs(val_fraction=0.1), Holdout())
     needs = lvm.models.VAEModule(likelihood="poisson").needs
     for splits in (images, *(model._splits(x, needs)[0] for x in (counts, scipy.sparse.csr_array(counts)))):
@@ -143,7 +158,8 @@ def test_a_deep_kernel_stops_on_other_units(metrics_of, monkeypatch):
 
 
 def test_the_closed_forms_equal_conditioning_on_the_other_units():
-    units, x, y = RANDOM.integers(6, size=20), RANDOM.normal(size=(20, 3)), RANDOM.normal(size=20)
+    random = np.random.default_rng(1)
+    units, x, y = random.integers(6, size=20), random.normal(size=(20, 3)), random.normal(size=20)
     covariance, expected = x @ x.T + np.eye(20), np.empty((2, 20))
     for own in (units == unit for unit in set(units)):
         gain = np.linalg.solve(covariance[~own][:, ~own], covariance[~own][:, own]).T
