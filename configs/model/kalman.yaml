@@ -5,7 +5,7 @@ defaults:
 model:
   # docs/options.md#kalman describes these options.
   _target_: lvm_lightning.models.StateSpaceModule
-  structure: dynamic_factor
+  structure: auto
   latent_dim: null
   season: null
   harmonics: null
@@ -17,6 +17,7 @@ model:
   offset: null
   initial_mean: null
   initial_covariance: null
+  parameter_uncertainty: true
   quasi_newton: true
   max_iter: 2000
   tol: 1e-7

@@ -26,6 +26,7 @@ from lvm_lightning.estimators.base import as_data, estimator
 from lvm_lightning.estimators.verbs import Embeds, Generates
 from lvm_lightning.functional.kalman.inference import Gaussian
 from lvm_lightning.nn.state_space import OPTIONS
+from lvm_lightning.nn.submodels import joined, side_by_side
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 
@@ -34,8 +35,9 @@ from lvm_lightning.training.base import LatentModule
 class StateSpaceModel(Embeds, Generates):
     """A Kalman model of the rows of X as steps in time: z_t ~ N(A z_t-1, Q), x_t ~ N(C z_t + B u_t + offset, R).
 
-    A parameter that is given, as a number, a diagonal or a matrix, is held. The others are learned by maximum
-    likelihood. Any cell may be missing.
+    By default it finds each column's trend, season and scale, or factors that the columns share, and its forecasts
+    average the candidates. A parameter that is given, as a number, a diagonal or a matrix, is held, and the others
+    are learned by maximum likelihood. Any cell may be missing.
 
     Parameters
     ----------
@@ -72,10 +74,10 @@ class StateSpaceModel(Embeds, Generates):
         Their standard errors.
     coef_names_ : list of str
         The regressors' names.
-    structure_ : str
-        The structure that was given or chosen.
-    season_ : float or None
-        The season that was given or chosen, in steps.
+    structure_ : str or list of str
+        The structure that was given, or the likeliest one. Where the columns differ, each has its own.
+    season_ : float, None or a list of those
+        The season that was given or chosen, in steps, likewise.
     logarithm_ : array (columns,) of bool
         Whether each column is modelled on its logarithm.
     fit_statistics_ : dict
@@ -88,7 +90,7 @@ class StateSpaceModel(Embeds, Generates):
     >>> import numpy as np
     >>> t = np.arange(60.0)[:, None]
     >>> x = 0.5 * t + np.random.default_rng(0).normal(0, 0.1, t.shape)
-    >>> StateSpaceModel(structure="local_trend").fit(x).forecast(2).round(1)
+    >>> StateSpaceModel().fit(x).forecast(2).round(1)
     array([[30. ],
            [30.5]])
     """
@@ -98,7 +100,7 @@ class StateSpaceModel(Embeds, Generates):
 
     n_components: int | None = None
     _: KW_ONLY
-    structure: str = "dynamic_factor"
+    structure: str = "auto"
     season: float | None = None
     harmonics: int | None = None
     noise: str = "diagonal"
@@ -113,6 +115,7 @@ class StateSpaceModel(Embeds, Generates):
     group: str | None = None
     time_step: float | None = None
     column_types: Mapping[str, Any] | str | None = None
+    parameter_uncertainty: bool = True
     quasi_newton: bool = True
     max_iter: int = 2000
     tol: float = 1e-7
@@ -168,14 +171,17 @@ class StateSpaceModel(Embeds, Generates):
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
-        system = self.module_.system.get()
+        estimates, structures = self.module_.submodels.estimates(), self.module_.structures
+        system = joined([model.system for model in estimates])
         for name, (option, _) in OPTIONS.items():
             setattr(self, f"{option}_", getattr(system, name).cpu().numpy())
         self.components_, self.noise_variance_ = system.C.T.cpu().numpy(), system.R.diagonal().cpu().numpy()
         self.n_iter_ = len(module.history["train/log_likelihood"])
-        self.structure_, self.season_ = self.module_.structure, self.module_.season
-        self.logarithm_, self.coef_names_ = self.module_.coding.logged.cpu().numpy(), self.module_.coding.names()
-        self.coef_, self.coef_std_ = (part.squeeze(0).cpu().numpy() for part in self.module_.coding.in_own_units())
+        self.structure_ = _one_or_each([own.trend for own in structures] or ["dynamic_factor"])
+        self.season_ = _one_or_each([own.season for own in structures] or [None])
+        self.logarithm_ = np.concatenate([model.logged.cpu().numpy() for model in estimates])
+        self.coef_names_ = self.module_.coding.names()
+        self.coef_, self.coef_std_ = (part.squeeze(0).cpu().numpy() for part in self.module_._coefficients())
         self.fit_statistics_ = dict(module.fit_statistics)
 
     def _timeline(
@@ -198,12 +204,12 @@ class StateSpaceModel(Embeds, Generates):
     def filter(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """Return the mean of each row's state given the steps up to it, and on request its spread."""
         rows = self._read(X, inputs=inputs)[1]
-        return _moments(self.module_.filter(rows), return_std, return_cov)
+        return _moments(self.module_._states(rows, False, return_std or return_cov), return_std, return_cov)
 
     def smooth(self, X: Any, return_std: bool = False, return_cov: bool = False, *, inputs: Any = None) -> Any:
         """Return the mean of each row's state given its whole series, and on request its spread."""
         rows = self._read(X, inputs=inputs)[1]
-        return _moments(self.module_.smooth(rows), return_std, return_cov)
+        return _moments(self.module_._states(rows, True, return_std or return_cov), return_std, return_cov)
 
     def transform(self, X: Any, return_std: bool = False, *, inputs: Any = None) -> Any:
         """Return the smoothed states, as `smooth` does."""
@@ -243,7 +249,7 @@ class StateSpaceModel(Embeds, Generates):
         states = self.module_.update(line.sequences(rows), [timing.groups.index(group) for group in line.timing.groups])
         ends = dict(zip(timing.groups + line.timing.groups, timing.ends + line.timing.ends, strict=True))
         self.module_.schema = replace(schema, timing=replace(timing, ends=tuple(ends.values())))
-        return _moments(states, return_std, return_cov)
+        return _moments([states], return_std, return_cov)
 
     @checked
     def forecast(
@@ -306,9 +312,14 @@ def _beside(table: Table, inputs: Table) -> Table:
     return replace(table, frame=pd.concat([table.frame, added], axis=1), source="X with its inputs")
 
 
-def _moments(states: Gaussian, return_std: bool, return_cov: bool) -> Any:
+def _one_or_each(values: list[Any]) -> Any:
+    return values[0] if len(set(values)) == 1 else values
+
+
+def _moments(states: list[Gaussian], return_std: bool, return_cov: bool) -> Any:
     if return_std and return_cov:
         raise InputError("Ask for return_std or for return_cov, not both.")
-    spread = states.std() if return_std else states.covariance
-    mean = tasks.as_array(states.mean)
-    return (mean, tasks.as_array(spread)) if return_std or return_cov else mean
+    mean = np.hstack([tasks.as_array(own.mean) for own in states])
+    if return_cov:
+        return mean, tasks.as_array(side_by_side(states).covariance)
+    return (mean, np.hstack([tasks.as_array(own.std()) for own in states])) if return_std else mean

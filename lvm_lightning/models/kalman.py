@@ -1,5 +1,6 @@
 """Factor analysis through time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -13,20 +14,20 @@ from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import threads
-from lvm_lightning.functional.kalman import inference, learning, starts
-from lvm_lightning.functional.kalman.backtest import candidate_seasons, horizon_for
-from lvm_lightning.functional.kalman.blocks import Answer, by_blocks
-from lvm_lightning.functional.kalman.choice import choose
+from lvm_lightning.functional import logarithms, threads
+from lvm_lightning.functional.kalman import learning, starts, uncertainty
+from lvm_lightning.functional.kalman.backtest import horizon_for
+from lvm_lightning.functional.kalman.fitted import Fitted, Predictive
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior, System
 from lvm_lightning.functional.kalman.learning import Learnable
 from lvm_lightning.functional.kalman.likelihood import Likelihood, Steps
+from lvm_lightning.functional.kalman.starts import TRENDS, Structure
 from lvm_lightning.functional.memory import require_matrices
-from lvm_lightning.functional.parallel_analysis import parallel_analysis
-from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models.diagnostics import kalman as diagnostics
-from lvm_lightning.nn.series_coding import Predictive, SeriesCoding
-from lvm_lightning.nn.state_space import OPTIONS, Matrix, StateSpace, implied_states, starting_point
+from lvm_lightning.models.kalman_search import Found, factors_in, search
+from lvm_lightning.nn.series_coding import SeriesCoding
+from lvm_lightning.nn.state_space import OPTIONS, Matrix, implied_states, starting_point
+from lvm_lightning.nn.submodels import Submodel, Submodels, side_by_side
 from lvm_lightning.training.em import has_levelled_off
 from lvm_lightning.training.passes import FitState
 from lvm_lightning.training.series import SeriesModule
@@ -35,6 +36,7 @@ Series = Tensor | Sequences
 
 _ROUND = 100  # iterations in an epoch
 _SLOW = 0.8  # EM is slow once a step gains this share of the last one's gain
+_MATRICES = tuple(option for option, _ in OPTIONS.values())
 
 
 @dataclass
@@ -46,17 +48,18 @@ class KalmanState(FitState):
 class StateSpaceModule(SeriesModule):
     """A linear-Gaussian state-space model: z_t ~ N(A z_t-1, Q) and x_t ~ N(C z_t + B u_t + offset, R).
 
-    u_t are any regressors. The E-step is the Kalman smoother, and the M-step regresses z_t on z_t-1 and x_t on z_t.
-    A parameter that is given, as a number, a diagonal or a matrix in the data's own units, is held. The methods take
-    one series (steps, columns) or several (series, steps, columns), and answer step by step.
+    u_t are any regressors. By default the model finds its own structure, and its forecasts average the candidates. A
+    parameter that is given, as a number, a diagonal or a matrix in the data's own units, is held, and EM learns the
+    others. The methods take one series (steps, columns) or several (series, steps, columns), and answer step by step.
 
     Parameters
     ----------
     latent_dim : int or None
-        The number of states of a dynamic factor model. None takes as many as parallel analysis finds.
-    structure : {"dynamic_factor", "local_level", "local_trend", "auto"}
-        Whether shared factors drive all columns, or each has its own level, or level and slope. "auto" chooses one of
-        the last two, a season and a logarithm, by rolling-origin forecasts.
+        The number of states of a dynamic factor model. None takes as many as the columns call for.
+    structure : {"auto", "dynamic_factor", "local_level", "drift", "damped_trend", "local_trend"}
+        Whether shared factors drive all columns, or each has its own level, whose slope is 0, is constant, dies away
+        or wanders. "auto" weighs them all, with seasons and logarithms. Beside `latent_dim` or a given matrix it
+        means "dynamic_factor", the general model.
     season : float or None
         The length in steps, such as 12 or 52.18, of a season that is added to a level or a trend.
     harmonics : int or None
@@ -77,6 +80,9 @@ class StateSpaceModule(SeriesModule):
         The mean of the state at the first step.
     initial_covariance : number, array or None
         The covariance of the state at the first step.
+    parameter_uncertainty : bool
+        Whether intervals and draws allow for the uncertainty of the learned parameters and of the structure. False
+        takes the estimates as known, as most other tools do, and forecasts with the likeliest structure alone.
     quasi_newton : bool
         Whether L-BFGS on the exact gradient takes over once EM has become slow.
     max_iter : int
@@ -100,13 +106,14 @@ class StateSpaceModule(SeriesModule):
     _latent_title = "states"
     _state: KalmanState
     _state_type = KalmanState
+    choice: Tensor  # of a search, for each column: its trend's place in TRENDS, its season or 0, and 1 for a deviation
 
     @checked
     def __init__(
         self,
         *,
         latent_dim: PositiveInt | None = None,
-        structure: Literal["dynamic_factor", "local_level", "local_trend", "auto"] = "dynamic_factor",
+        structure: Literal["auto", "dynamic_factor", "local_level", "drift", "damped_trend", "local_trend"] = "auto",
         season: Annotated[float, Field(ge=2)] | None = None,
         harmonics: PositiveInt | None = None,
         noise: Literal["diagonal", "full"] = "diagonal",
@@ -117,6 +124,7 @@ class StateSpaceModule(SeriesModule):
         offset: Matrix | None = None,
         initial_mean: Matrix | None = None,
         initial_covariance: Matrix | None = None,
+        parameter_uncertainty: bool = True,
         quasi_newton: bool = True,
         max_iter: PositiveInt = 2000,
         tol: NonNegativeFloat = 1e-7,
@@ -124,33 +132,44 @@ class StateSpaceModule(SeriesModule):
         super().__init__()
         self.max_iter, self.tol = max_iter, tol
         self.save_hyperparameters()
-        refused = {
-            "dynamic_factor": ("season", "harmonics"),
-            "auto": ("latent_dim", *(option for option, _ in OPTIONS.values())),
-        }.get(structure, ("latent_dim", "transition_matrix", "observation_matrix"))
+        self._require_options_to_agree()
+
+    def _require_options_to_agree(self) -> None:
+        structure, seasonal = self.hparams["structure"], ("season", "harmonics")
+        refused: tuple[str, ...] = ("latent_dim", "transition_matrix", "observation_matrix")
+        remedy = "use dynamic_factor"
+        if structure in ("drift", "damped_trend"):
+            refused, remedy = ("latent_dim", *_MATRICES), "use dynamic_factor, local_level or local_trend"
+        elif structure in ("auto", "dynamic_factor"):
+            refused = () if self._searches else seasonal
+            structure, remedy = "dynamic_factor", "use local_level or local_trend"
         for option in (option for option in refused if self.hparams[option] is not None):
-            others = {"dynamic_factor": "local_level, local_trend or auto", "auto": "another structure"}
-            raise InputError(
-                f"{option} does not apply to structure={structure}; leave it out, or use "
-                f"{others.get(structure, 'dynamic_factor')}."
-            )
+            implied = ", which a given matrix or latent_dim means" if structure != self.hparams["structure"] else ""
+            raise InputError(f"{option} does not apply to structure={structure}{implied}; leave it out, or {remedy}.")
 
     def _idle_options(self) -> dict[str, str]:
-        idle = {} if self.season or self.structure == "auto" else {"harmonics": "with a season"}
+        idle = {} if self.hparams["season"] or self.hparams["structure"] == "auto" else {"harmonics": "with a season"}
         return idle if self.hparams["observation_covariance"] is None else idle | {"noise": "where R is learned"}
 
     @property
-    def structure(self) -> str:
-        """The structure as it was given, or as structure=auto chose it."""
-        if not len(self.system.choice):
-            return self.hparams["structure"]
-        return "local_trend" if self.system.choice[0] else "local_level"
+    def _holds_nothing(self) -> bool:
+        return all(self.hparams[option] is None for option in ("latent_dim", *_MATRICES))
 
     @property
-    def season(self) -> float | None:
-        """The season's length in steps."""
-        if len(self.system.choice):
-            return self.system.choice[1].item() or None
+    def _searches(self) -> bool:
+        return self.hparams["structure"] in ("auto", "drift", "damped_trend") and self._holds_nothing
+
+    @property
+    def structures(self) -> list[Structure]:
+        """Each column's structure, as it was given or chosen. A dynamic factor model has none."""
+        if (trend := self.hparams["structure"]) in ("local_level", "local_trend"):
+            return [Structure(trend, self._given_season)] * self.schema.width
+        return [
+            Structure(TRENDS[int(j)], season or None, bool(deviates)) for j, season, deviates in self.choice.tolist()
+        ]
+
+    @property
+    def _given_season(self) -> float | None:
         return self.hparams["season"] and self._clock.in_steps(self.hparams["season"])
 
     @property
@@ -158,64 +177,96 @@ class StateSpaceModule(SeriesModule):
         return self.schema.timing.clock if self.schema.timing else Clock()
 
     @property
-    def _parts(self) -> list[starts.Component] | None:
-        if self.structure == "dynamic_factor":
-            return None
-        return starts.components(self.structure == "local_trend", self.season, self.hparams["harmonics"])
+    def _parts(self) -> list[list[starts.Component]]:
+        return [starts.components(structure, self.hparams["harmonics"]) for structure in self.structures]
 
     @property
     def latent_dim(self) -> int:
-        return len(self.system.get().A)
+        return sum(len(model.system.A) for model in self.submodels.estimates())
 
     # The fit
 
     def _build(self) -> None:
-        self.system, self.coding = StateSpace(), SeriesCoding(self.schema)
+        self.submodels, self.coding = Submodels([Submodel()]), SeriesCoding(self.schema)
+        self.register_buffer("choice", torch.zeros(0, 3, dtype=torch.float64))
 
     def _initialize(self, rows: Tensor) -> None:
         what = f"The noise of {self.schema.width:,} columns"
         require_matrices(20, self.schema.width, self.device, what, "fit fewer, or their first components")
 
     def _fit(self, series: Sequences) -> None:
+        if not self._in_first_pass:
+            model = self.submodels[0].estimate
+            return self._take_round(self.coding(series), Found(model.log_range, system=model.system))
+        self.coding.measure(series)
+        steps, declared = self.coding(series), self.coding.declared_logarithms()
+        found = self._search(steps, declared) if self._searches else Found(declared)
+        if not found.submodels:
+            return self._take_round(steps, found)
+        self.submodels, self.converged = Submodels(found.submodels), True
+        self._log_iteration(self._log_densities(steps).sum().item() / int((~steps.x.isnan()).any(1).sum()))
+
+    def _search(self, steps: Steps, declared: Tensor) -> Found:
+        self._require_memory(steps, 15 + len(self.coding.scale))
+        level = [starts.components(Structure("local_level", None), None)]
+        for own in map(steps.column, range(self.schema.width if self.coding.inputs else 0)):
+            self._require_determined(Likelihood(own), starts.structural(level, starts.Summary.of(*own)))
+        with threads.only(_pool(steps, 7)):
+            found = search(steps, self.schema, declared, self._given_season, self.hparams)
+        chosen = [[TRENDS.index(own.trend), own.season or 0, own.deviates] for own in found.structures]
+        self.choice = steps.x.new_tensor(chosen).view(-1, 3)
+        return found
+
+    def _take_round(self, steps: Steps, found: Found) -> None:
         """Take a round of iterations. In each, the processes smooth their own shares of the series."""
-        if self._in_first_pass:
-            self.coding.measure(series)
-            self._choose_structure(self.coding(series))
-        steps = self.coding(series)
-        likelihood = Likelihood(steps, self.trainer.global_rank, self.trainer.world_size, self._gathered)
-        self._jacobian = self.coding.log_jacobian(steps).sum().item() / likelihood.rows
-        start, learnable = self._start(likelihood)
-        # Most operations are too small to share out.
-        with threads.only("torch" if len(steps.x) * len(start.A) ** 2 > 100_000 else "none"):
+        scaled = steps.on_scale(found.log_range)
+        likelihood = Likelihood(scaled, self.trainer.global_rank, self.trainer.world_size, self._gathered)
+        self._jacobian = (
+            float(torch.as_tensor(logarithms.log_jacobian(steps.x, found.log_range)).sum()) / likelihood.rows
+        )
+        start, learnable = self._start(likelihood, len(found.system.A) if found.system else found.factors)
+        system, draws = found.system or start, []
+        with threads.only(_pool(steps, len(system.A))):
             if not any(free.columns or free.floor is not None for free in learnable):
-                self._log_per_step(likelihood.e_step(start).log_likelihood.item() / likelihood.rows)
+                self._log_per_step(likelihood.e_step(system).log_likelihood.item() / likelihood.rows)
                 self.converged = True
             else:
-                (self._run_lbfgs if self._state.uses_lbfgs else self._run_em)(likelihood, learnable)
-        found = likelihood.coefficients(self.system.get())
-        self.coding.coefficient_mean, self.coding.coefficient_cov_sqrt = found
-        last = [share.posterior(self.system.get(), found).ends() for share in likelihood.shares]
-        self.system.end_mean, self.system.end_covariance = (torch.cat(parts) for parts in zip(*last, strict=True))
+                system = (self._run_lbfgs if self._state.uses_lbfgs else self._run_em)(system, likelihood, learnable)
+                draws = self._draws(system, start, likelihood, learnable) if self._is_finished() else []
+            estimate, *drawn = (Fitted.to(own, found.log_range, likelihood) for own in (system, *draws))
+        self.submodels = Submodels([Submodel(estimate, drawn)])
 
-    def _run_em(self, likelihood: Likelihood, learnable: list[Learnable]) -> None:
+    def _run_em(self, system: System, likelihood: Likelihood, learnable: list[Learnable]) -> System:
+        """The E-step is the Kalman smoother, and the M-step regresses z_t on z_t-1 and x_t on z_t."""
         for _ in range(_ROUND):
-            expected = likelihood.e_step(system := self.system.get())
+            expected = likelihood.e_step(system)
             self._log_per_step(expected.log_likelihood.item() / likelihood.rows)
             self.converged = has_levelled_off(curve := self._curve(), self.tol)
             is_slow = len(curve) >= 10 and curve[-1] - curve[-2] > _SLOW * (curve[-2] - curve[-3])
             if self.hparams["quasi_newton"] and (is_slow or self._is_finished()):
                 self._state.uses_lbfgs, self.converged = True, False
             if self._state.uses_lbfgs or self._is_finished():
-                return
+                break
             parts = zip(learning.regressions(system), expected.each(), learnable, strict=True)
-            self.system.set(learning.with_regressions(system, [learning.m_step(*part) for part in parts]))
+            system = learning.with_regressions(system, [learning.m_step(*part) for part in parts])
+        return system
 
-    def _run_lbfgs(self, likelihood: Likelihood, learnable: list[Learnable]) -> None:
+    def _run_lbfgs(self, system: System, likelihood: Likelihood, learnable: list[Learnable]) -> System:
         left = min(_ROUND, self.max_iter - len(self._curve()))
-        system, found = likelihood.quasi_newton(self.system.get(), learnable, left, 0.01 * self.tol, self._log_per_step)
-        self.system.set(system)
+        system, found = likelihood.quasi_newton(system, learnable, left, 0.01 * self.tol, self._log_per_step)
         # L-BFGS may stall because of its coordinates, so only a round that gains next to nothing is the last.
         self.converged = found.value <= self.tol * (10 if found.converged else left)
+        return system
+
+    def _draws(self, system: System, start: System, likelihood: Likelihood, learnable: list[Learnable]) -> list[System]:
+        count = uncertainty.draw_count(likelihood.rows, max(system.C.shape))
+        if not (count and self.hparams["parameter_uncertainty"]):
+            return []
+        if self.structures and self._holds_nothing and system.diagonal and not self._searches:
+            return uncertainty.of_variances(
+                system, likelihood.steps, self.structures[0], self.hparams["harmonics"], count
+            )
+        return uncertainty.by_laplace(system, start, likelihood, learnable, count)
 
     def _log_per_step(self, log_likelihood: float) -> None:
         self._log_iteration(log_likelihood + self._jacobian)
@@ -223,49 +274,48 @@ class StateSpaceModule(SeriesModule):
     def _is_finished(self) -> bool:
         return self.converged or len(self._curve()) >= self.max_iter
 
-    def _choose_structure(self, steps: Steps) -> None:
-        if self.structure == "auto":
-            with threads.only("none"):
-                seasons = [self.season, *([] if self.season else candidate_seasons(steps, self._clock.seasons()))]
-                trend, season, logged = choose(steps, seasons, self.hparams["harmonics"])
-            self.coding.logged |= logged
-            self.system.choice = steps.x.new_tensor([trend, season or 0])
-
-    def _start(self, likelihood: Likelihood) -> tuple[System, list[Learnable]]:
-        data, (steps, width), parts = starts.Summary.of(*likelihood.steps), likelihood.steps.x.shape, self._parts
-        size = width * starts.states_in(parts) if parts else self.hparams["latent_dim"] or self._suggested_size()
-        side = size + width * len(self.coding.scale)  # a coefficient takes as much memory as a state
-        require_matrices(30 * steps, side, self.device, f"{steps:,} steps of {side:,} states", "use fewer of either")
-        start, learnable = starting_point(self.hparams, parts, size, data, len(likelihood.steps.lengths))
+    def _start(self, likelihood: Likelihood, size: int | None) -> tuple[System, list[Learnable]]:
+        steps, parts = likelihood.steps, self._parts
+        size = size or sum(len(starts.state_names(own)) for own in parts) or self._suggested_size()
+        self._require_memory(steps, size + self.schema.width * len(self.coding.scale))  # a coefficient is as a state
+        data = starts.Summary.of(*steps)
+        start, learnable = starting_point(self.hparams, parts, size, data, len(steps.lengths))
         if self._in_first_pass:
-            if names := [repr(self.coding.names()[j]) for j in likelihood.undetermined(start)]:
-                raise InputError(
-                    f"The effect of {listed(names)} cannot be estimated: in the training steps it is constant, or the "
-                    "other inputs, the trend or the season could take its place. Leave it out."
-                )
-            self.system.set(start)
+            self._require_determined(likelihood, start)
             self._state.noise_floor = starts.NOISE_FLOOR * data.change
         return start, learnable
 
     def _suggested_size(self) -> int:
-        if (size := implied_states(self.hparams, self.schema.width)) or self.schema.width == 1:
-            return size or 1
-        return max(1, parallel_analysis(thin(self._sample, 10_000).double())[0])
+        size = self.hparams["latent_dim"] or implied_states(self.hparams, self.schema.width)
+        return size or (1 if self.schema.width == 1 else factors_in(self._sample))
+
+    def _require_memory(self, steps: Steps, states: int) -> None:
+        what = f"{len(steps.x):,} steps of {states:,} states"
+        require_matrices(30 * len(steps.x), states, self.device, what, "use fewer of either")
+
+    def _require_determined(self, likelihood: Likelihood, system: System) -> None:
+        if names := [repr(self.coding.names()[j]) for j in likelihood.undetermined(system)]:
+            raise InputError(
+                f"The effect of {listed(names)} cannot be estimated: in the training steps it is constant, or the "
+                "other inputs, the trend or the season could take its place. Leave it out."
+            )
 
     def _finish(self) -> None:
         self.fit_statistics = {"n_components": self.latent_dim}
-        self.notes += [*diagnostics.on_structure(self), *diagnostics.on_parameters(self, self._state.noise_floor)]
+        self.notes += [*diagnostics.on_seasons(self), *diagnostics.on_parameters(self, self._state.noise_floor)]
+
+    def _choices(self) -> list[str]:
+        return list(diagnostics.choices(self)) if self._searches and self.hparams["structure"] == "auto" else []
 
     def _held_data(self) -> str:
         return "the name and the last state of each series"
 
     def _review(self, train: Part) -> None:
         assert train.sequences is not None
-        series, known = train.sequences.to(self.device), [*filter(None, [self.season]), *self._clock.seasons()]
-        season = diagnostics.naive_season(self.coding, series, known)
-        self.fit_statistics |= {"naive_season": season, "rolling_horizon": horizon_for(season, max(series.lengths()))}
+        known = [*dict.fromkeys(own.season for own in self.structures if own.season), *self._clock.seasons()]
+        season = diagnostics.naive_season(steps := self.coding(train.sequences.to(self.device)), known)
+        self.fit_statistics |= {"naive_season": season, "rolling_horizon": horizon_for(season, max(steps.lengths))}
         diagnostics.compare_with_naive(self, "train", train)
-        self.notes += diagnostics.on_still_levels(self, len(train))
 
     def _review_held_out(self, parts: dict[str, Part]) -> None:
         for name, part in parts.items():
@@ -273,76 +323,80 @@ class StateSpaceModule(SeriesModule):
 
     # The fitted model
 
-    def _posterior(self, x: Series, ends: Gaussian | None = None) -> tuple[Posterior, Steps, Tensor]:
-        """Filter x, from the states `ends` if given. Also return the coded steps, and which of them are asked for."""
-        given, system = Sequences.of(x).to(self.system.form.device), self.system.get()
-        steps, start = self.coding(given), None
-        if ends is not None:
-            system = inference.continued(system, Gaussian(ends.mean[..., 0], ends.covariance))
-            start = system.A @ ends.mean[..., 1:]
-        return steps.posterior(system, self.coding.get(), start), steps, given.asked
+    def _steps(self, x: Series) -> tuple[Steps, Tensor | slice]:
+        """Return the coded steps, and which of them are asked for."""
+        given = Sequences.of(x).to(self.choice.device)
+        steps, (low, _) = self.coding(given), self.submodels.log_range()
+        for step, j in ((steps.x <= 0) & (low == 0)).nonzero()[:1].tolist():
+            raise InputError(
+                f"{self.schema.value_names[j]!r} is {steps.x[step, j]:g} at step {step + 1}, and the model takes its "
+                "logarithm. Make that cell missing, or fit again with the column as real."
+            )
+        return steps, slice(None) if given.asks_for_all() else given.asked
 
-    def _predictive(self, steps: Steps, mean: Tensor, variance: Tensor) -> Predictive:
-        return Predictive(mean + steps.design @ self.coding.coefficient_mean.T, variance, self.coding.logged)
-
-    def _by_step(self, x: Series, answer: Answer, smooths: bool) -> list[Tensor]:
-        """Return the answer at the steps that are asked for."""
-        given = Sequences.of(x).to(self.system.form.device)
-        results = by_blocks(answer, self.coding(given), self.system.get(), self.coding.get(), smooths)
-        return results if given.asks_for_all() else [result[given.asked] for result in results]
+    def _log_densities(self, steps: Steps) -> Tensor:
+        return sum(part.estimate.log_densities(own) for part, own in self.submodels.with_columns(steps))  # type: ignore[return-value]
 
     def log_likelihood(self, x: Series) -> Tensor:
-        """Return log p(x_t | x_1..t-1) of each step's observed cells, at the coefficients' estimates."""
+        """Return log p(x_t | x_1..t-1) of each step's observed cells, at the estimated parameters."""
+        steps, asked = self._steps(x)
+        return self._log_densities(steps)[asked]
 
-        def answer(posterior: Posterior, steps: Steps) -> tuple[Tensor]:
-            return (posterior.log_densities() + self.coding.log_jacobian(steps),)
-
-        return self._by_step(x, answer, smooths=False)[0]
+    def _states(self, x: Series, smooths: bool, with_draws: bool = True) -> list[Gaussian]:
+        """Return each submodel's states. Their means do not depend on the draws."""
+        steps, asked = self._steps(x)
+        states = (
+            part.states(lambda model, own=own: model.states(own, smooths), with_draws)
+            for part, own in self.submodels.with_columns(steps)
+        )
+        return [Gaussian(mean[asked], covariance[asked]) for mean, covariance in states]
 
     def filter(self, x: Series) -> Gaussian:
         """Return the mean and covariance of p(z_t | x_1..t)."""
-        return Gaussian(*self._by_step(x, lambda posterior, _: posterior.filtered(), smooths=False))
+        return side_by_side(self._states(x, smooths=False))
 
     def smooth(self, x: Series) -> Gaussian:
         """Return the mean and covariance of p(z_t | the whole series)."""
-        return Gaussian(*self._by_step(x, lambda posterior, _: posterior.smoothed, smooths=True))
+        return side_by_side(self._states(x, smooths=True))
 
     def embed(self, x: Series) -> tuple[Tensor, Tensor]:
-        states = self.smooth(x)
-        return states.mean, states.std()
+        states = self._states(x, smooths=True)
+        return torch.cat([own.mean for own in states], 1), torch.cat([own.std() for own in states], 1)
 
     def decode(self, z: Tensor) -> Tensor:
         """Return C z + offset, with any inputs at their training mean."""
-        system = self.system.get()
-        return self.coding.undo(z.to(system.C) @ system.C.T + system.offset)
+        models = self.submodels.estimates()
+        pairs = zip(models, z.to(self.choice).split([len(model.system.A) for model in models], -1), strict=True)
+        return torch.cat([model.in_own_units(own @ model.system.C.T + model.system.offset) for model, own in pairs], -1)
+
+    def _signal(self, steps: Steps, with_draws: bool, at: Tensor | slice = slice(None)) -> Predictive:
+        """Return the distribution of the steps without their noise."""
+        return self._smoothed(lambda posterior: posterior.signal(posterior.smoothed_columns), steps, with_draws, at)
+
+    def _smoothed(self, cells: Callable[[Posterior], Any], steps: Steps, with_draws: bool, at: Any) -> Predictive:
+        return self.submodels.predictive(
+            lambda model, own: tuple(part[at] for part in model.smoothed(cells, own)), steps, with_draws
+        )
 
     def reconstruct(self, x: Series) -> Tensor:
-        def answer(posterior: Posterior, steps: Steps) -> tuple[Tensor]:
-            return (self._predictive(steps, *posterior.signal(posterior.smoothed_columns)).quantile(0),)
-
-        return self._by_step(x, answer, smooths=True)[0]
+        steps, asked = self._steps(x)
+        return self._signal(steps, False, asked).quantile(0)
 
     def impute(self, x: Series) -> tuple[Tensor, Tensor]:
         """Return the steps with their gaps filled, and each cell's standard deviation."""
-
-        def answer(posterior: Posterior, steps: Steps) -> tuple[Tensor, Tensor]:
-            cells = self._predictive(steps, *posterior.cells())
-            return cells.mean(), cells.std()
-
-        (mean, std), series = self._by_step(x, answer, smooths=True), Sequences.of(x)
-        given = series.steps[series.asked].to(mean)
-        return mean.where(given.isnan(), given), std.where(given.isnan(), 0)
+        steps, asked = self._steps(x)
+        is_gap, mean, std = steps.x.isnan(), steps.x.clone(), torch.zeros_like(steps.x)
+        if (at := is_gap.any(1)).any():
+            cells = self._smoothed(Posterior.cells, steps, True, at)
+            mean[is_gap], std[is_gap] = cells.mean()[is_gap[at]], cells.std()[is_gap[at]]
+        return mean[asked], std[asked]
 
     def _draw_gaps(self, x: Series) -> Tensor:
-        """Add to the gaps' means the errors that smoothing makes on simulated series (Durbin and Koopman, 2002)."""
-        posterior, steps, asked = self._posterior(x)
-        simulated = torch.cat([inference.sample(posterior.system, length) for length in steps.lengths])
-        smoothed = Posterior(posterior.system, simulated.where(~steps.x.isnan(), torch.nan), steps.lengths).cells()[0]
-        mean, variance = posterior.cells()
-        return self._predictive(steps, mean + simulated - smoothed, variance).quantile(0)[asked]
+        steps, asked = self._steps(x)
+        return torch.cat([part.draw_gaps(own) for part, own in self.submodels.with_columns(steps)], 1)[asked]
 
     def forecast(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the mean and standard deviation (series, steps, columns) after the training series, or after x.
+        """Return the forecast and its standard error (series, steps, columns) after the training series, or after x.
 
         A model with regressors needs their future values, as `inputs` (series, steps, inputs).
         """
@@ -350,28 +404,36 @@ class StateSpaceModule(SeriesModule):
         return ahead.mean(), ahead.std()
 
     def _ahead(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> Predictive:
-        ends = self.system.ends() if x is None else self._posterior(x)[0].ends()
-        matrices = 20 * steps * len(ends.mean)
-        require_matrices(matrices, self.latent_dim, self.device, "The forecast", "ask for fewer steps")
-        unseen = ends.mean.new_full((len(ends.mean), steps, self.schema.width), torch.nan)
-        future = replace(Sequences.of(unseen), inputs=None if inputs is None else inputs.flatten(0, 1))
-        posterior, coded, _ = self._posterior(future, ends)
-        mean, variance, logged = self._predictive(coded, *posterior.signal(posterior.predicted_columns()))
-        return Predictive(mean.view_as(unseen), (variance + posterior.system.R.diagonal()).view_as(unseen), logged)
+        past, models = None if x is None else self._steps(x)[0], self.submodels.estimates()
+        series = len(models[0].ends.mean if past is None else past.lengths)
+        size = max(len(model.system.A) + 2 for model in models)
+        require_matrices(20 * steps * series, size, self.device, "The forecast", "ask for fewer steps")
+        unseen = self.choice.new_full((series, steps, self.schema.width), torch.nan)
+        future = self.coding(replace(Sequences.of(unseen), inputs=None if inputs is None else inputs.flatten(0, 1)))
+        return self.submodels.ahead(future, past, (series, steps))
 
     def update(self, x: Series, series: Any = slice(None)) -> Gaussian:
         """Append steps to the training series, or to some of them, and give their filtered states."""
-        ends = Gaussian(*(part.clone() for part in self.system.ends()))
-        posterior, _, asked = self._posterior(x, Gaussian(ends.mean[series], ends.covariance[series]))
-        ends.mean[series], ends.covariance[series] = posterior.ends()
-        self.system.end_mean, self.system.end_covariance = ends
-        return Gaussian(*(part[asked] for part in posterior.filtered()))
+        steps, asked = self._steps(x)
+        states = side_by_side([part.update(own, series) for part, own in self.submodels.with_columns(steps)])
+        return Gaussian(*(part[asked] for part in states))
 
     def sample(self, n: int) -> Tensor:
         """Draw one series of n steps, with any inputs at their training mean."""
-        return self.coding.undo(inference.sample(self.system.get(), n))
+        return torch.cat([part.sample(n) for part in self.submodels], 1)
+
+    def _coefficients(self) -> tuple[Tensor, Tensor]:
+        """Return the coefficients and their standard errors for one unit of each input, both (columns, regressors)."""
+        mean, std = map(torch.cat, zip(*(part.coefficients() for part in self.submodels), strict=True))
+        return mean / self.coding.scale, std / self.coding.scale
 
     def _latent_names(self) -> list[str]:
-        if (parts := self._parts) is None:
-            return super()._latent_names()
-        return [f"{column} {name}" for column in self.schema.value_names for part in parts for name in part.states]
+        columns = zip(self.schema.value_names, self._parts, strict=False)
+        return [
+            f"{column} {name}" for column, own in columns for name in starts.state_names(own)
+        ] or super()._latent_names()
+
+
+def _pool(steps: Steps, states: int) -> threads.Pool:
+    """Most operations are too small to share out."""
+    return "torch" if len(steps.x) * states**2 > 100_000 else "none"

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from pydantic import BeforeValidator
-from torch import Tensor, nn
+from torch import Tensor
 
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.kalman import starts
-from lvm_lightning.functional.kalman.inference import Gaussian, System
+from lvm_lightning.functional.kalman.inference import System
 from lvm_lightning.functional.kalman.learning import Learnable
 
 Matrix = Annotated[
@@ -29,32 +29,6 @@ OPTIONS = {
 }
 
 
-class StateSpace(nn.Module):
-    """Stores a `System`, and the last state of each training series."""
-
-    form: Tensor  # whether R is diagonal, and whether the start is diffuse
-    choice: Tensor  # of structure=auto: 1 for a trend, and the season or 0
-    end_mean: Tensor  # (series, states, 1 + coefficients): the mean, then the effect of their uncertainty
-    end_covariance: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        for name in (*OPTIONS, "choice", "end_mean", "end_covariance"):
-            self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
-        self.register_buffer("form", torch.zeros(2, dtype=torch.bool))
-
-    def get(self) -> System:
-        return System(*(getattr(self, name) for name in OPTIONS), *self.form.tolist())
-
-    def set(self, system: System) -> None:
-        for name in OPTIONS:
-            setattr(self, name, getattr(system, name).contiguous())
-        self.form = self.form.new_tensor([system.diagonal, system.diffuse])
-
-    def ends(self) -> Gaussian:
-        return Gaussian(self.end_mean, self.end_covariance)
-
-
 def implied_states(options: Any, channels: int) -> int | None:
     """Return the state's size, where a given vector or matrix shows it."""
     for option, axes in OPTIONS.values():
@@ -66,12 +40,13 @@ def implied_states(options: Any, channels: int) -> int | None:
 
 
 def starting_point(
-    options: Any, parts: list[starts.Component] | None, size: int, data: starts.Summary, series: int
+    options: Any, parts: list[list[starts.Component]] | None, size: int, data: starts.Summary, series: int
 ) -> tuple[System, list[Learnable]]:
     """Return the first system, and what may be learned of the transition, the observation and the initial state."""
     width, device, states = len(data.change), data.change.device, list(range(size))
     given = _given_parameters(options, size, width, device)
-    system, ties = starts.structural(parts, data) if parts else (starts.dynamic_factor(size, data, given), None)
+    system = starts.structural(parts, data) if parts else starts.dynamic_factor(size, data, given)
+    ties = starts.ties(parts).to(device) if parts else None
     system = system._replace(**given, diffuse=system.diffuse and "initial_covariance" not in given)
     floor = starts.NOISE_FLOOR * data.change
     diagonal = not (system.R - system.R.diag().diag()).any() if "R" in given else options["noise"] == "diagonal"

@@ -174,7 +174,7 @@ def forecast_table(
 
 def coefficients(module: can.HasRegressors) -> pd.DataFrame:
     """Return a table with a line for each pair of a series' column and a regressor."""
-    mean, std = (part.flatten().cpu().numpy() for part in module.coding.in_own_units())
+    mean, std = (part.flatten().cpu().numpy() for part in module._coefficients())
     pairs = pd.MultiIndex.from_product([module.schema.value_names, module.coding.names()], names=["column", "input"])
     return pairs.to_frame(index=False).assign(coefficient=mean, standard_error=std)
 

@@ -81,6 +81,30 @@ def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
         weights["cluster_of"] = torch.zeros(0, dtype=torch.int64)
     if described.get("model") in ("gp", "bayesian_linear"):
         options.setdefault("target_transform", None)
+    if "system.form" in weights:
+        _as_one_submodel(weights)
+
+
+def _as_one_submodel(weights: dict[str, Any]) -> None:
+    """A Kalman model is now a list of submodels with draws, and each column has its own choice of structure."""
+    logged, choice = weights.pop("coding.logged"), weights.pop("system.choice").view(-1, 2)
+    chosen = torch.column_stack([3 * choice[:, 0], choice[:, 1], 0 * choice[:, 0]])
+    weights["choice"] = chosen.repeat(len(logged), 1)
+    own = {
+        name.partition(".")[2]: weights.pop(name)
+        for name in list(weights)
+        if name.startswith(("system.", "coding.coef"))
+    }
+    own["log_range"] = torch.where(logged, choice.new_tensor([[0], [torch.inf]]), 1)
+    for name, value in own.items():
+        weights[f"submodels.0.estimates.{name}"], weights[f"submodels.0.draws.{name}"] = (
+            value[None].double(),
+            choice.new_zeros(0),
+        )
+    weights["submodels.0.shared_states"], weights["submodels.0.averages"] = (
+        torch.arange(len(own["A"])),
+        torch.tensor(False),
+    )
 
 
 # Each step takes a file's description and weights from its version to the next, in place.

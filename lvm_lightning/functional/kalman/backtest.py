@@ -31,28 +31,21 @@ def horizon_for(season: float, length: int, seasons: int = 1) -> int:
     return max(1, min(seasons * max(round(season), 12), _LONGEST_HORIZON, length // 4))
 
 
-def later_half(lengths: list[int], warm_up: int) -> Tensor:
+def later_half(steps: Steps, warm_up: int) -> Tensor:
     """Choose origins in the later half of each series, with at least `warm_up` steps behind them."""
-    place, length = _places(lengths)
+    place, length = steps.places(), steps.sizes()
     return thin(((place + 1 >= (length // 2).clamp(min=warm_up)) & (place + 1 < length)).nonzero()[:, 0], _ORIGINS)
 
 
-def before(asked: Tensor, lengths: list[int], warm_up: int) -> Tensor:
+def before(asked: Tensor, steps: Steps, warm_up: int) -> Tensor:
     """Choose origins from which the first step ahead is one of those asked for."""
     asked = asked.cpu().sort().values
-    return thin(asked[_places(lengths)[0][asked] >= warm_up] - 1, _ORIGINS)
-
-
-def _places(lengths: list[int]) -> tuple[Tensor, Tensor]:
-    """Return each step's place in its series, and that series' length."""
-    sizes = torch.tensor(lengths)
-    first = (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
-    return torch.arange(sum(lengths)) - first, sizes.repeat_interleave(sizes)
+    return thin(asked[steps.places()[asked] >= warm_up] - 1, _ORIGINS)
 
 
 def _ahead(steps: Steps, origins: Tensor, horizon: int) -> tuple[Tensor, Tensor]:
     """Return the positions (origins, horizon) of the steps that follow, and their values."""
-    (place, length), lead = _places(steps.lengths), torch.arange(1, horizon + 1)
+    place, length, lead = steps.places(), steps.sizes(), torch.arange(1, horizon + 1)
     inside = place[origins, None] + lead < length[origins, None]
     positions = (origins[:, None] + lead * inside).to(steps.x.device)
     return positions, steps.x[positions].where(inside[..., None].to(steps.x.device), math.nan)
@@ -75,7 +68,7 @@ def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor,
 
 def of_seasonal_naive(steps: Steps, season: int, origins: Tensor, horizon: int) -> Forecasts:
     """Forecast the last value at the same point of the season. Each season ahead adds a season's variance of change."""
-    (place, _), x = _places(steps.lengths), pd.DataFrame(steps.x.cpu().numpy())
+    place, x = steps.places(), pd.DataFrame(steps.x.cpu().numpy())
     series = (place == 0).cumsum(0).numpy()
     phases = x.groupby([series, place.numpy() % season])
     latest, squares = steps.x.new_tensor(phases.ffill().to_numpy()), phases.diff() ** 2

@@ -132,12 +132,13 @@ def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression
 
 
 def local_coordinates(
-    now: Regression, sums: RegressionSums, free: Learnable, error_covariance: Tensor
+    now: Regression, sums: RegressionSums, free: Learnable, error_covariance: Tensor, least: Tensor
 ) -> tuple[int, Callable[[Tensor], Regression]]:
     """Return a number of coordinates for L-BFGS, and the map from them to a regression, with `now` at their origin.
 
     They are scaled so that the likelihood's Hessian is near a multiple of I, and they let a variance reach its floor.
     `error_covariance` is that of the outputs' one-step errors, which sets how well the coefficient is known.
+    A standard deviation moves in proportion to itself, or to that in `least` if it is smaller.
     """
     size, count = len(now.covariance), sums.count.clamp(min=1)
     split = size * len(free.columns)
@@ -151,8 +152,8 @@ def local_coordinates(
         if free.columns:
             coefficient[:, free.columns] += error_sqrt @ (theta[:split].view(size, 1, -1) @ whitening)[:, 0]
         if free.floor is not None and free.ties is not None:
-            factor = 1 + rest[free.ties] / (2 * _by_tie(count, free.ties)).sqrt()
-            covariance = floor + (above * factor.square()).diag()
+            unit = (above.maximum(least.diagonal()) / (2 * _by_tie(count, free.ties))).sqrt()
+            covariance = floor + (above.sqrt() + unit * rest[free.ties]).square().diag()
         elif free.floor is not None:
             moved = above + above @ symmetric(rest.view(size, size)) / (2 * count).sqrt()
             covariance = floor + moved @ moved.T

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lvm_lightning.functional import linalg
+from lvm_lightning.functional import linalg, logarithms
 from lvm_lightning.functional.kalman import learning
 from lvm_lightning.functional.kalman.inference import Posterior, Surroundings, System
 from lvm_lightning.functional.kalman.learning import Expected, Learnable
@@ -49,6 +49,27 @@ class Steps(NamedTuple):
         effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.cov_sqrt)
         return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start, around)
 
+    def places(self) -> Tensor:
+        """Return each step's place in its series, on the CPU."""
+        sizes = torch.tensor(self.lengths)
+        return torch.arange(len(self.x)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+
+    def sizes(self) -> Tensor:
+        """Return the length of each step's series, on the CPU."""
+        return torch.tensor(self.lengths).repeat_interleave(torch.tensor(self.lengths))
+
+    def column(self, j: int) -> "Steps":
+        return self._replace(x=self.x[:, j, None])
+
+    def on_scale(self, log_range: Tensor) -> "Steps":
+        """Take the logarithms of the columns that have a range for one."""
+        return self._replace(x=logarithms.of(self.x, log_range)) if (log_range[0] < log_range[1]).any() else self
+
+    def where(self, kept: Tensor) -> "Steps":
+        """Return the steps that a mask keeps, which must be at the start or the end of each series."""
+        lengths = [int(own.sum()) for own in kept.split(self.lengths) if own.any()]
+        return Steps(self.x[kept := kept.to(self.x.device)], lengths, self.design[kept])
+
     def shares(self) -> list["Steps"]:
         """Split into runs of whole series. These do not depend on the number of processes, and so nor does rounding."""
         count = min(len(self.lengths), max(2, len(self.x) // _SHARE_STEPS))
@@ -64,6 +85,15 @@ class Steps(NamedTuple):
             if sum(map(len, pieces)) < most:
                 pieces.append(torch.arange(stop - min(length, most), stop, device=self.x.device))
         return Steps(self.x[(kept := torch.cat(pieces))], list(map(len, pieces)), self.design[kept])
+
+
+class Surface(NamedTuple):
+    """The likelihood around a system, in coordinates with that system at their origin."""
+
+    size: int
+    system: Callable[[Tensor], System]
+    gain: Callable[[Tensor], Tensor]  # in nats per step, with its gradient
+    at_origin: float  # the log-likelihood per step
 
 
 @dataclass
@@ -114,18 +144,12 @@ class Likelihood:
         log_volume = found.cov_sqrt.flatten(0, 1).diagonal().log().sum()
         return replace(expected, log_likelihood=expected.log_likelihood + log_volume)
 
-    def quasi_newton(
-        self,
-        system: System,
-        learnable: list[Learnable],
-        max_iter: int,
-        tol: float,
-        on_iteration: Callable[[float], object] = lambda value: None,
-    ) -> tuple[System, Maximum]:
-        """Run L-BFGS on the exact gradient. The value of the returned maximum is the gain in nats per step."""
+    def around(self, system: System, learnable: list[Learnable], units: System | None = None) -> Surface:
+        """The variances of `units` set the least size of a step in a standard deviation."""
         here = self.e_step(system)
         errors = system.Q, system.R + system.C @ system.Q @ system.C.T, system.initial_covariance
-        parts = zip(learning.regressions(system), here.each(), learnable, errors, strict=True)
+        least = [0 * part if units is None else part for _, part in learning.regressions(units or system)]
+        parts = zip(learning.regressions(system), here.each(), learnable, errors, least, strict=True)
         sizes, maps = zip(*(learning.local_coordinates(*part) for part in parts), strict=True)
         before = here.log_likelihood.item()
 
@@ -138,6 +162,19 @@ class Likelihood:
                 expected = self.e_step(learning.with_regressions(system, moved))
             return (learning.with_gradient(expected, moved) - before) / self.rows
 
-        origin = system.A.new_zeros(sum(sizes))
-        found = maximize(gain, origin, None, max_iter, tol, lambda value: on_iteration(value + before / self.rows))
-        return learning.with_regressions(system, at(found.point)) if found.value > 0 else system, found
+        return Surface(sum(sizes), lambda theta: learning.with_regressions(system, at(theta)), gain, before / self.rows)
+
+    def quasi_newton(
+        self,
+        system: System,
+        learnable: list[Learnable],
+        max_iter: int,
+        tol: float,
+        on_iteration: Callable[[float], object] = lambda value: None,
+    ) -> tuple[System, Maximum]:
+        """Run L-BFGS on the exact gradient. The value of the returned maximum is the gain in nats per step."""
+        size, at, gain, before = self.around(system, learnable)
+        found = maximize(
+            gain, system.A.new_zeros(size), None, max_iter, tol, lambda value: on_iteration(value + before)
+        )
+        return at(found.point) if found.value > 0 else system, found

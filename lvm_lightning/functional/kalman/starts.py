@@ -41,17 +41,33 @@ class Summary(NamedTuple):
         return cls(filled, goes_on, change.where(change > 0, spread.where(spread > 0, 1)))
 
 
+TRENDS = "local_level", "drift", "damped_trend", "local_trend"
+
+
+class Structure(NamedTuple):
+    """What drives one column."""
+
+    trend: str
+    season: float | None
+    deviates: bool = False  # it has an autoregressive deviation, which dies away
+
+    def __str__(self) -> str:
+        season = f"a season of {self.season:g} steps" if self.season else "no season"
+        passing = " and passing deviations" if self.deviates else ""
+        return f"a {self.trend.replace('_', ' ')} with {season}{passing}"
+
+
 class Component(NamedTuple):
-    """A level, a trend or one wave of a season."""
+    """A level, a trend, a deviation or one wave of a season."""
 
     states: tuple[str, ...]  # their names
     transition: list[list[float]]
     is_wave: bool = False
 
 
-def components(trend: bool, season: float | None, harmonics: int | None) -> list[Component]:
-    """Return the components of one column. A season is a sum of waves, each a rotating pair of states."""
-    parts = [Component(("level", "slope"), [[1.0, 1.0], [0.0, 1.0]]) if trend else Component(("level",), [[1.0]])]
+def waves(season: float | None, harmonics: int | None) -> list[Component]:
+    """A season is a sum of waves, each a rotating pair of states."""
+    parts = []
     for j in range(1, 1 + min(int((season or 0) // 2), harmonics or _MOST_HARMONICS)):
         cos, sin = (wave(2 * math.pi * j / (season or 1)) for wave in (math.cos, math.sin))
         transition = [[-1.0]] if 2 * j == season else [[cos, sin], [-sin, cos]]
@@ -59,29 +75,46 @@ def components(trend: bool, season: float | None, harmonics: int | None) -> list
     return parts
 
 
-def states_in(parts: list[Component]) -> int:
-    return sum(len(part.states) for part in parts)
+def components(structure: Structure, harmonics: int | None) -> list[Component]:
+    """Return the components of one column, before any damping or persistence has been learned."""
+    level, trend = Component(("level",), [[1.0]]), Component(("level", "slope"), [[1.0, 1.0], [0.0, 1.0]])
+    deviation = [Component(("deviation",), [[0.5]])] if structure.deviates else []
+    return [level if structure.trend == "local_level" else trend, *deviation, *waves(structure.season, harmonics)]
 
 
-def structural(parts: list[Component], data: Summary) -> tuple[System, Tensor]:
-    """Return a start in which each column has its own components, and the ties of Q: a season has one variance."""
-    change, blocks = data.change, [data.change.new_tensor(part.transition) for part in parts]
-    shown = torch.cat([torch.eye(len(block))[0] for block in blocks]).to(change)
-    kind = torch.tensor([*range(len(blocks[0])), *[2] * (len(shown) - len(blocks[0]))], device=change.device)
-    shares, identity = change.new_tensor([0.3, 0.003, 0.001])[kind], torch.eye(len(change)).to(change)
-    first = torch.kron(data.filled[0], (kind == 0).to(change))
-    system = System(
-        torch.kron(identity, torch.block_diag(*blocks)),
-        torch.kron(change, shares).diag(),
-        torch.kron(identity, shown[None]),
+def state_names(parts: list[Component]) -> list[str]:
+    return [name for part in parts for name in part.states]
+
+
+def places_in_whole(structure: Structure, harmonics: int | None) -> list[int]:
+    """Return where a structure's states lie among a level, a slope, a deviation and its waves."""
+    whole = state_names(components(Structure("local_trend", structure.season, True), harmonics))
+    return [whole.index(name) for name in state_names(components(structure, harmonics))]
+
+
+def ties(columns: list[list[Component]]) -> Tensor:
+    """Number the variances of the columns' states. The waves of a season share one."""
+    keys = [(j, part.is_wave or name) for j, parts in enumerate(columns) for part in parts for name in part.states]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return torch.tensor([numbers[key] for key in keys])
+
+
+def structural(columns: list[list[Component]], data: Summary) -> System:
+    """Return a start in which each column has its own components."""
+    change, names = data.change, [name for parts in columns for name in state_names(parts)]
+    column = torch.tensor([j for j, parts in enumerate(columns) for _ in state_names(parts)], device=change.device)
+    shown = ([k == 0 for part in parts for k in range(len(part.states))] for parts in columns)
+    shares = change.new_tensor([{"level": 0.3, "slope": 0.003}.get(name, 0.001) for name in names])
+    return System(
+        torch.block_diag(*(change.new_tensor(part.transition) for parts in columns for part in parts)),
+        (change[column] * shares).diag(),
+        torch.block_diag(*map(change.new_tensor, shown)),
         torch.zeros_like(change),
         (0.3 * change).diag(),
-        first,
-        change.repeat_interleave(len(shown)).diag(),
+        data.filled[0, column] * change.new_tensor([name == "level" for name in names]),
+        change[column].diag(),
         diffuse=True,
     )
-    ties = 3 * torch.arange(len(change), device=kind.device)[:, None] + kind
-    return system, ties.flatten().unique(return_inverse=True)[1]
 
 
 def dynamic_factor(size: int, data: Summary, given: dict[str, Any]) -> System:
