@@ -55,7 +55,7 @@ def test_given_parameters_agree_with_statsmodels():
 
 def test_the_nile_gives_statsmodels_values():
     nile = sm.datasets.nile.load_pandas().data
-    model = StateSpaceModel(structure="local_level", time="year").fit(nile)
+    model = StateSpaceModel(structure="local_level", time="year", parameter_uncertainty=False).fit(nile)
     variances = model.observation_covariance_.item(), model.transition_covariance_.item()
     assert variances == pytest.approx((15098.5, 1469.18), rel=1e-3)
     assert model.smooth(nile)[[0, -1], 0] == pytest.approx([1111.67, 798.37], rel=1e-4)
@@ -66,7 +66,7 @@ def test_the_nile_gives_statsmodels_values():
 
 def test_a_trend_with_a_season_equals_statsmodels_exact_diffuse_fit():
     co2 = sm.datasets.co2.load_pandas().data["co2"].resample("MS").mean()[:150]
-    ours = StateSpaceModel(structure="local_trend", season=12, harmonics=2).fit(co2)
+    ours = StateSpaceModel(structure="local_trend", season=12, harmonics=2, parameter_uncertainty=False).fit(co2)
     season = [{"period": 12, "harmonics": 2}]
     theirs = sm.tsa.UnobservedComponents(co2, "lltrend", freq_seasonal=season, use_exact_diffuse=True)
     same = theirs.smooth([ours.noise_variance_[0], *ours.transition_covariance_.diagonal()[:3]])
@@ -100,7 +100,10 @@ def test_without_dynamics_it_is_factor_analysis():
 )
 def test_learning_beats_the_true_parameters_and_holds_what_is_given(held, noise):
     x, given = series(400), {name: GIVEN[name] for name in (*held, "initial_mean", "initial_covariance")}
-    model, truth = StateSpaceModel(2, noise=noise, tol=1e-6, **given).fit(x), StateSpaceModel(**GIVEN).fit(x)
+    model, truth = (
+        StateSpaceModel(2, noise=noise, tol=1e-6, parameter_uncertainty=False, **given).fit(x),
+        StateSpaceModel(**GIVEN).fit(x),
+    )
     assert truth.score(x) < model.score(x) < truth.score(x) + 0.08
     assert (np.diff(model.module_.history["train/log_likelihood"]) > -1e-12).all()
     for name in given:
@@ -200,7 +203,9 @@ def test_wrong_times_are_named(times, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"season": 12}, "season does not apply to structure=dynamic_factor"),
+        ({"season": 12, "structure": "dynamic_factor"}, "season does not apply to structure=dynamic_factor;"),
+        ({"season": 12, "n_components": 2}, "dynamic_factor, which a given matrix or n_components means"),
+        ({"structure": "drift", "offset": 0}, "offset does not apply to structure=drift"),
         ({"n_components": 2, "transition_matrix": np.eye(3)}, r"transition_matrix has shape \(3, 3\)"),
         ({"observation_covariance": -1}, "is no covariance"),
     ],

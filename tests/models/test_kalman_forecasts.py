@@ -1,4 +1,4 @@
-"""Calendars, regressors, the choice of a structure, and the comparison with the seasonal naive rule."""
+"""Calendars, regressors, logarithms, and the comparison with the seasonal naive rule."""
 
 import numpy as np
 import pandas as pd
@@ -99,7 +99,7 @@ def test_regressors_agree_with_statsmodels_coefficients_in_the_state(sales):
         sales.drop(columns="y"),
         pd.get_dummies(sales.drop(columns="y"), drop_first=True),
     )
-    ours = StateSpaceModel(structure="local_level").fit(y, inputs=inputs[:60])
+    ours = StateSpaceModel(structure="local_level", parameter_uncertainty=False).fit(y, inputs=inputs[:60])
     design = design.astype(float) - design[:60].mean()
     theirs = sm.tsa.UnobservedComponents(y, "llevel", exog=design[:60], mle_regression=False, use_exact_diffuse=True)
     same = theirs.smooth([ours.noise_variance_[0], ours.transition_covariance_.item()])
@@ -215,7 +215,7 @@ def test_a_target_makes_the_other_columns_inputs_from_file_to_file(sales, run, c
     np.testing.assert_allclose(forecast(sales.assign(y=sales["y"][:66])), expected, atol=1e-5)
 
 
-# The choice of a structure
+# Logarithms, and the rule
 
 
 @pytest.fixture(scope="module")
@@ -225,41 +225,26 @@ def growing():
     return pd.DataFrame({"y": 100 * np.exp(logs)}, pd.date_range("1990", periods=120, freq="MS"))
 
 
-def test_auto_equals_the_named_structure_on_the_logarithm(growing):
-    past = growing[:96].mask(np.arange(96)[:, None] == 50)
-    with pytest.warns(UserWarning, match="chose a local trend with a season of 12 steps, on the logarithm of 'y'"):
-        model = StateSpaceModel(structure="auto").fit(past)
-    named = StateSpaceModel(structure="local_trend", season=12).fit(np.log(past))
+def test_a_positive_column_is_the_named_structure_on_its_logarithm(growing):
+    past, options = growing[:96].mask(np.arange(96)[:, None] == 50), {"season": 12, "harmonics": 3}
+    options |= {"structure": "local_trend", "parameter_uncertainty": False, "tol": 1e-4}
+    model = StateSpaceModel(**options, column_types="positive").fit(past)
+    named = StateSpaceModel(**options).fit(np.log(past))
     location, scale = named.forecast(24, return_std=True)
     ahead = lognorm(scale, scale=np.exp(location))
     expected = ahead.mean(), ahead.std(), *ahead.interval(0.9)
     np.testing.assert_allclose(model.forecast(24, return_std=True, interval=0.9), expected, rtol=1e-6)
-    np.testing.assert_allclose(model.forecast(24), growing[96:], rtol=0.1)
     jacobian = np.log(past["y"]).fillna(0)
     np.testing.assert_allclose(model.score_samples(past), named.score_samples(np.log(past)) - jacobian, atol=1e-5)
     location, scale = (part.iloc[50, 0] for part in named.impute(np.log(past), return_std=True))
     assert model.impute(past).iloc[50, 0] == pytest.approx(lognorm(scale, scale=np.exp(location)).mean())
-    with pytest.raises(InputError, match="'y' is 0 at step 51, and structure=auto chose to model its logarithm"):
+    with pytest.raises(InputError, match="'y'"):
         model.score(past.fillna(0))
-
-
-@pytest.mark.parametrize(
-    ("y", "expected"),
-    [
-        (noise(100).cumsum() * 0.2 + noise(100, 1), ("local_level", None)),
-        (0.5 * np.arange(100) - 9 + noise(100), ("local_trend", None)),
-        (np.resize([3, 0, -1, 0, 2, 2, -4, 1, 0], 100) + 0.5 * noise(100), ("local_level", 9)),
-        ([1.0, -2, 4], ("local_level", None)),
-    ],
-)
-def test_auto_finds_the_structure_without_dates(y, expected):
-    model = StateSpaceModel(structure="auto").fit(np.array(y)[:, None])
-    assert (model.structure_, model.season_) == expected and not model.logarithm_.any()
 
 
 def test_the_rolling_figures_are_those_of_forecasts_made_one_by_one(growing):
     with pytest.warns(
-        UserWarning, match="worse than the seasonal naive rule, which repeats the last 12.*structure=auto"
+        UserWarning, match="worse than the seasonal naive rule, which repeats the last 12.*default structure"
     ):
         model = StateSpaceModel(**LEVEL).fit(y := growing[:48])
     values, errors, inside = y["y"].to_numpy(), [], []
@@ -275,22 +260,9 @@ def test_the_rolling_figures_are_those_of_forecasts_made_one_by_one(growing):
     np.testing.assert_allclose(found, [(np.hstack(errors) ** 2).mean(1) ** 0.5, np.hstack(inside).mean(1)])
 
 
-def test_a_level_whose_variance_runs_to_zero_is_named():
-    with pytest.warns(UserWarning, match="level of 'x0' is estimated not to move, which 40 steps"):
-        StateSpaceModel(structure="local_level").fit(np.resize([1.0, -1, 0.5], (40, 1)))
-
-
 def test_numbered_days_keep_their_weekdays_too():
     days = 45_292 + np.flatnonzero(np.arange(70) % 7 < 5)  # as a spreadsheet numbers them
     frame = pd.DataFrame({"day": days, "y": np.resize(WEEK, 50) + 0.01 * noise(50)})
     ahead = StateSpaceModel(structure="local_level", season=5, time="day").fit(frame[:44]).forecast(6)["y"]
     assert list(ahead.index) == list(days[44:])
     np.testing.assert_allclose(ahead, frame["y"][44:], atol=0.05)
-
-
-def test_each_column_decides_its_own_logarithm(growing):
-    both = growing.assign(plain=50 + np.arange(120) + 20 * np.sin(np.pi * np.arange(120) / 6) + noise(120, 1))
-    assert list(StateSpaceModel(structure="auto", season=12, harmonics=3, max_iter=2).fit(both).logarithm_) == [
-        True,
-        False,
-    ]

@@ -24,10 +24,11 @@ _FIRST_ROUND, _SECOND_ROUND = 256, 512  # filters
 _MOST_ERRORS = 2**25  # that a round may hold, which limits its filters where regressors are many
 
 # For each of TRENDS, on the values and on their logarithms. A rate of growth that wanders for ever would explode.
-_TREND_PRIOR = torch.tensor([[0.2, 0.35, 0.2, 0.25], [0.15, 0.3, 0.55, 1e-3]], dtype=torch.float64)
+_TREND_PRIOR = torch.tensor([[0.15, 0.4, 0.15, 0.3], [0.2, 0.3, 0.5, 1e-3]], dtype=torch.float64)
 _DEVIATION_PRIOR = 0.3
-# Real series change their ways, so the evidence of their past counts only to this power among the candidates.
-_TRUST = 0.4
+# Real series change their ways, so an average trusts their past only so far: the likelihood counts to this power
+# among a candidate's variances, and the evidence that results counts to this power again among the candidates.
+_TRUST = 0.55
 
 
 class Search(NamedTuple):
@@ -36,43 +37,50 @@ class Search(NamedTuple):
     trends: tuple[str, ...] = TRENDS
     harmonics: int | None = None
     may_deviate: bool = True
-    is_diffuse: bool = False  # the first slope and season are then all but free, as in a named structure
+    is_taken_as_true: bool = False  # then the likelihood counts in full, and the first slope and season are free
 
 
 @dataclass
 class Candidates:
-    """Weighted settings. The first axis of `log_weight` and `scale` is for the versions of the column."""
+    """Weighted settings. The first axis of `log_likelihood` and `scale` is for the versions of the column."""
 
     season: float | None
     trend: Tensor  # its place in TRENDS
     deviates: Tensor
     settings: Settings
-    log_weight: Tensor
+    log_likelihood: Tensor
+    log_importance: Tensor  # the prior over the proposal
     scale: Tensor  # of the variances, at its likeliest
     count: int  # the degrees of freedom of that scale
     is_logged: Tensor  # for each version
+    trust: float
 
     def _kinds(self) -> Tensor:
         return 2 * self.trend + self.deviates
 
-    def evidence(self) -> Tensor:
+    def _log_weight(self, power: float) -> Tensor:
+        return power * self.log_likelihood + self.log_importance
+
+    def evidence(self, power: float = 1.0) -> Tensor:
         """Return each candidate's log marginal likelihood, (versions, trends x 2). It is -inf for those left out."""
         belongs = self._kinds() == torch.arange(2 * len(TRENDS))[:, None]
-        return self.log_weight[:, None].where(belongs, -math.inf).logsumexp(2) - belongs.sum(1).clamp(min=1).log()
+        return (
+            self._log_weight(power)[:, None].where(belongs, -math.inf).logsumexp(2) - belongs.sum(1).clamp(min=1).log()
+        )
 
     def weights(self) -> Tensor:
         """Return the posterior weights, (versions, settings)."""
-        evidence, kinds = self.evidence(), self._kinds()
+        evidence, kinds = self.evidence(self.trust), self._kinds()
         deviation = evidence.new_tensor([[1 - _DEVIATION_PRIOR, _DEVIATION_PRIOR]])
         prior = torch.kron(_TREND_PRIOR[self.is_logged.long()], deviation)
-        within = self.log_weight - evidence[:, kinds] - kinds.bincount()[kinds].log()
-        return (within + (_TRUST * evidence + prior.log())[:, kinds]).flatten().softmax(0).view_as(within)
+        within = self._log_weight(self.trust) - evidence[:, kinds] - kinds.bincount()[kinds].log()
+        return (within + (self.trust * evidence + prior.log())[:, kinds]).flatten().softmax(0).view_as(within)
 
     def likeliest(self) -> tuple[Structure, int, Settings]:
         """Return the best candidate, its version and its posterior mean. A more elaborate one must gain a nat."""
         costs = torch.tensor([0, 1, 1, 2, 2, 3, 2, 3]) + self.is_logged[:, None]
         version, kind = divmod(int((self.evidence() - costs).argmax()), 2 * len(TRENDS))
-        weights = self.log_weight[version].where(self._kinds() == kind, -math.inf).softmax(0)
+        weights = self._log_weight(1)[version].where(self._kinds() == kind, -math.inf).softmax(0)
         mean = Settings(*(values[None] @ weights for values in self.settings.scaled(self.scale[version])))
         return Structure(TRENDS[kind // 2], self.season, bool(kind % 2)), version, mean
 
@@ -114,10 +122,12 @@ def weigh(steps: Steps, ranges: Tensor, seasons: dict[float | None, float], sear
         torch.cat([best.trend, more.trend]),
         torch.cat([best.deviates, more.deviates]),
         Settings(*map(torch.cat, zip(best.settings, more.settings, strict=True))),
-        torch.cat([best.log_weight, more.log_weight], 1) - log_proposal,
+        torch.cat([best.log_likelihood, more.log_likelihood], 1),
+        -log_proposal,
         torch.cat([best.scale, more.scale], 1),
         best.count,
         best.is_logged,
+        best.trust,
     )
 
 
@@ -180,14 +190,18 @@ class _Column:
         search = self.search
         trend = torch.tensor([*map(TRENDS.index, search.trends)])[(kinds[:, 0] * len(search.trends)).long()]
         deviates = (kinds[:, 1] < 0.25) & search.may_deviate
-        settings = _settings(z, trend, deviates, Changes.of(self.steps, season, search.harmonics), search.is_diffuse)
+        settings = _settings(
+            z, trend, deviates, Changes.of(self.steps, season, search.harmonics), search.is_taken_as_true
+        )
         errors = bank.one_step_errors(settings, self.steps, season, search.harmonics)
         scale = (
             (errors.squares / errors.count).clamp(min=starts.NOISE_FLOOR) if errors.count else 1 + 0 * errors.squares
         )
-        log_weight = errors.log_constant - 0.5 * errors.count * scale.log() + self.log_jacobian[:, None]
-        scale = scale * self.change[:, None]
-        return Candidates(season, trend, deviates, settings, log_weight, scale, errors.count, self.is_logged)
+        fit = errors.log_constant - 0.5 * errors.count * scale.log() + self.log_jacobian[:, None]
+        scale, trust = scale * self.change[:, None], 1.0 if search.is_taken_as_true else _TRUST
+        return Candidates(
+            season, trend, deviates, settings, fit, 0 * z[:, 0], scale, errors.count, self.is_logged, trust
+        )
 
 
 def _settings(z: Tensor, trend: Tensor, deviates: Tensor, changes: Changes, is_diffuse: bool) -> Settings:

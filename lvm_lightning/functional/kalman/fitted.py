@@ -105,7 +105,7 @@ class Predictive(NamedTuple):
     location: Tensor  # (..., models, columns)
     variance: Tensor
     ranges: Tensor  # (2, models, columns)
-    averages: bool  # the point value is the draws' average, and not the estimate's
+    averages: bool  # the point value is the mixture's, and not the estimate's mean
 
     @classmethod
     def of(cls, models: Sequence[Fitted], cells: Callable[[Fitted], tuple[Tensor, ...]], averages: bool) -> Self:
@@ -125,10 +125,8 @@ class Predictive(NamedTuple):
         return logarithms.moments(self.location, self.variance.sqrt(), self.ranges if is_logged else self.ranges[:0])
 
     def mean(self) -> Tensor:
-        """Return the point value. An average is of the draws' medians, which a logarithm's long tail cannot drag."""
-        if self.averages and self.location.shape[-2] > 1:
-            return self._mixed(logarithms.undo(self.location, self.ranges)).mean(-2)
-        return self._moments()[0][..., 0, :]
+        """Return the point value. That of an average is its median, which one runaway candidate cannot drag."""
+        return self.quantile(0) if self.averages else self._moments()[0][..., 0, :]
 
     def std(self) -> Tensor:
         """Return the root mean squared error of the point value."""

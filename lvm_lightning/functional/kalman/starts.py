@@ -54,7 +54,8 @@ class Structure(NamedTuple):
     def __str__(self) -> str:
         season = f"a season of {self.season:g} steps" if self.season else "no season"
         passing = " and passing deviations" if self.deviates else ""
-        return f"a {self.trend.replace('_', ' ')} with {season}{passing}"
+        trend = "drifting level" if self.trend == "drift" else self.trend.replace("_", " ")
+        return f"a {trend} with {season}{passing}"
 
 
 class Component(NamedTuple):

@@ -27,7 +27,7 @@ def draw_count(steps: int, side: int) -> int:
 def of_variances(system: System, steps: Steps, structure: Structure, harmonics: int | None, count: int) -> list[System]:
     """Draw the variances of a level or a trend, whose likelihood is often flat near 0 and so far from Gaussian."""
     search, seasons = (
-        Search((structure.trend,), harmonics, False, True),
+        Search((structure.trend,), harmonics, may_deviate=False, is_taken_as_true=True),
         choice.Seasons(structure.season, is_open=False),
     )
     at, as_given = places_in_whole(structure, harmonics), steps.x.new_ones(2, 1)
