@@ -88,7 +88,7 @@ def growing(steps: int, g: Generator) -> Shares:
         0.03 * t + 0.03 * g.normal(size=len(t)).cumsum() + 0.2 * np.sin(np.pi * t / 2) + 0.05 * g.normal(size=len(t))
     )
     past = pd.Series(y[:steps], pd.date_range("2000", periods=steps, freq="QS"), name="y")
-    _, lower, upper = lvm.StateSpaceModel(structure="auto").fit(past).forecast(8, interval=0.9)
+    _, lower, upper = lvm.StateSpaceModel().fit(past).forecast(8, interval=0.9)
     return {"forecast": float(np.mean((lower["y"] <= y[steps:]) & (y[steps:] <= upper["y"])))}
 
 
@@ -180,6 +180,7 @@ CASES: dict[str, Callable[[Generator], Shares]] = {
     "kalman, regressors, 40 steps": partial(level, 40, 0.3, regressors=True),
     "kalman, auto, 60 growing quarters": partial(growing, 60),
     "kalman, dynamic factor, 80 steps": partial(dynamic_factor, 80),
+    "kalman, dynamic factor, 30 steps": partial(dynamic_factor, 30),
     "pca, 200 rows": partial(one_factor, lvm.PCA(1), 200, 1),
     "ppca, 200 rows": partial(one_factor, lvm.PPCA(1), 200, 1),
     "ppca, 30 rows, weak": partial(one_factor, lvm.PPCA(1), 30, 0.5),

@@ -195,10 +195,11 @@ def test_columns_that_move_together_share_factors():
 
 
 def test_full_noise_is_learned_beside_each_columns_structure():
-    x = noise((200, 2)).cumsum(0) + 3 * noise((200, 2), 1) @ [[1, 0.8], [0, 0.6]] + np.arange(200)[:, None] * [0, 2]
+    errors = 3 * noise((200, 2), 1) @ [[1, 0.8], [0, 0.6]]
+    x = noise((200, 2)).cumsum(0) + errors + np.arange(200)[:, None] * [0, 2]
     model = StateSpaceModel(noise="full", tol=1e-4).fit(x)
     assert model.structure_ == ["local_level", "drift"]
-    np.testing.assert_allclose(model.observation_covariance_, [[9, 7.2], [7.2, 9]], atol=2)
+    np.testing.assert_allclose(model.observation_covariance_, np.cov(errors.T), rtol=0.15)
 
 
 def test_inputs_are_weighed_with_the_structure():
@@ -232,7 +233,7 @@ def test_a_short_levels_band_is_that_of_quadrature_over_its_variances():
 def test_the_general_models_forecasts_allow_for_its_coefficients():
     """Without noise in x this is an autoregression, whose prediction has the error of a regression's."""
     y = np.append(autoregression(39, 0.5), 6)
-    given = {"observation_matrix": 1, "observation_covariance": 1e-6, "initial_covariance": 1e3}
+    given = {"observation_matrix": 1, "observation_covariance": 1e-4, "initial_covariance": 1e3}
     std = StateSpaceModel(**given).fit(y[:, None]).forecast(1, return_std=True)[1].item()
     known = StateSpaceModel(**given, parameter_uncertainty=False).fit(y[:, None]).forecast(1, return_std=True)[1].item()
     assert std**2 / known**2 - 1 == pytest.approx(6**2 / (y[:-1] @ y[:-1]), rel=0.25)
