@@ -52,8 +52,8 @@ def as_released(name, monkeypatch):
         monkeypatch.setattr(gp, "mean_effect", lambda solved, basis, cross: basis[:, :0])
 
 
-def test_every_older_format_has_an_upgrade_step_and_stored_files():
-    assert {Path(name).parts[0] for name in STORED} == {str(v + 1) for v in range(checkpoints.FORMAT_VERSION)}
+def test_every_released_format_has_upgrade_steps_and_stored_files():
+    assert {Path(name).parts[0] for name in STORED} == {"1", "5", str(checkpoints.FORMAT_VERSION)}
     path = HERE / "1" / "kalman.ckpt"
     assert torch.load(path)[checkpoints.KEY]["format_version"] == 1
     assert checkpoints.read(path)[checkpoints.KEY]["format_version"] == checkpoints.FORMAT_VERSION
