@@ -47,8 +47,12 @@ def without_leftovers(settings: dict[str, Any], typed: Sequence[str]) -> dict[st
     return cleaned
 
 
-def model_from(options: Any) -> LatentModule:
-    target_of("model", options)
+def model_from(options: Any, resumed: Path | None = None) -> LatentModule:
+    """An option that is newer than a stored config has the value with which the `resumed` checkpoint was fitted."""
+    target = target_of("model", options)
+    if resumed and (described := checkpoints.read(resumed)[checkpoints.KEY])["model"] == getattr(target, "name", None):
+        taken = inspect.signature(target).parameters
+        options = {name: value for name, value in described["options"].items() if name in taken} | options
     if not isinstance(module := build("model", options), LatentModule):
         raise InputError(
             f"model._target_ gives a {type(module).__name__}; a model of your own must extend GradientModule or "

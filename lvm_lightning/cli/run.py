@@ -82,11 +82,11 @@ class _Run:
         if not isinstance(settings["report"], bool):
             raise InputError(f"report cannot be {settings['report']!r}: it should be true or false.")
         self.settings = settings = assembly.without_leftovers(settings, self.record.overridden)
-        with all_seeded(_valid(seed=settings["seed"])):  # a user's own networks draw their first weights here
-            module = assembly.model_from(settings["model"])
-        self.record.model = module.name
         resumes = earlier is not None and earlier.data is not None and last.exists()
         start = last if resumes else settings["ckpt_path"] and Path(str(settings["ckpt_path"])).expanduser()
+        with all_seeded(_valid(seed=settings["seed"])):  # a user's own networks draw their first weights here
+            module = assembly.model_from(settings["model"], start)
+        self.record.model = module.name
         splits, for_fit = assembly.data_from(settings["data"], module, start)
         data = splits.fingerprint()
         if earlier is not None and (resumes or earlier.status == "finished") and earlier.data != data:

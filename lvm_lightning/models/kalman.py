@@ -17,6 +17,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.functional import logarithms, threads
 from lvm_lightning.functional.kalman import learning, starts, uncertainty
 from lvm_lightning.functional.kalman.backtest import horizon_for
+from lvm_lightning.functional.kalman.choice import JUDGED_STEPS
 from lvm_lightning.functional.kalman.fitted import Fitted, Predictive
 from lvm_lightning.functional.kalman.inference import Gaussian, Posterior, System
 from lvm_lightning.functional.kalman.learning import Learnable
@@ -390,6 +391,12 @@ class StateSpaceModule(SeriesModule):
             cells = self._smoothed(Posterior.cells, steps, True, at)
             mean[is_gap], std[is_gap] = cells.mean()[is_gap[at]], cells.std()[is_gap[at]]
         return mean[asked], std[asked]
+
+    @property
+    def _draws_its_parameters(self) -> bool:
+        """Whether the draws of gaps leave out no uncertainty that matters."""
+        is_long = self._fitted_with.get("rows", 0) > JUDGED_STEPS
+        return is_long or bool(self.submodels[0].draws.models())
 
     def _draw_gaps(self, x: Series) -> Tensor:
         steps, asked = self._steps(x)
