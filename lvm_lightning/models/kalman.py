@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -197,7 +198,7 @@ class StateSpaceModule(SeriesModule):
 
     def _fit(self, series: Sequences) -> None:
         if not self._in_first_pass:
-            model = self.submodels[0].estimate
+            model = self.submodels.first.estimate
             return self._take_round(self.coding(series), Found(model.log_range, system=model.system))
         self.coding.measure(series)
         steps, declared = self.coding(series), self.coding.declared_logarithms()
@@ -347,7 +348,7 @@ class StateSpaceModule(SeriesModule):
         """Return each submodel's states. Their means do not depend on the draws."""
         steps, asked = self._steps(x)
         states = (
-            part.states(lambda model, own=own: model.states(own, smooths), with_draws)
+            part.states(partial(Fitted.states, steps=own, smooths=smooths), with_draws)
             for part, own in self.submodels.with_columns(steps)
         )
         return [Gaussian(mean[asked], covariance[asked]) for mean, covariance in states]
@@ -376,7 +377,7 @@ class StateSpaceModule(SeriesModule):
 
     def _smoothed(self, cells: Callable[[Posterior], Any], steps: Steps, with_draws: bool, at: Any) -> Predictive:
         return self.submodels.predictive(
-            lambda model, own: tuple(part[at] for part in model.smoothed(cells, own)), steps, with_draws
+            lambda model, steps: tuple(part[at] for part in model.smoothed(cells, steps)), steps, with_draws
         )
 
     def reconstruct(self, x: Series) -> Tensor:
@@ -396,7 +397,7 @@ class StateSpaceModule(SeriesModule):
     def _draws_its_parameters(self) -> bool:
         """Whether the draws of gaps leave out no uncertainty that matters."""
         is_long = self._fitted_with.get("rows", 0) > JUDGED_STEPS
-        return is_long or bool(self.submodels[0].draws.models())
+        return is_long or bool(self.submodels.first.draws.models())
 
     def _draw_gaps(self, x: Series) -> Tensor:
         steps, asked = self._steps(x)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -109,24 +109,27 @@ class Submodel(nn.Module):
 class Submodels(nn.ModuleList):
     """Submodels of consecutive columns, which are independent of each other."""
 
-    def with_columns(self, steps: Steps) -> Iterator[tuple[Any, Steps]]:
+    def __iter__(self) -> Iterator[Submodel]:
+        return cast(Iterator[Submodel], super().__iter__())
+
+    @property
+    def first(self) -> Submodel:
+        return next(iter(self))
+
+    def with_columns(self, steps: Steps) -> Iterator[tuple[Submodel, Steps]]:
         """Yield each submodel with its own columns of the steps."""
-        widths = [part.estimates.C.shape[1] for part in self]  # type: ignore[index, union-attr]
+        widths = [len(model.system.C) for model in self.estimates()]
         return zip(self, (steps._replace(x=x) for x in steps.x.split(widths, 1)), strict=True)
 
     def estimates(self) -> list[Fitted]:
-        return [part.estimate for part in self]  # type: ignore[misc]
+        return [part.estimate for part in self]
 
     def log_range(self) -> Tensor:
         return torch.cat([model.log_range for model in self.estimates()], 1)
 
-    def predictive(
-        self, cells: Callable[[Fitted, Steps], tuple[Tensor, ...]], steps: Steps, with_draws: bool = True
-    ) -> Predictive:
-        parts = [
-            part.predictive(lambda model, own=own: cells(model, own), with_draws)
-            for part, own in self.with_columns(steps)
-        ]
+    def predictive(self, cells: Callable[..., tuple[Tensor, ...]], steps: Steps, with_draws: bool = True) -> Predictive:
+        """`cells(model, steps)` gives means and variances, for one model and its own columns."""
+        parts = [part.predictive(partial(cells, steps=own), with_draws) for part, own in self.with_columns(steps)]
         return Predictive.beside(parts)
 
     def ahead(self, future: Steps, past: Steps | None, shape: tuple[int, int]) -> Predictive:
@@ -136,8 +139,8 @@ class Submodels(nn.ModuleList):
             part.predictive(partial(Fitted.ahead, future=own, past=before))
             for (part, own), before in zip(self.with_columns(future), pasts, strict=True)
         ]
-        location, variance, *rest = Predictive.beside(parts)
-        return Predictive(location.unflatten(0, shape), variance.unflatten(0, shape), *rest)
+        cells = Predictive.beside(parts)
+        return cells._replace(location=cells.location.unflatten(0, shape), variance=cells.variance.unflatten(0, shape))
 
     def _load_from_state_dict(self, weights: Mapping[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
         """A fit decides how many submodels there are, and how large."""

@@ -104,7 +104,8 @@ def _series(
     caption += ", then the forecast with its 50, 80 and 95% bands." if ahead else ". A forecast needs future inputs."
     caption += which + f" The first {_PANELS} columns are shown." * (module.schema.width > _PANELS)
     is_listed = (
-        not module.coding.inputs and (len(times) - past) * len(module.submodels[0].estimate.ends.mean) <= _LISTED_STEPS
+        not module.coding.inputs
+        and (len(times) - past) * len(module.submodels.first.estimate.ends.mean) <= _LISTED_STEPS
     )
     table = tasks.forecast_table(module, len(times) - past) if is_listed else None
     return Exhibit("forecast", "Series and forecasts", caption, figure, table, table_on_page=False)
@@ -129,7 +130,8 @@ def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
 
 def _views(module: StateSpaceModule) -> dict[str, np.ndarray]:
     """Return the sums of states to draw. A season's waves are shown as their sum."""
-    names, views, start = module._latent_names(), {}, 0
+    views: dict[str, list[int]] = {}
+    names, start = module._latent_names(), 0
     for column, parts in zip(module.schema.value_names, module._parts, strict=False):
         for part in parts:
             for j in range(start, start + (1 if part.is_wave else len(part.states))):

@@ -65,7 +65,7 @@ def test_the_bank_has_a_dense_gaussians_restricted_likelihood(seed, regressors):
     precision = np.linalg.inv(covariance[seen][:, seen])
     gram = flat.T @ precision @ flat
     left = y[seen] - flat @ np.linalg.solve(gram, flat.T @ precision @ y[seen])
-    assert errors.count == seen.sum() - 2 - regressors
+    assert errors.freedom == seen.sum() - 2 - regressors
     assert errors.squares.item() == pytest.approx(left @ precision @ left)
     log_constant = (np.linalg.slogdet(precision)[1] - np.linalg.slogdet(gram)[1]) / 2
     assert errors.log_constant.item() == pytest.approx(log_constant)

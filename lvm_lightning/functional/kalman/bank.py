@@ -45,11 +45,11 @@ class Settings(NamedTuple):
 
 
 class Errors(NamedTuple):
-    """With variances s times those of the settings, log p = log_constant - (count log(2 pi s) + squares / s) / 2."""
+    """With variances s times those of the settings, log p = log_constant - (freedom log(2 pi s) + squares / s) / 2."""
 
     log_constant: Tensor  # (filters,)
     squares: Tensor  # (versions of the column, filters)
-    count: int
+    freedom: int
 
 
 def waves_at(places: Tensor, season: float | None, harmonics: int | None) -> tuple[Tensor, Tensor]:

@@ -51,7 +51,7 @@ class Candidates:
     log_likelihood: Tensor
     log_importance: Tensor  # the prior over the proposal
     scale: Tensor  # of the variances, at its likeliest
-    count: int  # the degrees of freedom of that scale
+    freedom: int  # of that scale
     is_logged: Tensor  # for each version
     trust: float
 
@@ -90,7 +90,7 @@ class Candidates:
         shares = (torch.arange(count, dtype=torch.float64) + 0.5) / count
         picked = torch.searchsorted(self.weights()[:, order].flatten().cumsum(0), shares)
         versions, at = picked // len(order), order[picked % len(order)]
-        freedom, shuffled = max(2, self.count), shares[(shares * count * (5**0.5 - 1) / 2).frac().argsort()]
+        freedom, shuffled = max(2, self.freedom), shares[(shares * count * (5**0.5 - 1) / 2).frac().argsort()]
         scales = self.scale[versions, at] * freedom / torch.from_numpy(scipy.stats.chi2.ppf(shuffled, freedom))
         return [
             (version, Settings(*(values[j, None] for values in self.settings)).scaled(scale))
@@ -125,7 +125,7 @@ def weigh(steps: Steps, ranges: Tensor, seasons: dict[float | None, float], sear
         torch.cat([best.log_likelihood, more.log_likelihood], 1),
         -log_proposal,
         torch.cat([best.scale, more.scale], 1),
-        best.count,
+        best.freedom,
         best.is_logged,
         best.trust,
     )
@@ -195,12 +195,14 @@ class _Column:
         )
         errors = bank.one_step_errors(settings, self.steps, season, search.harmonics)
         scale = (
-            (errors.squares / errors.count).clamp(min=starts.NOISE_FLOOR) if errors.count else 1 + 0 * errors.squares
+            (errors.squares / errors.freedom).clamp(min=starts.NOISE_FLOOR)
+            if errors.freedom
+            else 1 + 0 * errors.squares
         )
-        fit = errors.log_constant - 0.5 * errors.count * scale.log() + self.log_jacobian[:, None]
+        fit = errors.log_constant - 0.5 * errors.freedom * scale.log() + self.log_jacobian[:, None]
         scale, trust = scale * self.change[:, None], 1.0 if search.is_taken_as_true else _TRUST
         return Candidates(
-            season, trend, deviates, settings, fit, 0 * z[:, 0], scale, errors.count, self.is_logged, trust
+            season, trend, deviates, settings, fit, 0 * z[:, 0], scale, errors.freedom, self.is_logged, trust
         )
 
 

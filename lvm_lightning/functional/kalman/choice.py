@@ -126,7 +126,7 @@ def shared_factors(steps: Steps, own: dict[int, Fitted], log_range: Tensor, leas
     best, size = -math.inf, None
     for count, model in _factor_models(early, log_range, least):
         ahead = _forecast_scores(model, steps, origins, horizon)[list(own)].nanmean()
-        score = ahead + _dependence(model, steps, origins)
+        score = float(ahead + _dependence(model, steps, origins))
         if not score > best + _MARGIN / 2:
             break
         best, size = score, count if ahead > alone - _MARGIN and score > alone + _MARGIN else size

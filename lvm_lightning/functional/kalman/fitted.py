@@ -114,7 +114,7 @@ class Predictive(NamedTuple):
 
     @classmethod
     def beside(cls, parts: Sequence[Self]) -> Self:
-        location, variance, ranges = (torch.cat([part[j] for part in parts], -1) for j in range(3))
+        location, variance, ranges = (torch.cat(own, -1) for own in zip(*(part[:3] for part in parts), strict=True))
         return cls(location, variance, ranges, parts[0].averages)
 
     def _mixed(self, values: Tensor) -> Tensor:

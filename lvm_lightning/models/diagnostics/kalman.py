@@ -41,7 +41,7 @@ def choices(model: "StateSpaceModule") -> Iterator[str]:
 
 
 def on_seasons(model: "StateSpaceModule") -> Iterator[str]:
-    season, given, first = model._given_season, model.hparams["season"], model.submodels[0].estimate
+    season, given, first = model._given_season, model.hparams["season"], model.submodels.first.estimate
     if given and season != given:
         yield f"season={given:g} is taken as {season:g} steps, as the times skip some days or hours."
     if (
@@ -56,7 +56,7 @@ def on_seasons(model: "StateSpaceModule") -> Iterator[str]:
 
 
 def on_parameters(model: "StateSpaceModule", noise_floor: Tensor | None) -> Iterator[str]:
-    system = model.submodels[0].estimate.system
+    system = model.submodels.first.estimate.system
     ratios = [] if noise_floor is None else (system.R.diagonal() / noise_floor.to(system.R)).tolist()
     if names := [model.schema.value_names[j] for j, ratio in enumerate(ratios) if abs(ratio - 1) < 0.5]:
         yield f"The states follow {listed(names)} exactly: the observation noise is at its floor."
@@ -113,10 +113,10 @@ def rolling_record(model: "StateSpaceModule", name: str, part: Part) -> Record |
     if not len(origins):
         return None
 
-    def forecasts(fitted: Fitted, own: Steps) -> tuple[Tensor, ...]:
-        return backtest.of_model(fitted.system, fitted.coefficients, own.on_scale(fitted.log_range), origins, horizon)[
-            1:
-        ]
+    def forecasts(fitted: Fitted, steps: Steps) -> tuple[Tensor, ...]:
+        return backtest.of_model(
+            fitted.system, fitted.coefficients, steps.on_scale(fitted.log_range), origins, horizon
+        )[1:]
 
     truth, rule, rule_variance = backtest.of_seasonal_naive(steps, season, origins, horizon)
     ours = model.submodels.predictive(forecasts, steps, with_draws=name != "train")
