@@ -26,9 +26,9 @@ _MOST_ERRORS = 2**25  # that a round may hold, which limits its filters where re
 # For each of TRENDS, on the values and on their logarithms. A rate of growth that wanders for ever would explode.
 _TREND_PRIOR = torch.tensor([[0.15, 0.4, 0.15, 0.3], [0.2, 0.3, 0.5, 1e-3]], dtype=torch.float64)
 _DEVIATION_PRIOR = 0.3
-# Real series change their ways, so an average trusts their past only so far: the likelihood counts to this power
-# among a candidate's variances, and the evidence that results counts to this power again among the candidates.
-_TRUST = 0.55
+# Real series change their ways, so an average trusts their past only so far: the likelihood counts to the first power
+# among a candidate's variances, and the evidence that results counts to the second among the candidates.
+_TRUST, _TRUST_IN_EVIDENCE = 0.7, 0.5
 
 
 class Search(NamedTuple):
@@ -74,7 +74,7 @@ class Candidates:
         deviation = evidence.new_tensor([[1 - _DEVIATION_PRIOR, _DEVIATION_PRIOR]])
         prior = torch.kron(_TREND_PRIOR[self.is_logged.long()], deviation)
         within = self._log_weight(self.trust) - evidence[:, kinds] - kinds.bincount()[kinds].log()
-        return (within + (self.trust * evidence + prior.log())[:, kinds]).flatten().softmax(0).view_as(within)
+        return (within + (_TRUST_IN_EVIDENCE * evidence + prior.log())[:, kinds]).flatten().softmax(0).view_as(within)
 
     def likeliest(self) -> tuple[Structure, int, Settings]:
         """Return the best candidate, its version and its posterior mean. A more elaborate one must gain a nat."""
