@@ -60,10 +60,14 @@ def impossible_share(drawn: pd.DataFrame, truth: pd.DataFrame) -> float:
 
 
 def peers(gappy: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """scikit-learn's defaults on the standardized numbers, which suits them better than the columns' own units."""
+    """scikit-learn's defaults on the standardized numbers, which suits them better than the columns' own units.
+
+    The rounded means show what it costs to fill a whole number, such as a 0/1 answer, with a possible value.
+    """
+    means, is_whole = gappy.mean(), (gappy.fillna(0) % 1 == 0).all()
     standardized = (gappy - gappy.mean()) / gappy.std().replace(0, 1)
     imputers = {"IterativeImputer": IterativeImputer(random_state=0), "KNNImputer": KNNImputer()}
-    return {
+    return {"rounded means": gappy.fillna(means.round().where(is_whole, means))} | {
         name: imputer.set_output(transform="pandas").fit_transform(standardized) * gappy.std() + gappy.mean()
         for name, imputer in imputers.items()
     }
@@ -116,6 +120,9 @@ def main() -> None:
     print(pd.DataFrame(summary | {"sound": ours.groupby("model")["sound"].sum()}).round(3).to_string())
     crashes = results["crashed"].count() if "crashed" in results else 0
     print(f"{ours['sound'].sum()} of {len(ours)} fits are sound ({ours['sound'].mean():.1%}), and {crashes} crashed.")
+    rounded = results.query("model == 'rounded means' and error > 1.1")["table"]
+    rest = ours.loc[~ours["table"].isin(rounded), "sound"]
+    print(f"On {len(rounded)} tables the rounded means fail too. On the others {rest.sum()} of {len(rest)} are sound.")
 
 
 if __name__ == "__main__":
