@@ -7,6 +7,7 @@ model:
   _target_: lvm_lightning.models.AmortizedFactorAnalysisModule
   latent_dim: null
   rotation: null
+  parameter_uncertainty: true
   encoder: linear
   lr: 0.01
   patience: auto

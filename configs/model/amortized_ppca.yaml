@@ -7,6 +7,7 @@ model:
   _target_: lvm_lightning.models.AmortizedPPCAModule
   latent_dim: null
   standardize: auto
+  parameter_uncertainty: true
   encoder: linear
   lr: 0.01
   patience: auto

@@ -8,5 +8,6 @@ model:
   latent_dim: null
   rotation: null
   pattern: null
+  parameter_uncertainty: true
   max_iter: 2000
   tol: 1e-8

@@ -73,6 +73,7 @@ class _ExactOrAmortized(_Linear, Generates):
 
     _: KW_ONLY
     inference: str = "exact"
+    parameter_uncertainty: bool = True
     column_types: Mapping[str, Any] | str | None = None
     max_iter: int = 1000
     tol: float = 1e-8
@@ -131,6 +132,7 @@ class PCA(_Linear, Imputes):
     n_components: int | None = None
     _: KW_ONLY
     standardize: bool = False
+    parameter_uncertainty: bool = True
     column_types: Mapping[str, Any] | str | None = None
     max_iter: int = 1000
     tol: float = 1e-8

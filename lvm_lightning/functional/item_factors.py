@@ -125,6 +125,12 @@ class Items(NamedTuple):
 
     def summary(self, z: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return each cell's median answer and its probability, or its mean and standard deviation, as (n, columns)."""
+        chances, mean, variance = self.cells(z, weights)
+        median, chance = graded.median_and_chance(chances)
+        return self.joined(median, mean), self.joined(chance, variance.sqrt())
+
+    def cells(self, z: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the answers' probabilities (n, ordinal, levels), and the numbers' means and variances (n, real)."""
         eta = z @ self.weight.T
         mean = self.mean + eta[..., self.real]
         both = torch.cat(
@@ -134,13 +140,12 @@ class Items(NamedTuple):
         chances, first, second = pooled.tensor_split(
             [both.shape[2] - 2 * len(self.real), both.shape[2] - len(self.real)], 1
         )
-        median, chance = graded.median_and_chance(chances.unflatten(1, (len(self.ordinal), -1)))
-        return self._joined(median, first), self._joined(chance, (F.relu(second - first**2) + self.noise).sqrt())
+        return chances.unflatten(1, (len(self.ordinal), -1)), first, F.relu(second - first**2) + self.noise
 
     def sample(self, z: Tensor) -> Tensor:
         eta = z @ self.weight.T
         numbers = self.mean + eta[:, self.real] + self.noise.sqrt() * torch.randn_like(eta[:, self.real])
-        return self._joined(graded.sample(eta[:, self.ordinal], self.intercepts), numbers)
+        return self.joined(graded.sample(eta[:, self.ordinal], self.intercepts), numbers)
 
-    def _joined(self, answers: Tensor, numbers: Tensor) -> Tensor:
+    def joined(self, answers: Tensor, numbers: Tensor) -> Tensor:
         return torch.cat([answers, numbers], 1)[:, torch.cat([self.ordinal, self.real]).argsort()]

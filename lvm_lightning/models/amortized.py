@@ -12,7 +12,8 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.functional.factor_search import best_for_rows
-from lvm_lightning.functional.linear import Expected
+from lvm_lightning.functional.linear import Expected, Parameters, ppca
+from lvm_lightning.functional.moments import Covariance, Moments, is_wide
 from lvm_lightning.models import standardizing
 from lvm_lightning.models.amortized_bounds import GaussianBound, GradedBound
 from lvm_lightning.models.factor_analysis import FactorModel, Rotation
@@ -20,6 +21,7 @@ from lvm_lightning.models.linear import LinearDensity
 from lvm_lightning.nn import networks
 from lvm_lightning.nn.item_factors import ItemFactors, factors_for
 from lvm_lightning.nn.likelihoods import MIN_STD
+from lvm_lightning.nn.parameter_posterior import ParameterPosterior
 from lvm_lightning.nn.posteriors import LOG_VAR_RANGE, DiagonalNormal
 from lvm_lightning.training.gradient import GradientModule, Patience
 from lvm_lightning.training.optimizers import Factory
@@ -49,7 +51,7 @@ class _Amortized(LinearDensity, GradientModule):
 
     def _build(self) -> None:
         width, size = self.schema.width, self.latent_dim
-        self.gaussian = factors_for(self.schema)
+        self.gaussian, self.uncertainty = factors_for(self.schema), ParameterPosterior(self._isotropic)
         self.decoder = nn.Linear(size, width)
         self.raw_log_std = nn.Parameter(torch.zeros(1 if self._isotropic else width))
         self.encoder = networks.GapEncoder(width, 2 * size, self.hparams["encoder"] == "mlp")
@@ -61,6 +63,25 @@ class _Amortized(LinearDensity, GradientModule):
         self._bound.start(rows)
         self.decoder.bias.zero_()
         self._bound.publish()
+
+    def _set_up(self, stage: str) -> None:
+        super()._set_up(stage)
+        if stage == "fit":
+            is_whole = (count := len(self._sample)) < self._sample_size(self.schema.width)
+            self._observe(count if is_whole else max(count, self._fitted_with.get("rows", 0)))
+
+    def _sampler_start(self, rows: Tensor) -> Parameters:
+        """The decoder of real columns starts at random, so the sampler starts from PPCA's closed form."""
+        if isinstance(self.gaussian, ItemFactors):
+            return super()._sampler_start(rows)
+        origin = rows.new_zeros(rows.shape[1])
+        data = Covariance(Moments.of(rows, origin, is_wide(rows)), origin, origin + 1)
+        return ppca(data, *data.principal(self.latent_dim), self._noise_floor)[0]
+
+    def _copy_of_weights(self) -> dict[str, Tensor]:
+        """Training does not change the parameters' posterior, so an epoch's copy need not wait for its sampler."""
+        weights = GradientModule._copy_of_weights(self._with_known_parameters())
+        return {key: value for key, value in weights.items() if not key.startswith("uncertainty.")}
 
     def _inputs(self, x: Tensor) -> Tensor:
         return self.gaussian.standardize(x).to(self.decoder.weight.dtype)
@@ -144,6 +165,7 @@ class AmortizedPPCAModule(_Amortized):
         *,
         latent_dim: PositiveInt | None = None,
         standardize: standardizing.Standardize = "auto",
+        parameter_uncertainty: bool = True,
         encoder: Literal["linear", "mlp"] = "linear",
         lr: PositiveFloat = 0.01,
         patience: Patience = "auto",
@@ -181,6 +203,7 @@ class AmortizedFactorAnalysisModule(FactorModel, _Amortized):
         *,
         latent_dim: PositiveInt | None = None,
         rotation: Rotation = None,
+        parameter_uncertainty: bool = True,
         encoder: Literal["linear", "mlp"] = "linear",
         lr: PositiveFloat = 0.01,
         patience: Patience = "auto",

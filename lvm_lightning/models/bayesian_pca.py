@@ -55,7 +55,6 @@ class BayesianPCAModule(LinearDensity, LinearEM):
     """
 
     name = "bayesian_pca"
-    _refits = True
     title = "Bayesian PCA"
     exhibits = ("weights", "relevance")
     _objective_name = "elbo"
@@ -93,6 +92,11 @@ class BayesianPCAModule(LinearDensity, LinearEM):
     def _unit(self, variance: Tensor, sample: Tensor, size: int | None) -> Tensor:
         self._state.varies = None if (variance > 0).all() else variance > 0
         return super()._unit(variance, sample, None)
+
+    def _observe(self, n_rows: int, seen: Tensor | None = None) -> None:
+        """It has a posterior of its own. That takes z to be independent of W and mu, which leaves its scores' error."""
+        assert seen is not None
+        self.uncertainty.observe(seen)
 
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
         return self._capped(self.hparams["latent_dim"] or _FIRST_SIZE, n_rows)

@@ -45,7 +45,6 @@ class FactorModel(LinearDensity):
 
     @property
     def _mask(self) -> Tensor | None:
-        """A confirmatory model's 1 where a loading is free, on the CPU."""
         return None if self._pattern is None else self._pattern.mask
 
     def _scales(self) -> Tensor:
@@ -136,7 +135,6 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
 
     name = "fa"
     title = "Factor analysis"
-    _refits = True
 
     @checked
     def __init__(
@@ -145,6 +143,7 @@ class FactorAnalysisModule(FactorModel, OrdinalEM):
         latent_dim: PositiveInt | None = None,
         rotation: Rotation = None,
         pattern: ColumnsByFactor = None,
+        parameter_uncertainty: bool = True,
         max_iter: PositiveInt = 2000,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:

@@ -1,13 +1,15 @@
 """What the linear family shares: x | z ~ N(W z + mu, D), z ~ N(0, I)."""
 
+import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import linear, logarithms
+from lvm_lightning.functional import factor_gibbs, linear, logarithms
 from lvm_lightning.functional.anderson import Anderson
 from lvm_lightning.functional.linear import Expected, Parameters
 from lvm_lightning.functional.moments import LARGEST_SIDE, Covariance, Moments, is_wide
@@ -16,6 +18,7 @@ from lvm_lightning.functional.sampling import thin
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.models import standardizing
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
+from lvm_lightning.nn.parameter_posterior import ParameterPosterior
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.em import EMModule, Iteration
 from lvm_lightning.training.passes import FitState
@@ -31,6 +34,9 @@ class LinearModel(LatentModule):
     standardize : bool or "auto"
         Whether each column is measured by its own standard deviation. "auto" does that unless the columns are of like
         scale, as pixels or a spectrum's channels are.
+    parameter_uncertainty : bool
+        Whether standard deviations and multiple imputations include the uncertainty of the fitted parameters. False
+        takes them as known, as the textbook's formulas do.
 
     Attributes
     ----------
@@ -40,9 +46,15 @@ class LinearModel(LatentModule):
 
     exhibits: ClassVar[tuple[str, ...]] = ("weights",)
     gaussian: LinearGaussian
+    uncertainty: ParameterPosterior
     _latent_title = "components"
     _isotropic = True  # D = sigma^2 I
     _noise_floor = 1e-12  # in squared units
+
+    @property
+    def _mask(self) -> Tensor | None:
+        """A confirmatory model's 1 where a loading is free, on the CPU."""
+        return None
 
     def _scales_by_column(self) -> bool:
         """Say whether each column is measured by its own standard deviation, and not all by one."""
@@ -70,9 +82,38 @@ class LinearModel(LatentModule):
             )
         return size
 
+    def _observe(self, n_rows: int, seen: Tensor | None = None) -> None:
+        """Give the parameters' posterior the training rows, or if they are many, each column's number of cells."""
+        if not self.hparams["parameter_uncertainty"]:
+            return
+        sample, problem = self._sample.flatten(1), None
+        if seen is None:
+            seen = (~sample.isnan()).sum(0) * (n_rows / len(sample))
+        if len(sample) == n_rows and factor_gibbs.is_small(*sample.shape):
+            rows = self.gaussian.standardize(self._sample)
+            arrays = (part.detach().cpu().numpy() for part in (rows, *self._sampler_start(rows)[1:3]))
+            levels = np.array([len(column.categories) for column in self.schema.columns] or [0] * self.schema.width)
+            mask = None if self._mask is None else self._mask.numpy()
+            problem = factor_gibbs.Problem(*arrays, levels, mask, self._isotropic, self._noise_floor)
+        self.uncertainty.observe(seen, problem if problem is not None and problem.is_affordable else None)
+
+    def _sampler_start(self, rows: Tensor) -> Parameters:
+        return self.gaussian.get()._replace(weight=self.gaussian.pattern())
+
+    def _with_known_parameters(self) -> Self:
+        """Return a model with the same point estimates, which spends nothing on the parameters' uncertainty."""
+        other = copy.copy(self)
+        other._modules = self._modules | {"uncertainty": ParameterPosterior(self._isotropic)}
+        return other
+
+    @property
+    def _draws_parameters(self) -> bool:
+        """Whether each call of `_draw_gaps` draws the parameters too."""
+        return not (self.uncertainty.is_known or self._refits)
+
     def _draw_gaps(self, x: Tensor) -> Tensor:
         """Return the rows with their gaps drawn jointly, given their observed cells."""
-        return self.gaussian.draw_gaps(x)
+        return (self.uncertainty.drawn(self.gaussian) if self._draws_parameters else self.gaussian).draw_gaps(x)
 
     def _finish(self) -> None:
         self.gaussian.rotate(linear.canonical_axes(self.gaussian.get()))
@@ -84,26 +125,30 @@ class LinearModel(LatentModule):
 
 
 class LinearDensity(LinearModel):
-    """The methods of a model whose rows are N(mu, W W' + D). Their answers are exact."""
+    """The methods of a model whose rows are N(mu, W W' + D)."""
 
     def log_likelihood(self, x: Tensor) -> Tensor:
         """Return log N(x; mu, W W' + D) of each row's observed cells: (n, d) -> (n,)."""
         return self.gaussian.log_prob(x)
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and standard deviation of p(z | x), each (n, latent)."""
-        return self.gaussian.posterior(x)
+        """Return the mean of p(z | x) and its root mean squared error, each (n, latent)."""
+        return self.uncertainty.scores(self.gaussian, x, self._mask is not None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return each row's latent mean."""
+        return self._with_known_parameters().embed(x)[0]
 
     def decode(self, z: Tensor) -> Tensor:
         """Return the expected row W z + mu at each latent point: (n, latent) -> (n, d)."""
         return self.gaussian.decode(z)
 
     def reconstruct(self, x: Tensor) -> Tensor:
-        return self.decode(self.embed(x)[0])
+        return self.decode(self._with_known_parameters().embed(x)[0])
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows with their gaps filled, and each cell's standard deviation."""
-        return self.gaussian.impute(x)
+        return self.uncertainty.impute(self.gaussian, x)
 
     def sample_latent(self, n: int) -> Tensor:
         return self.gaussian.sample_latent(n)
@@ -134,6 +179,11 @@ class LinearEM(LinearModel, EMModule):
     def latent_dim(self) -> int:
         return self.gaussian.weight.shape[1]
 
+    @property
+    def _refits(self) -> bool:  # type: ignore[override]
+        """Where there are no draws of the parameters, a bootstrap is better than their first-order term."""
+        return self.hparams.get("parameter_uncertainty", True) and not self.uncertainty.has_draws
+
     def _chosen_options(self) -> dict[str, Any]:
         return {"latent_dim": self.latent_dim} | self._chosen_units()
 
@@ -141,12 +191,12 @@ class LinearEM(LinearModel, EMModule):
         return {"standardize": self._scales_by_column()} if "standardize" in self.hparams else {}
 
     def _build(self) -> None:
-        self.gaussian = LinearGaussian(self.schema)
+        self.gaussian, self.uncertainty = LinearGaussian(self.schema), ParameterPosterior(self._isotropic)
 
     def _sample_size(self, width: int) -> int:
-        """With `latent_dim` given, the sample need only show whether there are more rows than columns."""
-        usual = super()._sample_size(width)
-        return usual if self.hparams["latent_dim"] is None else min(usual, max(200, 2 * width))
+        """With `latent_dim` given, the sample need only hold a small table, and show whether a large one is wide."""
+        usual, enough = super()._sample_size(width), max(factor_gibbs.MOST_ROWS // 2 + 1, 2 * width)
+        return usual if self.hparams["latent_dim"] is None else min(usual, enough)
 
     def _initialize(self, rows: Tensor) -> None:
         self._wide = is_wide(rows.flatten(1))
@@ -206,6 +256,7 @@ class LinearEM(LinearModel, EMModule):
         data = self._covariance(statistics)
         if self._in_first_pass:
             self._start(data, size)
+            self._observe(statistics.rows, statistics.seen)
         while not (self._state.has_gaps or self._is_finished()):
             super()._update(Expected.of_covariance(data, self._trial()))
 

@@ -11,6 +11,7 @@ from lvm_lightning.functional.ascent import Ascent, value_and_gradient
 from lvm_lightning.functional.item_factors import GRIDS, Items, Tallies
 from lvm_lightning.models.linear import LinearEM, LinearState
 from lvm_lightning.nn.item_factors import ItemFactors, factors_for
+from lvm_lightning.nn.parameter_posterior import ParameterPosterior
 
 
 @dataclass
@@ -25,7 +26,7 @@ class OrdinalEM(LinearEM):
     _state_type = OrdinalState
 
     def _build(self) -> None:
-        self.gaussian = factors_for(self.schema)
+        self.gaussian, self.uncertainty = factors_for(self.schema), ParameterPosterior(self._isotropic)
 
     def _initialize(self, rows: Tensor) -> None:
         if not isinstance(self.gaussian, ItemFactors):
@@ -72,4 +73,6 @@ class OrdinalEM(LinearEM):
         )
         ascent.move(point, value, gradient / rows)
         part.set_items(self._items_at(part, point.clone()))
+        if self._in_first_pass:
+            self._observe(rows)
         self._end_iteration(value)

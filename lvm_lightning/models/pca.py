@@ -36,7 +36,6 @@ class PPCAModule(LinearDensity, _IsotropicEM):
     """
 
     name = "ppca"
-    _refits = True
     title = "Probabilistic PCA"
 
     @checked
@@ -45,6 +44,7 @@ class PPCAModule(LinearDensity, _IsotropicEM):
         *,
         latent_dim: PositiveInt | None = None,
         standardize: standardizing.Standardize = "auto",
+        parameter_uncertainty: bool = True,
         max_iter: PositiveInt = 1000,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
@@ -79,6 +79,7 @@ class PCAModule(_IsotropicEM):
     name = "pca"
     title = "Principal component analysis"
     exhibits = ("principal_components",)
+    _refits = False  # it has no rows of its own to draw
 
     directions: Tensor  # (d, k), orthonormal
     variances: Tensor  # along them, with n - 1 as the divisor
@@ -90,6 +91,7 @@ class PCAModule(_IsotropicEM):
         *,
         latent_dim: PositiveInt | None = None,
         standardize: bool = False,
+        parameter_uncertainty: bool = True,
         max_iter: PositiveInt = 1000,
         tol: NonNegativeFloat = 1e-8,
     ) -> None:
@@ -154,7 +156,7 @@ class PCAModule(_IsotropicEM):
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows with their gaps filled by PPCA, and each cell's standard deviation."""
-        return self.gaussian.impute(x)
+        return self.uncertainty.impute(self.gaussian, x)
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
         def sums(rows: Tensor, has_gaps: bool) -> tuple[Tensor]:

@@ -1,16 +1,22 @@
 """A fitted factor model with ordinal columns. It answers as the linear-Gaussian one does, whose part it takes."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import graded, linear
+from lvm_lightning.functional.factor_errors import Draws, pooled
 from lvm_lightning.functional.item_factors import Items
 from lvm_lightning.functional.moments import Covariance, Moments, is_wide
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.nn.standardizer import imputed
+
+Cells = tuple[Tensor, Tensor, Tensor]  # as `Items.cells` gives them
 
 
 class ItemFactors(LinearGaussian):
@@ -45,6 +51,17 @@ class ItemFactors(LinearGaussian):
         noise = (zeros + graded.PROBIT_VARIANCE).index_copy(0, self.real, items.noise)
         self.set(linear.Parameters(zeros.index_copy(0, self.real, items.mean), items.weight, noise))
         self.intercepts = items.intercepts
+
+    def moved_to(self, model: linear.Parameters) -> Self:
+        """An ordinal column's mean shifts its intercepts."""
+        other = super().moved_to(model)
+        other.intercepts = self.intercepts + model.mean[self.ordinal, None]
+        return other
+
+    def at(self, draws: Draws, number: int) -> Self:
+        other = super().at(draws, number)
+        other.intercepts = draws.intercepts[number]
+        return other
 
     def start(self, sample: Tensor, factors: int) -> tuple[Tensor, Tensor, Tensor]:
         """Choose the units. Return starting weights, raw intercepts and noise, from the positions' correlations."""
@@ -95,6 +112,11 @@ class ItemFactors(LinearGaussian):
         mean, squares = torch.cat(moments).chunk(2, 1)
         return mean, (squares - mean.square()).clamp(min=0).sqrt()
 
+    def scores_under(self, draws: Draws, x: Tensor) -> tuple[Tensor, Tensor]:
+        posteriors = (self.at(draws, number).posterior(x) for number in range(len(draws.mean)))
+        means, stds = map(torch.stack, zip(*posteriors, strict=True))
+        return pooled(means, stds.square())
+
     def _unrotated(self, z: Tensor) -> Tensor:
         return torch.linalg.solve(self.axes, z.to(self.axes), left=False)
 
@@ -114,13 +136,39 @@ class ItemFactors(LinearGaussian):
             drawn.append(items.sample(picked))
         return self.in_own_units(torch.cat(drawn))
 
-    def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        rows, items = self._rows(x), self.items()
+    def impute(self, x: Tensor, inflation: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+        def widened(rows: Tensor, stated: Cells) -> Cells:
+            return *stated[:2], stated[2] * (inflation * torch.ones_like(self.noise))[self.real]
+
+        return self._imputed(x, widened)
+
+    def impute_under(self, draws: Draws, x: Tensor) -> tuple[Tensor, Tensor]:
+        def over_draws(rows: Tensor, stated: Cells) -> Cells:
+            chances, mean, squares = map(torch.zeros_like, stated)
+            for number in range(count := len(draws.mean)):
+                own = self.at(draws, number)._cells(rows)
+                chances, mean, squares = chances + own[0], mean + own[1], squares + own[2] + own[1].square()
+            return chances / count, mean / count, squares / count - (mean / count).square()
+
+        return self._imputed(x, over_draws)
+
+    def _cells(self, rows: Tensor) -> Cells:
+        items = self.items()
+        parts = (items.cells(z, weights) for z, weights, _ in items.posterior(rows))
+        chances, mean, variance = map(torch.cat, zip(*parts, strict=True))
+        return chances, mean, variance
+
+    def _imputed(self, x: Tensor, truth_of: Callable[[Tensor, Cells], Cells]) -> tuple[Tensor, Tensor]:
+        """Fill the gaps with this model's values. Their spreads are those under `truth_of` the rows and its cells."""
+        rows, joined = self._rows(x), self.items().joined
 
         def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
-            parts = (items.summary(z, weights) for z, weights, _ in items.posterior(rows[gappy]))
-            values, spreads = map(torch.cat, zip(*parts, strict=True))
-            return self.moments_in_own_units(values, spreads)
+            truth = truth_of(rows[gappy], stated := self._cells(rows[gappy]))
+            median = graded.median_and_chance(stated[0])[0]
+            chance = truth[0].gather(2, median.long()[..., None])[..., 0].clamp(max=1)
+            moments = ((joined(median, mean), joined(0 * median, variance)) for _, mean, variance in (stated, truth))
+            values, errors = self.value_and_error(*moments)
+            return values, joined(chance, errors[:, self.real])
 
         return imputed(self.schema, x.to(rows.device), guess)
 

@@ -1,15 +1,20 @@
 """A fitted linear-Gaussian model, and its exact answers in the data's own units."""
 
+import copy
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.functional import linear, logarithms, rotations
+from lvm_lightning.functional.factor_errors import Draws
 from lvm_lightning.functional.linalg import outer
 from lvm_lightning.nn.standardizer import require_finite
 from lvm_lightning.training.internals import HoldsConstants
+
+MeanAndVariance = tuple[Tensor, Tensor]  # of standardized cells
 
 
 class LinearGaussian(HoldsConstants):
@@ -42,6 +47,18 @@ class LinearGaussian(HoldsConstants):
         self.mean, self.weight, self.noise = (part.contiguous() for part in model[:3])
         self.weight_cov = self.mean.new_zeros(0) if model.weight_cov is None else model.weight_cov
         self.axes = torch.eye(model.weight.shape[1]).to(model.weight)
+
+    def moved_to(self, model: linear.Parameters) -> Self:
+        """Return a model of the same columns with other parameters."""
+        other = copy.copy(self)
+        other._buffers = dict(self._buffers)
+        other.set(model)
+        return other
+
+    def at(self, draws: Draws, number: int) -> Self:
+        other = self.moved_to(linear.Parameters(draws.mean[number], draws.weight[number], draws.noise[number]))
+        other.axes = draws.axes[number]
+        return other
 
     def rotate(self, orthogonal: Tensor) -> None:
         """Choose other coordinates for z. The model stays the same."""
@@ -96,6 +113,11 @@ class LinearGaussian(HoldsConstants):
         mean, std = self.by_rows(x, answer)
         return mean, std
 
+    def scores_under(self, draws: Draws, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of each row's latent point, over draws of the parameters."""
+        mean, variance = self.by_rows(x, draws.scores)
+        return mean, variance
+
     def pattern(self) -> Tensor:
         """Return the weights of the reported latent coordinates: (d, k)."""
         return rotations.pattern(self.weight, self.axes)
@@ -131,7 +153,28 @@ class LinearGaussian(HoldsConstants):
 
         return self.in_own_units(self.by_rows(x, answer)[0])
 
-    def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def impute(self, x: Tensor, inflation: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+        """Return the filled rows and each cell's standard deviation. `inflation` multiplies each column's variance."""
         mean, variance = self.by_rows(x, lambda rows, has_gaps: self.predict_gaps(rows) if has_gaps else (rows, rows))
-        (mean, std), x = self.moments_in_own_units(mean, variance.sqrt()), self._flat(x)
+        if self.log_ranges.numel():
+            return self._filled(x, *self.value_and_error((mean, variance), (mean, variance * inflation)))
+        return self._filled(x, *self.moments_in_own_units(mean, (variance * inflation).sqrt()))
+
+    def impute_under(self, draws: Draws, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the same values, and their root mean squared errors over draws of the parameters."""
+
+        def answer(rows: Tensor, has_gaps: bool) -> tuple[Tensor, ...]:
+            return (*self.predict_gaps(rows), *draws.cells(rows)) if has_gaps else (rows,) * 4
+
+        mean, variance, true_mean, true_variance = self.by_rows(x, answer)
+        return self._filled(x, *self.value_and_error((mean, variance), (true_mean, true_variance)))
+
+    def _filled(self, x: Tensor, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        x = self._flat(x)
         return mean.where(x.isnan(), x), std.where(x.isnan(), 0)
+
+    def value_and_error(self, stated: MeanAndVariance, truth: MeanAndVariance) -> tuple[Tensor, Tensor]:
+        """Return the mean of the `stated` cells in their own units, and its root mean squared distance from `truth`."""
+        value = self.moments_in_own_units(stated[0], stated[1].sqrt())[0]
+        center, std = self.moments_in_own_units(truth[0], truth[1].sqrt())
+        return value, std.hypot(center - value)

@@ -106,7 +106,7 @@ def _explained_variance(variances: Tensor, total: Tensor) -> Exhibit:
 
 def _biplot(module: PCAModule, splits: Splits) -> Exhibit:
     rows, labels = thin(splits.train.rows, 2000), splits.train.labels
-    scores = module.embed(rows)[0][:, :2].cpu().numpy()
+    scores = module(rows)[:, :2].cpu().numpy()
     arrows = (module.directions[:, :2] * module.variances[:2].sqrt()).cpu().numpy()
     lengths = np.linalg.norm(arrows, axis=1)
     arrows = arrows * 0.9 * np.abs(scores).max() / lengths.max()

@@ -159,7 +159,7 @@ def assess_ordinal_fit(model: "FactorModel", train: Part) -> None:
     own = sum(len(c.categories) - len(c.unchosen) - 1 if c.categories else 2 for c in model.schema.columns)
     model.fit_statistics = {"bic": (own + width * factors - factors * (factors - 1) // 2) * math.log(n) - 2 * total}
     rows = model.gaussian.standardize(train.rows)
-    if factors in GRIDS and model.embed(train.rows[:500])[1].median() < 0.7 * GRIDS[factors][0]:
+    if factors in GRIDS and model.gaussian.posterior(train.rows[:500])[1].median() < 0.7 * GRIDS[factors][0]:
         model.notes.append(
             "The rows locate the factors more finely than the grid of the quadrature does, so the likelihood and the "
             "loadings are rough; model=amortized_fa has no grid in its fit."
