@@ -9,7 +9,7 @@ from torch import Tensor
 _SINGULAR = 1e-9
 
 
-def _members(units: np.ndarray, device: torch.device) -> Iterator[Tensor]:
+def members(units: np.ndarray, device: torch.device) -> Iterator[Tensor]:
     """Yield the rows of all units of one size at a time, as (units, size)."""
     order = np.argsort(units, kind="stable")
     sizes = np.bincount(units)[units[order]]
@@ -23,7 +23,7 @@ def given_precision(precision: Tensor, alpha: Tensor, units: np.ndarray) -> tupl
     A unit B has the covariance P_BB^-1 and the residual P_BB^-1 alpha_B. The variance is NaN where P_BB is singular.
     """
     residual, variance = torch.empty_like(alpha), torch.empty_like(alpha)
-    for rows in _members(units, alpha.device):
+    for rows in members(units, alpha.device):
         values, vectors = torch.linalg.eigh(precision[rows[:, :, None], rows[:, None]])
         scaled = vectors / values.where(values > _SINGULAR * precision.diagonal().max(), torch.nan)[:, None]
         residual[rows] = (scaled @ (vectors.mT @ alpha[rows][..., None]))[..., 0]
@@ -37,7 +37,7 @@ def given_leverage(root: Tensor, residuals: Tensor, units: np.ndarray) -> tuple[
     There P = I - H, so a unit whose rows of `root` are U S V' has the covariance I + U S^2 / (1 - S^2) U'.
     """
     residual, variance = torch.empty_like(residuals), torch.empty_like(residuals)
-    for rows in _members(units, root.device):
+    for rows in members(units, root.device):
         vectors, lengths, _ = torch.linalg.svd(root[rows], full_matrices=False)
         scaled = vectors * (lengths.square() / (1 - lengths.square()).clamp(min=1e-15))[:, None]
         residual[rows] = residuals[rows] + (scaled @ (vectors.mT @ residuals[rows][..., None]))[..., 0]

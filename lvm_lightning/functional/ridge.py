@@ -17,7 +17,7 @@ from torch import Tensor
 
 FLOOR = 1e-12  # of either variance
 _POINTS = 96  # along each axis of the grid
-_NEGLIGIBLE = 30  # nats below the highest density
+NEGLIGIBLE = 30  # nats below the highest density
 
 
 class Posterior(NamedTuple):
@@ -89,14 +89,14 @@ class Ridge:
             density = self.log_marginal_likelihood(ratio, variance) + variance.log() - variance.log1p()
             if not weight:
                 density -= 0.5 * ((ratio * variance).log() + self.natural_variance / (ratio * variance))
-            held = density > density.max() - _NEGLIGIBLE
-            narrower = [_around(logs[0], held.any(1)), _around(logs[1], held.any(0))]
+            held = density > density.max() - NEGLIGIBLE
+            narrower = [around(logs[0], held.any(1)), around(logs[1], held.any(0))]
             if all(b - a >= 0.7 * (d - c) for (a, b), (c, d) in zip(narrower, box, strict=True)):
                 break
             box = narrower
         return ratio, variance, density.flatten().softmax(0).view_as(density)
 
 
-def _around(points: Tensor, held: Tensor) -> tuple[float, float]:
+def around(points: Tensor, held: Tensor) -> tuple[float, float]:
     at = held.nonzero()[:, 0].tolist()
     return points[max(0, at[0] - 2)].item(), points[min(len(points) - 1, at[-1] + 2)].item()

@@ -17,6 +17,7 @@ from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, Predic
 from lvm_lightning.functional.lbfgs import Maximum, maximize
 from lvm_lightning.functional.left_out import given_leverage
 from lvm_lightning.functional.ridge import FLOOR, Ridge
+from lvm_lightning.functional.ridge_left_out import MOST_ROWS, given_others
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.models.supervised import Regressor, TargetTransform
 from lvm_lightning.nn.features import MOST_FEATURES, FeatureKind, Features
@@ -144,12 +145,20 @@ class BayesianLinearModule(Regressor, PassModule):
         sums = linalg.scatter(design.where(is_complete[:, None], self.center), self.center)
         return Scatter(len(batch), is_complete.sum().to(design), *sums, self._jacobian(batch))
 
+    @property
+    def _target_unit(self) -> float:
+        return self.schema.log_scales[0][1] if self._takes_logs else self.schema.columns[-1].scale
+
+    def _held_variances(self) -> list[float | None]:
+        """Return the weights' and the noise's variance in the target's unit, where they are given."""
+        given = self.hparams["weight_variance"], self.hparams["noise_variance"]
+        return [variance / self._target_unit**2 if variance else None for variance in given]
+
     def _update(self, statistics: Scatter) -> None:
-        n, shift, target = statistics.rows, statistics.total / statistics.weight, self.schema.columns[-1]
-        unit = self.schema.log_scales[0][1] if self._takes_logs else target.scale
+        n, shift, unit = statistics.rows, statistics.total / statistics.weight, self._target_unit
         ridge = Ridge.of(statistics.products - statistics.weight * torch.outer(shift, shift), n, unit)
         starts = {"weight_variance": ridge.natural_variance, "noise_variance": 0.5}
-        held = [self.hparams[name] / unit**2 if self.hparams[name] else None for name in starts]
+        held = self._held_variances()
         if n == 1:  # one row says nothing about either
             held = [given or start for given, start in zip(held, starts.values(), strict=True)]
         posterior = ridge.posterior(*held)
@@ -215,24 +224,41 @@ class BayesianLinearModule(Regressor, PassModule):
         return self._in_own_units(Gaussian(self.center.new_tensor(self.fit_statistics["noise_variance"])))
 
     def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
-        """The variances keep their posterior from all rows. A row's copies are left out with it."""
-        given_variances, residuals, roots = self.weight_cov_sqrt[:, : len(self.weight)], [], []
+        """A row is left out of the weights and of both variances, and its copies are left out with it."""
         units = self._with_copies(rows, units)
+        others = len(rows) - (1 if units is None else int(np.bincount(units).max()))
+        is_few = others > 1 and len(rows) <= MOST_ROWS and not all(self._held_variances())
+        residual, noise, variance = (self._integrated_anew if is_few else self._at_fitted_variances)(rows, units)
+        mean, likelihood = (
+            self._modelled_targets(rows) - residual[:, None],
+            self._in_own_units(Gaussian(noise[:, None])),
+        )
+        return self._targets_of(rows).to(mean), Predictive.independent(likelihood, mean, variance[:, None])
+
+    def _integrated_anew(self, rows: Tensor, units: np.ndarray | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each row's residual, noise variance and function's variance, given the other units."""
+        design, unit = self._design(rows) - self.center, self._target_unit
+        weights = self.fit_statistics["noise_variance"] / self._noise_of(rows)
+        units = np.arange(len(rows)) if units is None else units
+        found = given_others(design[:, :-1], design[:, -1] / unit, weights, units, *self._held_variances())
+        return unit * found[0], unit**2 * found[1], unit**2 * found[2]
+
+    def _at_fitted_variances(self, rows: Tensor, units: np.ndarray | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the same where the variances are given, or where one unit among many rows hardly moves them."""
+        given_variances, residuals, roots = self.weight_cov_sqrt[:, : len(self.weight)], [], []
         for part in rows.split(8192):
             design = self._design(part) - self.center
             residuals.append(design[:, -1] - design[:, :-1] @ self.weight)
             root = F.pad(design[:, :-1] @ given_variances, (0, 1), value=float(self.center_variance) ** 0.5)
             roots.append(root.norm(dim=1, keepdim=True) if units is None else root)
-        noise = self._noise_of(rows)[:, None]
-        root, residual = torch.cat(roots) / noise.sqrt(), torch.cat(residuals) / noise[:, 0].sqrt()
+        noise = self._noise_of(rows)
+        root, residual = torch.cat(roots) / noise.sqrt()[:, None], torch.cat(residuals) / noise.sqrt()
         if units is None:
             variance = 1 / (1 - root[:, 0].square()).clamp(min=1e-15)  # over one less the leverage
             residual = residual * variance
         else:
             residual, variance = given_leverage(root, residual, units)
-        mean, likelihood = self._modelled_targets(rows) - residual[:, None] * noise.sqrt(), Gaussian(noise)
-        left_out = Predictive.independent(self._in_own_units(likelihood), mean, noise * (variance[:, None] - 1))
-        return self._targets_of(rows).to(mean), left_out
+        return residual * noise.sqrt(), noise, noise * (variance - 1)
 
     def coefficients(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the intercept, the weights and their covariance. Linear features are in the inputs' own units."""

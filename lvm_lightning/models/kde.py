@@ -14,18 +14,21 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.copies import joined
 from lvm_lightning.functional.densities import LOG_2PI
+from lvm_lightning.functional.kernel_regression import Donors
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.nn.standardizer import Standardizer
 from lvm_lightning.training.whole import WholeDataModule
 
 _JUDGED_ROWS = 1000
+_TURNS = 10  # in which a row's cells are hidden, to calibrate the imputations
 _RANGE = (1e-3, 5.0)  # of a bandwidth chosen by leave-one-out
 
 
 class KDEModule(WholeDataModule):
     """Kernel density estimation: p(x) is the mean of Gaussians that are centred on the training rows.
 
-    Where a training row has a gap, its Gaussian is as wide there as the whole column.
+    Where a training row has a gap, its Gaussian is as wide there as the whole column. A gap is imputed by kernel
+    regression, from the rows that have that cell.
 
     Parameters
     ----------
@@ -50,6 +53,7 @@ class KDEModule(WholeDataModule):
     _scored_training_rows = 5000
 
     points: Tensor  # standardized
+    calibration: Tensor  # of the imputations' errors
 
     @checked
     def __init__(
@@ -60,7 +64,8 @@ class KDEModule(WholeDataModule):
 
     def _build(self) -> None:
         self.standardizer = Standardizer(self.schema)
-        self.register_buffer("points", torch.zeros(0, dtype=torch.float64))
+        for name in ("points", "calibration"):
+            self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def _fit(self, rows: Tensor) -> None:
         self.standardizer.measure(rows)
@@ -93,6 +98,7 @@ class KDEModule(WholeDataModule):
             width = self._scott() if width < 1.01 * _RANGE[0] else width
         score = left_out(math.log(width)) + self.standardizer.log_jacobian(rows[judged]).mean().item()
         self.fit_statistics, self.converged = {"bandwidth": width, "leave_one_out/log_likelihood": score}, True
+        self._calibrate(judged, kinds)
 
     def _scott(self) -> float:
         return len(self.points) ** (-1 / (self.schema.width + 4))
@@ -124,24 +130,50 @@ class KDEModule(WholeDataModule):
         blocks = self._log_kernels(self.standardizer(x), self.fit_statistics["bandwidth"])
         return torch.cat(list(map(_log_sum, blocks))) - math.log(len(self.points)) + self.standardizer.log_jacobian(x)
 
+    def _donors(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield blocks of standardized rows as the kernels' log weights, and the rows' gaps."""
+        blocks = self._log_kernels(x, self.fit_statistics["bandwidth"])
+        return zip(blocks, x.isnan().split(self._block_rows()), strict=True)
+
+    def _calibrate(self, judged: Tensor, kinds: Tensor) -> None:
+        """Hide cells of the judged rows in turn, and impute them from the rows of other kinds."""
+        turns, columns = min(self.schema.width, _TURNS), torch.arange(self.schema.width, device=kinds.device)
+        repeats = min(turns, max(1, _JUDGED_ROWS // len(judged)))
+        rows = judged.repeat_interleave(repeats)
+        is_hidden = (torch.arange(len(rows), device=kinds.device)[:, None] + columns) % turns == 0
+        blocks, parts = self._donors(self.points[rows].masked_fill(is_hidden, torch.nan)), []
+        for own, (block, gaps) in zip(kinds[rows].split(self._block_rows()), blocks, strict=True):
+            parts.append(Donors.of(block.masked_fill_(own[:, None] == kinds, -math.inf), self.points, gaps))
+        donors = Donors(*map(torch.cat, zip(*parts, strict=True)))
+        self.calibration = donors.calibration(self.points[rows].where(is_hidden, torch.nan))
+
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rows with their gaps filled, and each cell's standard deviation."""
-        mean, variance = self._kernels(width := self.fit_statistics["bandwidth"])
-        moments = torch.cat([mean, variance + mean.square()], 1)
-        blocks = self._log_kernels(self.standardizer(x), width)
-        first, second = torch.cat([block.softmax(1) @ moments for block in blocks]).chunk(2, 1)
-        return self.standardizer.filled(x, first, second - first.square())
+        """Return the rows with their gaps filled by kernel regression, and each cell's standard deviation."""
+        blocks = self._donors(self.standardizer(x))
+        if not len(self.calibration):  # a stored model without one answers with its density's conditional
+            mean, variance = self._kernels(self.fit_statistics["bandwidth"])
+            moments = torch.cat([mean, variance + mean.square()], 1)
+            first, second = torch.cat([block.softmax(1) @ moments for block, _ in blocks]).chunk(2, 1)
+            return self.standardizer.filled(x, first, second - first.square())
+        parts = (Donors.of(block, self.points, gaps) for block, gaps in blocks)
+        donors = Donors(*map(torch.cat, zip(*parts, strict=True)))
+        return self.standardizer.filled(x, donors.mean, donors.squared_error(self.calibration))
 
     def _draw_gaps(self, x: Tensor) -> Tensor:
-        mean, variance = self._kernels(width := self.fit_statistics["bandwidth"])
-        chosen = torch.cat(
-            [block.softmax(1).multinomial(1)[:, 0] for block in self._log_kernels(self.standardizer(x), width)]
+        blocks = self._donors(self.standardizer(x))
+        if not len(self.calibration):
+            return self._drawn_from(torch.cat([block.softmax(1).multinomial(1)[:, 0] for block, _ in blocks]))
+        parts = (
+            Donors.of(block, self.points, gaps).draw(block, self.points, gaps, self.calibration)
+            for block, gaps in blocks
         )
-        return self.standardizer.undo(torch.normal(mean[chosen], variance[chosen].sqrt()))
+        return self.standardizer.undo(torch.cat(list(parts)))
 
     def sample(self, n: int) -> Tensor:
+        return self._drawn_from(torch.randint(len(self.points), (n,), device=self.points.device))
+
+    def _drawn_from(self, chosen: Tensor) -> Tensor:
         mean, variance = self._kernels(self.fit_statistics["bandwidth"])
-        chosen = torch.randint(len(mean), (n,), device=mean.device)
         return self.standardizer.undo(torch.normal(mean[chosen], variance[chosen].sqrt()))
 
 

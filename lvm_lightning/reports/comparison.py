@@ -14,16 +14,16 @@ from lvm_lightning.reports.page import cell, write_page
 from lvm_lightning.runs.ranking import Comparison, Ranking
 
 _LEGEND = (
-    "Log-likelihoods are in nats per row, averaged over seeds; higher is better. Each ± is a standard error. "
-    "A line that is behind by less than twice its ± is as good as the best, as far as these rows can tell."
+    "Log-likelihoods are in nats per row, averaged over seeds; higher is better. The intervals allow for how few the "
+    "rows and the seeds are. A line whose gap may be 0 is as good as the best, as far as these rows can tell."
 )
 _APART = "These runs were scored on different rows or in different measures, so each group has a table of its own."
 _KINDS = {"exact": "exact", "lower bound": "bound", "importance estimate": "estimate"}
 _TITLES = {
     "log_likelihood": "log-lik.",
-    "se_rows": "± rows",
-    "se_seeds": "± seeds",
-    "se_behind": "±",
+    "lower_95": "95% interval",
+    "se_seeds": "s.e. seeds",
+    "behind_lower_95": "95% of gap",
     "test_log_likelihood": "test",
     "best_run": "best run",
 }
@@ -76,11 +76,18 @@ def _setting(value: Any) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def _interval(lower: float, upper: float) -> str:
+    return "" if np.isnan(lower) else f"{cell(lower)} to {cell(upper)}"
+
+
 def _shown(ranking: Ranking) -> pd.DataFrame:
     table = ranking.table.assign(**{key: ranking.table[key].map(_setting) for key in ranking.settings})
     table = table.astype({"seeds": int, "converged": int}).assign(kind=table["kind"].map(_KINDS))
+    for lower, upper in (("lower_95", "upper_95"), ("behind_lower_95", "behind_upper_95")):
+        table[lower] = [_interval(*ends) for ends in zip(table[lower], table.pop(upper), strict=True)]
+    table = table.drop(columns=["se_rows", "se_behind"])
     if len(table) == 1:
-        table = table.drop(columns=["rank", "behind", "best_run"])
+        table = table.drop(columns=["rank", "behind", "behind_lower_95", "best_run"])
     return table.dropna(axis=1, how="all").rename(columns=_TITLES | _names(ranking.settings))
 
 
@@ -88,16 +95,18 @@ def _draw(ranking: Ranking, figure: FigureBase) -> None:
     table, names = ranking.table.head(_DRAWN), _names(ranking.settings)
     scores, gaps = figure.subplots(1, 2, sharey=True)
     for colour, model in enumerate(sorted(set(table["model"]))):
-        own = table[table["model"] == model].fillna(dict.fromkeys(("se_rows", "se_seeds", "se_behind"), 0))
-        look: dict[str, Any] = {"fmt": "o", "markersize": 4, "color": COLOURS[colour % len(COLOURS)]}
-        scores.errorbar(own["log_likelihood"], own.index, xerr=2 * np.hypot(own["se_rows"], own["se_seeds"]), **look)
-        gaps.errorbar(-own["behind"], own.index, xerr=2 * own["se_behind"], **look)
+        own = table[table["model"] == model]
+        look: dict[str, Any] = {"color": COLOURS[colour % len(COLOURS)]}
+        scores.plot(own["log_likelihood"], own.index, "o", markersize=4, **look)
+        scores.hlines(own.index, own["lower_95"], own["upper_95"], **look)
+        gaps.plot(-own["behind"], own.index, "o", markersize=4, **look)
+        gaps.hlines(own.index, -own["behind_upper_95"], -own["behind_lower_95"], **look)
     labels = [
         ", ".join([line["model"], *(f"{names[key]}={_setting(line[key])}" for key in names if line[key] is not None)])
         for line in table.to_dict("records")
     ]
     scores.set_yticks(table.index, [short(label, 56) for label in labels])
-    scores.set(xlabel="log-likelihood, ± 2 standard errors", ylim=(len(table) - 0.4, -0.6))
+    scores.set(xlabel="log-likelihood, with its 95% interval", ylim=(len(table) - 0.4, -0.6))
     gaps.axvline(0, color="0.7", linewidth=0.8, zorder=0)
     gaps.set_xlabel("difference from the best, row by row")
     for axes in (scores, gaps):

@@ -13,6 +13,7 @@ import pandas as pd
 
 from lvm_lightning.data.files.disk import natural_order
 from lvm_lightning.errors import InputError
+from lvm_lightning.runs.mean_limits import limits, standard_error
 from lvm_lightning.runs.record import RECORD, WITHOUT_EFFECT, Record, digest, flat_settings, read_scores
 
 _REPEATS = (*WITHOUT_EFFECT, "seed", "ckpt_path", "report")  # runs that differ only in these make one line
@@ -126,6 +127,9 @@ def _ranking(runs: list[Run]) -> Ranking:
     table = table.astype({name: float for name in table if name not in settings and type(table[name][0]) is float})
     table.insert(0, "rank", range(1, len(table) + 1))
     notes = []
+    if tied := table["rank"][1:][~(table["behind_lower_95"][1:] > 0)].tolist():
+        ranks = f"rank {tied[0]}" if len(tied) == 1 else f"ranks {', '.join(map(str, tied))}"
+        notes.append(f"These rows cannot tell the best line from {ranks}: the gap's 95% interval reaches 0.")
     if part == "test" and len(lines) > 1:
         notes.append(
             "These runs share no validation rows, so the test rows choose the winner, and flatter it a little. "
@@ -180,15 +184,26 @@ def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], 
     best = np.array([run.score(part) for run in leaders])
     rows, best_rows = (np.mean([run.by_row[part] for run in runs], 0, float) for runs in (seeds, leaders))
     # On the same rows, the differences vary far less than the scores do.
-    gap_errors = _error(best_rows - rows, count), *(_error(some) if len(some) > 1 else 0 for some in (scores, best))
+    gap_errors = (
+        standard_error(best_rows - rows, count),
+        *(standard_error(some) if len(some) > 1 else 0 for some in (scores, best)),
+    )
+    behind = float(best.mean() - scores.mean())
+    own_limits, gap_limits = limits(scores.mean(), rows, count, [scores]), (math.nan, math.nan)
+    if seeds is not leaders:
+        gap_limits = limits(behind, best_rows - rows, count, [scores, best])
     line = {
         "model": seeds[0].record.model,
         **{key: None if key not in flat else "null" if flat[key] is None else flat[key] for key in settings},
         "log_likelihood": float(scores.mean()),
-        "se_rows": _error(rows, count),
-        "se_seeds": _error(scores),
-        "behind": float(best.mean() - scores.mean()),
+        "se_rows": standard_error(rows, count),
+        "se_seeds": standard_error(scores),
+        "lower_95": float(own_limits[0]),
+        "upper_95": float(own_limits[1]),
+        "behind": behind,
         "se_behind": math.nan if seeds is leaders else math.hypot(*gap_errors),
+        "behind_lower_95": gap_limits[0],
+        "behind_upper_95": gap_limits[1],
     }
     if part == "val" and "test" in seeds[0].by_row:
         line["test_log_likelihood"] = float(np.mean([run.score("test") for run in seeds]))
@@ -199,8 +214,3 @@ def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], 
         "seconds": float(np.mean([run.metrics["fit_seconds"] for run in seeds])),
         "best_run": str(seeds[int(scores.argmax())].folder),
     }
-
-
-def _error(values: np.ndarray, count: int | None = None) -> float:
-    """Return the standard error of the mean of `count` values, of which these are all or a sample."""
-    return float(values.std(ddof=1) / math.sqrt(count or len(values))) if len(values) > 1 else math.nan
