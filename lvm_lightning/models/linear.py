@@ -107,13 +107,13 @@ class LinearModel(LatentModule):
         return other
 
     @property
-    def _draws_parameters(self) -> bool:
+    def _draws_its_parameters(self) -> bool:
         """Whether each call of `_draw_gaps` draws the parameters too."""
         return not (self.uncertainty.is_known or self._refits)
 
     def _draw_gaps(self, x: Tensor) -> Tensor:
         """Return the rows with their gaps drawn jointly, given their observed cells."""
-        return (self.uncertainty.drawn(self.gaussian) if self._draws_parameters else self.gaussian).draw_gaps(x)
+        return (self.uncertainty.drawn(self.gaussian) if self._draws_its_parameters else self.gaussian).draw_gaps(x)
 
     def _finish(self) -> None:
         self.gaussian.rotate(linear.canonical_axes(self.gaussian.get()))

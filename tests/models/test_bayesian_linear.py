@@ -73,6 +73,36 @@ def test_the_posterior_is_the_integral_over_the_variances(rows, slope, given):
     assert model.noise_variance_ == pytest.approx(chance @ noise, rel=1e-5)
 
 
+@pytest.mark.parametrize("given", [{}, {"weight_variance": 0.3}, {"noise_variance": 0.7}])
+@pytest.mark.parametrize(("rows", "inputs", "size"), [(8, 1, 1), (9, 12, 1), (12, 2, 3)])
+def test_leaving_a_unit_out_is_the_integral_without_it(rows, inputs, size, given):
+    """The first row is far off, so the others' noise variance is not that of all rows."""
+    generator = np.random.default_rng(0)
+    x = scale(generator.normal(size=(rows, inputs)))
+    y, units = scale(x[:, 0] + generator.normal(size=rows) + 6 * (np.arange(rows) == 0)), np.arange(rows) // size
+    axes = {"weight_variance": np.logspace(-4, 6, 100), "noise_variance": np.logspace(-8, 4, 150)}
+    weight, noise = (part.ravel() for part in np.meshgrid(*(given.get(name, axis) for name, axis in axes.items())))
+    prior = (
+        invgamma(0.5, scale=0.5 / inputs).logpdf(weight) + halfcauchy.logpdf(noise**0.5) + np.log(weight * noise**0.5)
+    )
+    module = BayesianLinearRegression(wild_cells="keep", **given).fit(x, y).module_
+    found = torch.cat(module._left_out(torch.tensor(np.column_stack([x, y])), units)[1].mean_and_std(), 1)
+    for row in (0, rows - 1):
+        others = units != units[row]
+        contrasts, new = null_space(np.ones((1, others.sum()))).T, x[row] - x[others].mean(0)
+        left, lengths, _ = np.linalg.svd(contrasts @ x[others])
+        along, spread = left.T @ contrasts @ y[others], np.pad(lengths, (0, len(left) - len(lengths))) ** 2
+        variances = np.outer(weight, spread) + noise[:, None]
+        chance, reach = (
+            softmax(norm.logpdf(along, 0, variances**0.5).sum(1) + prior),
+            left.T @ contrasts @ x[others] @ new,
+        )
+        means = y[others].mean() + weight * (reach * along / variances).sum(1)
+        within = weight * (new @ new) - weight**2 * (reach**2 / variances).sum(1) + noise * (1 + 1 / others.sum())
+        expected = chance @ means, (chance @ (within + (means - chance @ means) ** 2)) ** 0.5
+        np.testing.assert_allclose(found[row], expected, rtol=2e-3, atol=1e-3)
+
+
 def test_a_weak_slope_keeps_the_error_bar_of_least_squares():
     for seed in range(20):
         x, noise = np.random.default_rng(seed).normal(size=(2, 32))

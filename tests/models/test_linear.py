@@ -37,7 +37,7 @@ def dense_scores(x, mean, cov):
 @settings(max_examples=12)
 @given(st.integers(0, 99), st.sampled_from([PPCA(2), PPCA(3, standardize=True), FactorAnalysis(2, rotation="oblimin")]))
 def test_every_answer_matches_a_dense_joint_gaussian(seed, model):
-    model.fit(draw(seed=seed) * np.arange(1, 8))
+    model.set_params(parameter_uncertainty=False).fit(draw(seed=seed) * np.arange(1, 8))
     x, cov = draw(8, missing=0.3, seed=seed + 1), covariance(model)
     x[:, 0], x[0] = 5, 4
     phi = getattr(model, "factor_correlation_", np.eye(model.n_components_))

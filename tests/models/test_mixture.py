@@ -250,6 +250,8 @@ def test_a_density_integrates_to_one_and_gaps_are_integrated_out(density):
     assert along([0, np.nan], 0, 1000)[1].sum() == pytest.approx(1, abs=1e-6)
     values, mass = along([2500.0, 0], 1, 1)
     assert np.log(mass.sum()) == pytest.approx(density.score_samples([[2500, np.nan]])[0], abs=1e-6)
+    if isinstance(density, KernelDensity):  # it imputes by kernel regression
+        return
     filled, std = density.impute([[2500, np.nan]], return_std=True)
     assert filled[0].tolist() == pytest.approx([2500, np.average(values, weights=mass)], abs=1e-5)
     assert std[0].tolist() == pytest.approx(
@@ -296,6 +298,29 @@ def test_the_chosen_bandwidth_is_the_best_left_out_and_ignores_copies():
         np.testing.assert_allclose(KernelDensity().fit(np.tile(x, (copies, 1))).bandwidth_, best * x.std(0), rtol=0.01)
     with pytest.raises(InputError, match="constant"):
         KernelDensity().fit(np.ones((5, 2)))
+
+
+@pytest.mark.parametrize("bandwidth", [0.4, 0.01])
+def test_kde_imputes_from_the_rows_that_have_the_cell(bandwidth):
+    """The narrow kernels' weights lie thousands of nats apart."""
+    x = blobs((20, 15), missing=0.2)[0]
+    x = x[~np.isnan(x).all(1)]
+    z, filled = (x - np.nanmean(x, 0)) / np.nanstd(x, 0), KernelDensity(bandwidth).fit(x).impute(x)
+    for i, j in np.argwhere(np.isnan(x)):
+        donors = ~np.isnan(x[:, j])
+        kernels = stats.norm.logpdf(z[i], np.nan_to_num(z[donors]), np.hypot(np.isnan(z[donors]), bandwidth))
+        assert filled[i, j] == pytest.approx(special.softmax(np.nansum(kernels, 1)) @ x[donors, j])
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(30, 3), (200, 3), (100, 15)])
+def test_kdes_intervals_hold(rows, columns):
+    generator, inside = np.random.default_rng(0), []
+    for _ in range(600 // rows):
+        x = 3 * generator.integers(2, size=(rows, 1)) + generator.normal(size=(rows, columns))
+        gaps = (generator.random(x.shape) < 0.2) & (np.arange(columns) > 0)
+        filled, std = KernelDensity().fit(seen := np.where(gaps, np.nan, x)).impute(seen, return_std=True)
+        inside.extend((np.abs(filled - x) < stats.norm.ppf(0.95) * std)[gaps])
+    assert 0.86 < np.mean(inside) < 0.94
 
 
 def test_clusters_from_file_to_file(run, configure, tmp_path):

@@ -29,7 +29,7 @@ def survey():
     table = pd.DataFrame({"a": x[:, 0], "b": np.array(WORDS)[x[:, 1].astype(int) - 1], "c": x[:, 2], "d": x[:, 3] > 2})
     table["score"] = np.where(np.arange(600) % 9, 50 + 8 * z[:, 0] + np.random.default_rng(1).normal(0, 8, 600), np.nan)
     types = {"a": "ordinal", "b": WORDS, "c": "ordinal", "d": "ordinal"}
-    return table, types, FactorAnalysis(1, column_types=types).fit(table)
+    return table, types, FactorAnalysis(1, column_types=types, parameter_uncertainty=False).fit(table)
 
 
 @given(st.lists(st.floats(-30, 30), min_size=2, max_size=6))

@@ -11,6 +11,7 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.comparison import as_text, write_comparison
+from lvm_lightning.runs.mean_limits import limits
 from lvm_lightning.runs.ranking import compare
 from lvm_lightning.runs.record import Record, job_folder, read_scores
 
@@ -48,6 +49,29 @@ def test_scores_and_errors_against_the_models_themselves(pair, survey):
     np.testing.assert_allclose(table["se_rows"], [stats.sem(better), stats.sem(worse)])
     assert table["behind"][1] / table["se_behind"][1] == pytest.approx(stats.ttest_rel(better, worse).statistic)
     assert ranking.best == pair[1] / "model.ckpt"
+    gap = table.loc[1, ["behind_lower_95", "behind_upper_95"]].tolist()
+    assert gap == pytest.approx(limits((better - worse).mean(), better - worse))
+    assert gap[0] > 0 and "cannot tell" not in str(ranking.notes)
+
+
+def test_the_limits_are_students_and_welchs_where_the_scores_are_symmetric():
+    rows, seeds = np.array([-3.0, -1, 0, 1, 3]), np.array([0.0, 4])
+    assert limits(0, rows) == pytest.approx(tuple(stats.ttest_1samp(rows, 0).confidence_interval()))
+    welch = stats.ttest_ind(rows, seeds, equal_var=False).confidence_interval()
+    assert limits(-2, rows, seeds=[seeds, seeds[:1]]) == pytest.approx(tuple(welch))
+    assert limits(2, np.ones(4)) == (2, 2) and np.isnan(limits(2, np.ones(1))).all()
+
+
+def test_the_limits_hold_for_few_skewed_scores():
+    """1.645 standard errors hold 84%."""
+    samples = -np.random.default_rng(0).chisquare(1, (1000, 15))
+    ends = np.array([limits(rows.mean(), rows, level=0.9) for rows in samples])
+    assert 0.87 < np.mean((ends[:, 0] < -1) & (ends[:, 1] > -1)) < 0.93
+
+
+def test_a_gap_that_may_be_chance_is_named(fit):
+    (ranking,) = compare([fit(f"model={name}", "model.latent_dim=2") for name in ("ppca", "fa")]).rankings
+    assert ranking.table["behind_lower_95"][1] < 0 and "cannot tell the best line from rank 2" in ranking.notes[0]
 
 
 def test_seeds_make_one_line_and_a_repeat_counts_once(fit, pair):
@@ -57,7 +81,7 @@ def test_seeds_make_one_line_and_a_repeat_counts_once(fit, pair):
     scores = [read_scores(folder)[0]["test/log_likelihood"] for folder in seeds[:3]]
     assert (line["seeds"], line["kind"]) == (3, "importance estimate")
     assert (line["log_likelihood"], line["se_seeds"]) == pytest.approx((np.mean(scores), stats.sem(scores)))
-    assert "60 test rows" in ranking.title and "share no validation rows" in ranking.notes[0]
+    assert "60 test rows" in ranking.title and "share no validation rows" in ranking.notes[-2]
 
 
 def test_validation_ranks_where_all_have_it(fit):
