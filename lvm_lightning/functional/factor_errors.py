@@ -96,20 +96,33 @@ def score_error(mean: Tensor, variance: Tensor, seen: Tensor) -> Tensor:
 def cell_inflation(seen: Tensor, factors: int, isotropic: bool) -> Tensor:
     """Return the factor on the variance of each column's imputations, which is that of a regression on k factors.
 
-    With m observed cells, the k + 1 coefficients add (k + 1) / m of the noise. Its posterior mean is m / (m - k - 3)
-    times its maximum-likelihood value.
+    With m observed cells, the k + 1 coefficients add (k + 1) / m of the noise, whose posterior mean is above its fit.
     """
-    seen = seen.clamp(min=1)
-    for_noise = seen.mean() if isotropic else seen
-    return (1 + (factors + 1) / seen) * for_noise / (for_noise - factors - 3).clamp(min=1)
+    cells, dof = _cells_and_dof(seen, factors, isotropic)
+    return (1 + (factors + 1) / seen.clamp(min=1)) * (cells / (dof - 2)).clamp(min=1)
+
+
+def unspanned_noise(weight: Tensor, rows: int) -> Tensor:
+    """Return the noise variance of a model whose components span all its rows, and so leave none of their own.
+
+    A row lies at the squared distance 1 / (G^-1)_ii from the others' span, where G is their Gram matrix. That is
+    shared among the directions outside the span.
+    """
+    values = torch.linalg.svdvals(weight).square()
+    values = values[values > 1e-12 * values[0]]
+    return rows / values.reciprocal().mean() / (len(weight) - len(values) + 1)
 
 
 def perturbed(model: Parameters, seen: Tensor, isotropic: bool) -> Parameters:
     """Return a draw of the parameters from the posterior of those regressions."""
-    seen, factors = seen.clamp(min=1), model.weight.shape[1]
-    dof = (seen - factors - 1).clamp(min=3)
-    counts, dof = (seen.sum(), dof.sum()) if isotropic else (seen, dof)
-    noise = model.noise * counts / torch.distributions.Chi2(dof, validate_args=False).sample()
-    std = (noise / seen).sqrt()
+    cells, dof = _cells_and_dof(seen, model.weight.shape[1], isotropic)
+    noise = model.noise * cells / torch.distributions.Chi2(dof, validate_args=False).sample()
+    std = (noise / seen.clamp(min=1)).sqrt()
     mean = model.mean + std * torch.randn_like(std)
     return Parameters(mean, model.weight + std[:, None] * torch.randn_like(model.weight), noise)
+
+
+def _cells_and_dof(seen: Tensor, factors: int, isotropic: bool) -> tuple[Tensor, Tensor]:
+    """Return the cells behind each noise variance, and its degrees of freedom. With under three it has no mean."""
+    cells, dof = seen.clamp(min=1), (seen - factors - 1).clamp(min=3)
+    return (cells.sum(), dof.sum()) if isotropic else (cells, dof)

@@ -210,8 +210,9 @@ class _Ranks:
     def update(self, expected: np.ndarray, std: np.ndarray, random: np.random.Generator) -> None:
         """Draw each response between its thresholds, and each threshold between the responses beside it."""
         edges = np.pad(self.thresholds, [(0, 0), (0, 0), (1, 1)], constant_values=(-np.inf, np.inf))
-        edges = [np.where(self.seen, self._of_answers(edges, j), end) for j, end in enumerate((-np.inf, np.inf))]
-        drawn = expected + std * _truncated_normal(*((edge - expected) / std for edge in edges), random)
+        low = np.where(self.seen, self._of_answers(edges, 0), -np.inf)
+        high = np.where(self.seen, self._of_answers(edges, 1), np.inf)
+        drawn = expected + std * _truncated_normal((low - expected) / std, (high - expected) / std, random)
         self.responses = np.where(self.seen, drawn, 0)
         ordered = np.take_along_axis(np.where(self.seen, drawn, np.inf), self.order, 1)
         ordered = np.pad(ordered, [(0, 0), (1, 1), (0, 0)], constant_values=(-np.inf, np.inf))

@@ -28,7 +28,7 @@ class Donors(NamedTuple):
         A cell without any donor has the mean 0, and the uncertainty of a single one.
         """
         seen, values = (~points.isnan()).to(points), points.nan_to_num()
-        found = cls(*points.new_zeros(2, *wanted.shape), points.new_ones(wanted.shape))
+        found = cls(points.new_zeros(wanted.shape), points.new_zeros(wanted.shape), points.new_ones(wanted.shape))
         left = wanted.clone()
         while len(rows := left.any(1).nonzero()[:, 0]):  # again for cells whose donors all lie far behind another's
             logits = log_weights[rows].masked_fill_(left[rows].to(seen) @ seen.T == 0, -math.inf)

@@ -14,9 +14,13 @@ from torch import Tensor
 from lvm_lightning.functional.left_out import members
 from lvm_lightning.functional.ridge import FLOOR, NEGLIGIBLE, around
 
-MOST_ROWS = 500  # with more, one row moves the variances by too little to pay for this
 _RATIOS, _NOISES = 64, 32  # points of the grid
 _HIGHEST_NOISE = 1e4
+
+
+def has_few_rows(rows: int, features: int) -> bool:
+    """Say whether one row moves the variances by enough to pay for `given_others`."""
+    return rows <= min(100 + 2 * features, 1000)
 
 
 def given_others(

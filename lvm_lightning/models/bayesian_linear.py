@@ -17,7 +17,7 @@ from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, Predic
 from lvm_lightning.functional.lbfgs import Maximum, maximize
 from lvm_lightning.functional.left_out import given_leverage
 from lvm_lightning.functional.ridge import FLOOR, Ridge
-from lvm_lightning.functional.ridge_left_out import MOST_ROWS, given_others
+from lvm_lightning.functional.ridge_left_out import given_others, has_few_rows
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.models.supervised import Regressor, TargetTransform
 from lvm_lightning.nn.features import MOST_FEATURES, FeatureKind, Features
@@ -227,7 +227,7 @@ class BayesianLinearModule(Regressor, PassModule):
         """A row is left out of the weights and of both variances, and its copies are left out with it."""
         units = self._with_copies(rows, units)
         others = len(rows) - (1 if units is None else int(np.bincount(units).max()))
-        is_few = others > 1 and len(rows) <= MOST_ROWS and not all(self._held_variances())
+        is_few = others > 1 and has_few_rows(len(rows), len(self.weight)) and not all(self._held_variances())
         residual, noise, variance = (self._integrated_anew if is_few else self._at_fitted_variances)(rows, units)
         mean, likelihood = (
             self._modelled_targets(rows) - residual[:, None],

@@ -91,10 +91,10 @@ class LinearModel(LatentModule):
             seen = (~sample.isnan()).sum(0) * (n_rows / len(sample))
         if len(sample) == n_rows and factor_gibbs.is_small(*sample.shape):
             rows = self.gaussian.standardize(self._sample)
-            arrays = (part.detach().cpu().numpy() for part in (rows, *self._sampler_start(rows)[1:3]))
+            cells, weight, noise = (part.detach().cpu().numpy() for part in (rows, *self._sampler_start(rows)[1:3]))
             levels = np.array([len(column.categories) for column in self.schema.columns] or [0] * self.schema.width)
             mask = None if self._mask is None else self._mask.numpy()
-            problem = factor_gibbs.Problem(*arrays, levels, mask, self._isotropic, self._noise_floor)
+            problem = factor_gibbs.Problem(cells, weight, noise, levels, mask, self._isotropic, self._noise_floor)
         self.uncertainty.observe(seen, problem if problem is not None and problem.is_affordable else None)
 
     def _sampler_start(self, rows: Tensor) -> Parameters:

@@ -65,6 +65,8 @@ class ParameterPosterior(nn.Module):
             return part.impute_under(self._draws(), x)
         if self.is_known or len(part.weight_cov):  # a Bayesian model's imputations have it already
             return part.impute(x)
+        if (noise := self._unspanned_noise(part)) is not None:
+            return part.impute(x, noise / part.noise)
         return part.impute(x, factor_errors.cell_inflation(self.seen, part.weight.shape[1], self._isotropic))
 
     def drawn(self, part: LinearGaussian) -> LinearGaussian:
@@ -72,7 +74,18 @@ class ParameterPosterior(nn.Module):
         if self.has_draws:
             draws = self._draws()
             return part.at(draws, int(torch.randint(len(draws.mean), ())))
-        return part if self.is_known else part.moved_to(factor_errors.perturbed(part.get(), self.seen, self._isotropic))
+        if self.is_known:
+            return part
+        if (noise := self._unspanned_noise(part)) is not None:
+            return part.moved_to(part.get()._replace(noise=noise))
+        return part.moved_to(factor_errors.perturbed(part.get(), self.seen, self._isotropic))
+
+    def _unspanned_noise(self, part: LinearGaussian) -> Tensor | None:
+        """All the components of a wide table leave a fitted noise of 0, which no factor could widen."""
+        (width, size), rows = part.weight.shape, int(self.seen.max())
+        if not (self._isotropic and 0 < rows - 1 <= size and rows <= width):
+            return None
+        return part.noise.maximum(factor_errors.unspanned_noise(part.weight, rows))
 
     def __getstate__(self) -> dict[str, Any]:
         self._draws()  # a pickle must not carry the rows

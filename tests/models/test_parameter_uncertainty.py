@@ -122,10 +122,11 @@ def test_intervals_of_weak_scores_hold(kind):
     assert 0.85 < np.mean(shares) < 0.95
 
 
-def test_all_components_of_a_wide_table_leave_no_noise_and_its_imputations_still_hold():
-    _, x, gappy = table(60, np.ones((16, 1)), 0, missing=0.3)
-    filled, std = PCA().fit(x[:10]).impute(gappy[10:], return_std=True)
-    assert 0.8 < np.mean((np.abs(filled - x[10:]) < norm.ppf(0.95) * std)[np.isnan(gappy[10:])]) < 0.97
+@pytest.mark.parametrize(("rows", "width"), [(10, 30), (60, 600)], ids=["draws", "first order"])
+def test_all_components_of_a_wide_table_leave_no_noise_and_its_imputations_still_hold(rows, width):
+    _, x, gappy = table(rows + 50, np.ones((width, 1)), 0, missing=0.2)
+    filled, std = PCA().fit(x[:rows]).impute(gappy[rows:], return_std=True)
+    assert 0.85 < np.mean((np.abs(filled - x[rows:]) < norm.ppf(0.95) * std)[np.isnan(gappy[rows:])]) < 0.95
 
 
 def test_the_first_order_term_is_what_the_draws_give_on_many_rows(monkeypatch):
@@ -169,9 +170,11 @@ def test_the_draws_pool_to_the_error_of_the_observed_cells(most_rows, monkeypatc
 def test_the_sampler_waits_for_an_interval_and_nothing_stored_holds_the_rows(model, tmp_path):
     x = table(30, np.tile(np.eye(2), (3, 1)) + 0.3, 0)[2]
     x[:, 0] = x[:, 0].round().clip(-1, 1)
-    model.fit(x).transform(x), model.impute(x)
-    assert (problem := model.module_.uncertainty._problem) is not None
-    assert problem.rows[:, 1].tobytes()[:8] not in (pickled := pickle.dumps(model))
+    model.fit(x).transform(x)
+    model.impute(x)
+    waiting, pickled = model.module_.uncertainty._problem, pickle.dumps(model)
+    assert waiting is not None and waiting.rows.tobytes("A") not in pickled
+    assert pickle.loads(pickled).module_.uncertainty._problem is None
     model.save(tmp_path / "model.ckpt")
     unit = np.r_[1, 10.0 ** np.arange(-2, 3)]
     moved = (x + 7 * (unit != 1)) * unit
