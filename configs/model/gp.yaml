@@ -7,6 +7,7 @@ model:
   _target_: lvm_lightning.models.GPModule
   kernel: matern52
   ard: true
+  hyperparameters: posterior
   mean: constant
   noise_variance: null
   inducing: null

@@ -7,6 +7,7 @@ model:
   _target_: lvm_lightning.models.GPClassifierModule
   kernel: rbf
   ard: true
+  hyperparameters: posterior
   inducing: null
   restarts: 1
   max_iter: 500

@@ -46,6 +46,7 @@ class GPRegressor(Regresses):
     kernel: str = "matern52"
     _: KW_ONLY
     ard: bool = True
+    hyperparameters: str = "posterior"
     mean: str = "constant"
     noise_variance: float | str | None = None
     inducing: int | None = None
@@ -127,6 +128,7 @@ class GPClassifier(Classifies):
     kernel: str = "rbf"
     _: KW_ONLY
     ard: bool = True
+    hyperparameters: str = "posterior"
     inducing: int | None = None
     restarts: int = 1
     max_iter: int = 500

@@ -140,6 +140,20 @@ def log_marginal_likelihood(y: Tensor, basis: Tensor) -> OfMatrix:
     return function
 
 
+def log_evidences(matrices: Tensor, y: Tensor, basis: Tensor) -> Tensor:
+    """Return log p(y) for each C of `matrices` (count, n, n), with beta integrated out under its flat prior.
+
+    Up to a constant, that is the marginal likelihood at the best beta, less log det(H' C^-1 H) / 2.
+    """
+    vectors, sizes, _ = torch.linalg.svd(basis, full_matrices=False)
+    basis = vectors[:, sizes > 1e-10 * sizes[:1]]
+    cholesky, failed = torch.linalg.cholesky_ex(matrices)
+    whitened = torch.linalg.solve_triangular(cholesky, torch.column_stack([basis, y]), upper=False)
+    lengths, rank = torch.linalg.qr(whitened, mode="r").R.diagonal(dim1=1, dim2=2).abs(), basis.shape[1]
+    misfit = lengths[:, rank:].square().sum(1) + linalg.log_det_from_cholesky(cholesky)
+    return (-0.5 * misfit - lengths[:, :rank].log().sum(1)).where(failed == 0, -math.inf)
+
+
 def mean_effect(solved: Solved, basis: Tensor, whitened_cross: Tensor) -> Tensor:
     """Return an E such that E E' is what the uncertainty of beta adds to the function's covariance at new rows.
 

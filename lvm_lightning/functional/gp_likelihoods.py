@@ -4,6 +4,7 @@ All tensors have the shape (rows, targets), or broadcast to it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -13,18 +14,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lvm_lightning.functional.densities import LOG_2PI, negative_binomial_log_prob, normal_log_prob
+from lvm_lightning.functional.counts import negative_binomial_log_prob, poisson_log_prob
+from lvm_lightning.functional.densities import LOG_2PI, normal_log_prob
 from lvm_lightning.functional.linalg import log_det_from_cholesky, outer
 
 _HERMITE = np.polynomial.hermite_e.hermegauss(32)
 _LEGENDRE = np.polynomial.legendre.leggauss(6)
 _ROWS_AT_ONCE = 512
+_REACH = 3  # standard deviations
+_LARGEST_COUNT = 1e15  # that float64 tells from the next one
 
 
 class Likelihood:
     """A subclass gives `log_prob` and `start`, and if it is to predict a number, `moments`."""
 
     is_discrete = False
+    is_positive = False
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         raise NotImplementedError
@@ -32,6 +37,10 @@ class Likelihood:
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the centre and the width of a Gaussian in f that is roughly proportional to p(y | f)."""
         raise NotImplementedError
+
+    def first_site(self, y: Tensor, prior_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the centre and the width of the Gaussian that stands for p(y | f) before anything is known of f."""
+        return self.start(y)
 
     def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Return E log p(y | f), by Gauss-Hermite quadrature."""
@@ -56,11 +65,15 @@ class Likelihood:
         f, log_weights = _nodes(mean, std := _std(mean, variance), *self.start(y))
         return factor * ((log_weights + self.log_prob(y, f)).exp() * torch.special.ndtr((f - mean) / std)).sum(0)
 
-    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
-        """Return the least y whose `cdf` reaches p, by bisection between the limits of Cantelli's inequality."""
+    def bracket(self, p: float, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return limits between which the `quantile` lies. These are from Cantelli's inequality."""
         center, *parts = self.moments(mean, variance)
         std = torch.add(*parts).sqrt()
-        low, high = center - std * (1 / p - 1) ** 0.5, center + std * (p / (1 - p)) ** 0.5
+        return center - std * (1 / p - 1) ** 0.5, center + std * (p / (1 - p)) ** 0.5
+
+    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
+        """Return the least y whose `cdf` reaches p, by bisection."""
+        low, high = self.bracket(p, mean, variance)
         for _ in range(30):
             reached = self.cdf(middle := (low + high) / 2, mean, variance) >= p
             low, high = low.where(reached, middle), middle.where(reached, high)
@@ -119,9 +132,14 @@ class Gaussian(Likelihood):
     def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
         return mean + torch.special.ndtri(mean.new_tensor(p)) * (variance + self.noise).sqrt()
 
+    def bracket(self, p: float, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        return (quantile := self.quantile(p, mean, variance)), quantile
+
 
 class LogGaussian(Gaussian):
     """log y = f + noise. A fit sees the logarithms under `Gaussian`; this predicts in y's own units."""
+
+    is_positive = True
 
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         center = (mean + (variance + self.noise) / 2).exp()
@@ -153,8 +171,24 @@ class StudentT(Likelihood):
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return y, self.noise.sqrt().expand_as(y)
 
+    def first_site(self, y: Tensor, prior_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """A target that the prior puts out of reach pulls the less, the further out it is."""
+        distance = y.square() / (_REACH**2 * (prior_variance + self.noise))
+        return y, self.noise.sqrt() * (1 + distance.clamp(max=1e100))
+
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return mean, variance, (self.noise / (1 - 2 / self.degrees_of_freedom)).expand_as(mean)
+
+    # The quadrature is about the function's mean, since its nodes would be rounded away far from 0.
+
+    def predictive_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return super().predictive_log_prob(y - mean, torch.zeros_like(mean), self._resolved(variance))
+
+    def cdf(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return super().cdf(y - mean, torch.zeros_like(mean), self._resolved(variance))
+
+    def _resolved(self, variance: Tensor) -> Tensor:
+        return variance.maximum(1e-16 * self.noise)
 
 
 @dataclass
@@ -170,12 +204,9 @@ class Counts(Likelihood):
     is_discrete = True
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
-        log_mean = f + self.offset
-        poisson = y * log_mean - log_mean.clamp(max=300).exp() - (y + 1).lgamma()
         if self.excess is None:
-            return poisson
-        log_shape = -self.excess.clamp(min=1e-7).log()
-        return negative_binomial_log_prob(y, log_mean, log_shape).where(self.excess > 1e-7, poisson)
+            return poisson_log_prob(y, f + self.offset)
+        return negative_binomial_log_prob(y, f + self.offset, 1 / self.excess.clamp(min=1e-30))
 
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return (y + 0.5).log() - self.offset, (1 / (y + 0.5) + (0 if self.excess is None else self.excess)).sqrt()
@@ -191,19 +222,26 @@ class Counts(Likelihood):
         return rate, rate.square() * variance.expm1(), rate + more
 
     def cdf(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """Beyond 1e9 the density has no digits left, and only the ratio of y to its mean matters."""
-        return super().cdf(y.clamp(max=1e9), mean - (y / 1e9).clamp(min=1).log(), variance)
+        """Beyond the largest count, only the ratio of y to its mean matters."""
+        return super().cdf(y.clamp(max=_LARGEST_COUNT), mean - (y / _LARGEST_COUNT).clamp(min=1).log(), variance)
 
-    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
-        """Bisect the whole numbers, up to a limit that f and the count given f each exceed with half of 1 - p."""
+    def bracket(self, p: float, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The upper limit is one that f and the count given f each exceed with half of 1 - p."""
         rare = mean + variance.sqrt() * torch.special.ndtri(mean.new_tensor(0.5 + p / 2))
         rate, _, spread = self.moments(rare.clamp(max=300), torch.zeros_like(variance))
-        low, high = torch.full_like(mean, -1), (rate + (2 * spread / (1 - p)).sqrt()).ceil()
-        while (high - low > (1e-9 * high).clamp(min=1)).any():
-            middle = (((low + 2) * (high + 2)).sqrt() - 2).floor().maximum(low + 1).minimum(high)
-            reached = self.cdf(middle, mean, variance) >= p
-            low, high = low.where(reached, middle), middle.where(reached, high)
-        return high
+        return torch.full_like(mean, -1), (rate + (2 * spread / (1 - p)).sqrt()).ceil()
+
+    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
+        return least_count(lambda y: self.cdf(y, mean, variance), p, *self.bracket(p, mean, variance))
+
+
+def least_count(cdf: Callable[[Tensor], Tensor], p: float, low: Tensor, high: Tensor) -> Tensor:
+    """Return the least whole number above `low` whose cdf reaches p, by bisection."""
+    while (is_open := high - low > (1e-9 * high).clamp(min=1)).any():
+        middle = (((low + 2) * (high + 2)).sqrt() - 2).floor().maximum(low + 1).minimum(high).where(is_open, high)
+        reached = (cdf(middle) >= p) | ~is_open
+        low, high = low.where(reached, middle), middle.where(reached, high)
+    return high
 
 
 class Bernoulli(Likelihood):
@@ -230,13 +268,21 @@ class Predictive(NamedTuple):
     def variance(self) -> Tensor:
         return self.covariance.diagonal(dim1=1, dim2=2)
 
-    def mean_and_std(self, noise: bool = True) -> tuple[Tensor, Tensor]:
-        """Return those of a new observation, or without `noise` of its expected value given f."""
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether its mean and standard deviation imply its limits."""
+        return type(self.likelihood) is Gaussian
+
+    def within(self, bounds: Tensor) -> Self:
+        return self._replace(bounds=bounds)
+
+    def moments(self, noise: bool = True) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of a new observation, or without `noise` of its expected value given f."""
         mean, of_function, of_noise = self.likelihood.moments(self.mean, self.variance)
-        std = (of_function + of_noise if noise else of_function).sqrt()
-        if self.bounds is not None:
-            std = std.minimum(width := self.bounds[1] - self.bounds[0]).where(width > 0, std)
-        return self._bounded(mean), std
+        return mean, of_function + of_noise if noise else of_function
+
+    def mean_and_std(self, noise: bool = True) -> tuple[Tensor, Tensor]:
+        return bounded(*self.moments(noise), self.bounds)
 
     def _bounded(self, values: Tensor) -> Tensor:
         return values if self.bounds is None else values.clamp(*self.bounds)
@@ -268,3 +314,11 @@ class Predictive(NamedTuple):
             own = replace(self.likelihood, **{k: of(v, rows) for k, v in vars(self.likelihood).items()})  # type: ignore[type-var]
             parts.append(getattr(own, method)(of(argument, rows), self.mean[rows], self.variance[rows]))
         return torch.cat(parts)
+
+
+def bounded(mean: Tensor, variance: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return a mean and a standard deviation that the bounds (2, targets) allow."""
+    if bounds is None:
+        return mean, variance.sqrt()
+    std, width = variance.sqrt(), bounds[1] - bounds[0]
+    return mean.clamp(*bounds), std.minimum(width).where(width > 0, std)

@@ -200,7 +200,7 @@ def site_sums(projection: Projection, posterior: Posterior | None, cells: Cells)
         likelihood, y = projection.prior.likelihood(projection.values, chunk), chunk.y
         features, left = projection.features(chunk.x)
         if posterior is None or isinstance(likelihood, Gaussian):
-            center, width = likelihood.start(y)
+            center, width = likelihood.first_site(y, projection.prior.diagonal(projection.values, chunk.x)[:, None])
             expected = likelihood.expected_log_prob(y, torch.zeros_like(y), torch.zeros_like(y)).sum()
             precision, shift = width**-2, center * width**-2
         else:

@@ -9,14 +9,19 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from lvm_lightning._options import checked
+from lvm_lightning.data.schema import Schema, bounds_of
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import laplace, linalg
+from lvm_lightning.functional import linalg
+from lvm_lightning.functional.densities import log_mean_exp
 from lvm_lightning.functional.gp_likelihoods import Likelihood, Predictive
+from lvm_lightning.functional.gp_mixture import AnyPredictive, PredictiveMixture
 from lvm_lightning.functional.memory import require_matrices, require_memory
+from lvm_lightning.functional.outliers import without_outliers
+from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.functional.sparse_gp import Cells
 from lvm_lightning.models.diagnostics.gp import on_noise, on_targets
-from lvm_lightning.models.kernel_model import KernelModel
+from lvm_lightning.models.kernel_model import Estimate, KernelModel
 from lvm_lightning.models.supervised import Classifier, Regressor, TargetTransform
 from lvm_lightning.nn.deep_kernel import NetworkInputs, train_network
 from lvm_lightning.nn.gp_classification import Classification
@@ -30,7 +35,7 @@ _COUNTS = ("poisson", "negative_binomial")
 class GPModule(Regressor, KernelModel):
     """Gaussian-process regression: y = H beta + f(x) + noise, with f ~ GP(0, kernel) and H the basis of the mean.
 
-    The hyperparameters maximize the marginal likelihood. With C = K + noise variance I and r = y - H beta,
+    The hyperparameters follow from weak priors and the marginal likelihood. With C = K + noise variance I and r = y - H beta,
 
         log p(y | x) = -(r' C^-1 r + log det C + n log 2 pi) / 2
 
@@ -74,6 +79,7 @@ class GPModule(Regressor, KernelModel):
         *,
         kernel: str = "matern52",
         ard: bool = True,
+        hyperparameters: Estimate = "posterior",
         mean: Mean = "constant",
         noise_variance: NonNegativeFloat | str | None = None,
         inducing: PositiveInt | None = None,
@@ -95,6 +101,8 @@ class GPModule(Regressor, KernelModel):
             raise InputError(f"target_transform=log does not go with likelihood={likelihood}, which {why}; choose one.")
         if likelihood in _COUNTS and noise_variance is not None:
             raise InputError(f"likelihood={likelihood} has no noise_variance; leave it out.")
+        if network is not None and hyperparameters == "mode":
+            raise InputError("hyperparameters=mode does not go with a network, which takes no priors; leave it out.")
         if network is not None and mean == "linear":
             raise InputError("mean=linear does not go with a network; add linear to the kernel instead.")
         self._set_target_needs(target_transform if likelihood == "gaussian" else None)
@@ -103,6 +111,19 @@ class GPModule(Regressor, KernelModel):
 
     def _own_parts(self) -> dict[str, object]:
         return super()._own_parts() | ({"network": self._network[0]} if isinstance(self._network[0], nn.Module) else {})
+
+    def _takes_weak_priors(self) -> bool:
+        """A network's features have no scale to set a prior by, and held-out rows stop its training instead."""
+        return super()._takes_weak_priors() and self._network[0] is None
+
+    def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
+        if self.hparams["likelihood"] == "student_t":  # the starts and the priors must not follow the outliers
+            target = schema.columns[-1]
+            center, scale = map(float, center_and_scale(without_outliers(rows[:, -1].double())))
+            measures: dict[str, Any] = {"center": center, "scale": scale or target.robust.scale}
+            target = replace(target, bulk=target.bulk and replace(target.bulk, **measures), **measures)
+            schema = replace(schema, columns=(*schema.columns[:-1], target))
+        super()._build_and_initialize(schema, rows)
 
     def _build(self) -> None:
         schema, options = self.schema, self.hparams
@@ -133,7 +154,8 @@ class GPModule(Regressor, KernelModel):
 
     def _trial_options(self) -> dict[str, Any] | None:
         has_units = self._noise is not None or "variance" in self.hparams["kernel"] or self.hparams["mean"] == "zero"
-        quick = {"inducing": None, "restarts": 0, "max_iter": 50, "tol": 1e-4}
+        quick: dict[str, Any] = {"inducing": None, "restarts": 0, "max_iter": 50, "tol": 1e-4}
+        quick |= {"hyperparameters": "mode"} if self._integrates else {}
         return None if has_units or self._network[0] is not None else quick
 
     # The fit
@@ -196,13 +218,26 @@ class GPModule(Regressor, KernelModel):
 
     # Its answers
 
-    def _latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.process.moments(x)
-
-    def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
-        process, values = self.process, self.process.hyperparameters()
+    def _likelihood_of(self, process: Regression, known_noise: Tensor | float = 0.0) -> Likelihood:
+        values = process.hyperparameters()
         noise = values[:0] if process.is_count else process.noise_variance(known_noise)
         return self._in_own_units(process.with_noise(values, noise))
+
+    def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> AnyPredictive:
+        processes = self.process.components
+
+        def latent(rows: Tensor) -> tuple[Tensor, Tensor]:
+            means, covariances = zip(*(process.moments(rows) for process in processes), strict=True)
+            return torch.stack(means, 1), torch.stack(covariances, 1)
+
+        means, covariances = self.gaps.moments(latent, self._flat(x))
+        bounds = bounds_of(self.schema.targets).to(means)
+        return PredictiveMixture.of(
+            [
+                Predictive(self._likelihood_of(process, known_noise), means[:, j], covariances[:, j], bounds)
+                for j, process in enumerate(processes)
+            ]
+        )
 
     def _target_correlation(self) -> Tensor:
         """Return the correlations of the targets' functions under the prior, as (targets, targets)."""
@@ -213,46 +248,69 @@ class GPModule(Regressor, KernelModel):
         """Return the mean alone. That saves the standard deviation's cost, which is quadratic in the training rows."""
         if self.schema.log_scales:
             return self.predict(x)[0]
-        means = self.gaps.averaged(lambda rows: self.process.moments(rows, with_variance=False)[0], self._flat(x))
-        return self._within_bounds(means).squeeze(1)
 
-    def _joint_latent(self, x: Tensor, prior: bool) -> tuple[Tensor, Tensor]:
+        def mean(rows: Tensor) -> Tensor:
+            return torch.stack([each.moments(rows, with_variance=False)[0] for each in self.process.components]).mean(0)
+
+        return self._within_bounds(self.gaps.averaged(mean, self._flat(x))).squeeze(1)
+
+    def _joint_latent(self, process: Regression, x: Tensor, prior: bool) -> tuple[Tensor, Tensor]:
         """Rows with gaps keep their own means and variances, and covary as they would with their gaps filled."""
         x, cells = self._flat(x), len(x) * self.schema.target_count
-        require_matrices(6, cells, self.device, f"The covariance of {len(x):,} rows", "ask for fewer at once")
-        mean, covariance = self.process.joint(self.gaps.averaged(self.process.inputs, x), prior)
+        require_matrices(7, cells, self.device, f"The covariance of {len(x):,} rows", "ask for fewer at once")
+        mean, covariance = process.joint(self.gaps.averaged(process.inputs, x), prior)
         if prior or not x.isnan().any():
             return mean, covariance
-        own = self._predictive(x)
-        shrink = (own.variance.flatten() / covariance.diagonal().clamp(min=1e-300)).clamp(max=1).sqrt()
-        return own.mean.flatten(), (covariance * linalg.outer(shrink, shrink)).diagonal_scatter(own.variance.flatten())
+        mean, by_row = self.gaps.moments(process.moments, x)
+        variance = by_row.diagonal(dim1=1, dim2=2).flatten()
+        shrink = (variance / covariance.diagonal().clamp(min=1e-300)).clamp(max=1).sqrt()
+        return mean.flatten(), (covariance * linalg.outer(shrink, shrink)).diagonal_scatter(variance)
 
     def predict_joint(self, x: Tensor, noise: bool = True, prior: bool = False) -> tuple[Tensor, Tensor]:
         """Return the posterior mean (n,) and full covariance (n, n), or with `prior` those of the prior.
 
         With several targets they are (n, targets) and (n, targets, n, targets).
         """
-        (latent, covariance), shape = self._joint_latent(x, prior), (len(x), self.schema.target_count)
-        mean, _, of_noise = self._likelihood().moments(latent.view(shape), covariance.diagonal().view(shape))
-        if self.schema.log_scales:
-            covariance = covariance.expm1() * linalg.outer(mean.flatten(), mean.flatten())
-        covariance.diagonal().add_(noise * of_noise.flatten())
-        return self._within_bounds(mean).squeeze(1), covariance.view(*shape, *shape).squeeze((1, 3))
+        shape, means, total = (len(x), self.schema.target_count), [], None
+        for process in self.process.components:
+            latent, covariance = self._joint_latent(process, x, prior)
+            likelihood = self._likelihood_of(process)
+            mean, _, of_noise = likelihood.moments(latent.view(shape), covariance.diagonal().view(shape))
+            if self.schema.log_scales:
+                covariance = covariance.expm1() * linalg.outer(mean.flatten(), mean.flatten())
+            covariance.diagonal().add_(noise * of_noise.flatten())
+            total = covariance if total is None else total.add_(covariance)
+            means.append(mean.flatten())
+        assert total is not None
+        apart = torch.stack(means) - (mean := torch.stack(means).mean(0))
+        covariance = total.addmm_(apart.T, apart).div_(len(means))
+        return self._within_bounds(mean.view(shape)).squeeze(1), covariance.view(*shape, *shape).squeeze((1, 3))
 
     def sample_functions(self, x: Tensor, n: int, prior: bool = False) -> Tensor:
         """Draw n functions at the rows of x, as (rows, n) or (rows, targets, n). Each is y's expected value."""
         needed = 24 * len(x) * self.schema.target_count * n
         require_memory(needed, self.device, f"{n:,} functions at {len(x):,} rows", "draw fewer at a time")
-        mean, covariance = self._joint_latent(x, prior)
-        draws = mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), n).normal_()
-        f = draws.T.unflatten(1, (len(x), -1))
-        return self._within_bounds(self._likelihood().moments(f, f.new_zeros(()))[0]).permute(1, 2, 0).squeeze(1)
+        processes = self.process.components
+        owners = torch.randint(len(processes), (n,)) if len(processes) > 1 else torch.zeros(n, dtype=torch.int64)
+        functions = self.process.x.new_empty(n, len(x), self.schema.target_count)
+        for j in owners.unique().tolist():
+            (mean, covariance), at = self._joint_latent(processes[j], x, prior), (owners == j).nonzero()[:, 0]
+            draws = mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), len(at)).normal_()
+            f = draws.T.unflatten(1, (len(x), -1))
+            functions[at] = self._likelihood_of(processes[j]).moments(f, f.new_zeros(()))[0]
+        return self._within_bounds(functions).permute(1, 2, 0).squeeze(1)
 
     def _can_leave_out_units(self) -> bool:
         return not self.process.is_sparse
 
-    def _left_out(self, rows: Tensor | None = None, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
-        process, values = self.process, self.process.hyperparameters()
+    def _left_out(self, rows: Tensor | None = None, units: np.ndarray | None = None) -> tuple[Tensor, AnyPredictive]:
+        ys, components = zip(*(self._left_out_of(each, rows, units) for each in self.process.components), strict=True)
+        return ys[0], PredictiveMixture.left_out(components, ys[0])
+
+    def _left_out_of(
+        self, process: Regression, rows: Tensor | None, units: np.ndarray | None
+    ) -> tuple[Tensor, Predictive]:
+        values = process.hyperparameters()
         if not process.is_sparse:
             if units is not None and process.coupling is not None:  # a row has a cell for each target
                 units = units.repeat(process.seen.sum(1).cpu().numpy())
@@ -280,9 +338,9 @@ class GPModule(Regressor, KernelModel):
 class GPClassifierModule(Classifier, KernelModel):
     """Gaussian-process classification: p(y = 1 | x) = sigmoid(f(x)), with f ~ GP(0, kernel).
 
-    Laplace's method approximates f's posterior by a Gaussian at its mode, and the hyperparameters maximize the
-    marginal likelihood that follows. With inducing inputs, the Gaussian is variational. With more than two classes,
-    each has a function against the rest.
+    Laplace's method approximates f's posterior by a Gaussian at its mode, and so gives the marginal likelihood, from
+    which and from weak priors the hyperparameters follow. With inducing inputs, the Gaussian is variational. With more
+    than two classes, each has a function against the rest.
 
     Examples
     --------
@@ -306,6 +364,7 @@ class GPClassifierModule(Classifier, KernelModel):
         *,
         kernel: str = "rbf",
         ard: bool = True,
+        hyperparameters: Estimate = "posterior",
         inducing: PositiveInt | None = None,
         restarts: NonNegativeInt = 1,
         max_iter: PositiveInt = 500,
@@ -342,14 +401,12 @@ class GPClassifierModule(Classifier, KernelModel):
         """Return f's mean and variance: (n, 1) for two classes, where f favours the second, and else (n, classes)."""
 
         def latent(rows: Tensor) -> tuple[Tensor, Tensor]:
-            mean, variance = self.process.marginals(rows)
-            return mean, variance.diag_embed()
+            marginals = (process.marginals(rows) for process in self.process.components)
+            means, variances = map(torch.stack, zip(*marginals, strict=True))
+            return means.mean(0), (variances + (means - means.mean(0)).square()).mean(0).diag_embed()
 
         mean, covariance = self.gaps.moments(latent, x)
         return mean, covariance.diagonal(dim1=1, dim2=2)
 
     def _log_proba(self, x: Tensor) -> Tensor:
-        mean, variance = self.process.marginals(x)
-        mean = torch.cat([-mean, mean], 1) if mean.shape[1] == 1 else mean
-        parts = zip(mean.split(1024), variance.sqrt().expand_as(mean).split(1024), strict=True)
-        return torch.cat([laplace.log_expected_sigmoid(*part) for part in parts]).log_softmax(1)
+        return log_mean_exp(torch.stack([process.log_proba(x) for process in self.process.components]))

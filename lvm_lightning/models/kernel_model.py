@@ -5,11 +5,12 @@ import time
 import warnings
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
+from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import linalg, memory, sparse_gp
@@ -18,12 +19,14 @@ from lvm_lightning.functional.sparse_gp import Cells, Fitted, Pass
 from lvm_lightning.functional.statistics import Statistics
 from lvm_lightning.models.diagnostics.gp import on_hyperparameters, on_inducing
 from lvm_lightning.models.supervised import Supervised
+from lvm_lightning.nn import gp_draws
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 from lvm_lightning.nn.gp_search import Search
 from lvm_lightning.nn.inducing_search import InducingSearch, SparseState
 from lvm_lightning.nn.kernels import White
 from lvm_lightning.training.passes import PassModule
 
+Estimate = Literal["posterior", "mode", "maximum_likelihood"]
 DEFAULT_INDUCING = 512
 BOUND = "log_marginal_likelihood_lower_bound"
 _LONG = 60  # seconds
@@ -47,7 +50,7 @@ class Gathered(Statistics):
 
 
 class KernelModel(Supervised, PassModule):
-    """Holds a `process`, and maximizes its marginal likelihood, or with inducing inputs a lower bound on that.
+    """Holds a `process`, and fits its hyperparameters by the marginal likelihood, or with inducing inputs a bound on it.
 
     An exact fit gathers all rows in each epoch, and tries one start of the search. A sparse fit starts on a sample in
     its first epoch. If that was not all rows, each further epoch gives it the sums or the gradient of all.
@@ -59,6 +62,10 @@ class KernelModel(Supervised, PassModule):
         "rbf + periodic(period=12) * rbf". A hyperparameter that is written there is held; the others are learned.
     ard : bool
         Whether each input has a lengthscale of its own, which is automatic relevance determination.
+    hyperparameters : {"posterior", "mode", "maximum_likelihood"}
+        "posterior" gives the learned ones weak priors, and where rows are few averages every answer over draws from
+        their posterior. "mode" takes that posterior's mode as known. "maximum_likelihood" takes the marginal
+        likelihood's maximum, with no priors but those that you write, as most other tools do.
     inducing : int or None
         The number m of inducing inputs, with which time grows as n m^2 and memory not with n. None fits exactly
         where that is possible, and else takes 512 and says so.
@@ -94,6 +101,18 @@ class KernelModel(Supervised, PassModule):
     def _learn_features(self, rows: Tensor) -> bool:
         """Train any network with the hyperparameters, and say whether there is one."""
         return False
+
+    def _takes_weak_priors(self) -> bool:
+        return self.hparams["hyperparameters"] != "maximum_likelihood"
+
+    def _build_for(self, schema: Schema) -> None:
+        super()._build_for(schema)
+        if self._takes_weak_priors():
+            self.process.hyperparameters.add_weak_priors()
+
+    @property
+    def _integrates(self) -> bool:
+        return self._takes_weak_priors() and self.hparams["hyperparameters"] == "posterior"
 
     @property
     def kernel(self) -> str:
@@ -152,6 +171,8 @@ class KernelModel(Supervised, PassModule):
         search.try_next_start(state)
         if state.starts > self.hparams["restarts"]:
             self.converged, state.done = search.finish(), True
+            if self._integrates:
+                process.set_draws(gp_draws.drawn(process))
 
     def _hold(self, rows: Tensor) -> None:
         self.process.hold(self._cells(rows), counts_copies=False)
@@ -200,6 +221,8 @@ class KernelModel(Supervised, PassModule):
         run = self._search(process.z if process.is_sparse else z, state.cells).run(0 if is_settled else limit)
         converged = sparse_gp.on_cells(run, self._cells(sample)) if len(sample) == rows.rows else (yield from run)
         state.done, self.converged = True, self.converged if is_settled else converged
+        if self._integrates and 1 < state.cells <= len(process.z):
+            gp_draws.draw_beside_inducing(process, self._cells(sample))
 
     def _start_sparse(self, sample: Tensor) -> tuple[Tensor, bool]:
         """Search the hyperparameters on a few cells, and return inducing inputs. Say if that search was the fit."""
@@ -246,6 +269,8 @@ class KernelModel(Supervised, PassModule):
         elif state.cells:
             self.notes += [*self._on_takeover(), *on_inducing(self.fit_statistics, self.fit_statistics[BOUND], state)]
             self.notes += on_hyperparameters(process, state.cells) if state.cells <= 1000 else ()
+        if draws := len(process.drawn_theta):
+            self.fit_statistics["hyperparameter_draws"] = draws
 
     def _on_takeover(self) -> list[str]:
         count, matrices = len(self.process.z), self._exact_matrices()

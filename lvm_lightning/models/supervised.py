@@ -21,6 +21,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.functional.copies import distinct_rows, joined
 from lvm_lightning.functional.densities import log_mean_exp
 from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, LogGaussian, Predictive
+from lvm_lightning.functional.gp_mixture import AnyPredictive
 from lvm_lightning.functional.scaling import center_and_scale
 from lvm_lightning.models import target_scale
 from lvm_lightning.nn.gaps import Gaps
@@ -147,7 +148,7 @@ class Regressor(Supervised):
     def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
         raise NotImplementedError
 
-    def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
+    def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, AnyPredictive]:
         """Return the training targets, and the distribution of each given the other rows, or the other `units`."""
         raise NotImplementedError
 
@@ -185,11 +186,11 @@ class Regressor(Supervised):
     def _in_own_units(self, likelihood: Likelihood) -> Likelihood:
         return LogGaussian(likelihood.noise) if self._takes_logs and isinstance(likelihood, Gaussian) else likelihood
 
-    def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> Predictive:
+    def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> AnyPredictive:
         mean, covariance = self.gaps.moments(self._latent, self._flat(x))
         return Predictive(self._likelihood(known_noise), mean, covariance, bounds_of(self.schema.targets).to(mean))
 
-    def _observations(self, rows: Tensor) -> tuple[Tensor, Predictive]:
+    def _observations(self, rows: Tensor) -> tuple[Tensor, AnyPredictive]:
         """Return the targets of whole rows, and their distribution."""
         rows = rows.to(self.device, torch.float64)
         known = rows[:, -2:-1].square() if self.schema.noise_std else 0.0
@@ -228,12 +229,12 @@ class Regressor(Supervised):
         seen = {key: value for (key, value), (_, share) in zip(errors.items(), shares, strict=True) if share}
         return {"log_likelihood": means["log_likelihood"], **seen}
 
-    def _validated(self, train: Part) -> tuple[Tensor, Predictive] | None:
+    def _validated(self, train: Part) -> tuple[Tensor, AnyPredictive] | None:
         """Return the training targets, and their distribution given the other units, if that has a closed form."""
         if train.units is not None and (train.stream or not train.units.any() or not self._can_leave_out_units()):
             return None
         y, predictive = self._left_out(train.rows, train.units)
-        return y, predictive._replace(bounds=bounds_of(self.schema.targets).to(y))
+        return y, predictive.within(bounds_of(self.schema.targets).to(y))
 
     def _cross_validate(self, train: Part) -> dict[str, float]:
         if (validated := self._validated(train)) is None:
@@ -241,7 +242,7 @@ class Regressor(Supervised):
         return prefixed("leave_one_out", self._summary(means_of(_regression_scores(*validated))))
 
 
-def _regression_scores(y: Tensor, predictive: Predictive) -> dict[str, Tensor]:
+def _regression_scores(y: Tensor, predictive: AnyPredictive) -> dict[str, Tensor]:
     scores, seen = {"log_likelihood": predictive.log_prob(y)}, ~y.isnan()
     for j, squares in enumerate((y - predictive.mean_and_std()[0]).square().where(seen, 0).T):
         scores |= {f"squared_error {j}": squares, f"seen {j}": seen[:, j]}

@@ -110,19 +110,22 @@ class Gaps(nn.Module):
         return torch.zeros_like(x).index_add_(1, self.inputs.owner, self.variance(self.inputs.standardized, x))
 
     def moments(self, latent: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a mean (n, t) and covariance (n, t, t) that include the gaps, by the law of total covariance."""
+        """Return a mean (n, t) and covariance (n, t, t) that include the gaps, by the law of total covariance.
+
+        Both may have further axes after the first.
+        """
 
         def joined(rows: Tensor) -> Tensor:
             mean, covariance = latent(rows)
-            return torch.cat([mean[:, None], covariance], 1)
+            return torch.cat([mean[..., None, :], covariance], -2)
 
         def pool(answers: Tensor) -> Tensor:
             pooled = answers.mean(1)
-            deviation = answers[:, :, 0] - pooled[:, None, 0]
-            return torch.cat([pooled[:, :1], pooled[:, 1:] + outer(deviation, deviation).mean(1)], 1)
+            deviation = answers[..., 0, :] - pooled[:, None, ..., 0, :]
+            return torch.cat([pooled[..., :1, :], pooled[..., 1:, :] + outer(deviation, deviation).mean(1)], -2)
 
         both = self.averaged(joined, x, pool)
-        return both[:, 0], both[:, 1:]
+        return both[..., 0, :], both[..., 1:, :]
 
 
 @cache

@@ -1,7 +1,9 @@
 """A Gaussian process with its training rows: the marginal likelihood of any hyperparameters, and its posterior."""
 
+import copy
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,13 +17,14 @@ from lvm_lightning.nn.inputs import Inputs
 from lvm_lightning.nn.kernel_syntax import Combination, Term
 from lvm_lightning.training.internals import NoticesMoves
 
-_KEPT = ("posterior", "sparse_posterior")
+_KEPT = ("posterior", "sparse_posterior", "_at_draws")
 
 
 class GaussianProcess(NoticesMoves):
     """What regression and classification share. A posterior is factorized on first use, and kept.
 
     An exact process holds its training cells. A sparse one holds inducing inputs `z` and its sites' sums instead.
+    Its own hyperparameters are their mode. Where it has draws of them too, its `components` answer for it.
     """
 
     unit = 1.0  # the target's standard deviation, where it has one
@@ -31,12 +34,15 @@ class GaussianProcess(NoticesMoves):
     z: Tensor
     site_precision: Tensor
     site_shift: Tensor
+    drawn_theta: Tensor  # (draws, size)
+    drawn_site_precision: Tensor
+    drawn_site_shift: Tensor
 
     def __init__(self, inputs: Inputs, kernel: Term | Combination, ard: bool, variance: float) -> None:
         super().__init__()
         self.inputs, self.hyperparameters = inputs, Hyperparameters()
         self.covariance = Covariance(kernel, self.inputs, self.hyperparameters, variance, ard)
-        for name in ("x", "y", "z", "site_precision", "site_shift"):
+        for name in ("x", "y", "z", "site_precision", "site_shift", "drawn_theta", "drawn_site_precision", "drawn_site_shift"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_load_state_dict_post_hook(GaussianProcess.forget)
 
@@ -65,8 +71,9 @@ class GaussianProcess(NoticesMoves):
         """Return log p(y | x, theta) of the training cells, or of some of them. It is differentiable in theta."""
         raise NotImplementedError
 
-    def log_likelihood_without_kernel(self) -> float:
-        raise NotImplementedError
+    def log_evidences(self, thetas: Tensor) -> Tensor:
+        """Return log p(y | x, theta) for each row of `thetas`, up to a constant and without a gradient."""
+        return torch.stack([self.log_marginal_likelihood(theta) for theta in thetas])
 
     def set_theta(self, theta: Tensor) -> None:
         self.hyperparameters.theta = theta.detach()
@@ -75,6 +82,30 @@ class GaussianProcess(NoticesMoves):
     def set_sparse(self, theta: Tensor, posterior: sparse_gp.Posterior) -> None:
         self.z, self.site_precision, self.site_shift = posterior.projection.z, posterior.precision, posterior.shift
         self.set_theta(theta)
+
+    def set_draws(self, thetas: Tensor, posteriors: Sequence[sparse_gp.Posterior] = ()) -> None:
+        """A sparse process also needs its posterior under each draw."""
+        self.drawn_theta = thetas
+        if posteriors:
+            self.drawn_site_precision = torch.stack([posterior.precision for posterior in posteriors])
+            self.drawn_site_shift = torch.stack([posterior.shift for posterior in posteriors])
+        self.forget()
+
+    @property
+    def components(self) -> list[Self]:
+        """The process at each draw of its hyperparameters, or where there is none, itself."""
+        return self._at_draws or [self]
+
+    @cached_property
+    def _at_draws(self) -> list[Self]:
+        processes = []
+        for j, theta in enumerate(self.drawn_theta):
+            processes.append(process := _sharing_tensors(self))
+            process.hyperparameters, process.drawn_theta = _sharing_tensors(self.hyperparameters), theta[:0]
+            process.set_theta(theta)
+            if self.is_sparse:
+                process.site_precision, process.site_shift = self.drawn_site_precision[j], self.drawn_site_shift[j]
+        return processes
 
     @property
     def is_sparse(self) -> bool:
@@ -102,3 +133,10 @@ class GaussianProcess(NoticesMoves):
 
     def _chunks(self, x: Tensor) -> tuple[Tensor, ...]:
         return self.inputs(x).split(max(256, 2**17 // len(self.z) if self.is_sparse else 2**20 // len(self.x)))
+
+
+def _sharing_tensors(module: Any) -> Any:
+    """Return a copy of a module whose buffers and parts are the same objects, until they are replaced."""
+    other = copy.copy(module)
+    vars(other).update(_buffers=dict(module._buffers), _modules=dict(module._modules))
+    return other

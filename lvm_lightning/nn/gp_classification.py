@@ -41,11 +41,6 @@ class Classification(GaussianProcess):
         function = laplace.log_marginal_likelihood(self.y[rows], modes)
         return gp.with_kernel_gradient(function, self._block(x), values, self.covariance.diagonal(values, x))
 
-    def log_likelihood_without_kernel(self) -> float:
-        """Return the log-likelihood of a model that knows only the classes' shares."""
-        shares = self.y.mean(0)
-        return len(self.y) * float((shares.xlogy(shares) + (1 - shares).xlogy(1 - shares)).sum())
-
     @cached_property
     def posterior(self) -> list[laplace.Mode]:
         values = self.hyperparameters()
@@ -57,6 +52,13 @@ class Classification(GaussianProcess):
         """Return the latent functions' means and variances, each (n, functions)."""
         means, variances = zip(*map(self._marginals, self._chunks(x)), strict=True)
         return torch.cat(means), torch.cat(variances)
+
+    def log_proba(self, x: Tensor) -> Tensor:
+        """Return the classes' log probabilities (n, classes), with the latent functions integrated out."""
+        mean, variance = self.marginals(x)
+        mean = torch.cat([-mean, mean], 1) if mean.shape[1] == 1 else mean
+        parts = zip(mean.split(1024), variance.sqrt().expand_as(mean).split(1024), strict=True)
+        return torch.cat([laplace.log_expected_sigmoid(*part) for part in parts]).log_softmax(1)
 
     def _marginals(self, points: Tensor) -> tuple[Tensor, Tensor]:
         if self.is_sparse:

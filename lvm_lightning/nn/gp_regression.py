@@ -13,7 +13,6 @@ from lvm_lightning.errors import DivergedError
 from lvm_lightning.functional import gp, linalg, sparse_gp
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.gp_likelihoods import Counts, Gaussian, Likelihood, StudentT
-from lvm_lightning.functional.lbfgs import maximize
 from lvm_lightning.functional.sparse_gp import Cells, Projection
 from lvm_lightning.nn.coregionalization import Coregionalization
 from lvm_lightning.nn.gaussian_process import GaussianProcess
@@ -176,6 +175,21 @@ class Regression(GaussianProcess):
         function = gp.log_marginal_likelihood(cells.y[:, 0], self.basis(cells.x.detach()))
         return gp.with_kernel_gradient(function, self._block(cells.x), values, self._diagonal(values, cells))
 
+    def log_evidences(self, thetas: Tensor) -> Tensor:
+        if not self.is_gaussian:
+            return super().log_evidences(thetas)
+        cells = self._held()
+
+        def matrix(theta: Tensor) -> Tensor:
+            values = self.hyperparameters(theta)
+            return self.between(values, self.x, self.x).diagonal_scatter(self._diagonal(values, cells))
+
+        try:
+            matrices = torch.vmap(matrix)(thetas)
+        except RuntimeError:  # a user's kernel may branch on its values
+            matrices = torch.stack([matrix(theta) for theta in thetas])
+        return gp.log_evidences(matrices, self.y, self.basis(self.x))
+
     def _variational_bound(self, values: Tensor, cells: Cells) -> Tensor:
         """Return the bound with every cell as an inducing input. Its sites start from those of the last call."""
         still, n = cells._replace(x=cells.x.detach()), len(cells.x)
@@ -289,22 +303,3 @@ class Regression(GaussianProcess):
             sparse_gp.cavity(self.sparse_posterior, chunk) for chunk in self.sparse_posterior.projection.chunks(cells)
         ]
         return cells, *map(torch.cat, zip(*parts, strict=True))  # type: ignore[return-value]
-
-    def log_likelihood_without_kernel(self) -> float:
-        """Return the highest log-likelihood of a model with the mean and independent noise alone."""
-        if not self.is_gaussian:
-            return self._fit_without_kernel()
-        basis = self.basis(self.x)
-        left = self.y - basis @ (torch.linalg.pinv(basis, rtol=1e-10) @ self.y)
-        parts = [left] if self.coupling is None else [left[self.x[:, -1] == t] for t in self.x[:, -1].unique()]
-        return sum(-0.5 * len(own) * (1 + (2 * math.pi * own.square().mean()).log().item()) for own in parts)
-
-    def _fit_without_kernel(self) -> float:
-        cells, basis, theta = self._held(), self.basis(self.x), self.hyperparameters.theta
-
-        def log_likelihood(point: Tensor) -> Tensor:
-            likelihood = self.likelihood(self.hyperparameters(point[: len(theta)]), cells)
-            return likelihood.log_prob(cells.y, self.unit * basis @ point[len(theta) :, None]).sum()
-
-        bounds = torch.cat([self.hyperparameters.bounds, theta.new_tensor([[-50], [50]]).expand(2, basis.shape[1])], 1)
-        return maximize(log_likelihood, torch.zeros_like(bounds[0]), bounds, 100, 1e-6).value

@@ -16,7 +16,6 @@ from lvm_lightning.training.passes import FitState
 
 _SAMPLE_ROWS = 400  # each start is optimized on a sample of this size, and only the best goes on with all rows
 _SAMPLE_TOL = 1e-5
-_PRIOR_SD = 1.5  # of a hyperparameter's logarithm, where the data do not decide it
 
 
 @dataclass
@@ -29,7 +28,7 @@ class SearchState(FitState):
 class Search:
     """Maximizes log p(y | x, theta) + log p(theta), and leaves the best theta in `process`.
 
-    theta is log(value / starting value) of each learned hyperparameter. Its prior is flat unless one is given.
+    theta is log(value / starting value) of each learned hyperparameter.
     """
 
     process: GaussianProcess
@@ -57,15 +56,8 @@ class Search:
         self._log(state.best)
 
     def finish(self) -> bool:
-        """Optimize the best start on all rows, and say whether that converged.
-
-        Where the data cannot decide the hyperparameters, they get log-normal priors and are fitted again, as a mode.
-        """
-        vector, n = self.process.hyperparameters, len(self.process.y)
-        found = self._maximize(vector.theta, n, self.tol)
-        if self._is_undecided(found):
-            vector.add_priors(_PRIOR_SD)
-            found = self._maximize(torch.zeros_like(found.point), n, self.tol)
+        """Optimize the best start on all rows, and say whether that converged."""
+        found = self._maximize(self.process.hyperparameters.theta, len(self.process.y), self.tol)
         self.process.set_theta(found.point)
         return found.converged
 
@@ -93,17 +85,6 @@ class Search:
                 values.append(size * self._maximize(0 * vector.theta, size, 1e-4, holds_periods=True).value)
             # Any multiple of a period fits about as well, so a later candidate must be clearly better.
             vector.start[at] = next(p for p, value in zip(periods, values, strict=True) if value >= max(values) - 3)
-
-    def _is_undecided(self, found: Maximum) -> bool:
-        """Say whether the GP gains under one nat per hyperparameter over a model of the mean and noise alone.
-
-        The kernel's variance then tends to run to 0, which would make the function certain everywhere.
-        """
-        process, slots = self.process, self.process.hyperparameters.slots
-        if not any(slot.learned and slot.given is None and slot.name == "variance" for slot in slots):
-            return False
-        gain = (found.value - math.log(process.unit)) * len(process.y) - process.log_likelihood_without_kernel()
-        return -math.inf < gain < len(found.point) - process.hyperparameters.weight_count
 
 
 def _period_candidates(process: GaussianProcess) -> Iterator[tuple[int, list[float]]]:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lvm_lightning.errors import InputError
+from lvm_lightning.nn import hyperprior
 from lvm_lightning.nn.kernel_syntax import Given
 
 # How far each kind may move from its start, down and up, as powers of ten.
 _RANGE: dict[str, tuple[float, float]] = {"variance": (-12, 6), "noise_variance": (-11, 4), "lengthscale": (-5, 5)}
-_RANGE |= {"degrees_of_freedom": (math.log10(2.1 / 4), 2), "shape": (-2, 5)}  # from 4; a variance needs more than 2
+_RANGE |= {"degrees_of_freedom": (math.log10(2.1 / 4), 2), "shape": (-2, 16)}  # from 4; a variance needs more than 2
 _WEIGHT_RANGE = 100.0
 
 
@@ -40,6 +41,7 @@ class Hyperparameters(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.slots: list[Slot] = []
+        self.weak_priors: list[hyperprior.Group] = []
         self.first_weight: int | None = None  # weights follow all slots, where a file from without them is the same
         for name in ("start", "theta", "prior_precision"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
@@ -95,15 +97,23 @@ class Hyperparameters(nn.Module):
         return torch.cat([self.start[:split] * moves[:split].exp(), self.start[split:] + moves[split:]])
 
     def log_prior(self, theta: Tensor) -> Tensor:
-        """Return the log prior density of theta, without its constant."""
-        return -0.5 * (self.prior_precision * theta.square()).sum()
+        """Return the log prior density of theta (..., size), without its constant."""
+        given = -0.5 * (self.prior_precision * theta.square()).sum(-1)
+        return given + hyperprior.log_density(self.weak_priors, theta) if self.weak_priors else given
 
-    def add_priors(self, sd: float) -> None:
-        """Put log-normal priors for a weak function in much noise on all that the user left open, periods aside."""
+    def add_weak_priors(self) -> None:
+        """Give a prior to each learned hyperparameter that has none. It is centred on a start that the user gave."""
         for slot in self.slots:
-            if slot.learned and slot.given is None and slot.name != "period":
-                self.start[slot.at] *= {"variance": 0.3, "noise_variance": 10}.get(slot.name, 1)
-                self.prior_precision[self.source[slot.at] - 1] = sd**-2
+            if slot.learned and not (slot.given and slot.given.prior_sd):
+                first, last = (int(end) for end in self.source[slot.at].aminmax())
+                self.weak_priors.append(hyperprior.Group.of(slot.name, slice(first - 1, last), slot.given is not None))
+
+    def has_prior(self) -> Tensor:
+        """Say which entries of theta have one, whether given or weak."""
+        found = self.prior_precision > 0
+        for group in self.weak_priors:
+            found[group.at] = True
+        return found
 
     def positions(self, *names: str) -> Tensor:
         """Return the positions in theta of the learned hyperparameters with these names."""

@@ -96,7 +96,7 @@ class InducingSearch:
             else:
                 gradient = yield partial(self._gradient_by_rows, point, fitted.posterior)
                 gradient += self._gradient(point, partial(sparse_gp.stand_in_for_divergence, fitted.posterior))
-                gradient[:size] -= vector.prior_precision * point[:size]
+                gradient[:size] += value_and_gradient(vector.log_prior, point[:size])[1]
                 ascent.move(point, value, gradient.nan_to_num(0, 0, 0) / self.cells)
             process.set_sparse(point[:size], fitted.posterior)
             reached.append(value)

@@ -12,7 +12,7 @@ from torch import Tensor
 from lvm_lightning.data.columns.encoding import decode
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.functional.gp_likelihoods import Predictive
+from lvm_lightning.functional.gp_mixture import AnyPredictive
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianLinearModule, GPModule, KNNModule
 from lvm_lightning.models.kernel_model import KernelModel
@@ -131,7 +131,7 @@ def _curve(module: Regressor, splits: Splits) -> Exhibit:
     return Exhibit("fit", "The fit", "The posterior mean with its 95% bands, carried on beyond the data.", figure)
 
 
-def _agreement(module: Regressor, y: Tensor, predictive: Predictive, which: str) -> Exhibit:
+def _agreement(module: Regressor, y: Tensor, predictive: AnyPredictive, which: str) -> Exhibit:
     targets, levels = module.schema.targets[:_PANELS], np.linspace(0.05, 0.95, 19).round(2)
     below = predictive.cdf(y)
     if predictive.likelihood.is_discrete:  # a count takes up a stretch of the scale, and is placed at random within it

@@ -23,17 +23,11 @@ def on_inducing(statistics: dict[str, float], bound: float, state: SparseState) 
 
 
 def on_hyperparameters(process: GaussianProcess, n: int) -> Iterator[str]:
-    vector = process.hyperparameters
-    learned = [slot for slot in vector.slots if slot.learned and slot.given is None]
-    if any(vector.prior_precision[vector.source[slot.at] - 1].any() for slot in learned):
-        yield (
-            "The inputs explain the target no better than chance would, so the data cannot decide the "
-            "hyperparameters, and a prior holds them at plausible values."
-        )
-    elif 1 < n < 5 * (count := int((vector.prior_precision == 0).sum())):
+    count = int((process.hyperparameters.prior_precision == 0).sum())
+    if 1 < n < 5 * count and not len(process.drawn_theta):
         yield (
             f"{n} rows are few for {count} hyperparameters, whose uncertainty the intervals leave out, so expect "
-            "them to be too narrow. Learn fewer, as with ard=false, or give them priors with lognormal(...)."
+            "them to be too narrow."
         )
 
 

@@ -1,0 +1,46 @@
+"""The weak prior of the hyperparameters that the user has neither held nor given a prior."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Each kind's median as a multiple of its starting value, and the scale of its logarithm. The starting values follow
+# the data: the target's variance, a tenth of that for the noise, and an input's spread times the root of their number.
+_KINDS = {"variance": (1.0, 1.5), "noise_variance": (2.0, 1.5), "lengthscale": (1.0, 1.0), "shape": (1.0, 3.0)}
+_OTHERS = (1.0, 1.0)
+_APART = 1.0  # the scale of a lengthscale's logarithm about the mean of those in its kernel
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some hyperparameters of one kind, which are tied loosely if they are a kernel's lengthscales."""
+
+    at: slice  # in theta
+    center: float
+    scale: float
+    is_tied: bool
+
+    @classmethod
+    def of(cls, name: str, at: slice, has_given_start: bool) -> "Group":
+        factor, scale = _KINDS.get(name, _OTHERS)
+        return cls(at, 0.0 if has_given_start else math.log(factor), scale, name == "lengthscale")
+
+
+def log_density(groups: Sequence[Group], theta: Tensor) -> Tensor:
+    """Return the log density of theta (..., size), less that at its mode.
+
+    Each logarithm z, in its scale, has the hyperbolic density exp(-sqrt(1 + z^2)). That is Gaussian near 0 and has
+    exponential tails, so data that call for no noise, or for an input that does not matter, can have their way.
+    """
+    scaled = [theta[..., :0]]
+    for group in groups:
+        own = theta[..., group.at] - group.center
+        if group.is_tied:
+            mean = own.mean(-1, keepdim=True)
+            scaled += [mean / group.scale, (own - mean) / _APART]
+        else:
+            scaled.append(own / group.scale)
+    return (1 - (1 + torch.cat(scaled, -1).square()).sqrt()).sum(-1)
