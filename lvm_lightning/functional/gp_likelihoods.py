@@ -145,6 +145,14 @@ class LogGaussian(Gaussian):
         center = (mean + (variance + self.noise) / 2).exp()
         return center, center.square() * variance.expm1(), center.square() * variance.exp() * self.noise.expm1()
 
+    def moments_below(self, ceiling: Tensor, mean: Tensor, variance: Tensor, noise: bool) -> tuple[Tensor, Tensor]:
+        """Return the mean of min(y, ceiling), and its variance, or without `noise` that of min(E[y | f], ceiling).
+
+        Where f is uncertain, y's own mean comes from values far above the ceiling, and lies far above most draws.
+        """
+        center, spread = _censored_lognormal(mean, variance + self.noise, ceiling)
+        return center, spread if noise else _censored_lognormal(mean + self.noise / 2, variance, ceiling)[1]
+
     def predictive_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return super().predictive_log_prob(y.log(), mean, variance) - y.log()
 
@@ -156,6 +164,21 @@ class LogGaussian(Gaussian):
 
     def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
         return super().quantile(p, mean, variance).exp()
+
+
+def _censored_lognormal(mean: Tensor, variance: Tensor, ceiling: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and variance of min(exp(z), ceiling), for z ~ N(mean, variance)."""
+    std, top = variance.sqrt().clamp(min=1e-150), ceiling.log().clamp(max=700)
+    room = ((top - mean) / std).clamp(-1e6, 1e6)
+    # These are the logarithms of E min(...)^k / exp(k mean).
+    first, second = (
+        torch.logaddexp(
+            k**2 * variance / 2 + torch.special.log_ndtr(room - k * std), k * (top - mean) + torch.special.log_ndtr(-room)
+        )
+        for k in (1, 2)
+    )
+    center = (mean + first).exp()
+    return center, center.square() * (second - 2 * first).expm1().clamp(min=0)
 
 
 @dataclass
@@ -278,6 +301,8 @@ class Predictive(NamedTuple):
 
     def moments(self, noise: bool = True) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of a new observation, or without `noise` of its expected value given f."""
+        if isinstance(self.likelihood, LogGaussian) and self.bounds is not None and self.bounds[1].isfinite().any():
+            return self.likelihood.moments_below(self.bounds[1], self.mean, self.variance, noise)
         mean, of_function, of_noise = self.likelihood.moments(self.mean, self.variance)
         return mean, of_function + of_noise if noise else of_function
 

@@ -284,6 +284,10 @@ class GPModule(Regressor, KernelModel):
         assert total is not None
         apart = torch.stack(means) - (mean := torch.stack(means).mean(0))
         covariance = total.addmm_(apart.T, apart).div_(len(means))
+        if self._takes_logs and not prior:  # it may have a ceiling, which changes the means and the variances
+            mean, std = self._predictive(x).mean_and_std(noise)
+            shrink = (std.flatten() / covariance.diagonal().sqrt()).nan_to_num(0, 0)
+            covariance = (covariance * linalg.outer(shrink, shrink)).nan_to_num_().diagonal_scatter(std.flatten() ** 2)
         return self._within_bounds(mean.view(shape)).squeeze(1), covariance.view(*shape, *shape).squeeze((1, 3))
 
     def sample_functions(self, x: Tensor, n: int, prior: bool = False) -> Tensor:

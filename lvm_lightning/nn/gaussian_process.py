@@ -75,6 +75,10 @@ class GaussianProcess(NoticesMoves):
         """Return log p(y | x, theta) for each row of `thetas`, up to a constant and without a gradient."""
         return torch.stack([self.log_marginal_likelihood(theta) for theta in thetas])
 
+    def bound_noise(self) -> bool:
+        """Raise the noise's lower bound to what tied targets allow, and say whether theta now lies below it."""
+        return False
+
     def set_theta(self, theta: Tensor) -> None:
         self.hyperparameters.theta = theta.detach()
         self.forget()

@@ -14,6 +14,7 @@ from lvm_lightning.functional import gp, linalg, sparse_gp
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.gp_likelihoods import Counts, Gaussian, Likelihood, StudentT
 from lvm_lightning.functional.sparse_gp import Cells, Projection
+from lvm_lightning.nn import gp_ties
 from lvm_lightning.nn.coregionalization import Coregionalization
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 from lvm_lightning.nn.inputs import Inputs
@@ -213,6 +214,20 @@ class Regression(GaussianProcess):
             build = partial(gp.lower_triangle, self._block(self.x), values, self._diagonal(values, self._held()))
             solved, jitter = gp.solve_with_jitter(build, self.y, self.basis(self.x))
             return solved, self._floor(values, self.x) + jitter
+
+    def bound_noise(self) -> bool:
+        vector = self.hyperparameters
+        if not (self.is_gaussian and vector.weak_priors and self.noise.given is None):
+            return False
+
+        def error(rows: Tensor) -> float:
+            return float((self.y - gp.leave_one_out(self.posterior[0], self.y)[0])[rows].square().mean())
+
+        target = self._own(torch.arange(len(self.units), device=self.y.device), self.x).expand(len(self.y))
+        for j, at in enumerate(range(self.noise.at.start, self.noise.at.stop)):
+            if least := gp_ties.least_noise(self.y[target == j], float(vector()[at]), partial(error, target == j)):
+                vector.bounds[0, int(vector.source[at]) - 1].clamp_(min=math.log(least / vector.start[at]))
+        return bool((vector.theta < vector.bounds[0]).any())
 
     def least_noise(self) -> Tensor:
         return self._sparse_floor(self.z) if self.is_sparse else self.posterior[1]

@@ -57,8 +57,13 @@ class Search:
 
     def finish(self) -> bool:
         """Optimize the best start on all rows, and say whether that converged."""
-        found = self._maximize(self.process.hyperparameters.theta, len(self.process.y), self.tol)
-        self.process.set_theta(found.point)
+        process, vector, n = self.process, self.process.hyperparameters, len(self.process.y)
+        found = self._maximize(vector.theta, n, self.tol)
+        process.set_theta(found.point)
+        if process.bound_noise():  # the kernel that went with less noise may be far from the best now
+            starts = (start.clamp(*vector.bounds) for start in (found.point, torch.zeros_like(found.point)))
+            found = self._maximize(max(starts, key=lambda start: float(self.objective(start, slice(None)))), n, self.tol)
+            process.set_theta(found.point)
         return found.converged
 
     def _maximize(self, start: Tensor, size: int, tol: float, holds_periods: bool = False) -> Maximum:

@@ -40,9 +40,11 @@ def problems(draw: int) -> Iterator[Problem]:
 
 
 def held_out(x: pd.DataFrame, y: pd.Series, rows: int, seed: int, **options: str) -> dict[str, float]:
-    """Train on some rows, and score up to 1,000 others. A row with a category that training lacked is not scored."""
+    """Train on some rows, and score up to 1,000 others. A category that training lacked becomes a gap."""
     train, test = np.split(np.random.default_rng(seed).permutation(len(y))[: rows + 1000], [rows])
     model, seen = GPRegressor(random_state=0, **options).fit(x.iloc[train], y.iloc[train]), y.iloc[train]
+    categories = [column.name for column in model.module_.schema.input_columns if column.categories]
+    x = x.assign(**{name: x[name].where(x[name].isin(x[name].iloc[train])) for name in categories})
     x, y = x.iloc[test], y.iloc[test]
     lower, upper = model.predict_interval(x, 0.9)
     return {
