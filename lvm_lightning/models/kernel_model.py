@@ -108,7 +108,7 @@ class KernelModel(Supervised, PassModule):
     def _build_for(self, schema: Schema) -> None:
         super()._build_for(schema)
         if self._takes_weak_priors():
-            self.process.hyperparameters.add_weak_priors()
+            self.process.hyperparameters.add_weak_priors(self.process.prior_kinds)
 
     @property
     def _integrates(self) -> bool:

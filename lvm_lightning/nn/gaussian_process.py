@@ -11,6 +11,7 @@ from torch import Tensor
 from lvm_lightning.functional import gp, sparse_gp
 from lvm_lightning.functional.gp_likelihoods import Likelihood
 from lvm_lightning.functional.sparse_gp import Cells, Projection
+from lvm_lightning.nn import hyperprior
 from lvm_lightning.nn.covariance import Covariance
 from lvm_lightning.nn.hyperparameters import Hyperparameters
 from lvm_lightning.nn.inputs import Inputs
@@ -29,6 +30,7 @@ class GaussianProcess(NoticesMoves):
 
     unit = 1.0  # the target's standard deviation, where it has one
     is_gaussian = False  # its likelihood
+    prior_kinds = hyperprior.OF_NUMBERS
     x: Tensor  # coordinates
     y: Tensor
     z: Tensor

@@ -10,6 +10,7 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.functional import gp, laplace, linalg
 from lvm_lightning.functional.gp_likelihoods import Bernoulli, Likelihood
 from lvm_lightning.functional.sparse_gp import Cells
+from lvm_lightning.nn import hyperprior
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 from lvm_lightning.nn.inputs import Inputs
 from lvm_lightning.nn.kernel_syntax import Combination, Term
@@ -17,6 +18,8 @@ from lvm_lightning.nn.kernel_syntax import Combination, Term
 
 class Classification(GaussianProcess):
     """Has one latent function for two classes. For more it has one for each against the rest, all with one kernel."""
+
+    prior_kinds = hyperprior.OF_CLASSES
 
     def __init__(self, schema: Schema, kernel: Term | Combination, ard: bool) -> None:
         super().__init__(Inputs(schema), kernel, ard, variance=4.0)

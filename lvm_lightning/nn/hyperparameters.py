@@ -101,12 +101,13 @@ class Hyperparameters(nn.Module):
         given = -0.5 * (self.prior_precision * theta.square()).sum(-1)
         return given + hyperprior.log_density(self.weak_priors, theta) if self.weak_priors else given
 
-    def add_weak_priors(self) -> None:
+    def add_weak_priors(self, kinds: hyperprior.Kinds) -> None:
         """Give a prior to each learned hyperparameter that has none. It is centred on a start that the user gave."""
         for slot in self.slots:
             if slot.learned and not (slot.given and slot.given.prior_sd):
                 first, last = (int(end) for end in self.source[slot.at].aminmax())
-                self.weak_priors.append(hyperprior.Group.of(slot.name, slice(first - 1, last), slot.given is not None))
+                group = hyperprior.Group.of(kinds, slot.name, slice(first - 1, last), slot.given is not None)
+                self.weak_priors.append(group)
 
     def has_prior(self) -> Tensor:
         """Say which entries of theta have one, whether given or weak."""

@@ -1,7 +1,7 @@
 """The weak prior of the hyperparameters that the user has neither held nor given a prior."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor
 
 # Each kind's median as a multiple of its starting value, and the scale of its logarithm. The starting values follow
 # the data: the target's variance, a tenth of that for the noise, and an input's spread times the root of their number.
-_KINDS = {"variance": (1.0, 1.5), "noise_variance": (2.0, 1.5), "lengthscale": (1.0, 1.0), "shape": (1.0, 3.0)}
+Kinds = Mapping[str, tuple[float, float]]
+OF_NUMBERS: Kinds = {"variance": (0.25, 4), "noise_variance": (2, 1.5), "lengthscale": (2, 1), "shape": (1, 3)}
+OF_CLASSES: Kinds = {**OF_NUMBERS, "variance": (1, 2)}  # log-odds have a scale of their own, so more is known
 _OTHERS = (1.0, 1.0)
 _APART = 1.0  # the scale of a lengthscale's logarithm about the mean of those in its kernel
 
@@ -24,8 +26,8 @@ class Group:
     is_tied: bool
 
     @classmethod
-    def of(cls, name: str, at: slice, has_given_start: bool) -> "Group":
-        factor, scale = _KINDS.get(name, _OTHERS)
+    def of(cls, kinds: Kinds, name: str, at: slice, has_given_start: bool) -> "Group":
+        factor, scale = kinds.get(name, _OTHERS)
         return cls(at, 0.0 if has_given_start else math.log(factor), scale, name == "lengthscale")
 
 
