@@ -10,7 +10,7 @@ from lvm_lightning.functional.sparse_gp import Cells, Projection
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 
 # The most draws, the steps of each one's chain, and the rows beyond which both fall in inverse proportion.
-_GAUSSIAN, _OTHER = (32, 40, 80), (12, 8, 70)
+_GAUSSIAN, _OTHER = (32, 40, 80), (12, 12, 50)
 _TOL = 1e-3  # nats, of a draw's variational posterior
 _FEWEST = 8  # draws; where fewer would be left, the mode stands for them
 

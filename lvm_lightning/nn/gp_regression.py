@@ -24,6 +24,7 @@ Mean = Literal["zero", "constant", "linear"]
 Noise = Literal["gaussian", "student_t", "poisson", "negative_binomial"]
 
 NOISE_FLOOR = 1e-12  # of the prior variance, for each 100 rows: about what a Cholesky factor can resolve
+_ROUGH_TOL = 0.03  # nats, which is close enough to accept or reject a proposal by
 
 
 class _Factors(NamedTuple):
@@ -177,9 +178,10 @@ class Regression(GaussianProcess):
         return gp.with_kernel_gradient(function, self._block(cells.x), values, self._diagonal(values, cells))
 
     def log_evidences(self, thetas: Tensor) -> Tensor:
-        if not self.is_gaussian:
-            return super().log_evidences(thetas)
         cells = self._held()
+        if not self.is_gaussian:
+            fits = (self._variational_fit(self.hyperparameters(theta), cells, _ROUGH_TOL) for theta in thetas)
+            return thetas.new_tensor([-math.inf if fitted is None else fitted.bound for fitted in fits])
 
         def matrix(theta: Tensor) -> Tensor:
             values = self.hyperparameters(theta)
@@ -191,16 +193,19 @@ class Regression(GaussianProcess):
             matrices = torch.stack([matrix(theta) for theta in thetas])
         return gp.log_evidences(matrices, self.y, self.basis(self.x))
 
-    def _variational_bound(self, values: Tensor, cells: Cells) -> Tensor:
-        """Return the bound with every cell as an inducing input. Its sites start from those of the last call."""
-        still, n = cells._replace(x=cells.x.detach()), len(cells.x)
-        fit = sparse_gp.fit_posterior(
-            Projection(self, values.detach(), still.x), False, self._last_sites.get(n), 1e-7 * n
-        )
+    def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse_gp.Fitted | None:
+        """Fit with every cell as an inducing input, from the sites of the last gradient. None says that this failed."""
+        start = self._last_sites.get(len(cells.x))
         try:
-            posterior, bound, _ = sparse_gp.on_cells(fit, still)
-        except DivergedError:  # the search has gone too far, and backs away
-            return values.new_tensor(-math.inf)
+            return sparse_gp.on_cells(sparse_gp.fit_posterior(Projection(self, values, cells.x), False, start, tol), cells)
+        except DivergedError:
+            return None
+
+    def _variational_bound(self, values: Tensor, cells: Cells) -> Tensor:
+        n = len(cells.x)
+        if (fitted := self._variational_fit(values.detach(), cells._replace(x=cells.x.detach()), 1e-7 * n)) is None:
+            return values.new_tensor(-math.inf)  # the search has gone too far, and backs away
+        posterior, bound, _ = fitted
         self._last_sites[n], moving = posterior, Projection(self, values, cells.x)
         stand_in = sparse_gp.stand_in_by_rows(posterior, moving, cells)
         stand_in = stand_in + sparse_gp.stand_in_for_divergence(posterior, moving)

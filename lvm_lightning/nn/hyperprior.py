@@ -10,7 +10,7 @@ from torch import Tensor
 # Each kind's median as a multiple of its starting value, and the scale of its logarithm. The starting values follow
 # the data: the target's variance, a tenth of that for the noise, and an input's spread times the root of their number.
 Kinds = Mapping[str, tuple[float, float]]
-OF_NUMBERS: Kinds = {"variance": (0.25, 4), "noise_variance": (2, 1.5), "lengthscale": (2, 1), "shape": (1, 3)}
+OF_NUMBERS: Kinds = {"variance": (0.25, 4), "noise_variance": (2, 1.5), "lengthscale": (2, 1), "shape": (1, 1.5)}
 OF_CLASSES: Kinds = {**OF_NUMBERS, "variance": (1, 2)}  # log-odds have a scale of their own, so more is known
 _OTHERS = (1.0, 1.0)
 _APART = 1.0  # the scale of a lengthscale's logarithm about the mean of those in its kernel
