@@ -20,16 +20,17 @@ from lvm_lightning.training.global_state import seeded
 
 @estimator
 class GPRegressor(Regresses):
-    """Gaussian-process regression, with hyperparameters that maximize the marginal likelihood.
+    """Gaussian-process regression, averaged over the posterior of its hyperparameters where rows are few.
 
     Attributes
     ----------
     kernel_ : str
-        The kernel expression with its fitted values. With several targets, its variance is the first one's.
+        The kernel expression with its values at the posterior's mode. With several targets, its variance is the first
+        one's.
     target_correlation_ : array (targets, targets)
         The correlations of the targets' functions.
     fit_statistics_ : dict
-        More figures of the fit, such as the number of `inducing` inputs, `degrees_of_freedom` or `shape`.
+        More figures of the fit, such as `hyperparameter_draws`, `inducing`, `degrees_of_freedom` or `shape`.
 
     Examples
     --------
@@ -111,7 +112,7 @@ class GPClassifier(Classifies):
     Attributes
     ----------
     kernel_ : str
-        The kernel expression with its fitted values.
+        The kernel expression with its values at the posterior's mode.
     log_marginal_likelihood_ : float
         Laplace's approximation to the training classes' log marginal likelihood, in nats for all rows together. With
         inducing inputs it is a lower bound.

@@ -23,8 +23,8 @@ def negative_binomial_log_prob(y: Tensor, log_mean: Tensor, shape: Tensor) -> Te
     """The variance is mean + mean^2 / shape. The formula is symmetric in y and the shape, and leads with the less."""
     some, total, is_less = y.clamp(min=1), y + shape, y <= shape
     ratio = (log_mean - some.log()) * (2 * is_less - 1)
-    held = ratio.clamp(max=_LARGEST_EXPONENT)
-    growth = (some.where(is_less, shape) / total * (held.expm1() + (y == 0))).log1p() + (ratio - held)
+    held, beyond = ratio.clamp(max=_LARGEST_EXPONENT), (ratio - _LARGEST_EXPONENT).clamp(min=0)
+    growth = (some.where(is_less, shape) / total * (held.expm1() + (y == 0))).log1p() + beyond
     errors = _stirling_error(some + shape) - _stirling_error(shape) - _stirling_error(some)
     at_own_mean = errors - 0.5 * (LOG_2PI + some.log() + (some / shape).log1p())
     return y.where(is_less, shape) * ratio - total * growth + at_own_mean * (y > 0)

@@ -173,7 +173,8 @@ def _censored_lognormal(mean: Tensor, variance: Tensor, ceiling: Tensor) -> tupl
     # These are the logarithms of E min(...)^k / exp(k mean).
     first, second = (
         torch.logaddexp(
-            k**2 * variance / 2 + torch.special.log_ndtr(room - k * std), k * (top - mean) + torch.special.log_ndtr(-room)
+            k**2 * variance / 2 + torch.special.log_ndtr(room - k * std),
+            k * (top - mean) + torch.special.log_ndtr(-room),
         )
         for k in (1, 2)
     )

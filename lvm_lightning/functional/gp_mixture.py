@@ -85,7 +85,9 @@ class PredictiveMixture:
         if self.likelihood.is_discrete:
             return least_count(self.cdf, p, low, high)
         if self.likelihood.is_positive:
-            return _crossing(lambda log_y: self.cdf(log_y.exp()), p, *(end.log().clamp(-700, 700) for end in (low, high))).exp()
+            return _crossing(
+                lambda log_y: self.cdf(log_y.exp()), p, *(end.log().clamp(-700, 700) for end in (low, high))
+            ).exp()
         return _crossing(self.cdf, p, low, high)
 
 

@@ -208,7 +208,7 @@ class GPModule(Regressor, KernelModel):
         process, values = self.process, self.process.hyperparameters()
         if not process.is_sparse:
             value = process.posterior[0].log_marginal_likelihood.item() + self._held_jacobian()
-            self.fit_statistics = {"log_marginal_likelihood": value}
+            self.fit_statistics |= {"log_marginal_likelihood": value}
             self.notes += on_noise(process)
         if not process.is_count:
             self.fit_statistics |= self._by_target("noise_variance", process.noise_variance().tolist())
@@ -399,7 +399,7 @@ class GPClassifierModule(Classifier, KernelModel):
         super()._finish()
         if not self.process.is_sparse:
             total = sum(mode.log_marginal_likelihood.item() for mode in self.process.posterior)
-            self.fit_statistics = {"log_marginal_likelihood": total}
+            self.fit_statistics |= {"log_marginal_likelihood": total}
 
     def predict_latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return f's mean and variance: (n, 1) for two classes, where f favours the second, and else (n, classes)."""

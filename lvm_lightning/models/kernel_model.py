@@ -73,7 +73,7 @@ class KernelModel(Supervised, PassModule):
         The number of further starts of L-BFGS. With over 400 rows, each start is optimized on a sample of 400, and
         only the best goes on with all rows.
     max_iter : int
-        The largest number of iterations from each start.
+        The largest number of iterations from each start. A draw takes up to 40, and is left out if that is too many.
     tol : float
         A start has converged when an iteration gains less than about this, in nats per row. Moving inducing inputs
         gains a little for long, so that search asks for 100 to 100,000 times this, the more the costlier it is.
@@ -172,7 +172,7 @@ class KernelModel(Supervised, PassModule):
         if state.starts > self.hparams["restarts"]:
             self.converged, state.done = search.finish(), True
             if self._integrates:
-                process.set_draws(gp_draws.drawn(process))
+                process.set_draws(gp_draws.drawn(process, self.hparams["max_iter"]))
 
     def _hold(self, rows: Tensor) -> None:
         self.process.hold(self._cells(rows), counts_copies=False)
@@ -222,7 +222,7 @@ class KernelModel(Supervised, PassModule):
         converged = sparse_gp.on_cells(run, self._cells(sample)) if len(sample) == rows.rows else (yield from run)
         state.done, self.converged = True, self.converged if is_settled else converged
         if self._integrates and 1 < state.cells <= len(process.z):
-            gp_draws.draw_beside_inducing(process, self._cells(sample))
+            gp_draws.draw_beside_inducing(process, self._cells(sample), limit)
 
     def _start_sparse(self, sample: Tensor) -> tuple[Tensor, bool]:
         """Search the hyperparameters on a few cells, and return inducing inputs. Say if that search was the fit."""

@@ -8,10 +8,12 @@ from torch import Tensor
 from lvm_lightning.functional import metropolis, sparse_gp, threads
 from lvm_lightning.functional.sparse_gp import Cells, Projection
 from lvm_lightning.nn.gaussian_process import GaussianProcess
+from lvm_lightning.nn.hyperparameters import Hyperparameters
 
 # The most draws, the steps of each one's chain, and the rows beyond which both fall in inverse proportion.
 _GAUSSIAN, _OTHER = (32, 40, 80), (12, 12, 50)
 _TOL = 1e-3  # nats, of a draw's variational posterior
+_MOST_LENGTHSCALES = 40
 _FEWEST = 8  # draws; where fewer would be left, the mode stands for them
 
 
@@ -22,37 +24,50 @@ def budget(process: GaussianProcess, cells: int) -> tuple[int, int]:
     return (int(draws * share), math.ceil(steps * share)) if draws * share >= _FEWEST else (0, 0)
 
 
-def drawn(process: GaussianProcess) -> Tensor:
+def drawn(process: GaussianProcess, max_iter: int) -> Tensor:
     """Return draws of theta given the cells that the process holds, as (draws, size). Its own theta is the mode.
 
-    A network's weights, which have no prior, stay at the mode, and so does a value that has reached its bound.
+    There are none if `max_iter` is too small for their chains.
     """
     vector, (count, steps) = process.hyperparameters, budget(process, len(process.y))
     mode, (low, high) = vector.theta, vector.bounds
-    free = (vector.has_prior() & (low < mode) & (mode < high)).nonzero()[:, 0]
-    if not count or not len(free):
+    if not count or max_iter < steps or not len(directions := _directions(vector)):
         return mode.new_zeros(0, len(mode))
 
-    def whole(part: Tensor) -> Tensor:
-        return mode.expand(*part.shape[:-1], -1).index_copy(-1, free, part)
+    def log_posterior(move: Tensor) -> Tensor:
+        return process.log_marginal_likelihood(theta := mode + move @ directions) + vector.log_prior(theta)
 
-    def log_posterior(part: Tensor) -> Tensor:
-        return process.log_marginal_likelihood(theta := whole(part)) + vector.log_prior(theta)
-
-    def log_posteriors(parts: Tensor) -> Tensor:
-        thetas = whole(parts)
+    def log_posteriors(moves: Tensor) -> Tensor:
+        thetas = mode + moves @ directions
         values = process.log_evidences(thetas.clamp(low, high)) + vector.log_prior(thetas)
         return values.where(((low <= thetas) & (thetas <= high)).all(1), -math.inf)
 
     with threads.only("none"):
-        root = metropolis.laplace_root(log_posterior, mode[free])
-        return whole(metropolis.sample(log_posteriors, mode[free], root, count, steps))
+        root = metropolis.laplace_root(log_posterior, still := mode.new_zeros(len(directions)))
+        return mode + metropolis.sample(log_posteriors, still, root, count, steps) @ directions
 
 
-def draw_beside_inducing(process: GaussianProcess, cells: Cells) -> None:
+def _directions(vector: Hyperparameters) -> Tensor:
+    """Return those in which theta is drawn, as (directions, size).
+
+    A network's weights, which have no prior, stay at the mode, and so does a value that has reached its bound. Of very
+    many lengthscales, the shortest each have a direction, and the others share one.
+    """
+    theta, (low, high) = vector.theta, vector.bounds
+    is_free, lengths = vector.has_prior() & (low < theta) & (theta < high), vector.positions("lengthscale")
+    lengths = lengths[is_free[lengths]]
+    longer = lengths[theta[lengths].argsort(stable=True)[_MOST_LENGTHSCALES:]]
+    own = is_free.index_fill(0, longer, False).nonzero()
+    directions = theta.new_zeros(len(own), len(theta)).scatter(1, own, 1.0)
+    return (
+        torch.cat([directions, torch.zeros_like(theta).index_fill(0, longer, 1)[None]]) if len(longer) else directions
+    )
+
+
+def draw_beside_inducing(process: GaussianProcess, cells: Cells, max_iter: int) -> None:
     """Give draws to a sparse process that has all its cells as inducing inputs, each with its own posterior."""
     process.hold(cells, counts_copies=False)
-    thetas, start = drawn(process), process.sparse_posterior
+    thetas, start = drawn(process, max_iter), process.sparse_posterior
     process.hold(cells.take(torch.arange(0)))
     projections = (Projection(process, process.hyperparameters(theta), process.z) for theta in thetas)
     fits = (sparse_gp.fit_posterior(each, process.is_gaussian, start, _TOL) for each in projections)

@@ -143,7 +143,7 @@ class Regression(GaussianProcess):
         noise = cells.known_noise + (0 if self.is_count else self._own(values[self.noise.at], cells.x))
         if self.gap_noise is None:
             return noise
-        return noise + self._own(noise.new_tensor(self.units), cells.x).square() * (
+        return noise + self._own(cells.x.new_tensor(self.units), cells.x).square() * (
             cells.gap_variance @ values[self.gap_noise.at]
         )
 
@@ -188,16 +188,18 @@ class Regression(GaussianProcess):
             return self.between(values, self.x, self.x).diagonal_scatter(self._diagonal(values, cells))
 
         try:
-            matrices = torch.vmap(matrix)(thetas)
+            matrices = torch.vmap(matrix, chunk_size=1 + 2**21 // self.x.numel())(thetas)
         except RuntimeError:  # a user's kernel may branch on its values
             matrices = torch.stack([matrix(theta) for theta in thetas])
-        return gp.log_evidences(matrices, self.y, self.basis(self.x))
+        return gp.log_evidences(matrices.to(self.y), self.y, self.basis(self.x))
 
     def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse_gp.Fitted | None:
         """Fit with every cell as an inducing input, from the sites of the last gradient. None says that this failed."""
         start = self._last_sites.get(len(cells.x))
         try:
-            return sparse_gp.on_cells(sparse_gp.fit_posterior(Projection(self, values, cells.x), False, start, tol), cells)
+            return sparse_gp.on_cells(
+                sparse_gp.fit_posterior(Projection(self, values, cells.x), False, start, tol), cells
+            )
         except DivergedError:
             return None
 

@@ -92,10 +92,11 @@ def sklearn_step(x: np.ndarray, y: np.ndarray) -> Callable[[], float]:
 
 
 def whole_fit(x: np.ndarray, y: np.ndarray) -> None:
-    """Our default, with its three starts, against one start of theirs."""
+    """The likelihood's maximum, by our three starts and by one start of theirs."""
+    model = GPRegressor(hyperparameters="maximum_likelihood")
     kernel = kernels.ConstantKernel() * kernels.Matern([1.0] * x.shape[1], nu=2.5) + kernels.WhiteKernel()
     fits = {
-        "lvm_lightning": lambda: GPRegressor().fit(x, y).log_marginal_likelihood_,
+        "lvm_lightning": lambda: model.fit(x, y).log_marginal_likelihood_,
         "scikit-learn": lambda: GaussianProcessRegressor(kernel).fit(x, y).log_marginal_likelihood_value_,
     }
     harness.print_table(

@@ -1,11 +1,13 @@
+import mpmath
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 from lvm_lightning.functional.gp_likelihoods import Counts, LogGaussian, Predictive, StudentT
+from lvm_lightning.functional.gp_mixture import PredictiveMixture
 
 
 def cell(value):
@@ -66,3 +68,39 @@ def test_a_counts_limits_under_a_very_wide_function_are_those_of_its_mean(name, 
     assert str(lower.item()) == "0.0" and upper.log().item() == pytest.approx(
         likelihood.offset.item() - 2 + 1.96 * std, abs=0.25
     )
+
+
+@given(st.integers(0, 10**14), st.integers(0, 14), st.floats(-3, 3), st.floats(-2, 30))
+def test_a_counts_mass_keeps_its_digits(count, dropped, distance, log_shape):
+    y, shape = count // 10**dropped, 10**log_shape
+    log_mean = np.log(y + 0.5) + distance * (1 / (y + 1) + min(1, 1 / shape)) ** 0.5
+    with mpmath.workdps(60):
+        mean, r = mpmath.exp(log_mean), mpmath.mpf(shape)
+        poisson = y * mpmath.log(mean) - mean - mpmath.loggamma(y + 1)
+        ways = mpmath.loggamma(y + r) - mpmath.loggamma(r) - mpmath.loggamma(y + 1)
+        expected = poisson, ways + y * mpmath.log(mean / (mean + r)) + r * mpmath.log(r / (mean + r))
+    for excess, value in zip((None, cell(1 / shape)), expected, strict=True):
+        found = Counts(cell(0.0), excess).log_prob(cell(y), cell(log_mean)).item()
+        assert found == pytest.approx(float(value), rel=1e-6, abs=1e-6)
+
+
+@given(st.floats(-3, 6), st.floats(-2, 1))
+def test_a_log_targets_moments_below_a_ceiling(mean, log_std):
+    z = mean + np.hypot(std := 10**log_std, 0.3) * np.linspace(-9, 9, 200_001)
+    weights, y = special.softmax(-0.5 * np.linspace(-9, 9, len(z)) ** 2), np.exp(z).clip(max=50)
+    bounds = torch.tensor([[0.0], [50.0]], dtype=torch.float64)
+    found = Predictive.independent(PAIRS["log"][0], cell(mean), cell(std**2)).within(bounds).mean_and_std()
+    expected = weights @ y, np.sqrt(weights @ (y - weights @ y) ** 2)
+    assert [part.item() for part in found] == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@settings(max_examples=5)
+@given(st.floats(0, 4), st.floats(-3, 0.5), st.floats(0.5, 0.99))
+def test_a_mixtures_limits_leave_their_tails(name, apart, log_std, level):
+    likelihood = PAIRS[name][0]
+    parts = [Predictive.independent(likelihood, cell(m), cell(s**2)) for m, s in ((1.0, 0.2), (1 + apart, 10**log_std))]
+    for limit, p in zip(PredictiveMixture.of(parts).interval(level), (0.5 - level / 2, 0.5 + level / 2), strict=True):
+        below = np.mean([part.cdf(limit).item() for part in parts])
+        step = np.mean([part.log_prob(limit).exp().item() for part in parts]) * likelihood.is_discrete
+        assert below - step - 1e-6 < p < below + 1e-6

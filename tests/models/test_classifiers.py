@@ -36,7 +36,8 @@ def test_laplace_agrees_with_scikit_learn(rows):
     np.testing.assert_allclose(ours.latent_mean_and_variance(x[:9]), theirs.latent_mean_and_variance(x[:9]), atol=1e-7)
     np.testing.assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=1e-3)  # theirs is a 5-term fit
 
-    free = GPClassifier("rbf(variance=about(3), lengthscale=about([0.8, 2]))", restarts=0, max_iter=1).fit(x, y)
+    free = GPClassifier("rbf(variance=about(3), lengthscale=about([0.8, 2]))", hyperparameters="mode")
+    free.set_params(restarts=0, max_iter=1).fit(x, y)
     theta = torch.zeros(3, dtype=torch.float64, requires_grad=True)
     np.testing.assert_allclose(
         torch.autograd.grad(free.module_.process.log_marginal_likelihood(theta), theta)[0], gradient, atol=1e-7
@@ -46,7 +47,8 @@ def test_laplace_agrees_with_scikit_learn(rows):
 def test_hyperparameters_reach_scikit_learns_maximum():
     x, y = labelled(80)
     theirs = GaussianProcessClassifier(sk.ConstantKernel() * sk.RBF()).fit(x, y).log_marginal_likelihood_value_
-    assert GPClassifier(ard=False).fit(3 * x + 5, y).log_marginal_likelihood_ == pytest.approx(theirs, abs=1e-4)
+    ours = GPClassifier(ard=False, hyperparameters="maximum_likelihood").fit(3 * x + 5, y)
+    assert ours.log_marginal_likelihood_ == pytest.approx(theirs, abs=1e-4)
 
 
 def test_three_classes_are_each_against_the_rest():

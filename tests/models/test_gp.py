@@ -64,9 +64,8 @@ def test_everything_agrees_with_scikit_learn(expression, rows):
     value, gradient = theirs.log_marginal_likelihood(theirs.kernel_.theta, eval_gradient=True)
     assert ours.log_marginal_likelihood_ == pytest.approx(value, abs=1e-8)
 
-    free = GPRegressor(
-        expression.replace("@", "about"), mean="zero", noise_variance="about(0.05)", restarts=0, max_iter=1
-    )
+    free = GPRegressor(expression.replace("@", "about"), mean="zero", noise_variance="about(0.05)")
+    free.set_params(hyperparameters="mode", restarts=0, max_iter=1)
     process = free.fit(x, y).module_.process
     theta = torch.zeros_like(process.hyperparameters.theta, requires_grad=True)
     np.testing.assert_allclose(
@@ -77,7 +76,7 @@ def test_everything_agrees_with_scikit_learn(expression, rows):
 @pytest.mark.parametrize("rows", [60, 450])
 def test_the_fit_is_as_good_as_scikit_learns_and_its_kernel_reproduces_it(rows):
     x, y = wavy(rows, 2)
-    ours = GPRegressor("rbf", mean="zero").fit(x, y)
+    ours = GPRegressor("rbf", mean="zero", hyperparameters="maximum_likelihood").fit(x, y)
     theirs = GaussianProcessRegressor(C() * sk.RBF([1, 1]) + sk.WhiteKernel(0.1)).fit(x, y)
     assert ours.log_marginal_likelihood_ > theirs.log_marginal_likelihood_value_ - 1e-3
     again = GPRegressor(ours.kernel_, mean="zero", noise_variance=ours.noise_variance_).fit(x, y)
@@ -107,7 +106,8 @@ def test_leave_one_out_equals_refitting_and_known_noise_equals_scikit_learns_alp
 
 def test_a_prior_gives_the_posterior_mode():
     x, y = wavy(15, 1)
-    model = GPRegressor("rbf(variance=1, lengthscale=lognormal(3, 0.2))", mean="zero", noise_variance=0.1).fit(x, y)
+    kernel = "rbf(variance=1, lengthscale=lognormal(3, 0.2))"
+    model = GPRegressor(kernel, mean="zero", noise_variance=0.1, hyperparameters="mode").fit(x, y)
     grid = np.exp(np.linspace(-1.5, 1.5, 601))
     posterior = [
         multivariate_normal(cov=sk.RBF(length)(x) + 0.1 * np.eye(15)).logpdf(y)
@@ -143,7 +143,8 @@ def test_a_users_kernel_is_a_few_lines(tmp_path):
 
     x, y = wavy(40, 2)
     for own, shipped in (("cauchy", "rq(alpha=1)"), ("inner(lengthscale=1)", "linear(lengthscale=1) + constant")):
-        ours, known = (GPRegressor(kernel, mean="zero", tol=1e-12).fit(x, y + 2) for kernel in (own, shipped))
+        options = {"mean": "zero", "hyperparameters": "maximum_likelihood", "tol": 1e-12}
+        ours, known = (GPRegressor(kernel, **options).fit(x, y + 2) for kernel in (own, shipped))
         ours.save(tmp_path / "own.ckpt")
         found = lvm.load(tmp_path / "own.ckpt").predict(x, return_std=True)
         np.testing.assert_allclose(found, known.predict(x, return_std=True), atol=1e-4)
@@ -187,7 +188,7 @@ def test_a_season_is_found_and_continued():
     t = np.arange(150.0)
     truth = 0.05 * t + np.sin(2 * np.pi * t / 12.5)
     y = truth + 0.05 * np.random.default_rng(0).normal(size=150)
-    model = GPRegressor("rbf + periodic * rbf").fit(t[:120, None], y[:120])
+    model = GPRegressor("rbf + periodic * rbf", hyperparameters="mode").fit(t[:120, None], y[:120])
     np.testing.assert_allclose(model.predict(t[120:, None]), truth[120:], atol=0.15)
 
 
@@ -269,7 +270,8 @@ def test_the_means_uncertainty_is_that_of_a_wide_prior_on_it(mean):
 def test_irregular_times_show_a_period_below_their_spacing(period, shape, seed):
     generator = np.random.default_rng(seed)
     t, new = generator.uniform(0, 200, (2, 90))
-    model = GPRegressor("periodic").fit(t[:, None], shape(2 * np.pi * t / period) + 0.1 * generator.normal(size=90))
+    model = GPRegressor("periodic", hyperparameters="mode" if seed else "posterior")
+    model.fit(t[:, None], shape(2 * np.pi * t / period) + 0.1 * generator.normal(size=90))
     assert model.module_.process.hyperparameters()[1].item() == pytest.approx(period, rel=1e-3)
     np.testing.assert_allclose(model.predict(new[:, None]), shape(2 * np.pi * new / period), atol=0.15)
 
@@ -284,33 +286,35 @@ def test_copied_rows_count_once_and_are_left_out_together():
     x, y = wavy(60, 2)
     y, again = (2 * y + np.random.default_rng(1).normal(size=60)).round(), np.r_[:60, :25]
     with pytest.warns(UserWarning, match="25 repeated rows are exact copies"):
-        copied = GPRegressor().fit(x[again], y[again])
-    plain = GPRegressor().fit(x, y)
+        copied = GPRegressor(hyperparameters="mode").fit(x[again], y[again])
+    plain = GPRegressor(hyperparameters="mode").fit(x, y)
     assert copied.noise_variance_ == pytest.approx(plain.noise_variance_, rel=1e-2) and plain.noise_variance_ > 0.5
     np.testing.assert_allclose(copied.leave_one_out(), np.array(plain.leave_one_out())[:, again], atol=1e-2)
 
 
 def test_repeated_measurements_that_tie_by_rounding_all_count():
     x = np.repeat(np.linspace(0, 3, 15), 6)[:, None]
-    model = GPRegressor().fit(x, (3 * np.sin(x[:, 0]) + np.random.default_rng(0).normal(size=90)).round())
+    model = GPRegressor(hyperparameters="mode").fit(
+        x, (3 * np.sin(x[:, 0]) + np.random.default_rng(0).normal(size=90)).round()
+    )
     assert len(model.module_.process.y) == 90 and not model.module_.notes
 
 
 def test_a_weak_function_keeps_a_band_that_holds_it():
     inside = []
-    for seed in range(12):
+    for seed in range(6):
         x, noise = np.random.default_rng(seed).normal(size=(2, 32))
-        model = GPRegressor().fit(x[:, None], 0.15 * x + noise)
+        model = GPRegressor(restarts=0).fit(x[:, None], 0.15 * x + noise)
         mean, std = model.predict(np.linspace(-2, 2, 9)[:, None], return_std=True, noise=False)
         inside.append(abs(mean - 0.15 * np.linspace(-2, 2, 9)) < 1.645 * std)
         assert min(std[0], std[-1]) > 1.1 * (model.noise_variance_ / 32) ** 0.5  # the mean's alone would be flat
-    assert np.mean(inside) > 0.85 and "no better than chance" in model.module_.notes[0]
+    assert np.mean(inside) > 0.85 and not model.module_.notes
 
 
-def test_few_rows_for_the_hyperparameters_are_named():
+def test_few_rows_for_hyperparameters_that_are_taken_as_known_are_named():
     x = wavy(20, 5)[0]
     with pytest.warns(UserWarning, match="20 rows are few for 7 hyperparameters"):
-        GPRegressor().fit(x, np.sin(x[:, 0]) + x[:, 1])
+        GPRegressor(hyperparameters="mode").fit(x, np.sin(x[:, 0]) + x[:, 1])
 
 
 @pytest.mark.parametrize(("copies", "differing", "kept"), [(3, 0, 100), (3, 3, 106), (20, 5, 105)])

@@ -26,7 +26,8 @@ def test_the_posterior_and_its_bound_against_long_sampling(likelihood):
     """Importance sampling from the prior, which a smooth function of few rows allows."""
     generator, x, k = np.random.default_rng(0), np.linspace(0, 2, 25)[:, None], sk.RBF(2)
     y = drawn(likelihood, 0.5 * np.sin(2 * x[:, 0]), generator)
-    model = GPRegressor("rbf(variance=1, lengthscale=2)", mean="zero", likelihood=likelihood).fit(x, y)
+    model = GPRegressor("rbf(variance=1, lengthscale=2)", mean="zero", likelihood=likelihood, hyperparameters="mode")
+    model.fit(x, y)
     values, vectors = np.linalg.eigh(k(x))
     f, found = generator.normal(size=(200_000, 25)) @ (vectors * values.clip(0) ** 0.5).T, model.fit_statistics_
     if likelihood == "student_t":
@@ -58,7 +59,8 @@ def test_intervals_hold_new_rows(likelihood):
 def test_students_t_is_not_drawn_to_outliers():
     x, noise = np.random.default_rng(0).normal(size=(2, 80))
     y = np.sin(2 * x) + 0.1 * noise + 8 * (np.arange(80) % 10 == 0)
-    plain, robust = (GPRegressor(likelihood=name, restarts=0).fit(x[:, None], y) for name in ("gaussian", "student_t"))
+    options = {"hyperparameters": "mode", "restarts": 0}
+    plain, robust = (GPRegressor(likelihood=name, **options).fit(x[:, None], y) for name in ("gaussian", "student_t"))
     errors = [np.abs(model.predict(x[:, None]) - np.sin(2 * x)).mean() for model in (plain, robust)]
     assert errors[1] < 0.06 < 0.5 < errors[0]
 
@@ -67,7 +69,8 @@ def test_students_t_is_not_drawn_to_outliers():
 def test_a_log_target_is_the_fit_to_its_logarithm_in_its_own_units(kind):
     x = (generator := np.random.default_rng(0)).normal(size=(50, 2))
     y = 300 * drawn("gaussian", x[:, 0], generator)
-    ours, plain = kind(target_transform="log").fit(x, y), kind().fit(x, np.log(y))
+    options = {"hyperparameters": "maximum_likelihood"} if kind is GPRegressor else {}
+    ours, plain = kind(target_transform="log", **options).fit(x, y), kind(**options).fit(x, np.log(y))
     mean, std = plain.predict(x, return_std=True)
     truth = stats.lognorm(std, scale=np.exp(mean))
     np.testing.assert_allclose(ours.predict(x, return_std=True), (truth.mean(), truth.std()), rtol=1e-6)
@@ -94,7 +97,12 @@ def pair():
     truth = np.column_stack([shared, 3e4 - 8e3 * shared + 500 * np.cos(1.3 * x)])
     y = pd.DataFrame(truth + generator.normal(0, [0.1, 800], truth.shape), columns=["flow", "level"])
     y.loc[np.abs(x[:, 0] - 6) < 2, "level"] = y.loc[[0, 5], "flow"] = np.nan
-    return GPRegressor("rbf", mean="zero").fit(x, y - [0, 3e4]), x, y - [0, 3e4], truth - [0, 3e4]
+    return (
+        GPRegressor("rbf", mean="zero", hyperparameters="mode").fit(x, y - [0, 3e4]),
+        x,
+        y - [0, 3e4],
+        truth - [0, 3e4],
+    )
 
 
 def test_several_targets_are_one_dense_gaussian(pair):
@@ -121,7 +129,7 @@ def test_several_targets_are_one_dense_gaussian(pair):
 
 def test_a_hidden_stretch_is_recovered_through_a_correlated_target(pair):
     model, x, y, truth = pair
-    hidden, alone = y["level"].isna(), GPRegressor("rbf").fit(x, y["level"])
+    hidden, alone = y["level"].isna(), GPRegressor("rbf", hyperparameters="mode").fit(x, y["level"])
     errors = [
         np.square(guess - truth[:, 1])[hidden].mean() ** 0.5 for guess in (model.predict(x)[:, 1], alone.predict(x))
     ]
@@ -137,10 +145,49 @@ def test_r_squared_leaves_missing_targets_out(pair):
 def test_targets_that_say_nothing_are_named():
     x, noise, other = np.random.default_rng(0).normal(size=(3, 60))
     with pytest.warns(UserWarning, match="'y1' is nearly all noise"):
-        model = GPRegressor().fit(x[:, None], np.column_stack([np.sin(2 * x) + 0.1 * noise, other]))
+        model = GPRegressor(hyperparameters="mode").fit(
+            x[:, None], np.column_stack([np.sin(2 * x) + 0.1 * noise, other])
+        )
     assert abs(model.target_correlation_[0, 1]) < 0.8
     with pytest.raises(InputError, match="'y1' never varies"):
         GPRegressor().fit(x[:, None], np.column_stack([x, 0 * x]))
     with pytest.raises(InputError, match="Every count of 'y' is 0"):
         GPRegressor(likelihood="poisson").fit(x[:, None], 0 * x)
     assert not any("too few" in note for note in GPRegressor(inducing=10).fit(x[:, None], 0 * x + 3).module_.notes)
+
+
+def test_students_t_minds_neither_the_outliers_size_nor_the_origin():
+    x = (generator := np.random.default_rng(0)).uniform(-3, 3, (50, 1))
+    y, outliers = np.sin(2 * x[:, 0]) + generator.normal(0, 0.1, 50), np.r_[generator.uniform(0.5, 2, 5), [0] * 45]
+
+    def answers(size, origin):
+        model = GPRegressor(likelihood="student_t", hyperparameters="mode", restarts=0, wild_cells="keep")
+        model.fit(x, y + size * outliers + origin)
+        return *(limit - origin for limit in model.predict_interval(x)), model.log_likelihood(x, y + origin)
+
+    lower, upper, _ = expected = answers(1e4, 0)
+    assert np.sqrt(np.mean(((lower + upper) / 2 - np.sin(2 * x[:, 0])) ** 2)) < 0.1 and np.mean(upper - lower) < 1
+    for size, origin in (1e12, 0), (1e4, 1e12):
+        np.testing.assert_allclose(answers(size, origin), expected, atol=0.02)
+
+
+def test_students_t_follows_a_noiseless_function_without_a_warning():
+    x = np.random.default_rng(1).uniform(-3, 3, (10, 1))
+    model = GPRegressor(likelihood="student_t", hyperparameters="mode", restarts=0, tol=1e-3).fit(x, np.sin(x[:, 0]))
+    assert not model.module_.notes and model.score(x + 0.1, np.sin(x[:, 0] + 0.1)) > 0.999
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "mean", "shape"),
+    [("negative_binomial", 1e8, None), ("negative_binomial", 1e8, 1e6), ("poisson", 1e11, None)],
+)
+def test_intervals_of_large_counts_are_as_wide_as_the_counts_vary(likelihood, mean, shape):
+    x = (generator := np.random.default_rng(0)).uniform(0, 6, (180, 1))
+    means = mean * (1 + 3 * (1 / mean + 1 / (shape or np.inf)) ** 0.5 * np.sin(x[:, 0]))
+    truth = stats.poisson(means) if shape is None else stats.nbinom(shape, shape / (shape + means))
+    y = truth.rvs(random_state=generator)
+    model = GPRegressor("rbf", likelihood=likelihood, restarts=0, tol=1e-6).fit(x[:150], y[:150])
+    lower, upper = model.predict_interval(x[150:], 0.9)
+    truth = stats.norm(means[150:], truth.std()[150:])  # as such counts all but are
+    assert 0.85 < np.mean(truth.cdf(upper) - truth.cdf(lower)) < 0.95
+    assert np.mean((upper - lower) / np.diff(truth.interval(0.9), axis=0)) == pytest.approx(1, abs=0.15)

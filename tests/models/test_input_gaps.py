@@ -34,7 +34,9 @@ def test_a_linear_models_prediction_is_the_gaussian_conditional(gaps):
     )
 
 
-@pytest.mark.parametrize("model", [lvm.BayesianLinearRegression(), lvm.GPRegressor("rbf", restarts=0)])
+@pytest.mark.parametrize(
+    "model", [lvm.BayesianLinearRegression(), lvm.GPRegressor("rbf", restarts=0, hyperparameters="mode")]
+)
 def test_gaps_in_training_do_not_pass_for_noise_and_intervals_hold(model):
     (x, y), (new, truth) = table(300, 0.2), table(1500, 0.2, seed=1)
     lower, upper = model.fit(x, y).predict_interval(new, 0.9)

@@ -57,7 +57,8 @@ def test_a_network_in_a_kernel_is_trained_unless_frozen_and_is_stored(name, tmp_
     generator, before = np.random.default_rng(0), OfClass.project.weight.clone()
     x = generator.normal(size=(160, 4))
     y = np.tanh(x @ [1, -1, 1, -1]) + 0.02 * generator.normal(size=160)
-    model = GPRegressor(name, ard=False, restarts=1, random_state=1).fit(x[:60], y[:60])
+    estimate = "posterior" if name == "in_init" else "mode"
+    model = GPRegressor(name, ard=False, hyperparameters=estimate, restarts=1, random_state=1).fit(x[:60], y[:60])
     assert (model.score(x[60:], y[60:]) > 0.99) == (name != "frozen") and OfClass.project.weight.equal(before)
     model.save(tmp_path / "gp.ckpt")
     np.testing.assert_array_equal(load(tmp_path / "gp.ckpt").predict(x), model.predict(x))

@@ -37,6 +37,7 @@ TWO = np.column_stack([Y, np.where(X[:, 0] > 1, np.nan, 500 - 80 * Y + 20 * X[:,
 @pytest.mark.parametrize(
     ("options", "data"),
     [
+        ({"hyperparameters": "posterior", "restarts": 0}, (X[:30], Y[:30])),
         ({}, (X, Y)),
         ({"kernel": "rbf + linear", "mean": "zero"}, (X, Y)),
         ({"kernel": "matern12", "mean": "linear", "noise_variance": 0.05}, (X, Y)),
@@ -47,6 +48,7 @@ TWO = np.column_stack([Y, np.where(X[:, 0] > 1, np.nan, 500 - 80 * Y + 20 * X[:,
     ],
 )
 def test_with_every_row_as_an_inducing_input_it_is_the_exact_process(options, data):
+    options = {"hyperparameters": "mode"} | options
     exact, sparse = (GPRegressor(inducing=count, **options).fit(*data) for count in (None, 120))
     assert sparse.module_.process.is_sparse and not exact.module_.process.is_sparse
     assert sparse.log_marginal_likelihood_ == pytest.approx(exact.log_marginal_likelihood_, abs=1e-6)

@@ -27,7 +27,7 @@ def on_hyperparameters(process: GaussianProcess, n: int) -> Iterator[str]:
     if 1 < n < 5 * count and not len(process.drawn_theta):
         yield (
             f"{n} rows are few for {count} hyperparameters, whose uncertainty the intervals leave out, so expect "
-            "them to be too narrow."
+            "them to be too narrow. Learn fewer, as with ard=false."
         )
 
 
