@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lvm_lightning.functional import heavy_tails
 from lvm_lightning.functional.counts import negative_binomial_log_prob, poisson_log_prob
 from lvm_lightning.functional.densities import LOG_2PI, normal_log_prob
 from lvm_lightning.functional.linalg import log_det_from_cholesky, outer
@@ -104,7 +105,10 @@ def _nodes(mean: Tensor, std: Tensor, peak: Tensor, width: Tensor) -> tuple[Tens
 
 @dataclass
 class Gaussian(Likelihood):
+    """A prediction's error has heavy tails with the probability `heavy_tail_share`, at the same variance."""
+
     noise: Tensor  # a variance
+    heavy_tail_share: float = 0.0
 
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return y, self.noise.sqrt().expand_as(y)
@@ -116,7 +120,8 @@ class Gaussian(Likelihood):
         return mean, variance, self.noise.expand_as(mean)
 
     def predictive_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return normal_log_prob(y, mean, 0.5 * (variance + self.noise).log())
+        total = variance + self.noise
+        return heavy_tails.log_prob((y - mean).square() / total, total.log(), y.new_ones(()), self.heavy_tail_share)
 
     def joint_log_prob(self, y: Tensor, mean: Tensor, covariance: Tensor) -> Tensor:
         """Return the log density of each row's observed targets together, as (rows,)."""
@@ -124,13 +129,14 @@ class Gaussian(Likelihood):
         matrix = (covariance + self.noise.expand_as(y).diag_embed()) * outer(seen, seen) + (1 - seen).diag_embed()
         cholesky = torch.linalg.cholesky_ex(matrix).L
         whitened = torch.linalg.solve_triangular(cholesky, (y - mean).nan_to_num()[..., None], upper=False)
-        return -0.5 * (whitened.square().sum((1, 2)) + log_det_from_cholesky(cholesky) + seen.sum(1) * LOG_2PI)
+        distance, log_det = whitened.square().sum((1, 2)), log_det_from_cholesky(cholesky)
+        return heavy_tails.log_prob(distance, log_det, seen.sum(1), self.heavy_tail_share)
 
     def cdf(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return torch.special.ndtr((y - mean) / (variance + self.noise).sqrt())
+        return heavy_tails.cdf((y - mean) / (variance + self.noise).sqrt(), self.heavy_tail_share)
 
     def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
-        return mean + torch.special.ndtri(mean.new_tensor(p)) * (variance + self.noise).sqrt()
+        return mean + heavy_tails.quantile(p, self.heavy_tail_share) * (variance + self.noise).sqrt()
 
     def bracket(self, p: float, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         return (quantile := self.quantile(p, mean, variance)), quantile
@@ -294,7 +300,7 @@ class Predictive(NamedTuple):
 
     @property
     def is_gaussian(self) -> bool:
-        """Whether its mean and standard deviation imply its limits."""
+        """Whether its mean and standard deviation imply its usual limits."""
         return type(self.likelihood) is Gaussian
 
     def within(self, bounds: Tensor) -> Self:

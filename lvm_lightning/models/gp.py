@@ -12,9 +12,9 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Schema, bounds_of
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import linalg
+from lvm_lightning.functional import gp, heavy_tails, linalg
 from lvm_lightning.functional.densities import log_mean_exp
-from lvm_lightning.functional.gp_likelihoods import Likelihood, Predictive
+from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, Predictive
 from lvm_lightning.functional.gp_mixture import AnyPredictive, PredictiveMixture
 from lvm_lightning.functional.memory import require_matrices, require_memory
 from lvm_lightning.functional.outliers import without_outliers
@@ -35,7 +35,8 @@ _COUNTS = ("poisson", "negative_binomial")
 class GPModule(Regressor, KernelModel):
     """Gaussian-process regression: y = H beta + f(x) + noise, with f ~ GP(0, kernel) and H the basis of the mean.
 
-    The hyperparameters follow from weak priors and the marginal likelihood. With C = K + noise variance I and r = y - H beta,
+    The hyperparameters follow from weak priors and the marginal likelihood. With C = K + noise variance I and
+    r = y - H beta,
 
         log p(y | x) = -(r' C^-1 r + log det C + n log 2 pi) / 2
 
@@ -212,16 +213,31 @@ class GPModule(Regressor, KernelModel):
             self.notes += on_noise(process)
         if not process.is_count:
             self.fit_statistics |= self._by_target("noise_variance", process.noise_variance().tolist())
+        if self._integrates and process.is_gaussian and process.noise.given is None:
+            self.fit_statistics["heavy_tail_share"] = self._heavy_tail_share()
         self.notes += on_targets(process, self.schema)
         if process.tail is not None:
             self.fit_statistics[process.tail.name] = values[process.tail.at].item()
+
+    def _heavy_tail_share(self) -> float:
+        """An exact fit judges it by its left-out rows."""
+        if (process := self.process).is_sparse:
+            return heavy_tails.least_share(self._state.cells)
+        mean, variance = gp.leave_one_out(process.posterior[0], process.y)
+        return heavy_tails.share_of((process.y - mean) / variance.sqrt())
 
     # Its answers
 
     def _likelihood_of(self, process: Regression, known_noise: Tensor | float = 0.0) -> Likelihood:
         values = process.hyperparameters()
         noise = values[:0] if process.is_count else process.noise_variance(known_noise)
-        return self._in_own_units(process.with_noise(values, noise))
+        return self._with_noise(process, noise)
+
+    def _with_noise(self, process: Regression, noise: Tensor) -> Likelihood:
+        likelihood = process.with_noise(process.hyperparameters(), noise)
+        if isinstance(likelihood, Gaussian):
+            likelihood.heavy_tail_share = self.fit_statistics.get("heavy_tail_share", 0.0)
+        return self._in_own_units(likelihood)
 
     def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> AnyPredictive:
         processes = self.process.components
@@ -334,7 +350,7 @@ class GPModule(Regressor, KernelModel):
 
         offset = process.offset(cells.x)
         noise = by_row(process.noise_of(cells), 1)
-        y, likelihood = by_row(cells.y[:, 0] + offset, torch.nan), self._in_own_units(process.with_noise(values, noise))
+        y, likelihood = by_row(cells.y[:, 0] + offset, torch.nan), self._with_noise(process, noise)
         left_out = Predictive.independent(likelihood, by_row(mean + offset, 0), by_row(variance, 1))
         return y.exp() if self._takes_logs else y, left_out
 

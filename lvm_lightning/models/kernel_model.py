@@ -50,7 +50,7 @@ class Gathered(Statistics):
 
 
 class KernelModel(Supervised, PassModule):
-    """Holds a `process`, and fits its hyperparameters by the marginal likelihood, or with inducing inputs a bound on it.
+    """Holds a `process`, and fits it by its marginal likelihood, or with inducing inputs by a lower bound on that.
 
     An exact fit gathers all rows in each epoch, and tries one start of the search. A sparse fit starts on a sample in
     its first epoch. If that was not all rows, each further epoch gives it the sums or the gradient of all.
@@ -73,7 +73,7 @@ class KernelModel(Supervised, PassModule):
         The number of further starts of L-BFGS. With over 400 rows, each start is optimized on a sample of 400, and
         only the best goes on with all rows.
     max_iter : int
-        The largest number of iterations from each start. A draw takes up to 40, and is left out if that is too many.
+        The largest number of iterations from each start, and of steps for each draw. Under 12, there are no draws.
     tol : float
         A start has converged when an iteration gains less than about this, in nats per row. Moving inducing inputs
         gains a little for long, so that search asks for 100 to 100,000 times this, the more the costlier it is.

@@ -184,7 +184,9 @@ class Regressor(Supervised):
         return y.log() if self._takes_logs else y
 
     def _in_own_units(self, likelihood: Likelihood) -> Likelihood:
-        return LogGaussian(likelihood.noise) if self._takes_logs and isinstance(likelihood, Gaussian) else likelihood
+        if self._takes_logs and isinstance(likelihood, Gaussian):
+            return LogGaussian(likelihood.noise, likelihood.heavy_tail_share)
+        return likelihood
 
     def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> AnyPredictive:
         mean, covariance = self.gaps.moments(self._latent, self._flat(x))

@@ -1,6 +1,7 @@
 """Draws from the posterior of a Gaussian process's hyperparameters, where the rows are too few to decide them."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,29 +11,39 @@ from lvm_lightning.functional.sparse_gp import Cells, Projection
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 from lvm_lightning.nn.hyperparameters import Hyperparameters
 
-# The most draws, the steps of each one's chain, and the rows beyond which both fall in inverse proportion.
-_GAUSSIAN, _OTHER = (32, 40, 80), (12, 12, 50)
-_TOL = 1e-3  # nats, of a draw's variational posterior
-_MOST_LENGTHSCALES = 40
 _FEWEST = 8  # draws; where fewer would be left, the mode stands for them
+_STEPS_PER_DIRECTION = 12  # which are enough for a chain
+_MOST_LENGTHSCALES = 40
+_TOL = 1e-3  # nats, of a draw's variational posterior
 
 
-def budget(process: GaussianProcess, cells: int) -> tuple[int, int]:
-    """Return the number of draws, and of steps for each. Without Gaussian noise, a step costs an inner iteration."""
-    draws, steps, rows = _GAUSSIAN if process.is_gaussian else _OTHER
-    share = min(1.0, rows / cells)
-    return (int(draws * share), math.ceil(steps * share)) if draws * share >= _FEWEST else (0, 0)
+class Budget(NamedTuple):
+    """The most draws, and the most steps for each. Beyond its number of rows, each falls in inverse proportion."""
+
+    draws: int
+    full_draws_up_to: int
+    steps: int
+    full_steps_up_to: int
+
+    def at(self, rows: int) -> tuple[int, int]:
+        draws = min(self.draws, self.draws * self.full_draws_up_to // rows)
+        return draws if draws >= _FEWEST else 0, min(self.steps, self.steps * self.full_steps_up_to // rows)
+
+
+# Without Gaussian noise, each proposal takes an inner iteration of its own.
+GAUSSIAN, OTHER = Budget(32, 80, 120, 32), Budget(12, 50, 12, 50)
 
 
 def drawn(process: GaussianProcess, max_iter: int) -> Tensor:
     """Return draws of theta given the cells that the process holds, as (draws, size). Its own theta is the mode.
 
-    There are none if `max_iter` is too small for their chains.
+    `max_iter` limits the chains' steps too. If it is too small for them to leave the mode, there are no draws.
     """
-    vector, (count, steps) = process.hyperparameters, budget(process, len(process.y))
+    vector, (count, steps) = process.hyperparameters, (GAUSSIAN if process.is_gaussian else OTHER).at(len(process.y))
     mode, (low, high) = vector.theta, vector.bounds
-    if not count or max_iter < steps or not len(directions := _directions(vector)):
+    if not count or max_iter < _STEPS_PER_DIRECTION or not len(directions := _directions(vector)):
         return mode.new_zeros(0, len(mode))
+    steps = min(steps, _STEPS_PER_DIRECTION * len(directions), max_iter)
 
     def log_posterior(move: Tensor) -> Tensor:
         return process.log_marginal_likelihood(theta := mode + move @ directions) + vector.log_prior(theta)

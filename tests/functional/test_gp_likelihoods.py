@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
-from lvm_lightning.functional.gp_likelihoods import Counts, LogGaussian, Predictive, StudentT
+from lvm_lightning.functional.gp_likelihoods import Counts, Gaussian, LogGaussian, Predictive, StudentT
 from lvm_lightning.functional.gp_mixture import PredictiveMixture
 
 
@@ -104,3 +104,12 @@ def test_a_mixtures_limits_leave_their_tails(name, apart, log_std, level):
         below = np.mean([part.cdf(limit).item() for part in parts])
         step = np.mean([part.log_prob(limit).exp().item() for part in parts]) * likelihood.is_discrete
         assert below - step - 1e-6 < p < below + 1e-6
+
+
+@given(st.floats(1e-6, 0.99), st.floats(-30, 30))
+def test_heavy_tails_of_several_targets_are_a_multivariate_t_of_the_same_covariance(share, first):
+    covariance, y = np.array([[2, 0.6, 0], [0.6, 1, 0], [0, 0, 1]]), np.array([first, 1, np.nan])
+    likelihood, seen = Gaussian(cell(0.5), share), covariance[:2, :2] + 0.5 * np.eye(2)
+    found = Predictive(likelihood, torch.zeros(1, 3).double(), torch.tensor(covariance)[None])
+    parts = stats.multivariate_normal(cov=seen).logpdf(y[:2]), stats.multivariate_t(shape=seen / 3, df=3).logpdf(y[:2])
+    assert found.log_prob(torch.tensor(y)[None]).item() == pytest.approx(special.logsumexp(parts, b=[1 - share, share]))

@@ -41,14 +41,19 @@ def small():
 
 def test_every_answer_is_that_of_the_mixture(small):
     model, means, covariances = small
-    components = stats.norm(means, covariances.diagonal(axis1=1, axis2=2) ** 0.5)
+    stds, share = covariances.diagonal(axis1=1, axis2=2) ** 0.5, model.fit_statistics_["heavy_tail_share"]
+
+    def mixed(method, y):
+        gaussian, t = (getattr(kind, method)(y) for kind in (stats.norm(means, stds), stats.t(3, means, stds / 3**0.5)))
+        return ((1 - share) * gaussian + share * t).mean(0)
+
     covariance = covariances.mean(0) + np.cov(means.T, ddof=0)
     assert len(means) == model.fit_statistics_["hyperparameter_draws"] == 32 and not model.module_.notes
     np.testing.assert_allclose(model.predict(NEW), means.mean(0), atol=1e-4)
     np.testing.assert_allclose(model.predict(NEW, return_std=True)[1], covariance.diagonal() ** 0.5, atol=1e-4)
     np.testing.assert_allclose(model.predict(NEW, return_cov=True)[1], covariance, atol=1e-4)
-    np.testing.assert_allclose(model.log_likelihood(NEW, Y[:3]), np.log(components.pdf(Y[:3]).mean(0)), atol=1e-3)
-    below = [components.cdf(limit).mean(0) for limit in model.predict_interval(NEW, 0.9)]
+    np.testing.assert_allclose(model.log_likelihood(NEW, Y[:3]), np.log(mixed("pdf", Y[:3])), atol=1e-3)
+    below = [mixed("cdf", limit) for limit in model.predict_interval(NEW, 0.9)]
     np.testing.assert_allclose(below, [[0.05] * 3, [0.95] * 3], atol=1e-4)
     draws, (mean, of_function) = model.sample_y(NEW, 100_000), model.predict(NEW, return_cov=True, noise=False)
     np.testing.assert_allclose(draws.mean(1), mean, atol=0.02)
@@ -57,7 +62,7 @@ def test_every_answer_is_that_of_the_mixture(small):
 
 def test_many_draws_give_the_posterior_that_a_grid_gives(monkeypatch):
     """The prior is written out again here. A left-out row is predicted from a posterior that has not seen it."""
-    monkeypatch.setattr(gp_draws, "_GAUSSIAN", (300, 40, 80))
+    monkeypatch.setattr(gp_draws, "GAUSSIAN", gp_draws.GAUSSIAN._replace(draws=300))
     model = GPRegressor("rbf(variance=1)", restarts=0).fit(X, Y)
     grid = [(length, noise) for length in np.linspace(-4, 6, 26) for noise in np.linspace(-9, 4, 20)]
     log_prior = np.array([-np.hypot(1, length) - np.hypot(1, noise / 1.5) for length, noise in grid])
@@ -94,7 +99,7 @@ def test_the_chains_reach_a_skewed_density_of_unlike_scales():
 
 def test_intervals_hold_on_few_rows_of_many_inputs():
     inside = []
-    for seed in range(4):
+    for seed in range(6):
         x = (generator := np.random.default_rng(seed)).normal(size=(225, 10))
         y = np.sin(2 * x[:, 0]) + 0.3 * x[:, 1:5].sum(1) + 0.3 * generator.normal(size=225)
         lower, upper = GPRegressor(restarts=0).fit(x[:25], y[:25]).predict_interval(x[25:], 0.9)
@@ -102,9 +107,8 @@ def test_intervals_hold_on_few_rows_of_many_inputs():
     assert 0.85 < np.mean(inside) < 0.95
 
 
-def test_the_draws_fade_with_the_rows_and_with_what_is_held(small):
-    process = small[0].module_.process
-    assert [gp_draws.budget(process, rows)[0] for rows in (20, 80, 160, 320, 321)] == [32, 32, 16, 8, 0]
+def test_the_draws_fade_with_the_rows_and_with_what_is_held():
+    assert [gp_draws.GAUSSIAN.at(rows)[0] for rows in (20, 80, 160, 320, 321)] == [32, 32, 16, 8, 0]
     held = GPRegressor("rbf(variance=1, lengthscale=1)", noise_variance=0.1).fit(X, Y)
     assert "hyperparameter_draws" not in held.fit_statistics_
 
@@ -116,11 +120,26 @@ def test_noiseless_targets_are_interpolated_although_some_tie():
 
 
 def test_a_rule_without_an_exception_so_far_leaves_room_for_one():
-    """Without a floor, the ties take the noise to 0, and the exception costs millions of nats."""
+    """Without a floor, the ties would take the noise to 0."""
     x = np.column_stack([np.arange(40) % 2, np.random.default_rng(0).normal(size=40)])
     model = GPRegressor(restarts=0).fit(x, x[:, 0])
-    usual, exception = model.log_likelihood(x[:2], [0, 0])
-    assert usual > stats.norm.logpdf(0, 0.5, 0.5) + 1 and exception > -40 / 2 - 2
+    assert model.log_likelihood(x[:1], [0])[0] > stats.norm.logpdf(
+        0, 0.5, 0.5
+    ) + 1 and model.noise_variance_ == pytest.approx(1 / 40, rel=0.1)
+
+
+def test_one_exception_to_an_exact_relation_does_not_lose_to_the_mean():
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    y = x.sum(1) + (np.arange(60) == 59)
+    model = GPRegressor(restarts=0).fit(x[:40], y[:40])
+    assert model.log_likelihood(x[40:], y[40:]).mean() > stats.norm(y.mean(), y.std()).logpdf(y[40:]).mean()
+
+
+def test_the_share_of_heavy_tails_follows_the_left_out_errors():
+    x = (generator := np.random.default_rng(0)).normal(size=(350, 1))
+    noises = generator.normal(size=350), generator.standard_t(3, 350)
+    light, heavy = (GPRegressor(restarts=0).fit(x, x[:, 0] + noise).fit_statistics_ for noise in noises)
+    assert light["heavy_tail_share"] == pytest.approx(1 / 352) and heavy["heavy_tail_share"] > 0.5
 
 
 def test_a_chosen_logarithm_does_not_blow_up_far_from_the_rows():
@@ -154,7 +173,7 @@ def test_a_classifier_averages_the_probabilities_of_its_draws():
 
 
 def test_a_variational_fit_stores_a_posterior_for_each_draw(tmp_path, monkeypatch):
-    monkeypatch.setattr(gp_draws, "_OTHER", (8, 3, 50))
+    monkeypatch.setattr(gp_draws, "OTHER", gp_draws.OTHER._replace(steps=2))
     counts = np.exp(Y + 2).round()
     model = GPRegressor("rbf", likelihood="poisson", restarts=0).fit(X, counts)
     model.save(tmp_path / "gp.ckpt")
