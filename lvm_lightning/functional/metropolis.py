@@ -51,7 +51,8 @@ def sample(log_densities: Callable[[Tensor], Tensor], mode: Tensor, root: Tensor
     def log_reference(z: Tensor) -> Tensor:
         return -0.5 * (freedom + size) * (z.square().sum(1) / freedom).log1p()
 
-    z, center, root, visited = mode.new_zeros(chains, size), mode, _WIDER * root, []  # a state is center + z root
+    z, center, root = mode.new_zeros(chains, size), mode, _WIDER * root  # a state is center + z root
+    visited: list[Tensor] = []
     values, log_length = log_densities(mode[None]).expand(chains), 0.0
     for step in range(steps):
         if len(visited) == _WINDOW and step + _WINDOW <= steps:

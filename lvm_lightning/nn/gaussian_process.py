@@ -44,16 +44,8 @@ class GaussianProcess(NoticesMoves):
         super().__init__()
         self.inputs, self.hyperparameters = inputs, Hyperparameters()
         self.covariance = Covariance(kernel, self.inputs, self.hyperparameters, variance, ard)
-        for name in (
-            "x",
-            "y",
-            "z",
-            "site_precision",
-            "site_shift",
-            "drawn_theta",
-            "drawn_site_precision",
-            "drawn_site_shift",
-        ):
+        drawn = "drawn_theta", "drawn_site_precision", "drawn_site_shift"
+        for name in ("x", "y", "z", "site_precision", "site_shift", *drawn):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_load_state_dict_post_hook(GaussianProcess.forget)
 

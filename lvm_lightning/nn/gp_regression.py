@@ -195,15 +195,14 @@ class Regression(GaussianProcess):
 
     def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse_gp.Fitted | None:
         """Fit with every cell as an inducing input, from the sites of the last gradient. None says that this failed."""
-        start = self._last_sites.get(len(cells.x))
+        fit = sparse_gp.fit_posterior(Projection(self, values, cells.x), False, self._last_sites.get(len(cells.x)), tol)
         try:
-            return sparse_gp.on_cells(
-                sparse_gp.fit_posterior(Projection(self, values, cells.x), False, start, tol), cells
-            )
+            return sparse_gp.on_cells(fit, cells)
         except DivergedError:
             return None
 
     def _variational_bound(self, values: Tensor, cells: Cells) -> Tensor:
+        """Return that fit's bound, with its gradient."""
         n = len(cells.x)
         if (fitted := self._variational_fit(values.detach(), cells._replace(x=cells.x.detach()), 1e-7 * n)) is None:
             return values.new_tensor(-math.inf)  # the search has gone too far, and backs away

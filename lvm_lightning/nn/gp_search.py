@@ -62,9 +62,8 @@ class Search:
         process.set_theta(found.point)
         if process.bound_noise():  # the kernel that went with less noise may be far from the best now
             starts = (start.clamp(*vector.bounds) for start in (found.point, torch.zeros_like(found.point)))
-            found = self._maximize(
-                max(starts, key=lambda start: float(self.objective(start, slice(None)))), n, self.tol
-            )
+            best = max(starts, key=lambda start: float(self.objective(start, slice(None))))
+            found = self._maximize(best, n, self.tol)
             process.set_theta(found.point)
         return found.converged
 

@@ -20,7 +20,7 @@ class Weak(NamedTuple):
 # the root of the inputs' number. The inputs may explain next to nothing, so the variance has a long lower tail.
 Kinds = Mapping[str, Weak]
 OF_NUMBERS: Kinds = {
-    "variance": Weak(0.25, 4, 2),
+    "variance": Weak(0.25, 7, 2),
     "noise_variance": Weak(2, 1.5, 1.5),
     "lengthscale": Weak(2),
     "shape": Weak(1, 2, 2),

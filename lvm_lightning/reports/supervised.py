@@ -206,9 +206,7 @@ def hyperparameters(module: KernelModel, splits: Splits) -> Iterator[Exhibit]:
     if len(drawn := module.process.drawn_theta):
         values = torch.stack([vector(theta)[: len(table)] for theta in drawn]).cpu().numpy()
         table["lower_80"], table["upper_80"] = np.quantile(values, [0.1, 0.9], axis=0)
-        caption += (
-            f" Each value is the mode. The answers average over {len(drawn)} draws, 80% of them within the limits."
-        )
+        caption += f" Each value is the mode. Answers average over {len(drawn)} draws, 80% of them within the limits."
     caption += " Variances are on the scale of the target's logarithm." * bool(module.schema.log_scales)
     yield Exhibit("hyperparameters", "Hyperparameters", caption, table=table)
 
