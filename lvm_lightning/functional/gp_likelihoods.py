@@ -4,6 +4,7 @@ All tensors have the shape (rows, targets), or broadcast to it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -13,18 +14,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lvm_lightning.functional.densities import LOG_2PI, negative_binomial_log_prob, normal_log_prob
+from lvm_lightning.functional import heavy_tails
+from lvm_lightning.functional.counts import negative_binomial_log_prob, poisson_log_prob
+from lvm_lightning.functional.densities import LOG_2PI, normal_log_prob
 from lvm_lightning.functional.linalg import log_det_from_cholesky, outer
 
 _HERMITE = np.polynomial.hermite_e.hermegauss(32)
 _LEGENDRE = np.polynomial.legendre.leggauss(6)
 _ROWS_AT_ONCE = 512
+_REACH = 3  # standard deviations
+_LARGEST_COUNT = 1e15  # that float64 tells from the next one
 
 
 class Likelihood:
     """A subclass gives `log_prob` and `start`, and if it is to predict a number, `moments`."""
 
     is_discrete = False
+    is_positive = False
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         raise NotImplementedError
@@ -32,6 +38,10 @@ class Likelihood:
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the centre and the width of a Gaussian in f that is roughly proportional to p(y | f)."""
         raise NotImplementedError
+
+    def first_site(self, y: Tensor, prior_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the centre and the width of the Gaussian that stands for p(y | f) before anything is known of f."""
+        return self.start(y)
 
     def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Return E log p(y | f), by Gauss-Hermite quadrature."""
@@ -56,11 +66,15 @@ class Likelihood:
         f, log_weights = _nodes(mean, std := _std(mean, variance), *self.start(y))
         return factor * ((log_weights + self.log_prob(y, f)).exp() * torch.special.ndtr((f - mean) / std)).sum(0)
 
-    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
-        """Return the least y whose `cdf` reaches p, by bisection between the limits of Cantelli's inequality."""
+    def bracket(self, p: float, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return limits between which the `quantile` lies. These are from Cantelli's inequality."""
         center, *parts = self.moments(mean, variance)
         std = torch.add(*parts).sqrt()
-        low, high = center - std * (1 / p - 1) ** 0.5, center + std * (p / (1 - p)) ** 0.5
+        return center - std * (1 / p - 1) ** 0.5, center + std * (p / (1 - p)) ** 0.5
+
+    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
+        """Return the least y whose `cdf` reaches p, by bisection."""
+        low, high = self.bracket(p, mean, variance)
         for _ in range(30):
             reached = self.cdf(middle := (low + high) / 2, mean, variance) >= p
             low, high = low.where(reached, middle), middle.where(reached, high)
@@ -91,7 +105,10 @@ def _nodes(mean: Tensor, std: Tensor, peak: Tensor, width: Tensor) -> tuple[Tens
 
 @dataclass
 class Gaussian(Likelihood):
+    """A prediction's error has heavy tails with the probability `heavy_tail_share`, at the same variance."""
+
     noise: Tensor  # a variance
+    heavy_tail_share: float = 0.0
 
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return y, self.noise.sqrt().expand_as(y)
@@ -103,7 +120,8 @@ class Gaussian(Likelihood):
         return mean, variance, self.noise.expand_as(mean)
 
     def predictive_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return normal_log_prob(y, mean, 0.5 * (variance + self.noise).log())
+        total = variance + self.noise
+        return heavy_tails.log_prob((y - mean).square() / total, total.log(), y.new_ones(()), self.heavy_tail_share)
 
     def joint_log_prob(self, y: Tensor, mean: Tensor, covariance: Tensor) -> Tensor:
         """Return the log density of each row's observed targets together, as (rows,)."""
@@ -111,21 +129,35 @@ class Gaussian(Likelihood):
         matrix = (covariance + self.noise.expand_as(y).diag_embed()) * outer(seen, seen) + (1 - seen).diag_embed()
         cholesky = torch.linalg.cholesky_ex(matrix).L
         whitened = torch.linalg.solve_triangular(cholesky, (y - mean).nan_to_num()[..., None], upper=False)
-        return -0.5 * (whitened.square().sum((1, 2)) + log_det_from_cholesky(cholesky) + seen.sum(1) * LOG_2PI)
+        distance, log_det = whitened.square().sum((1, 2)), log_det_from_cholesky(cholesky)
+        return heavy_tails.log_prob(distance, log_det, seen.sum(1), self.heavy_tail_share)
 
     def cdf(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return torch.special.ndtr((y - mean) / (variance + self.noise).sqrt())
+        return heavy_tails.cdf((y - mean) / (variance + self.noise).sqrt(), self.heavy_tail_share)
 
     def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
-        return mean + torch.special.ndtri(mean.new_tensor(p)) * (variance + self.noise).sqrt()
+        return mean + heavy_tails.quantile(p, self.heavy_tail_share) * (variance + self.noise).sqrt()
+
+    def bracket(self, p: float, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        return (quantile := self.quantile(p, mean, variance)), quantile
 
 
 class LogGaussian(Gaussian):
     """log y = f + noise. A fit sees the logarithms under `Gaussian`; this predicts in y's own units."""
 
+    is_positive = True
+
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         center = (mean + (variance + self.noise) / 2).exp()
         return center, center.square() * variance.expm1(), center.square() * variance.exp() * self.noise.expm1()
+
+    def moments_below(self, ceiling: Tensor, mean: Tensor, variance: Tensor, noise: bool) -> tuple[Tensor, Tensor]:
+        """Return the mean of min(y, ceiling), and its variance, or without `noise` that of min(E[y | f], ceiling).
+
+        Where f is uncertain, y's own mean comes from values far above the ceiling, and lies far above most draws.
+        """
+        center, spread = _censored_lognormal(mean, variance + self.noise, ceiling)
+        return center, spread if noise else _censored_lognormal(mean + self.noise / 2, variance, ceiling)[1]
 
     def predictive_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return super().predictive_log_prob(y.log(), mean, variance) - y.log()
@@ -138,6 +170,22 @@ class LogGaussian(Gaussian):
 
     def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
         return super().quantile(p, mean, variance).exp()
+
+
+def _censored_lognormal(mean: Tensor, variance: Tensor, ceiling: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and variance of min(exp(z), ceiling), for z ~ N(mean, variance)."""
+    std, top = variance.sqrt().clamp(min=1e-150), ceiling.log().clamp(max=700)
+    room = ((top - mean) / std).clamp(-1e6, 1e6)
+    # These are the logarithms of E min(...)^k / exp(k mean).
+    first, second = (
+        torch.logaddexp(
+            k**2 * variance / 2 + torch.special.log_ndtr(room - k * std),
+            k * (top - mean) + torch.special.log_ndtr(-room),
+        )
+        for k in (1, 2)
+    )
+    center = (mean + first).exp()
+    return center, center.square() * (second - 2 * first).expm1().clamp(min=0)
 
 
 @dataclass
@@ -153,8 +201,24 @@ class StudentT(Likelihood):
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return y, self.noise.sqrt().expand_as(y)
 
+    def first_site(self, y: Tensor, prior_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """A target that the prior puts out of reach pulls the less, the further out it is."""
+        distance = y.square() / (_REACH**2 * (prior_variance + self.noise))
+        return y, self.noise.sqrt() * (1 + distance.clamp(max=1e100))
+
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return mean, variance, (self.noise / (1 - 2 / self.degrees_of_freedom)).expand_as(mean)
+
+    # The quadrature is about the function's mean, since its nodes would be rounded away far from 0.
+
+    def predictive_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return super().predictive_log_prob(y - mean, torch.zeros_like(mean), self._resolved(variance))
+
+    def cdf(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return super().cdf(y - mean, torch.zeros_like(mean), self._resolved(variance))
+
+    def _resolved(self, variance: Tensor) -> Tensor:
+        return variance.maximum(1e-16 * self.noise)
 
 
 @dataclass
@@ -170,12 +234,9 @@ class Counts(Likelihood):
     is_discrete = True
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
-        log_mean = f + self.offset
-        poisson = y * log_mean - log_mean.clamp(max=300).exp() - (y + 1).lgamma()
         if self.excess is None:
-            return poisson
-        log_shape = -self.excess.clamp(min=1e-7).log()
-        return negative_binomial_log_prob(y, log_mean, log_shape).where(self.excess > 1e-7, poisson)
+            return poisson_log_prob(y, f + self.offset)
+        return negative_binomial_log_prob(y, f + self.offset, 1 / self.excess.clamp(min=1e-30))
 
     def start(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return (y + 0.5).log() - self.offset, (1 / (y + 0.5) + (0 if self.excess is None else self.excess)).sqrt()
@@ -191,19 +252,26 @@ class Counts(Likelihood):
         return rate, rate.square() * variance.expm1(), rate + more
 
     def cdf(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """Beyond 1e9 the density has no digits left, and only the ratio of y to its mean matters."""
-        return super().cdf(y.clamp(max=1e9), mean - (y / 1e9).clamp(min=1).log(), variance)
+        """Beyond the largest count, only the ratio of y to its mean matters."""
+        return super().cdf(y.clamp(max=_LARGEST_COUNT), mean - (y / _LARGEST_COUNT).clamp(min=1).log(), variance)
 
-    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
-        """Bisect the whole numbers, up to a limit that f and the count given f each exceed with half of 1 - p."""
+    def bracket(self, p: float, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The upper limit is one that f and the count given f each exceed with half of 1 - p."""
         rare = mean + variance.sqrt() * torch.special.ndtri(mean.new_tensor(0.5 + p / 2))
         rate, _, spread = self.moments(rare.clamp(max=300), torch.zeros_like(variance))
-        low, high = torch.full_like(mean, -1), (rate + (2 * spread / (1 - p)).sqrt()).ceil()
-        while (high - low > (1e-9 * high).clamp(min=1)).any():
-            middle = (((low + 2) * (high + 2)).sqrt() - 2).floor().maximum(low + 1).minimum(high)
-            reached = self.cdf(middle, mean, variance) >= p
-            low, high = low.where(reached, middle), middle.where(reached, high)
-        return high
+        return torch.full_like(mean, -1), (rate + (2 * spread / (1 - p)).sqrt()).ceil()
+
+    def quantile(self, p: float, mean: Tensor, variance: Tensor) -> Tensor:
+        return least_count(lambda y: self.cdf(y, mean, variance), p, *self.bracket(p, mean, variance))
+
+
+def least_count(cdf: Callable[[Tensor], Tensor], p: float, low: Tensor, high: Tensor) -> Tensor:
+    """Return the least whole number above `low` whose cdf reaches p, by bisection."""
+    while (is_open := high - low > (1e-9 * high).clamp(min=1)).any():
+        middle = (((low + 2) * (high + 2)).sqrt() - 2).floor().maximum(low + 1).minimum(high).where(is_open, high)
+        reached = (cdf(middle) >= p) | ~is_open
+        low, high = low.where(reached, middle), middle.where(reached, high)
+    return high
 
 
 class Bernoulli(Likelihood):
@@ -230,13 +298,23 @@ class Predictive(NamedTuple):
     def variance(self) -> Tensor:
         return self.covariance.diagonal(dim1=1, dim2=2)
 
-    def mean_and_std(self, noise: bool = True) -> tuple[Tensor, Tensor]:
-        """Return those of a new observation, or without `noise` of its expected value given f."""
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether its mean and standard deviation imply its usual limits."""
+        return type(self.likelihood) is Gaussian
+
+    def within(self, bounds: Tensor) -> Self:
+        return self._replace(bounds=bounds)
+
+    def moments(self, noise: bool = True) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of a new observation, or without `noise` of its expected value given f."""
+        if isinstance(self.likelihood, LogGaussian) and self.bounds is not None and self.bounds[1].isfinite().any():
+            return self.likelihood.moments_below(self.bounds[1], self.mean, self.variance, noise)
         mean, of_function, of_noise = self.likelihood.moments(self.mean, self.variance)
-        std = (of_function + of_noise if noise else of_function).sqrt()
-        if self.bounds is not None:
-            std = std.minimum(width := self.bounds[1] - self.bounds[0]).where(width > 0, std)
-        return self._bounded(mean), std
+        return mean, of_function + of_noise if noise else of_function
+
+    def mean_and_std(self, noise: bool = True) -> tuple[Tensor, Tensor]:
+        return bounded(*self.moments(noise), self.bounds)
 
     def _bounded(self, values: Tensor) -> Tensor:
         return values if self.bounds is None else values.clamp(*self.bounds)
@@ -268,3 +346,11 @@ class Predictive(NamedTuple):
             own = replace(self.likelihood, **{k: of(v, rows) for k, v in vars(self.likelihood).items()})  # type: ignore[type-var]
             parts.append(getattr(own, method)(of(argument, rows), self.mean[rows], self.variance[rows]))
         return torch.cat(parts)
+
+
+def bounded(mean: Tensor, variance: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return a mean and a standard deviation that the bounds (2, targets) allow."""
+    if bounds is None:
+        return mean, variance.sqrt()
+    std, width = variance.sqrt(), bounds[1] - bounds[0]
+    return mean.clamp(*bounds), std.minimum(width).where(width > 0, std)

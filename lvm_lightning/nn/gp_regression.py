@@ -13,8 +13,8 @@ from lvm_lightning.errors import DivergedError
 from lvm_lightning.functional import gp, linalg, sparse_gp
 from lvm_lightning.functional.copies import distinct_rows
 from lvm_lightning.functional.gp_likelihoods import Counts, Gaussian, Likelihood, StudentT
-from lvm_lightning.functional.lbfgs import maximize
 from lvm_lightning.functional.sparse_gp import Cells, Projection
+from lvm_lightning.nn import gp_ties
 from lvm_lightning.nn.coregionalization import Coregionalization
 from lvm_lightning.nn.gaussian_process import GaussianProcess
 from lvm_lightning.nn.inputs import Inputs
@@ -24,6 +24,7 @@ Mean = Literal["zero", "constant", "linear"]
 Noise = Literal["gaussian", "student_t", "poisson", "negative_binomial"]
 
 NOISE_FLOOR = 1e-12  # of the prior variance, for each 100 rows: about what a Cholesky factor can resolve
+_ROUGH_TOL = 0.03  # nats, which is close enough to accept or reject a proposal by
 
 
 class _Factors(NamedTuple):
@@ -142,7 +143,7 @@ class Regression(GaussianProcess):
         noise = cells.known_noise + (0 if self.is_count else self._own(values[self.noise.at], cells.x))
         if self.gap_noise is None:
             return noise
-        return noise + self._own(noise.new_tensor(self.units), cells.x).square() * (
+        return noise + self._own(cells.x.new_tensor(self.units), cells.x).square() * (
             cells.gap_variance @ values[self.gap_noise.at]
         )
 
@@ -176,16 +177,36 @@ class Regression(GaussianProcess):
         function = gp.log_marginal_likelihood(cells.y[:, 0], self.basis(cells.x.detach()))
         return gp.with_kernel_gradient(function, self._block(cells.x), values, self._diagonal(values, cells))
 
-    def _variational_bound(self, values: Tensor, cells: Cells) -> Tensor:
-        """Return the bound with every cell as an inducing input. Its sites start from those of the last call."""
-        still, n = cells._replace(x=cells.x.detach()), len(cells.x)
-        fit = sparse_gp.fit_posterior(
-            Projection(self, values.detach(), still.x), False, self._last_sites.get(n), 1e-7 * n
-        )
+    def log_evidences(self, thetas: Tensor) -> Tensor:
+        cells = self._held()
+        if not self.is_gaussian:
+            fits = (self._variational_fit(self.hyperparameters(theta), cells, _ROUGH_TOL) for theta in thetas)
+            return thetas.new_tensor([-math.inf if fitted is None else fitted.bound for fitted in fits])
+
+        def matrix(theta: Tensor) -> Tensor:
+            values = self.hyperparameters(theta)
+            return self.between(values, self.x, self.x).diagonal_scatter(self._diagonal(values, cells))
+
         try:
-            posterior, bound, _ = sparse_gp.on_cells(fit, still)
-        except DivergedError:  # the search has gone too far, and backs away
-            return values.new_tensor(-math.inf)
+            matrices = torch.vmap(matrix, chunk_size=1 + 2**21 // self.x.numel())(thetas)
+        except RuntimeError:  # a user's kernel may branch on its values
+            matrices = torch.stack([matrix(theta) for theta in thetas])
+        return gp.log_evidences(matrices.to(self.y), self.y, self.basis(self.x))
+
+    def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse_gp.Fitted | None:
+        """Fit with every cell as an inducing input, from the sites of the last gradient. None says that this failed."""
+        fit = sparse_gp.fit_posterior(Projection(self, values, cells.x), False, self._last_sites.get(len(cells.x)), tol)
+        try:
+            return sparse_gp.on_cells(fit, cells)
+        except DivergedError:
+            return None
+
+    def _variational_bound(self, values: Tensor, cells: Cells) -> Tensor:
+        """Return that fit's bound, with its gradient."""
+        n = len(cells.x)
+        if (fitted := self._variational_fit(values.detach(), cells._replace(x=cells.x.detach()), 1e-7 * n)) is None:
+            return values.new_tensor(-math.inf)  # the search has gone too far, and backs away
+        posterior, bound, _ = fitted
         self._last_sites[n], moving = posterior, Projection(self, values, cells.x)
         stand_in = sparse_gp.stand_in_by_rows(posterior, moving, cells)
         stand_in = stand_in + sparse_gp.stand_in_for_divergence(posterior, moving)
@@ -199,6 +220,20 @@ class Regression(GaussianProcess):
             build = partial(gp.lower_triangle, self._block(self.x), values, self._diagonal(values, self._held()))
             solved, jitter = gp.solve_with_jitter(build, self.y, self.basis(self.x))
             return solved, self._floor(values, self.x) + jitter
+
+    def bound_noise(self) -> bool:
+        vector = self.hyperparameters
+        if not (self.is_gaussian and vector.weak_priors and self.noise.given is None):
+            return False
+
+        def error(rows: Tensor) -> float:
+            return float((self.y - gp.leave_one_out(self.posterior[0], self.y)[0])[rows].square().mean())
+
+        target = self._own(torch.arange(len(self.units), device=self.y.device), self.x).expand(len(self.y))
+        for j, at in enumerate(range(self.noise.at.start, self.noise.at.stop)):
+            if least := gp_ties.least_noise(self.y[target == j], float(vector()[at]), partial(error, target == j)):
+                vector.bounds[0, int(vector.source[at]) - 1].clamp_(min=math.log(least / vector.start[at]))
+        return bool((vector.theta < vector.bounds[0]).any())
 
     def least_noise(self) -> Tensor:
         return self._sparse_floor(self.z) if self.is_sparse else self.posterior[1]
@@ -289,22 +324,3 @@ class Regression(GaussianProcess):
             sparse_gp.cavity(self.sparse_posterior, chunk) for chunk in self.sparse_posterior.projection.chunks(cells)
         ]
         return cells, *map(torch.cat, zip(*parts, strict=True))  # type: ignore[return-value]
-
-    def log_likelihood_without_kernel(self) -> float:
-        """Return the highest log-likelihood of a model with the mean and independent noise alone."""
-        if not self.is_gaussian:
-            return self._fit_without_kernel()
-        basis = self.basis(self.x)
-        left = self.y - basis @ (torch.linalg.pinv(basis, rtol=1e-10) @ self.y)
-        parts = [left] if self.coupling is None else [left[self.x[:, -1] == t] for t in self.x[:, -1].unique()]
-        return sum(-0.5 * len(own) * (1 + (2 * math.pi * own.square().mean()).log().item()) for own in parts)
-
-    def _fit_without_kernel(self) -> float:
-        cells, basis, theta = self._held(), self.basis(self.x), self.hyperparameters.theta
-
-        def log_likelihood(point: Tensor) -> Tensor:
-            likelihood = self.likelihood(self.hyperparameters(point[: len(theta)]), cells)
-            return likelihood.log_prob(cells.y, self.unit * basis @ point[len(theta) :, None]).sum()
-
-        bounds = torch.cat([self.hyperparameters.bounds, theta.new_tensor([[-50], [50]]).expand(2, basis.shape[1])], 1)
-        return maximize(log_likelihood, torch.zeros_like(bounds[0]), bounds, 100, 1e-6).value

@@ -12,7 +12,7 @@ from torch import Tensor
 from lvm_lightning.data.columns.encoding import decode
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.functional.gp_likelihoods import Predictive
+from lvm_lightning.functional.gp_mixture import AnyPredictive
 from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import BayesianLinearModule, GPModule, KNNModule
 from lvm_lightning.models.kernel_model import KernelModel
@@ -131,7 +131,7 @@ def _curve(module: Regressor, splits: Splits) -> Exhibit:
     return Exhibit("fit", "The fit", "The posterior mean with its 95% bands, carried on beyond the data.", figure)
 
 
-def _agreement(module: Regressor, y: Tensor, predictive: Predictive, which: str) -> Exhibit:
+def _agreement(module: Regressor, y: Tensor, predictive: AnyPredictive, which: str) -> Exhibit:
     targets, levels = module.schema.targets[:_PANELS], np.linspace(0.05, 0.95, 19).round(2)
     below = predictive.cdf(y)
     if predictive.likelihood.is_discrete:  # a count takes up a stretch of the scale, and is placed at random within it
@@ -203,6 +203,10 @@ def hyperparameters(module: KernelModel, splits: Splits) -> Iterator[Exhibit]:
     ]
     table = pd.DataFrame(lines, columns=["term", "name", "input", "value", "how"])
     caption = "In the data's own units; a date's is the day. The function hardly changes within a lengthscale."
+    if len(drawn := module.process.drawn_theta):
+        values = torch.stack([vector(theta)[: len(table)] for theta in drawn]).cpu().numpy()
+        table["lower_80"], table["upper_80"] = np.quantile(values, [0.1, 0.9], axis=0)
+        caption += f" Each value is the mode. Answers average over {len(drawn)} draws, 80% of them within the limits."
     caption += " Variances are on the scale of the target's logarithm." * bool(module.schema.log_scales)
     yield Exhibit("hyperparameters", "Hyperparameters", caption, table=table)
 
