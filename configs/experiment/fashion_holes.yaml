@@ -8,7 +8,6 @@ data:
   batch_size: 256
 model:
   latent_dim: 24
-  likelihood: gaussian
   lr: 0.002
   patience: 6
   eval_samples: 20

@@ -8,9 +8,10 @@ data:
   batch_size: 128
   val_fraction: 0.01 # it decides nothing, as the schedule is fixed
 model:
+  likelihood: bernoulli # the binarized pictures that papers report on
   latent_dim: 24
   network: conv
-  hidden: [16, 32, 64, 128]
+  hidden: [24, 48, 64, 128]
   prior: mixture
   prior_components: 300
   importance_samples: 2

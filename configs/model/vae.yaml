@@ -3,6 +3,7 @@ _target_: lvm_lightning.models.VAEModule
 latent_dim: null
 likelihood: auto
 variance: shared
+parameter_uncertainty: true
 network: auto
 hidden: null
 activation: silu

@@ -58,6 +58,7 @@ class VAE(Embeds, Generates):
     _: KW_ONLY
     likelihood: str | nn.Module = "auto"
     variance: str = "shared"
+    parameter_uncertainty: bool = True
     network: str = "auto"
     hidden: Sequence[int] | None = None
     activation: str = "silu"

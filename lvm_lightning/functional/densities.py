@@ -68,6 +68,40 @@ def discretized_logistic_log_prob(x: Tensor, mean: Tensor, log_scale: Tensor) ->
     )
 
 
+def censored_logistic_log_prob(x: Tensor, location: Tensor, log_scale: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Return the logistic's log density between `low` and `high`, and outside them the log mass of x's tail.
+
+    The density is sigmoid(t) sigmoid(-t) / scale, and log sigmoid(-t) = log sigmoid(t) - t.
+    """
+    t = (x - location) * torch.exp(-log_scale)
+    is_inside = ((x > low) & (x < high)).to(t.dtype)
+    t = t * (1 - 2 * (x >= high).to(t.dtype))
+    below = _LogSigmoid.apply(t) if t.is_cpu and not torch.compiler.is_compiling() else F.logsigmoid(t)
+    return below + is_inside * (below - t - log_scale)
+
+
+def _softplus_integral(u: Tensor) -> Tensor:
+    """Return the integral of softplus up to u, which is the dilogarithm -Li2(-exp u), by Bernoulli's series."""
+    w = F.softplus(-u.abs())
+    square = w.square()
+    series = w * (1 + w / 4 + square * (1 / 36 - square * (1 / 3600 - square / 211680)))
+    return series.where(u <= 0, u.square() / 2 + math.pi**2 / 6 - series)
+
+
+def censored_logistic_moments(location: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and variance of a logistic variable X that is clamped to `low` and `high`, which may be infinite.
+
+    E max(X - a, 0) = scale softplus((location - a) / scale), and that of its square is 2 scale^2 times the integral.
+    """
+    middle = location.clamp(low, high)
+    low, high = (middle - 30 * scale).maximum(low), (middle + 30 * scale).minimum(high)
+    from_low, from_high = (location - low) / scale, (location - high) / scale
+    beyond = scale * F.softplus(from_high, threshold=40)
+    first = scale * F.softplus(from_low, threshold=40) - beyond
+    second = 2 * scale**2 * (_softplus_integral(from_low) - _softplus_integral(from_high)) - 2 * (high - low) * beyond
+    return (low + first).minimum(high), (second - first.square()).clamp(min=0)
+
+
 def log_mean_exp(values: Tensor) -> Tensor:
     """Return log mean exp over the first axis."""
     return torch.logsumexp(values, 0) - math.log(len(values))

@@ -16,6 +16,7 @@ from lvm_lightning.nn.backpropagation import TextbookVAE
 from lvm_lightning.nn.likelihoods import Likelihood
 from lvm_lightning.nn.networks import ConvDecoder
 from lvm_lightning.nn.posteriors import DiagonalNormal, as_posterior, divergence, draw, log_density, mean_and_std
+from lvm_lightning.nn.vae_uncertainty import ParameterUncertainty
 from lvm_lightning.training.gradient import GradientModule
 from lvm_lightning.training.internals import HoldsConstants
 from lvm_lightning.training.steps import Backpropagation
@@ -45,6 +46,11 @@ class AutoencoderModule(GradientModule, HoldsConstants):
     def __init__(self, **training: Any) -> None:
         super().__init__(**training)
         self.hold(kl_weight=torch.ones(()))  # a tensor, for a CUDA graph to read
+
+    @property
+    def _uncertainty(self) -> ParameterUncertainty | None:
+        """The part that widens the answers by what is unknown about the parameters, if there is one."""
+        return None
 
     @property
     def _link(self) -> Likelihood:
@@ -112,7 +118,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
             self.idle_units.watch(q)
         noise, prior = self._noise(observed, self.importance_samples), self._prior()
         z = draw(q, noise)
-        log_px = link.log_prob(observed, self._decode(z, c))
+        log_px = link.log_prob(observed, output := self._decode(z, c))
         kl_by_dimension = divergence(q, prior, z, by_dimension=self.free_bits > 0).mean(0)
         reconstruction, kl = log_px.mean(), kl_by_dimension.sum()
 
@@ -122,6 +128,8 @@ class AutoencoderModule(GradientModule, HoldsConstants):
             objective = log_mean_exp(log_px + self.kl_weight * (prior.log_prob(z) - log_density(q, z, noise))).mean()
         if self.training and (shared := self._shared_kl(z[0])):
             objective, kl = objective - self.kl_weight * shared, kl + shared
+        if self.training and (log_prior := self._log_prior_per_row(output)) is not None:
+            objective = objective + log_prior
         if masking_term is not None:
             objective = objective + (masking_term - masking_term.detach())  # its gradient without its value
         if self.free_bits:  # a dimension is charged max(its KL, free_bits)
@@ -137,6 +145,10 @@ class AutoencoderModule(GradientModule, HoldsConstants):
     def _shared_kl(self, z: Tensor) -> float:
         """Given a training batch's draws, return a row's share of the KL of any variables that all rows share."""
         return 0.0
+
+    def _log_prior_per_row(self, output: Any) -> Tensor | None:
+        """Given a training batch's decoded draws, return a row's share of any log prior of the parameters."""
+        return None
 
     def _encode_with_masking(self, observed: Tensor, c: Tensor | None) -> tuple[Distribution, Tensor | None]:
         """Return q(z | x), and for a table in training E_q log q(z | x with random cells masked).

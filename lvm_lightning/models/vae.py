@@ -1,5 +1,7 @@
 """The variational autoencoder."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -8,7 +10,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor, nn
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.sparse import rows_held_dense
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.distributions import described
@@ -19,7 +21,9 @@ from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.counts import Counts
 from lvm_lightning.nn.likelihoods import Bernoulli, Discretized, Gaussian, Likelihood
 from lvm_lightning.nn.own_likelihood import OwnLikelihood, decoder_shape, distribution_from, input_coding
+from lvm_lightning.nn.pixels import Censored, suited_likelihood
 from lvm_lightning.nn.priors import PRIORS, Prior
+from lvm_lightning.nn.vae_uncertainty import FEW_ROWS, ParameterUncertainty, log_prior
 from lvm_lightning.training.global_state import evaluating
 from lvm_lightning.training.gradient import Patience
 from lvm_lightning.training.optimizers import Factory
@@ -27,7 +31,14 @@ from lvm_lightning.training.own_parts import noting_calls
 
 _PARTS = ("encoder", "decoder", "likelihood", "prior")
 _OF_COUNTS = ("negative_binomial", "poisson")
-_PIXELS_TO_BINARIZE = 256  # a smaller picture is hard to recognize in black and white
+_QUICKEST_NOISE = 10.0  # times the learning rate
+_ROWS_FOR_A_PLAIN_PACE = 400
+_OF_PIXELS = {
+    "bernoulli": "the pixels are black or white, so their likelihood is bernoulli",
+    "censored": "the pixels have a bounded range, so their likelihood is a censored logistic",
+    "discretized": "the pixels are 8-bit colours, so their likelihood is a discretized logistic",
+    "gaussian": "the pixels show no bounds, so their likelihood is gaussian",
+}
 
 
 class VAEModule(Clustering):
@@ -39,12 +50,17 @@ class VAEModule(Clustering):
     ----------
     latent_dim : int or None
         The number of latent dimensions. None takes one for each column or each 12 pixels, and at most 20.
-    likelihood : {"auto", "bernoulli", "gaussian", "discretized", "negative_binomial", "poisson"} or torch.nn.Module
-        The distribution p(x | z). "auto" chooses by the kind of image, and gives each column of a table its own.
-        The last two are for a count matrix, with each row's total as its size factor. A module takes the decoder's
-        output, and returns a torch distribution over whole rows.
+    likelihood : str or torch.nn.Module
+        The distribution p(x | z). "auto" gives each column of a table its own, and chooses for images among
+        "bernoulli", "censored", "discretized" and "gaussian". "negative_binomial" and "poisson" are for a count matrix,
+        with each row's total as its size factor. A module takes the decoder's output, and returns a torch distribution
+        over whole rows.
     variance : {"shared", "decoder"}
-        Whether a Gaussian likelihood's variance is learned once (for each column of a table), or by the decoder.
+        Whether the variance of a Gaussian or censored likelihood is learned once (for each column of a table), or by
+        the decoder.
+    parameter_uncertainty : bool
+        Whether a table's standard deviations and multiple imputations allow for the errors of the fitted parameters,
+        which on few rows also get weak priors. False maximizes the ELBO alone, and takes the result as known.
     network : {"auto", "mlp", "conv"}
         The kind of the networks. "auto" is convolutional for images of more than 1,024 values.
     hidden : list of int or None
@@ -101,9 +117,10 @@ class VAEModule(Clustering):
         self,
         *,
         latent_dim: PositiveInt | None = None,
-        likelihood: Literal["auto", "bernoulli", "gaussian", "discretized", "negative_binomial", "poisson"]
+        likelihood: Literal["auto", "bernoulli", "gaussian", "censored", "discretized", "negative_binomial", "poisson"]
         | nn.Module = "auto",
         variance: Literal["shared", "decoder"] = "shared",
+        parameter_uncertainty: bool = True,
         network: Literal["auto", "mlp", "conv"] = "auto",
         hidden: list[PositiveInt] | None = None,
         activation: Literal["silu", "relu", "tanh"] = "silu",
@@ -136,6 +153,9 @@ class VAEModule(Clustering):
         elif isinstance(likelihood, nn.Module):
             self.needs = replace(self.needs, wild_cells="warn")  # it may not take gaps
         self._built: dict[str, nn.Module] = {}  # any other part is the user's, whether given here or assigned later
+        self._pixel_likelihood: str | None = None  # what "auto" chose for the training images
+        self._is_uncertain = parameter_uncertainty  # unless a checkpoint was fitted without
+        self._prior_weight = 0.0  # of the parameters' log prior in a row's objective, during a fit
         for name, part in given.items():
             if isinstance(part, nn.Module):
                 self.add_module(name, part)
@@ -145,6 +165,26 @@ class VAEModule(Clustering):
         return super()._own_parts() | {name: part for name, part in parts.items() if part is not self._built.get(name)}
 
     # Building
+
+    def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
+        is_open = schema.is_image and self.hparams.get("likelihood") == "auto"
+        self._pixel_likelihood = suited_likelihood(schema, rows, "decoder" in self._own_parts()) if is_open else None
+        super()._build_and_initialize(schema, rows)
+
+    def _description(self) -> dict[str, Any]:
+        return super()._description() | {"pixel_likelihood": self._pixel_likelihood}
+
+    def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
+        chosen = stored.get("pixel_likelihood") if self.hparams.get("likelihood") == "auto" else None
+        is_uncertain = any(key.startswith("uncertainty.") for key in weights)
+        if chosen != self._pixel_likelihood or is_uncertain != hasattr(self, "uncertainty"):
+            self._pixel_likelihood, self._is_uncertain = chosen, is_uncertain
+            self._modules.pop("uncertainty", None)
+            vars(self).pop("schema", None)  # so that it is built again
+        super()._restore(stored, weights)
+
+    def _choices(self) -> list[str]:
+        return [_OF_PIXELS[self._pixel_likelihood]] if self._pixel_likelihood and self.schema.inferred else []
 
     def _build(self) -> None:
         options, own = self.hparams, {name: part for name, part in self._own_parts().items() if name in _PARTS}
@@ -156,6 +196,8 @@ class VAEModule(Clustering):
         if "likelihood" not in own:
             likelihood = self._add("likelihood", self._choose_likelihood())
             shapes: tuple[tuple[int, ...], tuple[int, ...]] = likelihood.input_shape, (likelihood.n_outputs,)
+            if self._is_uncertain and isinstance(likelihood, Columns):
+                self.uncertainty = ParameterUncertainty(self.schema)
         else:
             with evaluating(self):
                 outputs = self.schema.shape if "decoder" in own else decoder_shape(self.likelihood, self.schema)
@@ -227,6 +269,10 @@ class VAEModule(Clustering):
             self._adapt_likelihood()
         return self.adapter
 
+    @property
+    def _uncertainty(self) -> ParameterUncertainty | None:
+        return getattr(self, "uncertainty", None) if isinstance(self.likelihood, Columns) else None
+
     def _adapt_likelihood(self) -> None:
         z = self.kl_weight.new_zeros(2, self.latent_dim, dtype=self.dtype)
         with evaluating(self), torch.inference_mode(False):
@@ -237,6 +283,10 @@ class VAEModule(Clustering):
     def _initialize(self, rows: Tensor) -> None:
         link, own = self._link, self._own_parts()
         link.check(rows)
+        if isinstance(link, Censored):
+            link.measure_ends(rows)
+        if self._uncertainty is not None:
+            self._uncertainty.count(rows, max(len(rows), self._fitted_with.get("rows", 0)))
         observed = link.learned_from(link.observe(rows, self.dtype))
         link.measure_rows(observed)
         features = link.features(observed)
@@ -274,10 +324,12 @@ class VAEModule(Clustering):
                     f"likelihood={choice} takes a matrix of counts, and the data is images; use likelihood=auto."
                 )
             return Counts(schema, overdispersed=choice == "negative_binomial")
-        if choice == "auto" and schema.is_image and schema.shape[0] > 1:
-            choice = "discretized"
-        elif choice == "auto" and schema.is_image and schema.width >= _PIXELS_TO_BINARIZE:
-            choice = "bernoulli"
+        if choice == "auto" and self._pixel_likelihood:
+            choice = self._pixel_likelihood
+        if choice == "censored":
+            if not schema.is_image:
+                raise InputError("likelihood=censored takes images, and the data is a table; use likelihood=auto.")
+            return Censored(schema, shared, not self._has_own_network())
         if choice in ("auto", "gaussian"):
             return Gaussian(schema, shared, not self._has_own_network()) if schema.is_image else Columns(schema, shared)
         if other := [column.name for column in schema.columns if column.kind != "real" and column.categories != (0, 1)]:
@@ -292,7 +344,9 @@ class VAEModule(Clustering):
         if not self._learns_built_in_prior():
             idle["prior_components"] = "to prior=mixture, vamp or stick_breaking"
         if not isinstance(self.likelihood, Gaussian | Columns):
-            idle["variance"] = "to a built-in Gaussian likelihood"
+            idle["variance"] = "to a built-in Gaussian or censored likelihood"
+        if not isinstance(self.likelihood, Columns):
+            idle["parameter_uncertainty"] = "to a table with likelihood=auto or gaussian"
         if own >= {"encoder", "decoder"}:
             idle |= dict.fromkeys(("network", "hidden", "activation"), "without your own encoder and decoder")
         return idle
@@ -306,6 +360,29 @@ class VAEModule(Clustering):
     def _auto_patience(self) -> int:
         """Return the early-stopping patience. Images need less, as their validation score is less noisy."""
         return min(15, super()._auto_patience()) if self.schema.is_image else super()._auto_patience()
+
+    def _quicker_parameters(self) -> tuple[list[Tensor], float]:
+        """A noise that lags behind the networks makes them fit the rows' own noise, most of all where rows are few."""
+        link, uncertainty = self._link, self._uncertainty
+        if not isinstance(link, Columns):
+            return link.quick_parameters(), _QUICKEST_NOISE
+        pace = 1.0 if uncertainty is None else min(_QUICKEST_NOISE, _ROWS_FOR_A_PLAIN_PACE / uncertainty.rows.item())
+        return link.quick_parameters() if pace > 1 else [], pace
+
+    def _log_prior_per_row(self, output: Any) -> Tensor | None:
+        if not (self._prior_weight and isinstance(link := self._link, Columns)):
+            return None
+        built_in = [part for name in _PARTS[:2] if (part := getattr(self, name)) is self._built.get(name)]
+        return self._prior_weight * log_prior(built_in, link.log_stds(output))
+
+    def on_train_start(self) -> None:
+        rows = math.inf if self._uncertainty is None else self._uncertainty.rows.item()
+        self._prior_weight = 1 / rows if rows < FEW_ROWS else 0.0
+        super().on_train_start()
+
+    def on_fit_end(self) -> None:
+        self._prior_weight = 0.0
+        super().on_fit_end()
 
     def on_train_epoch_start(self) -> None:
         super().on_train_epoch_start()

@@ -16,10 +16,12 @@ from lvm_lightning.functional.noise import keyed_normal, row_keys
 from lvm_lightning.models.autoencoder import AutoencoderModule
 from lvm_lightning.models.diagnostics.vae import on_fit
 from lvm_lightning.nn import posteriors
+from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.conditions import as_tensor
 from lvm_lightning.nn.likelihoods import Discretized
 from lvm_lightning.nn.posteriors import DiagonalNormal, divergence, draw
 from lvm_lightning.nn.standardizer import imputed
+from lvm_lightning.nn.vae_uncertainty import Factors, Regression
 
 _ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
 _IMPUTATION_SAMPLES = 1000  # at least
@@ -85,12 +87,19 @@ class Answers(AutoencoderModule):
         """Estimate log p(x) by importance sampling with `eval_samples` draws from q: (n, ...) -> (n,)."""
         return torch.cat([log_mean_exp(weights) for weights in self._log_weights(x, condition)])
 
-    @torch.no_grad()
-    def embed(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
-        """Return the mean and standard deviation of q(z | x), each (n, latent)."""
+    def _moments_of_q(self, x: Tensor, condition: Any) -> tuple[Tensor, Tensor]:
         moments = (posteriors.mean_and_std(q, row_keys(observed)) for observed, _, q in self._encoded(x, condition))
         means, stds = zip(*moments, strict=True)
         return torch.cat(means), torch.cat(stds)
+
+    @torch.no_grad()
+    def embed(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the mean and standard deviation of z, each (n, latent): q's, with any uncertainty of the parameters."""
+        mean, std = self._moments_of_q(x, condition)
+        if (uncertainty := self._uncertainty) is None:
+            return mean, std
+        cells = (~x.isnan()).flatten(1).sum(1, keepdim=True).to(mean)
+        return mean, (std.square() + uncertainty.latent_variance(Factors.of(mean, std, self._prior()), cells)).sqrt()
 
     @torch.no_grad()
     def decode(self, z: Tensor, condition: Any = None) -> Tensor:
@@ -142,29 +151,59 @@ class Answers(AutoencoderModule):
         pairs = math.ceil(max(self.eval_samples, _IMPUTATION_SAMPLES) / 2)
         samples = 2 * pairs if is_weighted else _DRAWS_OF_A_REFINED_POSTERIOR
 
-        def guess(gappy: Tensor) -> Iterator[Tensor]:
-            chunks = self._encoded(rows[gappy], None if condition is None else condition[gappy], samples)
-            return map(torch.cat, zip(*(self._guess(chunk, samples, is_weighted) for chunk in chunks), strict=True))
+        def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
+            given = rows[gappy], None if condition is None else condition[gappy]
+            guesses = (self._guess(chunk, samples, is_weighted) for chunk in self._encoded(*given, samples))
+            values, spreads = map(torch.cat, zip(*guesses, strict=True))
+            if (regression := self._regression(*given)) is not None:
+                is_chance = torch.tensor([bool(column.categories) for column in self.schema.columns]).to(rows.device)
+                spreads = spreads.where(is_chance, spreads * regression.variance_factor().sqrt())
+            return values, spreads
 
         filled, spread = imputed(self.schema, rows, guess)
         return filled.view(-1, *self.schema.shape), spread.view(-1, *self.schema.shape)
 
+    @property
+    def _draws_its_parameters(self) -> bool:
+        return self._uncertainty is not None
+
     def _draw_gaps(self, x: Tensor, condition: Any = None) -> Tensor:
-        """Draw one z for each row, by resampling with the weights that `impute` uses, and the row from that."""
+        """Draw one z for each row, by resampling with the weights that `impute` uses, and the row from that.
+
+        With parameter uncertainty, all rows share one draw of the parameters' errors.
+        """
         if not self._link.takes_gaps:
             raise InputError("Rows can be imputed only under a likelihood that factorises over their cells.")
-        samples, drawn = 256 if self._link.flags_gaps else 2, []
-        for observed, c, q in self._encoded(x.to(self.device), condition, samples):
+        link, x, drawn = self._link, x.to(self.device), []
+        samples, errors = 256 if link.flags_gaps else 2, self._draw_errors(x, condition)
+        for observed, c, q in self._encoded(x, condition, samples):
             noise = observed.new_empty(samples, len(observed), q.event_shape[0]).normal_()
             z = draw(q, noise[:1])[0]
-            if self._link.flags_gaps:
+            if link.flags_gaps:
                 points, log_q = posteriors.defensive_draws(q, noise)
-                log_weights = (
-                    self._link.log_prob(observed, self._decode(points, c)) + self._prior().log_prob(points) - log_q
-                )
-                z = points[log_weights.softmax(0).T.multinomial(1)[:, 0], range(len(observed))]
-            drawn.append(self._link.sample_beside(observed, self._decode(z, c)))
+                outputs = self._decode(points, c)
+                weights = (link.log_prob(observed, outputs) + self._prior().log_prob(points) - log_q).softmax(0)
+                z = points[weights.T.multinomial(1)[:, 0], range(len(observed))]
+            if errors is None:
+                drawn.append(link.sample_beside(observed, self._decode(z, c)))
+            else:
+                assert isinstance(link, Columns)
+                shifts, stretch = errors
+                drawn.append(link.sample_with_errors(self._decode(z, c), outputs, weights, shifts[: len(z)], stretch))
+                errors = shifts[len(z) :], stretch
         return torch.cat(drawn).double()
+
+    def _draw_errors(self, x: Tensor, condition: Any) -> tuple[Tensor, Tensor] | None:
+        if (regression := self._regression(x, condition)) is None:
+            return None
+        assert isinstance(self._link, Columns)
+        return regression.draw(self._link.output_columns())
+
+    def _regression(self, x: Tensor, condition: Any) -> Regression | None:
+        if (uncertainty := self._uncertainty) is None:
+            return None
+        factors = Factors.of(*self._moments_of_q(x, condition), self._prior())
+        return uncertainty.regression(factors, self._coded(condition, len(x)))
 
     def _guess(self, chunk: Encoded, samples: int, is_weighted: bool) -> tuple[Tensor, Tensor]:
         (observed, c, q), noise = chunk, chunk.noise(samples)
@@ -195,6 +234,15 @@ class Answers(AutoencoderModule):
             log_likelihood = self.log_likelihood(x, **self._named(condition))
         return {"log_likelihood": log_likelihood, "elbo": elbo}
 
+    @torch.no_grad()
+    def _rough_scores(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Return each row's ELBO from two draws, which is cheap enough for all training rows."""
+        size = max(8, self._draws_at_once() // 2)
+        conditions = None if condition is None else as_tensor(condition, self.schema.conditions, len(x))
+        starts = range(0, len(x), size)
+        given = (self._named(None if conditions is None else conditions[i : i + size]) for i in starts)
+        return torch.cat([Answers.elbo(self, rows, 2, **own) for rows, own in zip(x.split(size), given, strict=True)])
+
     def _summary(self, means: dict[str, float]) -> dict[str, float]:
         if isinstance(self.likelihood, Discretized):
             return means | {"bits_per_dim": -means["log_likelihood"] / (self.schema.width * math.log(2))}
@@ -209,7 +257,7 @@ class Answers(AutoencoderModule):
         self._try_posterior(self._link.features(self._observe(train.rows[:2])))  # the fit may have run elsewhere
         few = train.take(np.arange(min(256, len(train))))
         output = self._decode(self.embed(few.rows, **few.given)[0], self._coded(few.conditions, len(few)))
-        self.notes += on_fit(self._link, output, train.size, self._masks_cells)
+        self.notes += on_fit(self._link, output, train.size, self._masks_cells, self._uncertainty is not None)
 
     @torch.no_grad()
     def _figures(self, x: Tensor, condition: Any = None) -> dict[str, float]:

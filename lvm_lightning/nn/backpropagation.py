@@ -13,6 +13,7 @@ from lvm_lightning.functional.densities import LOG_2PI, summed_log_sigmoid
 from lvm_lightning.nn.dense import Dense
 from lvm_lightning.nn.likelihoods import MIN_STD, Bernoulli, Gaussian, Likelihood, may_have_gaps
 from lvm_lightning.nn.networks import Centre
+from lvm_lightning.nn.pixels import Censored
 from lvm_lightning.nn.posteriors import LOG_VAR_RANGE
 from lvm_lightning.nn.priors import Prior
 from lvm_lightning.training.internals import is_hooked, relu_backward, silu_backward, tanh_backward
@@ -74,12 +75,32 @@ def _gaussian(likelihood: Any, x: Tensor, mean: Tensor) -> tuple[float, Tensor]:
     return -0.5 * squares - width * (math.log(std * likelihood._unit) + 0.5 * LOG_2PI), residuals.div_(n * std * std)
 
 
-_LIKELIHOODS: dict[type, Callable[..., tuple[float, Tensor]]] = {Bernoulli: _bernoulli, Gaussian: _gaussian}
+def _censored(likelihood: Any, x: Tensor, location: Tensor) -> tuple[float, Tensor]:
+    """Return the same for a censored logistic with one scale. Its terms are log sigmoid(t) and log sigmoid(-t)."""
+    raw, (n, width), (black, white) = likelihood.raw_log_std, x.shape, likelihood.inner_ends()
+    std = raw.exp().item() + MIN_STD
+    log_scale = likelihood.log_scale(math.log(std))
+    t = location.sub_(x).mul_(-math.exp(-log_scale))
+    has_above, has_below = (torch.gt(x, black, out=torch.empty_like(x)), torch.lt(x, white, out=torch.empty_like(x)))
+    terms, chances = has_above + has_below, t.sigmoid()
+    inside = terms.sum().item() - n * width
+    log_chances = t.abs().sigmoid_().log_().add_(t.clamp(max=0))
+    total = log_chances.mul_(terms).addcmul_(has_above, t, value=-1).sum().item() - inside * log_scale
+    slopes = has_below.addcmul_(terms, chances, value=-1)
+    raw.grad = raw.new_tensor((t.mul_(slopes).sum().item() + inside) / n * (1 - MIN_STD / std))
+    return total / n - width * math.log(likelihood._unit), slopes.mul_(math.exp(-log_scale) / n)
+
+
+_LIKELIHOODS: dict[type, Callable[..., tuple[float, Tensor]]] = {
+    Bernoulli: _bernoulli,
+    Gaussian: _gaussian,
+    Censored: _censored,
+}
 
 
 @dataclass
 class TextbookVAE:
-    """Two multilayer perceptrons, the prior N(0, I) and Bernoulli or Gaussian pixels, trained on one draw of z.
+    """Two multilayer perceptrons, the prior N(0, I) and Bernoulli, Gaussian or censored pixels, with one draw of z.
 
     Called on a batch, it sets each weight's `grad` to that of kl_weight KL - E_q log p(x | z), as a mean over the rows.
     """

@@ -13,6 +13,8 @@ from lvm_lightning.functional.densities import negative_binomial_log_prob, norma
 from lvm_lightning.nn.likelihoods import MIN_STD, Likelihood, floored
 from lvm_lightning.training.internals import HoldsConstants
 
+_MOST_NOISE = 10.0  # a rare outcome says next to nothing of its logit, which other rows and the prior then hold
+
 
 class _Block(HoldsConstants):
     """All columns of one type. Cells are (n, columns), with 0 in the gaps; output is (..., n, n_outputs)."""
@@ -47,6 +49,18 @@ class _Block(HoldsConstants):
 
     def sample(self, output: Tensor) -> Tensor:
         """Draw cells in the data's own units: (..., n, columns)."""
+        raise NotImplementedError
+
+    def sample_stretched(self, output: Tensor, stretch: Tensor) -> Tensor:
+        """Draw cells with each column's noise widened by a factor, if its mean does not decide its spread."""
+        return self.sample(output)
+
+    def output_columns(self) -> Tensor:
+        """Return the position in the table of the column that each output is for."""
+        return self.positions
+
+    def noise_variance(self, output: Tensor) -> Tensor:
+        """Return the variance with which one cell measures each output: the inverse of its Fisher information."""
         raise NotImplementedError
 
     def moments(self, output: Tensor) -> Tensor:
@@ -90,9 +104,19 @@ class _Reals(_Block):
         return normal_log_prob(cells, *self.gaussian(output)) + jacobian.to(cells.dtype)
 
     def sample(self, output: Tensor) -> Tensor:
+        return self.sample_stretched(output, output.new_ones(()))
+
+    def sample_stretched(self, output: Tensor, stretch: Tensor) -> Tensor:
         mean, log_std = self.gaussian(output)
-        drawn = self.center + self.scale * (mean + log_std.exp() * torch.randn_like(mean))
+        drawn = self.center + self.scale * (mean + stretch * log_std.exp() * torch.randn_like(mean))
         return logarithms.undo(drawn, self.log_ranges)
+
+    def output_columns(self) -> Tensor:
+        return self.positions.repeat(self.n_outputs // len(self.columns))
+
+    def noise_variance(self, output: Tensor) -> Tensor:
+        mean, log_std = self.gaussian(output)
+        return F.pad(torch.exp(2 * log_std).expand_as(mean), (0, self.n_outputs - len(self.columns)))
 
     def moments(self, output: Tensor) -> Tensor:
         mean, log_std = (part.double() for part in self.gaussian(output))
@@ -123,6 +147,9 @@ class _Counts(_Block):
     def sample(self, output: Tensor) -> Tensor:
         shape = self.log_shape.exp()
         return torch.poisson(torch.distributions.Gamma(shape, shape / output.exp()).sample()).double()
+
+    def noise_variance(self, output: Tensor) -> Tensor:
+        return torch.exp(-output).clamp(max=_MOST_NOISE) + torch.exp(-self.log_shape)
 
     def moments(self, output: Tensor) -> Tensor:
         mean = output.double().exp()
@@ -159,6 +186,12 @@ class _Categories(_Block):
     def sample(self, output: Tensor) -> Tensor:
         return torch.distributions.Categorical(logits=self._log_chances(output)).sample().double()
 
+    def output_columns(self) -> Tensor:
+        return self.positions.repeat_interleave(self.n_outputs // len(self.columns))
+
+    def noise_variance(self, output: Tensor) -> Tensor:
+        return torch.exp(-self._log_chances(output)).clamp(max=_MOST_NOISE).flatten(-2)
+
     def moments(self, output: Tensor) -> Tensor:
         return self._log_chances(output).flatten(-2).double().exp()
 
@@ -190,6 +223,11 @@ class _Ordinals(_Categories):
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
         return graded.log_prob(cells, output, graded.intercepts_of(self.raw_intercepts, self.levels))
+
+    def noise_variance(self, output: Tensor) -> Tensor:
+        """McCullagh's (1980) information about the location of a logistic that is cut into levels."""
+        information = (1 - torch.exp(3 * self._log_chances(output)).sum(-1)) / 3
+        return 1 / information.clamp(min=1 / _MOST_NOISE)
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         return graded.median_and_chance(moments.unflatten(-1, (-1, self.size)))
@@ -265,6 +303,32 @@ class Columns(Likelihood, HoldsConstants):
 
     def sample(self, output: Tensor) -> Tensor:
         return self._in_order([block.sample(part) for block, part in self._outputs(output)])
+
+    def output_columns(self) -> Tensor:
+        return torch.cat([block.output_columns() for block in self.blocks])
+
+    def sample_with_errors(
+        self, output: Tensor, outputs: Tensor, weights: Tensor, shifts: Tensor, stretch: Tensor
+    ) -> Tensor:
+        """Draw rows at an `output` that was picked from weighted `outputs`, under other parameters than the fitted.
+
+        Each output moves by `shifts` of its predictive standard deviation, and each column's spread grows by `stretch`.
+        """
+        mean = (weights[..., None] * outputs).sum(0)
+        noise = torch.cat([block.noise_variance(part) for block, part in self._outputs(mean)], -1)
+        variance = (weights[..., None] * (outputs - mean).square()).sum(0) + noise
+        output = mean + stretch[self.output_columns()] * (output - mean) + shifts * variance.sqrt()
+        return self._in_order([b.sample_stretched(part, stretch[b.positions]) for b, part in self._outputs(output)])
+
+    def log_stds(self, output: Tensor) -> Tensor:
+        """Return the mean log standard deviation of each Gaussian column's noise, in units of the column's."""
+        for block, part in self._outputs(output):
+            if isinstance(block, _Reals):
+                return block.gaussian(part)[1].reshape(-1, len(block.columns)).mean(0)
+        return output.new_zeros(0)
+
+    def quick_parameters(self) -> list[Tensor]:
+        return [b.raw_log_std for b in self.blocks if isinstance(b, _Reals) and b.raw_log_std is not None]
 
     def mean(self, output: Tensor) -> Tensor:
         """Return each cell's expected value, or for a category the likeliest one."""

@@ -122,6 +122,10 @@ class Likelihood(nn.Module):
         """Name the columns or pixels whose standard deviation is at its floor."""
         return []
 
+    def quick_parameters(self) -> list[Tensor]:
+        """Return the noise parameters that need larger steps than a network's weights, to keep up with those."""
+        return []
+
 
 class RowDistribution(Distribution):
     """A built-in likelihood at one output, as a distribution over whole rows in the data's own units."""

@@ -126,6 +126,12 @@ def scores_in_words(module: LatentModule, metrics: dict[str, Any]) -> list[str]:
     return []
 
 
+def with_error(metrics: dict[str, Any], name: str) -> str:
+    """Give a score, with its standard error where it has one."""
+    error = metrics.get(f"{name}_se")
+    return f"{metrics[name]:.3f}" if error is None else f"{metrics[name]:.3f} +- {error:.2g}"
+
+
 def headline_scores(module: LatentModule) -> dict[str, str]:
     return {
         "log_likelihood": f"log-likelihood, nats per row ({module.log_likelihood_kind})",

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import DivergedError
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.tally import Tally, prefixed
 
 _KEPT_SCORES = 1_000_000  # of a part; enough for a standard error
+_IN_NATS = ("log_likelihood", "elbo")
 
 
 @dataclass
@@ -28,21 +29,29 @@ class Evaluation:
 @torch.no_grad()
 def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
     result, limit = Evaluation(), module._scored_training_rows
-    train = splits.train.thinned(limit)
+    train, has_errors = splits.train.thinned(limit), hasattr(module, "_rough_scores")
     for name, part in splits.parts.items():
         scored = train if name == "train" and limit else part
-        tally, kept, digest = Tally(), [], hashlib.sha256()
+        tally, kept, digest, blocks = Tally(), [], hashlib.sha256(), []
         for rows, given in scored.given_blocks():
             scores = module._row_scores(part.sequences or rows, **given)  # type: ignore[arg-type]
-            for key in scores.keys() & {"log_likelihood", "elbo"}:
+            for key in scores.keys() & _IN_NATS:
                 scores[key] = scores[key] + splits.schema.log_jacobian(rows.to(scores[key].device))
             if name != "train" and "log_likelihood" in scores:
                 kept.append(scores["log_likelihood"][: max(0, _KEPT_SCORES - tally.rows)].cpu().clone())
                 digest.update(_scored_values(splits.schema, rows))
+            if has_errors and tally.rows < _KEPT_SCORES:
+                blocks.append({key: scores[key].double().cpu() for key in _IN_NATS if key in scores})
             if scores:
                 tally.add(scores)
-        count = tally.rows
-        result.metrics |= prefixed(name, module._summary(tally.pop()) | {"rows_scored": count})
+        count, means = tally.rows, tally.pop()
+        if blocks:
+            by_row = {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
+            if count < part.size:
+                means, count = means | _of_all_rows(module, by_row, scored, part), part.size
+            elif count > 1:
+                means |= {f"{key}_se": values.std().item() / math.sqrt(count) for key, values in by_row.items()}
+        result.metrics |= prefixed(name, module._summary(means) | {"rows_scored": count})
         if kept:
             result.by_row[name], result.fingerprints[name] = torch.cat(kept).numpy(), digest.hexdigest()[:16]
     metrics = result.metrics
@@ -53,6 +62,22 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
         metrics["log_likelihood_kind"] = module.log_likelihood_kind
     metrics["converged"] = module.converged
     return result
+
+
+def _of_all_rows(module: Any, by_row: dict[str, Tensor], sample: Part, whole: Part) -> dict[str, float]:
+    """Return the mean scores of all rows with their standard errors, given the scores of a sample of them.
+
+    This is the regression estimator: a rough score of every row shows how lucky the sample was, and corrects for it.
+    """
+    rough = module._rough_scores(sample.rows, **sample.given).double().cpu()
+    everywhere = sum(module._rough_scores(rows, **given).double().sum().item() for rows, given in whole.given_blocks())
+    luck, centred, figures = rough.mean().item() - everywhere / whole.size, rough - rough.mean(), {}
+    for key, values in by_row.items():
+        slope = (centred @ values / centred.square().sum()).nan_to_num().item()
+        unexplained = (values - slope * rough).var() * (1 / len(values) - 1 / whole.size)
+        figures[key] = values.mean().item() - slope * luck
+        figures[f"{key}_se"] = math.sqrt(values.var() / whole.size + unexplained)
+    return figures
 
 
 def _scored_values(schema: Schema, rows: Tensor) -> bytes:

@@ -14,7 +14,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.training import checkpoints, internals, optimizers
 from lvm_lightning.training.cuda_graph import GraphedStep
 from lvm_lightning.training.optimizers import Factory
-from lvm_lightning.training.plateau import Plateau
+from lvm_lightning.training.plateau import Plateau, has_annealed
 from lvm_lightning.training.steps import SteppingModule
 from lvm_lightning.training.tally import Tally, prefixed
 
@@ -25,7 +25,7 @@ class GradientModule(SteppingModule):
     """The base of a model that maximizes `objective`, watched on the validation rows or else the training rows.
 
     The learning rate halves after each third of `patience` epochs without progress. After all of them the fit
-    has converged, and it ends with its best weights.
+    has converged, and it ends with its best weights. So has a fit whose own schedule ends near 0 on a level curve.
 
     Parameters
     ----------
@@ -91,6 +91,10 @@ class GradientModule(SteppingModule):
         """Say whether epochs can be compared, which they cannot while a schedule still changes the objective."""
         return True
 
+    def _quicker_parameters(self) -> tuple[list[Tensor], float]:
+        """Return the parameters that the default optimizer moves at a multiple of `lr`, and that multiple."""
+        return [], 1.0
+
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return min(128, max(16, n_rows // 10))
 
@@ -110,7 +114,9 @@ class GradientModule(SteppingModule):
         if not (weights := [weight for weight in self.parameters() if weight.requires_grad or not adds_groups]):
             raise InputError(f"{self.name} has no parameters to train; create them in __init__ or in build(shape).")
         if self._make_optimizer is None:
-            optimizer: Any = torch.optim.Adam(weights, lr=self.lr, fused=not self._clips_scaled_gradients())
+            optimizer: Any = torch.optim.Adam(
+                self._groups_of(weights), self.lr, fused=not self._clips_scaled_gradients()
+            )
             if self.device.type == "cpu":
                 internals.quicken(optimizer)
         else:
@@ -126,6 +132,15 @@ class GradientModule(SteppingModule):
                 f"{self._recipe or 'the default one'}; resume it with that."
             )
         return ([optimizer], schedules) if schedules else optimizer
+
+    def _groups_of(self, weights: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
+        """A user's own scheduler is written for one group."""
+        quicker, pace = self._quicker_parameters()
+        chosen = set() if self._make_scheduler else set(quicker)
+        plain, quick = [w for w in weights if w not in chosen], [w for w in weights if w in chosen]
+        return (
+            [{"params": plain}, {"params": quick, "lr": pace * self.lr}] if plain and quick else [{"params": weights}]
+        )
 
     def _planned_steps(self) -> int:
         self._restore_generators()  # counting starts the DataLoader
@@ -170,8 +185,18 @@ class GradientModule(SteppingModule):
             self._end_judged_epoch(None if self.trainer.enable_validation else means.get("train/objective"))
         means["lr"] = self._epoch_lr if self._make_scheduler else self.trainer.optimizers[0].param_groups[0]["lr"]
         self._add_to_history(self._checked | means)
+        self.converged = self.converged or self._has_annealed()
         self._report("train", means | self._logged_settings())
         self._checked = {}
+
+    def _has_annealed(self) -> bool:
+        """Say whether a user's own schedule has just ended as planned: at a rate near 0, on a curve that is level."""
+        trainer = self.trainer
+        is_last = self.current_epoch + 1 == trainer.max_epochs or self.global_step == trainer.max_steps
+        if not (self._make_scheduler and is_last):
+            return False
+        curve = self.history.get("val/objective") or self.history.get("train/objective", [])
+        return has_annealed(curve, [*self.history["lr"], float(trainer.optimizers[0].param_groups[0]["lr"])])
 
     def _report(self, part: str, figures: dict[str, float]) -> None:
         self._announce(figures | {"epoch": self.current_epoch}, self.global_step)

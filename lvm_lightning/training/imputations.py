@@ -38,7 +38,7 @@ def _can_refit(module: Any) -> bool:
 
 def caveat(module: Any, rows: Any) -> str | None:
     """Say what a model's draws for these rows leave out, if anything."""
-    if _can_refit(module) or _chains_all(module, rows):
+    if _can_refit(module) or getattr(module, "_draws_its_parameters", False) or _chains_all(module, rows):
         return None
     return (
         f"The draws of {module.name} take its parameters as known, so pooled standard errors are too small where the "

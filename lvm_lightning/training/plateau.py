@@ -1,4 +1,4 @@
-"""The stopping rule of gradient training."""
+"""The stopping rules of gradient training."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,15 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 _PROGRESS = 1e-3  # nats per row
+_NEGLIGIBLE = 0.02  # of a schedule's highest rate, and of a curve's rise
+
+
+def has_annealed(curve: list[float], rates: list[float]) -> bool:
+    """Say whether the learning rate has run down, and the last epoch changed the score by a sliver of its rise."""
+    if len(curve) < 3 or rates[-1] > _NEGLIGIBLE * max(rates):
+        return False
+    rise = max(curve) - curve[0]
+    return max(abs(curve[-1] - curve[-2]), max(curve) - curve[-1]) < _NEGLIGIBLE * rise
 
 
 @dataclass

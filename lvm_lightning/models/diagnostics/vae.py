@@ -11,12 +11,12 @@ _FEW_ROWS = 100
 _FAR_FROM_ONE = 30  # a new network's outputs are of size 1, and take long to grow or shrink by more than this
 
 
-def on_fit(link: Likelihood, output: Any, rows: int, masks_cells: bool) -> Iterator[str]:
+def on_fit(link: Likelihood, output: Any, rows: int, masks_cells: bool, has_uncertainty: bool) -> Iterator[str]:
     """`output` is the decoder's, at some of the training rows' posterior means."""
-    if link.flags_gaps and rows < _FEW_ROWS:
+    if link.flags_gaps and rows < _FEW_ROWS and not has_uncertainty:
         yield (
-            f"{rows} rows are few for a network, so expect its standard deviations to be too narrow; "
-            "bayesian_pca suits small tables of numbers."
+            f"{rows} rows are few for a network, and this one's parameters are taken as known, so expect its standard "
+            "deviations to be too narrow."
         )
     if isinstance(link, Columns) and any(c.bulk for c in link.schema.columns) and not link.schema.masks_wild_cells:
         yield "The networks take the wild cells for missing. A row's score still counts them."
