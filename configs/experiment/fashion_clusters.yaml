@@ -7,6 +7,7 @@ defaults:
 data:
   batch_size: 256
 model:
+  likelihood: bernoulli # binarized pictures, for which these settings were tuned
   latent_dim: 10
   prior: stick_breaking
   prior_components: 14 # 57,000 images would pay for many more

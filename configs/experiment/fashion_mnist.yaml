@@ -1,5 +1,5 @@
 # @package _global_
-# A VAE that does well on Fashion-MNIST within twenty minutes on two cores.
+# A VAE that does well on binarized Fashion-MNIST within half an hour on two cores.
 defaults:
   - override /data: fashion_mnist
   - override /model: vae
@@ -27,6 +27,7 @@ model:
     anneal_strategy: linear
     cycle_momentum: false
   patience: null
-  eval_samples: 200
+  eval_samples: 100
+  proposal: laplace
 trainer:
   max_epochs: 24

@@ -16,6 +16,7 @@ warmup_epochs: 0
 free_bits: 0.0
 importance_samples: 1
 eval_samples: 200
+proposal: encoder
 lr: 0.003
 patience: auto
 cuda_graph: true

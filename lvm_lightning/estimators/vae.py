@@ -71,6 +71,7 @@ class VAE(Embeds, Generates):
     free_bits: float = 0.0
     importance_samples: int = 1
     eval_samples: int = 200
+    proposal: str = "encoder"
     lr: float = 3e-3
     patience: int | str | None = "auto"
     cuda_graph: bool = True

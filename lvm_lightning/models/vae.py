@@ -87,6 +87,9 @@ class VAEModule(Clustering):
         The number of draws of z in training. Above 1, the objective is the importance-weighted bound.
     eval_samples : int
         The number of draws that estimate a row's log-likelihood.
+    proposal : {"encoder", "laplace"}
+        Where those draws come from: q(z | x), or a Gaussian that is fitted to each row's posterior. That makes the
+        estimate tighter, and costs about as much as four more draws for each latent dimension.
 
     Attributes
     ----------
@@ -109,7 +112,7 @@ class VAEModule(Clustering):
     needs = Needs(val_fraction=0.1, categories=True, ordinal=True, conditions=True)
     log_likelihood_kind = "importance estimate"
     _scored_training_rows = 2000
-    _free_on_resume = (*Clustering._free_on_resume, "eval_samples")
+    _free_on_resume = (*Clustering._free_on_resume, "eval_samples", "proposal")
     _free_on_load = ("lr", "beta", "warmup_epochs", "free_bits", "importance_samples")
 
     @checked
@@ -133,6 +136,7 @@ class VAEModule(Clustering):
         free_bits: NonNegativeFloat = 0.0,
         importance_samples: PositiveInt = 1,
         eval_samples: PositiveInt = 200,
+        proposal: Literal["encoder", "laplace"] = "encoder",
         lr: PositiveFloat = 3e-3,
         patience: Patience = "auto",
         cuda_graph: bool = True,
@@ -144,7 +148,7 @@ class VAEModule(Clustering):
         not_plain = [name for name, part in given.items() if not isinstance(part, str)]
         self.save_hyperparameters(ignore=[*not_plain, "optimizer", "scheduler"])
         self.beta, self.warmup_epochs, self.free_bits = beta, warmup_epochs, free_bits
-        self.importance_samples, self.eval_samples = importance_samples, eval_samples
+        self.importance_samples, self.eval_samples, self.proposal = importance_samples, eval_samples, proposal
         self.kl_weight.fill_(beta)
         if likelihood in _OF_COUNTS:
             self.needs = replace(self.needs, counts=True, categories=False, ordinal=False, keeps_constant_columns=True)
@@ -196,8 +200,6 @@ class VAEModule(Clustering):
         if "likelihood" not in own:
             likelihood = self._add("likelihood", self._choose_likelihood())
             shapes: tuple[tuple[int, ...], tuple[int, ...]] = likelihood.input_shape, (likelihood.n_outputs,)
-            if self._is_uncertain and isinstance(likelihood, Columns):
-                self.uncertainty = ParameterUncertainty(self.schema)
         else:
             with evaluating(self):
                 outputs = self.schema.shape if "decoder" in own else decoder_shape(self.likelihood, self.schema)
@@ -218,6 +220,8 @@ class VAEModule(Clustering):
             self._require_input("encoder", shapes[0], "the image" if self.schema.is_image else table)
         if "likelihood" in own:
             self._adapt_likelihood()
+        if self._is_uncertain and self._link.flags_gaps:
+            self.uncertainty = ParameterUncertainty(self.schema)
 
     def _require_input(self, name: str, shape: tuple[int, ...], meaning: str) -> None:
         try:
@@ -271,7 +275,7 @@ class VAEModule(Clustering):
 
     @property
     def _uncertainty(self) -> ParameterUncertainty | None:
-        return getattr(self, "uncertainty", None) if isinstance(self.likelihood, Columns) else None
+        return getattr(self, "uncertainty", None)
 
     def _adapt_likelihood(self) -> None:
         z = self.kl_weight.new_zeros(2, self.latent_dim, dtype=self.dtype)
@@ -306,6 +310,8 @@ class VAEModule(Clustering):
     def _try_parts(self, rows: Tensor) -> None:
         link, few = self._link, rows[:2].to(self.kl_weight.device)
         self._try_posterior(link.features(link.observe(few, self.dtype)))
+        if self.proposal == "laplace" and not self._has_gaussian_posterior:
+            raise InputError("proposal=laplace needs an encoder that gives a diagonal Gaussian; leave it out.")
         if isinstance(link, OwnLikelihood):
             observed = link.observe(rows[:1000].to(few.device), self.dtype)
             link.require_support(observed, self._decode(observed.new_zeros(len(observed), self.latent_dim)))
@@ -345,8 +351,8 @@ class VAEModule(Clustering):
             idle["prior_components"] = "to prior=mixture, vamp or stick_breaking"
         if not isinstance(self.likelihood, Gaussian | Columns):
             idle["variance"] = "to a built-in Gaussian or censored likelihood"
-        if not isinstance(self.likelihood, Columns):
-            idle["parameter_uncertainty"] = "to a table with likelihood=auto or gaussian"
+        if not self._link.flags_gaps:
+            idle["parameter_uncertainty"] = "to a table whose likelihood is auto, gaussian or your own"
         if own >= {"encoder", "decoder"}:
             idle |= dict.fromkeys(("network", "hidden", "activation"), "without your own encoder and decoder")
         return idle
@@ -370,10 +376,11 @@ class VAEModule(Clustering):
         return link.quick_parameters() if pace > 1 else [], pace
 
     def _log_prior_per_row(self, output: Any) -> Tensor | None:
-        if not (self._prior_weight and isinstance(link := self._link, Columns)):
+        if not self._prior_weight:
             return None
+        log_stds = link.log_stds(output) if isinstance(link := self._link, Columns) else self.kl_weight.new_zeros(0)
         built_in = [part for name in _PARTS[:2] if (part := getattr(self, name)) is self._built.get(name)]
-        return self._prior_weight * log_prior(built_in, link.log_stds(output))
+        return self._prior_weight * log_prior(built_in, log_stds)
 
     def on_train_start(self) -> None:
         rows = math.inf if self._uncertainty is None else self._uncertainty.rows.item()

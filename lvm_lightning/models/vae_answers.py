@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.densities import log_mean_exp
+from lvm_lightning.functional.densities import log_mean_exp, standard_normal_log_prob
 from lvm_lightning.functional.noise import keyed_normal, row_keys
 from lvm_lightning.models.autoencoder import AutoencoderModule
 from lvm_lightning.models.diagnostics.vae import on_fit
@@ -20,6 +20,7 @@ from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.conditions import as_tensor
 from lvm_lightning.nn.likelihoods import Discretized
 from lvm_lightning.nn.posteriors import DiagonalNormal, divergence, draw
+from lvm_lightning.nn.proposals import FROM_Q, laplace_draws
 from lvm_lightning.nn.standardizer import imputed
 from lvm_lightning.nn.vae_uncertainty import Factors, Regression
 
@@ -41,6 +42,8 @@ class Encoded(NamedTuple):
 
 class Answers(AutoencoderModule):
     """In a conditional model each method takes `condition`: (n, conditions), or one line or value for all rows."""
+
+    proposal = "encoder"
 
     def _chunks(self, x: Tensor, condition: Any, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         c = self._coded(condition, len(x))
@@ -71,21 +74,39 @@ class Answers(AutoencoderModule):
             mean[gappy], log_var[gappy] = found
         return chunk._replace(q=DiagonalNormal(mean, log_var))
 
-    def _log_weights(self, x: Tensor, condition: Any) -> Iterator[Tensor]:
-        """Yield log p(x, z) - log q(z | x) for draws from q, as (samples, rows) for each chunk of rows."""
-        prior, at_once = self._prior(), self._draws_at_once()
-        for chunk in self._encoded(x, condition, min(self.eval_samples, 32)):
-            (observed, c, q), weights = chunk, []
-            for part in chunk.noise(self.eval_samples).split(max(1, at_once // len(observed))):
-                z = draw(q, part)
-                log_px = self._link.log_prob(observed, self._decode(z, c))
-                weights.append(log_px + (prior.log_prob(z) - posteriors.log_density(q, z, part)))
-            yield torch.cat(weights).double()
+    def _estimates(self, x: Tensor, condition: Any) -> Tensor:
+        """Return each row's estimates of log p(x) and of the ELBO: (2, n)."""
+        estimate = self._by_laplace if self.proposal == "laplace" else self._by_encoder
+        return torch.cat([estimate(chunk) for chunk in self._encoded(x, condition, min(self.eval_samples, 32))], 1)
+
+    def _by_encoder(self, chunk: Encoded) -> Tensor:
+        (observed, c, q), prior, parts = chunk, self._prior(), []
+        for noise in chunk.noise(self.eval_samples).split(max(1, self._draws_at_once() // len(observed))):
+            z = draw(q, noise)
+            log_px = self._link.log_prob(observed, self._decode(z, c))
+            parts.append(log_px + (prior.log_prob(z) - posteriors.log_density(q, z, noise)))
+        log_weights = torch.cat(parts).double()
+        return torch.stack([log_mean_exp(log_weights), log_weights.mean(0)])
+
+    def _by_laplace(self, chunk: Encoded) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            observed, c = chunk.observed.clone(), None if chunk.c is None else chunk.c.clone()
+            mean, std, prior = chunk.q.mean.clone(), chunk.q.stddev.clone(), self._prior()
+
+            def log_joint(points: Tensor) -> Tensor:
+                zs = (mean + std * points).split(max(1, self._draws_at_once() // len(observed)))
+                terms = [self._link.log_prob(observed, self._decode(z, c)) + prior.log_prob(z) for z in zs]
+                return torch.cat(terms).double() + std.log().sum(1)
+
+            points, log_proposal = laplace_draws(log_joint, chunk.noise(self.eval_samples).to(mean))
+            joint = log_joint(points)
+        of_q = (joint - standard_normal_log_prob(points).sum(-1))[::FROM_Q]
+        return torch.stack([log_mean_exp(joint - log_proposal), of_q.mean(0)])
 
     @torch.no_grad()
     def log_likelihood(self, x: Tensor, condition: Any = None) -> Tensor:
-        """Estimate log p(x) by importance sampling with `eval_samples` draws from q: (n, ...) -> (n,)."""
-        return torch.cat([log_mean_exp(weights) for weights in self._log_weights(x, condition)])
+        """Estimate log p(x) by importance sampling with `eval_samples` draws from the `proposal`: (n, ...) -> (n,)."""
+        return self._estimates(x, condition)[0]
 
     def _moments_of_q(self, x: Tensor, condition: Any) -> tuple[Tensor, Tensor]:
         moments = (posteriors.mean_and_std(q, row_keys(observed)) for observed, _, q in self._encoded(x, condition))
@@ -165,7 +186,7 @@ class Answers(AutoencoderModule):
 
     @property
     def _draws_its_parameters(self) -> bool:
-        return self._uncertainty is not None
+        return self._uncertainty is not None and isinstance(self._link, Columns)
 
     def _draw_gaps(self, x: Tensor, condition: Any = None) -> Tensor:
         """Draw one z for each row, by resampling with the weights that `impute` uses, and the row from that.
@@ -194,10 +215,9 @@ class Answers(AutoencoderModule):
         return torch.cat(drawn).double()
 
     def _draw_errors(self, x: Tensor, condition: Any) -> tuple[Tensor, Tensor] | None:
-        if (regression := self._regression(x, condition)) is None:
+        if not isinstance(link := self._link, Columns) or (regression := self._regression(x, condition)) is None:
             return None
-        assert isinstance(self._link, Columns)
-        return regression.draw(self._link.output_columns())
+        return regression.draw(link.output_columns())
 
     def _regression(self, x: Tensor, condition: Any) -> Regression | None:
         if (uncertainty := self._uncertainty) is None:
@@ -228,8 +248,7 @@ class Answers(AutoencoderModule):
 
     @torch.no_grad()
     def _row_scores(self, x: Tensor, condition: Any = None) -> dict[str, Tensor]:
-        by_chunk = [torch.stack([log_mean_exp(w), w.mean(0)]) for w in self._log_weights(x, condition)]
-        log_likelihood, elbo = torch.cat(by_chunk, 1)
+        log_likelihood, elbo = self._estimates(x, condition)
         if type(self).log_likelihood is not Answers.log_likelihood:  # a subclass has its own
             log_likelihood = self.log_likelihood(x, **self._named(condition))
         return {"log_likelihood": log_likelihood, "elbo": elbo}

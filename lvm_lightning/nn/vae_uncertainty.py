@@ -20,6 +20,7 @@ FEW_ROWS = 1000  # with more, the priors would change nothing but the time of a 
 _WEIGHT_PRECISION = 0.3
 _NOISE_ROWS = 2  # the weight of the noise's prior
 _SMALLEST_WEIGHT = 1e-4  # the prior stops pulling here, or idle weights would decay into slow denormals
+_MOST_WEIGHTS = 2**20  # a very wide table's cells outweigh the prior, which would double the time of its steps
 _PRIOR_DRAWS = 1024
 _ONE_SIGMA = 0.1587, 0.5, 0.8413
 
@@ -31,7 +32,8 @@ def log_prior(networks: Iterable[nn.Module], log_stds: Tensor) -> Tensor:
     for each of two rows. That keeps the noise from 0 where the rows leave it open, and puts no floor under it.
     """
     matrices = [weight.flatten() for network in networks for weight in network.parameters() if weight.ndim == 2]
-    of_weights = torch.cat(matrices).square().clamp(min=_SMALLEST_WEIGHT**2).sum() if matrices else 0
+    is_small = 0 < sum(map(len, matrices)) <= _MOST_WEIGHTS
+    of_weights = torch.cat(matrices).square().clamp(min=_SMALLEST_WEIGHT**2).sum() if is_small else 0
     return _NOISE_ROWS * (log_stds - 0.5 * torch.exp(2 * log_stds)).sum() - 0.5 * _WEIGHT_PRECISION * of_weights
 
 

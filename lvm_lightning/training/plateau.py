@@ -14,8 +14,7 @@ def has_annealed(curve: list[float], rates: list[float]) -> bool:
     """Say whether the learning rate has run down, and the last epoch changed the score by a sliver of its rise."""
     if len(curve) < 3 or rates[-1] > _NEGLIGIBLE * max(rates):
         return False
-    rise = max(curve) - curve[0]
-    return max(abs(curve[-1] - curve[-2]), max(curve) - curve[-1]) < _NEGLIGIBLE * rise
+    return abs(curve[-1] - curve[-2]) < _NEGLIGIBLE * (max(curve) - curve[0])
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """What conditions, the stick-breaking prior, count likelihoods and holes achieve, each beside a plain baseline.
 
 python scripts/benchmarks/deep.py conditions clusters counts memory reuters
-python scripts/benchmarks/deep.py holes fashion --fashion <folder with the four .gz files>
+python scripts/benchmarks/deep.py holes anomalies fashion --fashion <folder with the four .gz files>
 """
 
 import argparse
@@ -19,7 +19,7 @@ from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score, roc_auc_score
 from sklearn.model_selection import cross_val_score
 from sklearn.svm import SVC
 
@@ -28,6 +28,7 @@ from lvm_lightning.cli.hydra_app import CONFIGS, plain
 from lvm_lightning.cli.run import train
 from lvm_lightning.data.images import digits, torchvision_images
 from lvm_lightning.models import VAEModule
+from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training.fit import fit
 
 
@@ -142,7 +143,29 @@ def holes(root: str, folder: Path) -> None:
     print(
         f"RMSE in the hole: {errors.square().mean().sqrt():.4f}; 5 nearest images {theirs.square().mean().sqrt():.4f}"
     )
+    print(f"Stated standard deviation: {std[:, hole].square().mean().sqrt():.4f}")
     print(f"True pixels within 1.645 standard deviations: {(errors.abs() < 1.645 * std[:, hole]).float().mean():.3f}")
+
+
+def anomalies(root: str, folder: Path) -> None:
+    """Each model sees 2,000 tops. The pictures that it must rank below new tops are emptier ones, or damaged ones."""
+    parts = torchvision_images(VAEModule.needs, name="fashion_mnist", root=root, val_fraction=0).parts
+    kinds = ["T-shirt/top", "Pullover", "Dress", "Coat", "Shirt"]
+    tops, new = (part.rows[np.isin(part.labels, kinds)] / 255 for part in parts.values())
+    new, patched = new[:300], new[300:600].clone()
+    patched[..., 11:17, 11:17] = (patched[..., 11:17, 11:17] < 0.5).float()
+    numbers = torch.nn.functional.interpolate(torch.tensor(load_digits().images[:300, None] / 16).float(), 20)
+    odd = {
+        "other clothes": parts["test"].rows[~np.isin(parts["test"].labels, kinds)][:300] / 255,
+        "digits": torch.nn.functional.pad(numbers, (4, 4, 4, 4)),
+        "patched": patched,
+    }
+    for likelihood in ("auto", "gaussian", "discretized", "bernoulli"):
+        model = VAE(likelihood=likelihood, max_epochs=20, eval_samples=20, random_state=0).fit(tops[:2000])
+        usual, is_odd = model.score_samples(new), np.arange(600) >= 300
+        areas = {name: roc_auc_score(is_odd, -np.r_[usual, model.score_samples(x)]) for name, x in odd.items()}
+        print(f"{likelihood}: AUC {', '.join(f'{name} {area:.2f}' for name, area in areas.items())}", flush=True)
+        picture_grid(torch.tensor(model.sample(24)), 12).save(folder / f"{likelihood}.png")
 
 
 def fashion(root: str, folder: Path) -> None:
@@ -159,8 +182,9 @@ def fashion(root: str, folder: Path) -> None:
 
 def main() -> None:
     plain_ones = {"conditions": conditions, "clusters": clusters, "counts": counts, "reuters": reuters}
+    on_fashion = {"holes": holes, "anomalies": anomalies, "fashion": fashion}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=[*plain_ones, "memory", "holes", "fashion"])
+    parser.add_argument("names", nargs="+", choices=[*plain_ones, "memory", *on_fashion])
     parser.add_argument("--fashion")
     parser.add_argument("--output", type=Path, default=Path("outputs/deep"))
     arguments = parser.parse_args()
@@ -171,7 +195,7 @@ def main() -> None:
             plain_ones[name]()
             continue
         (folder := arguments.output / name).mkdir(parents=True, exist_ok=True)
-        memory(folder) if name == "memory" else {"holes": holes, "fashion": fashion}[name](arguments.fashion, folder)
+        memory(folder) if name == "memory" else on_fashion[name](arguments.fashion, folder)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def frame(birds):
 
 @pytest.fixture(scope="module")
 def model(frame):
-    return VAE(1, max_epochs=150, val_fraction=0, eval_samples=20_000, **QUICK).fit(frame)
+    return VAE(1, max_epochs=150, val_fraction=0, eval_samples=20_000, parameter_uncertainty=False, **QUICK).fit(frame)
 
 
 def test_gaps_are_filled_from_the_other_columns_and_nothing_else_changes(model, frame):

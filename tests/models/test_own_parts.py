@@ -102,8 +102,11 @@ def on_the_same_draws(monkeypatch):
 IMAGE_LIKELIHOODS = {
     "bernoulli": ({"likelihood": "bernoulli"}, lambda out: D.Independent(D.Bernoulli(logits=out.view(-1, 1, 3, 4)), 3)),
     "discretized": ({"likelihood": "discretized"}, Levels),
-    "gaussian": ({}, lambda out, raw_log_std: normal(out, floor(raw_log_std))),
-    "gaussian by pixel": ({"variance": "decoder"}, lambda out: normal(out[:, :12], floor(out[:, 12:]))),
+    "gaussian": ({"likelihood": "gaussian"}, lambda out, raw_log_std: normal(out, floor(raw_log_std))),
+    "gaussian by pixel": (
+        {"likelihood": "gaussian", "variance": "decoder"},
+        lambda out: normal(out[:, :12], floor(out[:, 12:])),
+    ),
 }
 
 
@@ -230,7 +233,7 @@ def test_own_parts_combine_with_a_condition_holes_and_clusters(tmp_path):
 
 def test_the_kl_is_in_closed_form_where_torch_has_it():
     module = fitted(prior=Own(lambda: D.Independent(D.Laplace(torch.zeros(2), 1), 1)))
-    expected = D.kl_divergence(D.Normal(*module.embed(TABLE)), D.Laplace(0, 1)).mean(0)
+    expected = D.kl_divergence(module.posterior(TABLE).base_dist, D.Laplace(0, 1)).mean(0)
     torch.testing.assert_close(module.kl_by_dimension(TABLE), expected)
 
 

@@ -1,24 +1,29 @@
 import copy
 import itertools
 import math
+from functools import partial
 
 import lightning
 import pytest
 import torch
+from scipy import stats
 from torch import distributions as D
 from torch import nn
+from torch.optim.lr_scheduler import ConstantLR, OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from lvm_lightning.data.images import digits
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.sampling import thin
 from lvm_lightning.models import VAEModule
 from lvm_lightning.training.evaluation import evaluate
 from lvm_lightning.training.fit import fit
 
 # Every image of four binary pixels.
 PATTERNS = torch.tensor(list(itertools.product([0.0, 1.0], repeat=4))).view(16, 1, 2, 2)
+CYCLE = partial(OneCycleLR, max_lr=0.03)
 
 
 def fitted(rows, epochs=2, **options):
@@ -66,10 +71,35 @@ def test_importance_sampling_matches_quadrature(prior, scores_of):
     assert scores_of(module, PATTERNS[seen])["elbo"] == pytest.approx(elbo[seen].mean().item(), rel=0.02)
 
 
+def test_the_laplace_proposal_matches_quadrature_also_from_an_encoder_that_is_off():
+    module = pattern_model(eval_samples=2000, proposal="laplace")
+    module.encoder[-1].bias.data += torch.tensor([0.5, -0.5])
+    rows = PATTERNS[[0, 15, 3, 12, 1]]
+    exact, elbo = by_quadrature(module, rows)
+    with torch.inference_mode():
+        scores = module._row_scores(rows.clone())
+    assert scores["log_likelihood"].tolist() == pytest.approx(exact.tolist(), abs=0.1)
+    assert scores["elbo"].mean().item() == pytest.approx(elbo.mean().item(), rel=0.05)
+
+
+def test_it_is_nearly_exact_for_a_linear_decoder_with_correlated_dimensions():
+    torch.manual_seed(0)
+    rows, decoder = torch.randn(50, 6), nn.Linear(3, 6)
+    module = fitted(rows, latent_dim=3, likelihood="auto", decoder=decoder, eval_samples=40)
+    block, weight = module.likelihood.blocks[0], decoder.weight.detach().add_(0.5).double()
+    covariance = weight @ weight.T + block.gaussian(torch.zeros(6))[1].detach().mul(2).exp().diag()
+    law = D.MultivariateNormal(decoder.bias.detach().double(), covariance)
+    exact, errors = law.log_prob(block.observe(rows)) - block.scale.log().sum(), {}
+    for module.proposal in ("encoder", "laplace"):
+        errors[module.proposal] = (module.log_likelihood(rows) - exact).abs().mean()
+    assert errors["laplace"] < 0.05 < 0.5 < errors["encoder"]
+
+
 def test_imputation_corrects_an_encoder_that_is_too_narrow():
     """With a linear decoder, p(gap | the other cell) is a Gaussian conditional."""
     encoder, decoder = nn.Linear(4, 2), nn.Linear(1, 2)
-    module = fitted(torch.randn(50, 2), latent_dim=1, likelihood="auto", encoder=encoder, decoder=decoder, hidden=None)
+    parts = {"encoder": encoder, "decoder": decoder, "hidden": None}
+    module = fitted(torch.randn(50, 2), latent_dim=1, likelihood="auto", parameter_uncertainty=False, **parts)
     module.eval_samples, center, scale = 100_000, module.likelihood.blocks[0].center, module.likelihood.blocks[0].scale
     encoder.load_state_dict({"weight": torch.zeros(2, 4), "bias": torch.tensor([0, math.log(0.5**2)])})
     decoder.load_state_dict({"weight": torch.tensor([[0.3], [2]]), "bias": torch.zeros(2)})
@@ -143,6 +173,33 @@ def test_active_units_and_kl_by_dimension():
     assert [metrics[f"kl/z{j}"] for j in (1, 2, 3, 4)] == pytest.approx(kl.tolist(), abs=1e-5)
 
 
+def test_the_training_scores_are_those_of_all_rows_however_lucky_the_sample(monkeypatch):
+    """Half of the rows that the sample takes are darkened, towards the likeliest pattern."""
+    module, rows = pattern_model(eval_samples=20), torch.rand(3000, 1, 2, 2, generator=torch.manual_seed(0))
+    rows[thin(torch.arange(3000), 300)[::2]] *= 0.1
+    splits = Splits("rows", module.schema, {"train": Part(rows)})
+    monkeypatch.setattr(module, "_scored_training_rows", 300)
+    metrics, exact = evaluate(module, splits).metrics, module._row_scores(rows)
+    assert metrics["train/rows_scored"] == 3000
+    for key, values in exact.items():
+        error, by_sample = metrics[f"train/{key}_se"], thin(values, 300)
+        assert abs(metrics[f"train/{key}"] - values.mean()) < 3 * error < abs(by_sample.mean() - values.mean())
+        assert values.std() / 3000**0.5 < error < by_sample.std() / 300**0.5
+    monkeypatch.setattr(module, "_scored_training_rows", 3000)
+    assert evaluate(module, splits).metrics["train/elbo_se"] == pytest.approx(stats.sem(exact["elbo"]))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "epochs", "converges"),
+    [(CYCLE, 12, True), (CYCLE, 3, False), (ConstantLR, 12, False)],
+)
+def test_a_schedule_that_ends_near_zero_on_a_level_curve_has_converged(scheduler, epochs, converges):
+    rows = Part(PATTERNS[[0, 0, 0, 15, 15, 3, 12, 1]].repeat(8, 1, 1, 1))
+    module = VAEModule(hidden=[8], scheduler=scheduler, patience=None)
+    fit(module, Splits("rows", Schema((1, 2, 2)), {"train": rows, "val": rows}), seed=0, max_epochs=epochs)
+    assert module.converged == converges
+
+
 def test_scoring_holds_a_bounded_number_of_draws():
     module, largest = fitted(torch.rand(8, 1, 28, 28), eval_samples=5000), []
     module.decoder.register_forward_hook(lambda _, inputs, output: largest.append(output.numel()))
@@ -156,6 +213,7 @@ def test_scoring_holds_a_bounded_number_of_draws():
     [
         {},
         {"likelihood": "bernoulli"},
+        {"likelihood": "censored", "variance": "decoder"},
         {"likelihood": "gaussian"},
         {"likelihood": "gaussian", "variance": "decoder"},
     ],

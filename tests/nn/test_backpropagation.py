@@ -32,7 +32,7 @@ def assert_equals_autograd(module, rows, **tolerance):
 
 
 @given(
-    st.sampled_from(["bernoulli", "gaussian"]),
+    st.sampled_from(["bernoulli", "gaussian", "censored"]),
     st.sampled_from(["silu", "relu", "tanh"]),
     st.lists(st.integers(1, 9), max_size=3),
     st.sampled_from([0.0, 0.3, 1.0]),
@@ -48,6 +48,8 @@ def test_so_it_does_at_clamped_variances_wild_logits_and_other_pixel_ranges():
     module.encoder[-1].bias.data[3], module.decoder[-1].bias.data[:3] = -50, torch.tensor([-200, 200, 60])
     assert_equals_autograd(module, IMAGES)
     assert_equals_autograd(built(IMAGES.float(), likelihood="gaussian"), IMAGES.float())
+    bounded = IMAGES.float().clamp(60, 200)
+    assert_equals_autograd(built(bounded, likelihood="censored"), bounded)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
