@@ -180,10 +180,9 @@ class VAEModule(Clustering):
 
     def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
         chosen = stored.get("pixel_likelihood") if self.hparams.get("likelihood") == "auto" else None
-        is_uncertain = any(key.startswith("uncertainty.") for key in weights)
-        if chosen != self._pixel_likelihood or is_uncertain != hasattr(self, "uncertainty"):
-            self._pixel_likelihood, self._is_uncertain = chosen, is_uncertain
-            self._modules.pop("uncertainty", None)
+        self._is_uncertain = any(key.startswith("uncertainty.") for key in weights)
+        if chosen != self._pixel_likelihood or self._is_uncertain != (self._uncertainty is not None):
+            self._pixel_likelihood = chosen
             vars(self).pop("schema", None)  # so that it is built again
         super()._restore(stored, weights)
 
@@ -220,8 +219,7 @@ class VAEModule(Clustering):
             self._require_input("encoder", shapes[0], "the image" if self.schema.is_image else table)
         if "likelihood" in own:
             self._adapt_likelihood()
-        if self._is_uncertain and self._link.flags_gaps:
-            self.uncertainty = ParameterUncertainty(self.schema)
+        self.uncertainty = ParameterUncertainty(self.schema) if self._is_uncertain and self._link.flags_gaps else None
 
     def _require_input(self, name: str, shape: tuple[int, ...], meaning: str) -> None:
         try:

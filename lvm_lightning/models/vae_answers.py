@@ -115,7 +115,7 @@ class Answers(AutoencoderModule):
 
     @torch.no_grad()
     def embed(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
-        """Return the mean and standard deviation of z, each (n, latent): q's, with any uncertainty of the parameters."""
+        """Return the mean and standard deviation of z, each (n, latent): q's, with any parameter uncertainty."""
         mean, std = self._moments_of_q(x, condition)
         if (uncertainty := self._uncertainty) is None:
             return mean, std

@@ -28,7 +28,14 @@ def load(root: str) -> Splits:
 
 
 def our_module(**options: Any) -> VAEModule:
-    return VAEModule(latent_dim=peers.LATENT, hidden=[peers.HIDDEN], activation="relu", lr=peers.LR, **options)
+    return VAEModule(
+        likelihood="bernoulli",
+        latent_dim=peers.LATENT,
+        hidden=[peers.HIDDEN],
+        activation="relu",
+        lr=peers.LR,
+        **options,
+    )
 
 
 def our_epochs(module: VAEModule, splits: Splits, epochs: int, **trainer: Any) -> float:
