@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 _PROGRESS = 1e-3  # nats per row
-_NEGLIGIBLE = 0.02  # of a schedule's highest rate, and of a curve's rise
+_NEGLIGIBLE = 0.05  # of a schedule's highest rate, and of a curve's rise
 
 
 def has_annealed(curve: list[float], rates: list[float]) -> bool:
