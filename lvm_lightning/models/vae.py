@@ -33,6 +33,7 @@ _PARTS = ("encoder", "decoder", "likelihood", "prior")
 _OF_COUNTS = ("negative_binomial", "poisson")
 _QUICKEST_NOISE = 10.0  # times the learning rate
 _ROWS_FOR_A_PLAIN_PACE = 400
+_STEPS_TO_SETTLE = 50  # at its quickest, the noise then can have grown from its start to a column's whole spread
 _OF_PIXELS = {
     "bernoulli": "the pixels are black or white, so their likelihood is bernoulli",
     "censored": "the pixels have a bounded range, so their likelihood is a censored logistic",
@@ -372,6 +373,11 @@ class VAEModule(Clustering):
             return link.quick_parameters(), _QUICKEST_NOISE
         pace = 1.0 if uncertainty is None else min(_QUICKEST_NOISE, _ROWS_FOR_A_PLAIN_PACE / uncertainty.rows.item())
         return link.quick_parameters() if pace > 1 else [], pace
+
+    def _objective_is_final(self) -> bool:
+        """A few validation rows can by chance favour a noise that is still on its way from its start."""
+        is_settling = self._prior_weight > 0 and self.global_step < _STEPS_TO_SETTLE
+        return super()._objective_is_final() and not is_settling
 
     def _log_prior_per_row(self, output: Any) -> Tensor | None:
         if not self._prior_weight:

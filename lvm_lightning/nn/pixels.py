@@ -67,7 +67,7 @@ class Censored(Gaussian):
 
     def measure_ends(self, images: Tensor) -> None:
         ends = torch.tensor(_ends(_known_pixels(self.schema, images)), dtype=torch.float64)
-        self.ends.copy_((ends - self._origin) / self._unit)
+        self.ends.copy_(((ends - self._origin) / self._unit).clamp(-1e30, 1e30))  # an average of infinities is NaN
 
     def inner_ends(self) -> tuple[Tensor, Tensor]:
         """Return the values from which a pixel counts as black or white, which allow for rounding."""

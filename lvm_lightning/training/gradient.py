@@ -25,7 +25,7 @@ class GradientModule(SteppingModule):
     """The base of a model that maximizes `objective`, watched on the validation rows or else the training rows.
 
     The learning rate halves after each third of `patience` epochs without progress. After all of them the fit
-    has converged, and it ends with its best weights. So has a fit whose own schedule ends near 0 on a level curve.
+    has converged, and it ends with its best weights. Your own schedule converges if it ends near 0 on a level curve.
 
     Parameters
     ----------
@@ -138,9 +138,9 @@ class GradientModule(SteppingModule):
         quicker, pace = self._quicker_parameters()
         chosen = set() if self._make_scheduler else set(quicker)
         plain, quick = [w for w in weights if w not in chosen], [w for w in weights if w in chosen]
-        return (
-            [{"params": plain}, {"params": quick, "lr": pace * self.lr}] if plain and quick else [{"params": weights}]
-        )
+        if not (plain and quick):
+            return [{"params": weights}]
+        return [{"params": plain}, {"params": quick, "lr": pace * self.lr}]
 
     def _planned_steps(self) -> int:
         self._restore_generators()  # counting starts the DataLoader
