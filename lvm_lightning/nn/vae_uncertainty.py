@@ -59,20 +59,23 @@ class Regression(NamedTuple):
 
     inputs: Tensor  # (n, inputs), scaled so that their mean square length is the number of coefficients
     observed: Tensor  # (columns,), the training rows that have the column
-    degrees_of_freedom: Tensor  # (n, columns), of the residuals
+    degrees_of_freedom: Tensor  # (n, columns), of the residuals; at least the 3 that a variance needs
 
     def variance_factor(self) -> Tensor:
-        """Return the variance of Student's predictive distribution over the fitted one: (n, columns)."""
+        """Return the variance of Student's predictive distribution over the fitted one: (n, columns).
+
+        The fitted variance counts as unbiased, as priors and early stopping keep it from shrinking to the residuals'.
+        """
         leverage = self.inputs.square().sum(1, keepdim=True) / self.observed
-        return (1 + leverage) * self.observed / (self.degrees_of_freedom - 2).clamp(min=1)
+        return (1 + leverage) * self.degrees_of_freedom / (self.degrees_of_freedom - 2)
 
     def draw(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Draw one set of coefficients and residual variances for all rows. `columns` has the column of each output.
 
         Return how far each output moves, in fitted standard deviations, and by what factor each column's grows.
         """
-        freedom = self.degrees_of_freedom.mean(0).clamp(min=3)
-        stretch = (self.observed.clamp(min=3) / torch.distributions.Chi2(freedom).sample()).sqrt()
+        freedom = self.degrees_of_freedom.mean(0)
+        stretch = (freedom / torch.distributions.Chi2(freedom).sample()).sqrt()
         coefficients = self.inputs.new_empty(self.inputs.shape[1], len(columns)).normal_()
         return self.inputs @ coefficients * (stretch / self.observed.sqrt())[columns], stretch
 
@@ -118,4 +121,4 @@ class ParameterUncertainty(nn.Module):
             inputs.append(c * c.new_tensor(self._condition_scales))
         # Priors and early stopping keep a fit from spending all of its rows.
         coefficients = (1 + slopes + len(self._condition_scales)).minimum(self.observed / 2)
-        return Regression(torch.cat(inputs, 1), self.observed, self.observed - coefficients)
+        return Regression(torch.cat(inputs, 1), self.observed, (self.observed - coefficients).clamp(min=3))

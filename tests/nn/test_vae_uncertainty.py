@@ -26,9 +26,9 @@ def counted(rows, columns):
 
 @given(st.integers(12, 500), st.floats(-3, 3))
 def test_a_known_factor_gives_students_interval_of_a_simple_regression(rows, x):
-    """The fitted variance is the residuals' mean square, and the input has the mean 0 and the variance 1."""
+    """The noise's unbiased variance is 1, and the input has the mean 0 and the variance 1."""
     factors = Factors(torch.tensor([[x]]), torch.zeros(1, 1), torch.ones(1))
-    expected = stats.t(rows - 2, scale=math.sqrt(rows / (rows - 2) * (1 + (1 + x**2) / rows))).var()
+    expected = stats.t(rows - 2, scale=math.sqrt(1 + (1 + x**2) / rows)).var()
     assert counted(rows, 2).regression(factors, None).variance_factor()[0].tolist() == pytest.approx([expected] * 2)
 
 
@@ -39,7 +39,7 @@ def test_drawn_parameters_have_that_variance_and_are_shared_by_the_rows():
     shifts, stretch = regression.draw(torch.arange(len(many)))
     drawn = shifts + stretch * torch.randn_like(shifts)
     assert drawn.var(1).tolist() == pytest.approx(regression.variance_factor()[:, 0].tolist(), rel=0.02)
-    assert drawn.cov()[0, 1].item() == pytest.approx(-1 / 11, abs=0.02)
+    assert drawn.cov()[0, 1].item() == pytest.approx(-13 / 11 / 15, abs=0.02)
 
 
 def test_the_latent_variance_is_the_error_of_fitted_factor_models():
