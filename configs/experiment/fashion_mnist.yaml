@@ -27,7 +27,7 @@ model:
     anneal_strategy: linear
     cycle_momentum: false
   patience: null
-  eval_samples: 400
+  eval_samples: 100
   proposal: laplace
 trainer:
   max_epochs: 24
