@@ -1,5 +1,5 @@
 # @package _global_
-# A VAE that does well on Fashion-MNIST within twenty minutes on two cores.
+# A VAE that does well on binarized Fashion-MNIST within half an hour on two cores.
 defaults:
   - override /data: fashion_mnist
   - override /model: vae
@@ -8,9 +8,10 @@ data:
   batch_size: 128
   val_fraction: 0.01 # it decides nothing, as the schedule is fixed
 model:
+  likelihood: bernoulli # the binarized pictures that papers report on
   latent_dim: 24
   network: conv
-  hidden: [16, 32, 64, 128]
+  hidden: [24, 48, 64, 128]
   prior: mixture
   prior_components: 300
   importance_samples: 2
@@ -26,6 +27,7 @@ model:
     anneal_strategy: linear
     cycle_momentum: false
   patience: null
-  eval_samples: 200
+  eval_samples: 100
+  proposal: laplace
 trainer:
   max_epochs: 24

@@ -3,6 +3,7 @@ _target_: lvm_lightning.models.VAEModule
 latent_dim: null
 likelihood: auto
 variance: shared
+parameter_uncertainty: true
 network: auto
 hidden: null
 activation: silu
@@ -15,6 +16,7 @@ warmup_epochs: 0
 free_bits: 0.0
 importance_samples: 1
 eval_samples: 200
+proposal: encoder
 lr: 0.003
 patience: auto
 cuda_graph: true

@@ -11,15 +11,18 @@ from torch.distributions import Distribution
 
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.densities import log_mean_exp
+from lvm_lightning.functional.densities import log_mean_exp, standard_normal_log_prob
 from lvm_lightning.functional.noise import keyed_normal, row_keys
 from lvm_lightning.models.autoencoder import AutoencoderModule
 from lvm_lightning.models.diagnostics.vae import on_fit
 from lvm_lightning.nn import posteriors
+from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.conditions import as_tensor
 from lvm_lightning.nn.likelihoods import Discretized
 from lvm_lightning.nn.posteriors import DiagonalNormal, divergence, draw
+from lvm_lightning.nn.proposals import FROM_Q, laplace_draws
 from lvm_lightning.nn.standardizer import imputed
+from lvm_lightning.nn.vae_uncertainty import Factors, Regression
 
 _ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
 _IMPUTATION_SAMPLES = 1000  # at least
@@ -39,6 +42,8 @@ class Encoded(NamedTuple):
 
 class Answers(AutoencoderModule):
     """In a conditional model each method takes `condition`: (n, conditions), or one line or value for all rows."""
+
+    proposal = "encoder"
 
     def _chunks(self, x: Tensor, condition: Any, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         c = self._coded(condition, len(x))
@@ -69,28 +74,53 @@ class Answers(AutoencoderModule):
             mean[gappy], log_var[gappy] = found
         return chunk._replace(q=DiagonalNormal(mean, log_var))
 
-    def _log_weights(self, x: Tensor, condition: Any) -> Iterator[Tensor]:
-        """Yield log p(x, z) - log q(z | x) for draws from q, as (samples, rows) for each chunk of rows."""
-        prior, at_once = self._prior(), self._draws_at_once()
-        for chunk in self._encoded(x, condition, min(self.eval_samples, 32)):
-            (observed, c, q), weights = chunk, []
-            for part in chunk.noise(self.eval_samples).split(max(1, at_once // len(observed))):
-                z = draw(q, part)
-                log_px = self._link.log_prob(observed, self._decode(z, c))
-                weights.append(log_px + (prior.log_prob(z) - posteriors.log_density(q, z, part)))
-            yield torch.cat(weights).double()
+    def _estimates(self, x: Tensor, condition: Any) -> Tensor:
+        """Return each row's estimates of log p(x) and of the ELBO: (2, n)."""
+        estimate = self._by_laplace if self.proposal == "laplace" else self._by_encoder
+        return torch.cat([estimate(chunk) for chunk in self._encoded(x, condition, min(self.eval_samples, 32))], 1)
+
+    def _by_encoder(self, chunk: Encoded) -> Tensor:
+        (observed, c, q), prior, parts = chunk, self._prior(), []
+        for noise in chunk.noise(self.eval_samples).split(max(1, self._draws_at_once() // len(observed))):
+            z = draw(q, noise)
+            log_px = self._link.log_prob(observed, self._decode(z, c))
+            parts.append(log_px + (prior.log_prob(z) - posteriors.log_density(q, z, noise)))
+        log_weights = torch.cat(parts).double()
+        return torch.stack([log_mean_exp(log_weights), log_weights.mean(0)])
+
+    def _by_laplace(self, chunk: Encoded) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            observed, c = chunk.observed.clone(), None if chunk.c is None else chunk.c.clone()
+            mean, std, prior = chunk.q.mean.clone(), chunk.q.stddev.clone(), self._prior()
+
+            def log_joint(points: Tensor) -> Tensor:
+                zs = (mean + std * points).split(max(1, self._draws_at_once() // len(observed)))
+                terms = [self._link.log_prob(observed, self._decode(z, c)) + prior.log_prob(z) for z in zs]
+                return torch.cat(terms).double() + std.log().sum(1)
+
+            points, log_proposal = laplace_draws(log_joint, chunk.noise(self.eval_samples).to(mean))
+            joint = log_joint(points)
+        of_q = (joint - standard_normal_log_prob(points).sum(-1))[::FROM_Q]
+        return torch.stack([log_mean_exp(joint - log_proposal), of_q.mean(0)])
 
     @torch.no_grad()
     def log_likelihood(self, x: Tensor, condition: Any = None) -> Tensor:
-        """Estimate log p(x) by importance sampling with `eval_samples` draws from q: (n, ...) -> (n,)."""
-        return torch.cat([log_mean_exp(weights) for weights in self._log_weights(x, condition)])
+        """Estimate log p(x) by importance sampling with `eval_samples` draws from the `proposal`: (n, ...) -> (n,)."""
+        return self._estimates(x, condition)[0]
 
-    @torch.no_grad()
-    def embed(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
-        """Return the mean and standard deviation of q(z | x), each (n, latent)."""
+    def _moments_of_q(self, x: Tensor, condition: Any) -> tuple[Tensor, Tensor]:
         moments = (posteriors.mean_and_std(q, row_keys(observed)) for observed, _, q in self._encoded(x, condition))
         means, stds = zip(*moments, strict=True)
         return torch.cat(means), torch.cat(stds)
+
+    @torch.no_grad()
+    def embed(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the mean and standard deviation of z, each (n, latent): q's, with any parameter uncertainty."""
+        mean, std = self._moments_of_q(x, condition)
+        if (uncertainty := self._uncertainty) is None:
+            return mean, std
+        cells = (~x.isnan()).flatten(1).sum(1, keepdim=True).to(mean)
+        return mean, (std.square() + uncertainty.latent_variance(Factors.of(mean, std, self._prior()), cells)).sqrt()
 
     @torch.no_grad()
     def decode(self, z: Tensor, condition: Any = None) -> Tensor:
@@ -142,29 +172,58 @@ class Answers(AutoencoderModule):
         pairs = math.ceil(max(self.eval_samples, _IMPUTATION_SAMPLES) / 2)
         samples = 2 * pairs if is_weighted else _DRAWS_OF_A_REFINED_POSTERIOR
 
-        def guess(gappy: Tensor) -> Iterator[Tensor]:
-            chunks = self._encoded(rows[gappy], None if condition is None else condition[gappy], samples)
-            return map(torch.cat, zip(*(self._guess(chunk, samples, is_weighted) for chunk in chunks), strict=True))
+        def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
+            given = rows[gappy], None if condition is None else condition[gappy]
+            guesses = (self._guess(chunk, samples, is_weighted) for chunk in self._encoded(*given, samples))
+            values, spreads = map(torch.cat, zip(*guesses, strict=True))
+            if (regression := self._regression(*given)) is not None:
+                is_chance = torch.tensor([bool(column.categories) for column in self.schema.columns]).to(rows.device)
+                spreads = spreads.where(is_chance, spreads * regression.variance_factor().sqrt())
+            return values, spreads
 
         filled, spread = imputed(self.schema, rows, guess)
         return filled.view(-1, *self.schema.shape), spread.view(-1, *self.schema.shape)
 
+    @property
+    def _draws_its_parameters(self) -> bool:
+        return self._uncertainty is not None and isinstance(self._link, Columns)
+
     def _draw_gaps(self, x: Tensor, condition: Any = None) -> Tensor:
-        """Draw one z for each row, by resampling with the weights that `impute` uses, and the row from that."""
+        """Draw one z for each row, by resampling with the weights that `impute` uses, and the row from that.
+
+        With parameter uncertainty, all rows share one draw of the parameters' errors.
+        """
         if not self._link.takes_gaps:
             raise InputError("Rows can be imputed only under a likelihood that factorises over their cells.")
-        samples, drawn = 256 if self._link.flags_gaps else 2, []
-        for observed, c, q in self._encoded(x.to(self.device), condition, samples):
+        link, x, drawn = self._link, x.to(self.device), []
+        samples, errors = 256 if link.flags_gaps else 2, self._draw_errors(x, condition)
+        for observed, c, q in self._encoded(x, condition, samples):
             noise = observed.new_empty(samples, len(observed), q.event_shape[0]).normal_()
             z = draw(q, noise[:1])[0]
-            if self._link.flags_gaps:
+            if link.flags_gaps:
                 points, log_q = posteriors.defensive_draws(q, noise)
-                log_weights = (
-                    self._link.log_prob(observed, self._decode(points, c)) + self._prior().log_prob(points) - log_q
-                )
-                z = points[log_weights.softmax(0).T.multinomial(1)[:, 0], range(len(observed))]
-            drawn.append(self._link.sample_beside(observed, self._decode(z, c)))
+                outputs = self._decode(points, c)
+                weights = (link.log_prob(observed, outputs) + self._prior().log_prob(points) - log_q).softmax(0)
+                z = points[weights.T.multinomial(1)[:, 0], range(len(observed))]
+            if errors is None:
+                drawn.append(link.sample_beside(observed, self._decode(z, c)))
+            else:
+                assert isinstance(link, Columns)
+                shifts, stretch = errors
+                drawn.append(link.sample_with_errors(self._decode(z, c), outputs, weights, shifts[: len(z)], stretch))
+                errors = shifts[len(z) :], stretch
         return torch.cat(drawn).double()
+
+    def _draw_errors(self, x: Tensor, condition: Any) -> tuple[Tensor, Tensor] | None:
+        if not isinstance(link := self._link, Columns) or (regression := self._regression(x, condition)) is None:
+            return None
+        return regression.draw(link.output_columns())
+
+    def _regression(self, x: Tensor, condition: Any) -> Regression | None:
+        if (uncertainty := self._uncertainty) is None:
+            return None
+        factors = Factors.of(*self._moments_of_q(x, condition), self._prior())
+        return uncertainty.regression(factors, self._coded(condition, len(x)))
 
     def _guess(self, chunk: Encoded, samples: int, is_weighted: bool) -> tuple[Tensor, Tensor]:
         (observed, c, q), noise = chunk, chunk.noise(samples)
@@ -189,11 +248,19 @@ class Answers(AutoencoderModule):
 
     @torch.no_grad()
     def _row_scores(self, x: Tensor, condition: Any = None) -> dict[str, Tensor]:
-        by_chunk = [torch.stack([log_mean_exp(w), w.mean(0)]) for w in self._log_weights(x, condition)]
-        log_likelihood, elbo = torch.cat(by_chunk, 1)
+        log_likelihood, elbo = self._estimates(x, condition)
         if type(self).log_likelihood is not Answers.log_likelihood:  # a subclass has its own
             log_likelihood = self.log_likelihood(x, **self._named(condition))
         return {"log_likelihood": log_likelihood, "elbo": elbo}
+
+    @torch.no_grad()
+    def _rough_scores(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Return each row's ELBO from two draws, which is cheap enough for all training rows."""
+        size = max(8, self._draws_at_once() // 2)
+        conditions = None if condition is None else as_tensor(condition, self.schema.conditions, len(x))
+        starts = range(0, len(x), size)
+        given = (self._named(None if conditions is None else conditions[i : i + size]) for i in starts)
+        return torch.cat([Answers.elbo(self, rows, 2, **own) for rows, own in zip(x.split(size), given, strict=True)])
 
     def _summary(self, means: dict[str, float]) -> dict[str, float]:
         if isinstance(self.likelihood, Discretized):
@@ -209,7 +276,7 @@ class Answers(AutoencoderModule):
         self._try_posterior(self._link.features(self._observe(train.rows[:2])))  # the fit may have run elsewhere
         few = train.take(np.arange(min(256, len(train))))
         output = self._decode(self.embed(few.rows, **few.given)[0], self._coded(few.conditions, len(few)))
-        self.notes += on_fit(self._link, output, train.size, self._masks_cells)
+        self.notes += on_fit(self._link, output, train.size, self._masks_cells, self._uncertainty is not None)
 
     @torch.no_grad()
     def _figures(self, x: Tensor, condition: Any = None) -> dict[str, float]:
