@@ -21,7 +21,8 @@ def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path,
     lines = [summary.ending_of(module, metrics)]
     for key, title in summary.headline_scores(module).items():
         parts = ("train", "leave_one_out", "val", "test")
-        scores = [f"{p.replace('_', '-')} {metrics[name]:.3f}" for p in parts if (name := f"{p}/{key}") in metrics]
+        names = {part.replace("_", "-"): f"{part}/{key}" for part in parts}
+        scores = [f"{part} {summary.with_error(metrics, name)}" for part, name in names.items() if name in metrics]
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
     lines += [*summary.found_by(module, metrics), *module._choices()]
     if module.schema.timing is not None:

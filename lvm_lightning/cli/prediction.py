@@ -187,7 +187,7 @@ def _answer(
         rows = tasks.reconstruct(module, given.rows, **{} if new is None else {"new_condition": new})
     if task in ("decode", "reconstruct"):
         return tasks.beside(keys, rows) if isinstance(rows, pd.DataFrame) else rows
-    mean, std = tasks.embed(module, given.rows)
+    mean, std = tasks.embed(module if uncertainty else tasks.for_point_estimates(module), given.rows)
     names = tasks.latent_names_of(module, mean.shape[1])
     result = tasks.beside(keys, pd.DataFrame(mean, columns=names))
     if uncertainty and std is not None:
@@ -224,6 +224,7 @@ def _imputed(
     module: Any, blocks: Reader, condition: Any, uncertainty: bool, as_text: bool, is_quiet: bool = False
 ) -> Iterator[pd.DataFrame]:
     """The gaps are counted first, because they decide which columns every block has."""
+    module = module if uncertainty else tasks.for_point_estimates(module)
     counts: pd.Series = reduce(add, (given.values.frame.isna().sum() for given in blocks()))
     for given in blocks():
         conditions = conditions_of(module.schema, given.values, condition, False)[0]

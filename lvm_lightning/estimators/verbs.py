@@ -35,7 +35,7 @@ class Embeds(TransformerMixin, Estimator):
     def transform(self, X: Any, return_std: bool = False) -> Any:
         """Return each row's posterior mean in the latent space, and on request its standard deviation."""
         rows = self._read(X)[1]
-        mean, std = tasks.embed(self.module_, rows)
+        mean, std = tasks.embed(self.module_ if return_std else tasks.for_point_estimates(self.module_), rows)
         if return_std and std is None:
             raise InputError(f"{type(self).__name__} has no posterior, so no standard deviation; use PPCA.")
         mean = mean.astype(float, copy=False)
@@ -88,10 +88,11 @@ class Imputes(Estimator):
         return tables
 
     def _imputed(self, X: Any, table: Table | None, rows: Any, return_std: bool) -> Any:
+        module = self.module_ if return_std else tasks.for_point_estimates(self.module_)
         if table is None:
-            filled, std = (part.reshape(np.shape(X)) for part in tasks.impute_images(self.module_, rows))
+            filled, std = (part.reshape(np.shape(X)) for part in tasks.impute_images(module, rows))
             return (filled, std) if return_std else filled
-        values, spreads = tasks.impute(self.module_, table, rows)
+        values, spreads = tasks.impute(module, table, rows)
         cells = table.frame
         results = [tasks.fill_gaps(cells, cells.isna(), values), spreads.reindex(columns=cells.columns)]
         if isinstance(X, pd.DataFrame):

@@ -61,6 +61,7 @@ def under_conditions_of(module: Any, part: Part, count: int) -> Any:
 
 
 def embedded(module: Any, parts: Collection[Part]) -> np.ndarray:
+    module = tasks.for_point_estimates(module)
     return np.concatenate([tasks.embed(tasks.given(module, part.conditions), part.rows)[0] for part in parts])
 
 

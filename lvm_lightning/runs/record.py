@@ -22,8 +22,13 @@ _LATER_KEYS = (
     "data.wild_cells",
     *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
     *(f"model.{key}" for key in ("inducing", "target_transform", "network", "pattern", "categories")),
+    "model.parameter_uncertainty",
 )
-_LATER_DEFAULTS = {"GPModule": {"model.likelihood": "gaussian"}}  # the same, where the default is a name
+_LATER_DEFAULTS = {  # the same, where what it did has a name
+    "GPModule": {"model.likelihood": "gaussian", "model.hyperparameters": "maximum_likelihood"},
+    "VAEModule": {"model.proposal": "encoder"},
+    "GPClassifierModule": {"model.hyperparameters": "maximum_likelihood"},
+}
 
 
 @dataclass

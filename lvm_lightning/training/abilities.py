@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.sequences import Sequences
-from lvm_lightning.functional import gp_likelihoods
+from lvm_lightning.functional import gp_mixture
 
 
 class Fitted(Protocol):
@@ -50,7 +50,7 @@ class Clusters(Fitted, Protocol):
 
 class Regresses(Fitted, Protocol):
     def predict(self, x: Tensor, noise: bool, /) -> tuple[Tensor, Tensor]: ...
-    def _predictive(self, x: Tensor, /) -> gp_likelihoods.Predictive: ...
+    def _predictive(self, x: Tensor, /) -> gp_mixture.AnyPredictive: ...
 
 
 class Classifies(Fitted, Protocol):

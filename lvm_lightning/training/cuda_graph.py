@@ -60,13 +60,15 @@ class GraphedStep:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def _capture(self, batch: Tensor) -> torch.cuda.CUDAGraph:
-        graph, group = torch.cuda.CUDAGraph(), self.optimizer.param_groups[0]
-        self._captured_lr = group["lr"]
+        graph, groups = torch.cuda.CUDAGraph(), self.optimizer.param_groups
+        self._captured_lr = groups[0]["lr"]
         self.optimizer.zero_grad()
-        group["capturable"] = True  # for now only, so that a checkpoint resumes on any device
+        for group in groups:
+            group["capturable"] = True  # for now only, so that a checkpoint resumes on any device
         try:
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 self.step(batch)
         finally:
-            group["capturable"] = False
+            for group in groups:
+                group["capturable"] = False
         return graph

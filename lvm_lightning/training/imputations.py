@@ -42,7 +42,7 @@ def caveat(module: Any, rows: Any) -> str | None:
         return None
     return (
         f"The draws of {module.name} take its parameters as known, so pooled standard errors are too small where the "
-        "training rows are few. Those of ppca, fa, bayesian_pca and the mixtures include that uncertainty."
+        "training rows are few."
     )
 
 

@@ -77,22 +77,24 @@ def quicken(adam: torch.optim.Adam) -> None:
 def _quick_step(adam: torch.optim.Adam, closure: Callable[[], Any] | None = None) -> Any:
     with torch.enable_grad():
         loss = closure() if closure else None
-    group = adam.param_groups[0]
-    weights, states = group["params"], [adam.state.get(weight) for weight in group["params"]]
-    gradients = [weight.grad for weight in weights]
-    is_usual = len(adam.param_groups) == 1 and group["fused"] and not (group["amsgrad"] or group["weight_decay"])
     is_watched = adam._optimizer_step_pre_hooks or adam._optimizer_step_post_hooks or any(_GLOBAL_STEP_HOOKS)
-    if is_watched or not (is_usual and all(states)) or any(g is None or g.is_sparse for g in gradients):
+    if is_watched or not all(_is_usual(adam, group) for group in adam.param_groups):
         type(adam).step(adam)
         return loss
-    first, second, counts = ([own[key] for own in states] for key in ("exp_avg", "exp_avg_sq", "step"))  # type: ignore[index]
-    options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    with torch.no_grad():
-        torch._foreach_add_(counts, 1)
-        torch._fused_adam_(
-            weights, gradients, first, second, [], counts, beta1=group["betas"][0], beta2=group["betas"][1], **options
-        )
+    for group in adam.param_groups:
+        weights, (beta1, beta2) = group["params"], group["betas"]
+        gradients, states = [weight.grad for weight in weights], [adam.state[weight] for weight in weights]
+        first, second, counts = ([own[key] for own in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        with torch.no_grad():
+            torch._foreach_add_(counts, 1)
+            torch._fused_adam_(weights, gradients, first, second, [], counts, beta1=beta1, beta2=beta2, **options)
     return loss
+
+
+def _is_usual(adam: torch.optim.Adam, group: dict[str, Any]) -> bool:
+    is_ready = all(adam.state.get(w) and w.grad is not None and not w.grad.is_sparse for w in group["params"])
+    return is_ready and group["fused"] and not (group["amsgrad"] or group["weight_decay"])
 
 
 def is_hooked(module: nn.Module) -> bool:

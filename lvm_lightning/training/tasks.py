@@ -15,7 +15,6 @@ from lvm_lightning.data.schema import bounds_of
 from lvm_lightning.data.series.regressors import future_inputs
 from lvm_lightning.data.series.timeline import Timeline, future
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.gp_likelihoods import Gaussian
 from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.training import abilities as can
 from lvm_lightning.training.global_state import seeded
@@ -40,6 +39,11 @@ class _Given:
 def given(module: Any, condition: Tensor | None) -> Any:
     """Return the module in a form that the tasks below can use, whether it is conditional or not."""
     return module if condition is None else _Given(module, condition)
+
+
+def for_point_estimates(module: Any) -> Any:
+    """Return the module in a form that skips the work that only its standard deviations need."""
+    return module._with_known_parameters() if hasattr(module, "_with_known_parameters") else module
 
 
 def supported(module: can.Fitted) -> list[str]:
@@ -101,7 +105,7 @@ def _regression_table(module: can.Regresses, inputs: Tensor, uncertainty: bool) 
     columns = {"predicted": mean}
     if uncertainty:
         columns |= {"std": std, "function_std": predictive.mean_and_std(noise=False)[1]}
-    if uncertainty and type(predictive.likelihood) is not Gaussian:
+    if uncertainty and not predictive.is_gaussian:
         columns["lower_95"], columns["upper_95"] = predictive.interval(0.95)
     by_target = (
         pd.DataFrame({f"{target.name}_{name}": as_array(values[:, j]) for name, values in columns.items()})

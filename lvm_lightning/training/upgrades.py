@@ -4,6 +4,7 @@ A change to what is stored, such as a renamed buffer or a new field of the schem
 tensors and plain values, never today's classes, so it stays as it was written.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -75,12 +76,27 @@ def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
     for column in (*schema.get("columns", ()), *schema["conditions"], *inputs):
         column |= dict.fromkeys(("log_range", "support", "date_format"))
         column |= dict.fromkeys(("is_declared_count", "is_binned", "is_respelled"), False) | {"unchosen": ()}
+    if "points" in weights and "standardizer.unit" in weights:  # a kernel density
+        weights["calibration"] = torch.zeros(0, dtype=torch.float64)
+    if "gaussian.center" in weights:  # a linear model, whose parameters counted as known
+        names = "seen", "mean", "weight", "noise", "axes", "intercepts"
+        weights |= {f"uncertainty.{name}": torch.zeros(0, dtype=torch.float64) for name in names}
     if described.get("model") in ("dp_mixture", "finite_mixture"):
         options.setdefault("categories", False)
     if "tallies" in weights:
         weights["cluster_of"] = torch.zeros(0, dtype=torch.int64)
     if described.get("model") in ("gp", "bayesian_linear"):
         options.setdefault("target_transform", None)
+    if described.get("model") in ("gp", "gp_classifier"):
+        options.setdefault("hyperparameters", "maximum_likelihood")
+    if "process.site_shift" in weights and "process.y" in weights:
+        drawn = (f"process.drawn_{name}" for name in ("theta", "site_precision", "site_shift"))
+        weights |= dict.fromkeys(drawn, torch.zeros(0, dtype=torch.float64))
+    if not schema.get("columns") and (shape := schema.get("shape")):  # a VAE, or a subclass, chose by the shape alone
+        of_grey = "bernoulli" if math.prod(shape) >= 256 else "gaussian"
+        described["pixel_likelihood"] = "discretized" if shape[0] > 1 else of_grey
+    elif described.get("model") == "vae" and options.get("likelihood", "auto") in ("auto", "gaussian"):
+        options.setdefault("parameter_uncertainty", False)
     if "system.form" in weights:
         _as_one_submodel(weights)
 
@@ -90,21 +106,12 @@ def _as_one_submodel(weights: dict[str, Any]) -> None:
     logged, choice = weights.pop("coding.logged"), weights.pop("system.choice").view(-1, 2)
     chosen = torch.column_stack([3 * choice[:, 0], choice[:, 1], 0 * choice[:, 0]])
     weights["choice"] = chosen.repeat(len(logged), 1)
-    own = {
-        name.partition(".")[2]: weights.pop(name)
-        for name in list(weights)
-        if name.startswith(("system.", "coding.coef"))
-    }
+    moved = [name for name in weights if name.startswith(("system.", "coding.coef"))]
+    own = {name.partition(".")[2]: weights.pop(name) for name in moved}
     own["log_range"] = torch.where(logged, choice.new_tensor([[0], [torch.inf]]), 1)
-    for name, value in own.items():
-        weights[f"submodels.0.estimates.{name}"], weights[f"submodels.0.draws.{name}"] = (
-            value[None].double(),
-            choice.new_zeros(0),
-        )
-    weights["submodels.0.shared_states"], weights["submodels.0.averages"] = (
-        torch.arange(len(own["A"])),
-        torch.tensor(False),
-    )
+    weights |= {f"submodels.0.estimates.{name}": value[None].double() for name, value in own.items()}
+    weights |= {f"submodels.0.draws.{name}": choice.new_zeros(0) for name in own}
+    weights |= {"submodels.0.shared_states": torch.arange(len(own["A"])), "submodels.0.averages": torch.tensor(False)}
 
 
 # Each step takes a file's description and weights from its version to the next, in place.

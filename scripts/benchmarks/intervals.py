@@ -20,7 +20,7 @@ from sklearn.base import clone
 import lvm_lightning as lvm
 from lvm_lightning.bayesopt import Optimizer, Real
 from lvm_lightning.reports.optimization import effect
-from lvm_lightning.runs.ranking import _error
+from lvm_lightning.runs.mean_limits import limits
 
 Shares = dict[str, float]
 Z = norm.ppf(0.95)
@@ -126,11 +126,12 @@ def clusters(model: Any, rows: int, g: Generator) -> Shares:
 
 
 def comparison(rows: int, g: Generator) -> Shares:
-    """compare.py's errors, against the mean over very many rows."""
+    """compare.py's limits, which it gives at 95% and are taken here at 90%, against the mean over very many rows."""
     x = g.normal(size=(20_200 + rows, 2)) @ g.normal(size=(2, 6)) + g.normal(size=(20_200 + rows, 6))
     first, second = (lvm.PPCA(size).fit(x[:200]).score_samples(x[200:]) for size in (2, 1))
     both = {"score": first, "behind": first - second}
-    return {name: inside(own[rows:].mean(), own[:rows].mean(), _error(own[:rows])) for name, own in both.items()}
+    ends = {name: limits(own[:rows].mean(), own[:rows], level=0.9) for name, own in both.items()}
+    return {name: float(ends[name][0] <= own[rows:].mean() <= ends[name][1]) for name, own in both.items()}
 
 
 def optimization(trials: int, noise: float, g: Generator) -> Shares:

@@ -34,7 +34,8 @@ def test_it_is_the_gp_with_a_linear_kernel(rows):
 
 
 def test_both_reach_the_same_evidence():
-    ours, process = BayesianLinearRegression().fit(X, Y), GPRegressor("linear", ard=False, tol=1e-13).fit(X, Y)
+    ours = BayesianLinearRegression().fit(X, Y)
+    process = GPRegressor("linear", ard=False, hyperparameters="maximum_likelihood", tol=1e-13).fit(X, Y)
     assert ours.log_marginal_likelihood_ == pytest.approx(process.log_marginal_likelihood_, abs=1e-8)
 
 

@@ -19,9 +19,12 @@ ANSWERS = np.digitize(ROWS, [-1, 0, 1]).astype(float)
 @pytest.mark.parametrize(
     ("model", "rows"),
     [
-        (lvm.PCA(1), ROWS),
-        (lvm.FactorAnalysis(1), ROWS),
-        (lvm.FactorAnalysis(1, column_types={"x3": "ordinal"}), np.column_stack([ROWS[:, :3], ANSWERS[:, 3]])),
+        (lvm.PCA(1, parameter_uncertainty=False), ROWS),
+        (lvm.FactorAnalysis(1, parameter_uncertainty=False), ROWS),
+        (
+            lvm.FactorAnalysis(1, column_types={"x3": "ordinal"}, parameter_uncertainty=False),
+            np.column_stack([ROWS[:, :3], ANSWERS[:, 3]]),
+        ),
         (lvm.FiniteMixture(2), ROWS),
         (lvm.FiniteMixture(3, covariance="diagonal"), ROWS),
         (lvm.KernelDensity(), ROWS),
