@@ -213,7 +213,7 @@ class GPModule(Regressor, KernelModel):
             self.notes += on_noise(process)
         if not process.is_count:
             self.fit_statistics |= self._by_target("noise_variance", process.noise_variance().tolist())
-        if self._integrates and process.is_gaussian and process.noise.given is None:
+        if self._integrates and process.is_gaussian and process.noise.learned:
             self.fit_statistics["heavy_tail_share"] = self._heavy_tail_share()
         self.notes += on_targets(process, self.schema)
         if process.tail is not None:

@@ -28,7 +28,7 @@ def test_regression_from_file_to_file(files, run, configure, tmp_path, capsys):
         return pd.read_csv(tmp_path / "out.csv", dtype={"ring": str})
 
     result, model = answer("predict", "new.csv"), lvm.load(folder / "model.ckpt")
-    assert list(result) == ["ring", "mass_predicted", "mass_std", "mass_function_std"]
+    assert list(result) == ["ring", "mass_predicted", "mass_std", "mass_function_std", "mass_lower_95", "mass_upper_95"]
     assert list(result["ring"]) == list(table["ring"][::-1])
     np.testing.assert_allclose(result.iloc[::-1, 1:3].T, model.predict(table, return_std=True))
     scores = answer("score", "birds.csv")["log_likelihood"]

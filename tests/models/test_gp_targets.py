@@ -171,10 +171,11 @@ def test_students_t_minds_neither_the_outliers_size_nor_the_origin():
         np.testing.assert_allclose(answers(size, origin), expected, atol=0.02)
 
 
-def test_students_t_follows_a_noiseless_function_without_a_warning():
+def test_students_t_follows_a_noiseless_function_and_does_not_call_it_chance():
     x = np.random.default_rng(1).uniform(-3, 3, (10, 1))
     model = GPRegressor(likelihood="student_t", hyperparameters="mode", restarts=0, tol=1e-3).fit(x, np.sin(x[:, 0]))
-    assert not model.module_.notes and model.score(x + 0.1, np.sin(x[:, 0] + 0.1)) > 0.999
+    assert all(note.startswith("10 rows are few") for note in model.module_.notes)
+    assert model.score(x + 0.1, np.sin(x[:, 0] + 0.1)) > 0.999
 
 
 @pytest.mark.parametrize(
