@@ -383,7 +383,7 @@ class VAEModule(Clustering):
         if not self._prior_weight:
             return None
         log_stds = link.log_stds(output) if isinstance(link := self._link, Columns) else self.kl_weight.new_zeros(0)
-        built_in = [part for name in _PARTS[:2] if (part := getattr(self, name)) is self._built.get(name)]
+        built_in = [self._built[name] for name in _PARTS[:2] if getattr(self, name) is self._built.get(name)]
         return self._prior_weight * log_prior(built_in, log_stds)
 
     def on_train_start(self) -> None:
