@@ -32,6 +32,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     harness.print_machine()
+    ours(np.arange(9.0) % 4, 1, 1)  # the first fit imports Lightning
     lines = list(competitions.results("StateSpaceModel", ours, arguments.half))
     if arguments.peers:
         printed = subprocess.check_output([arguments.peers, competitions.__file__, arguments.half], text=True)

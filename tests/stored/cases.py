@@ -30,9 +30,10 @@ CASES = {
     "vae-mixture-prior": (lvm.VAE(2, prior="mixture", variance="decoder", column_types=TYPES, **LEARNED), TABLE),
     "vae-vamp-prior": (lvm.VAE(2, prior="vamp", activation="tanh", column_types=TYPES, **LEARNED), TABLE),
     "vae-wild-cell": (lvm.VAE(2, **SMALL), WILD),
-    "vae-gaussian-images": (lvm.VAE(2, **SMALL), GREY),
+    "vae-censored-images": (lvm.VAE(2, **SMALL), GREY),
+    "vae-gaussian-images": (lvm.VAE(2, likelihood="gaussian", **SMALL), GREY),
     "vae-float-images": (lvm.VAE(2, **SMALL), GREY.astype(np.float32)),
-    "vae-bernoulli-images": (lvm.VAE(2, prior="vamp", **LEARNED), PIXELS[:, :1]),
+    "vae-bernoulli-images": (lvm.VAE(2, likelihood="bernoulli", prior="vamp", **LEARNED), PIXELS[:, :1]),
     "vae-conv-discretized": (lvm.VAE(2, network="conv", **SMALL), PIXELS),
     "vae-conditional-clusters": (
         lvm.VAE(2, prior="stick_breaking", column_types=TYPES, **LEARNED),
@@ -95,6 +96,7 @@ CASES = {
     ),
     "kalman-weekdays": (lvm.StateSpaceModel(structure="local_level"), WEEKDAYS),
     "kalman-auto": (lvm.StateSpaceModel(structure="auto", time="month"), GROWING),
+    "kalman-columns": (lvm.StateSpaceModel(season=4), MIXED[["length", "mass"]]),
     "kalman-inputs": (lvm.StateSpaceModel(structure="local_level"), MIXED[["mass"]], INPUTS[["length", "site"]]),
 }
 
