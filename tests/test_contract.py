@@ -188,8 +188,10 @@ def test_the_objective_rises_to_that_of_the_fitted_model(name, fitted, table):
     curve, score = module._curve(), module.log_likelihood(rows).mean().item()
     assert module.converged and curve and (np.diff(curve) > -1e-11).all()
     if module._objective_name == "log_marginal_likelihood":
-        vector = module.process.hyperparameters
-        reached = module.fit_statistics["log_marginal_likelihood"] + vector.log_prior(vector.theta).item()
+        reached = module.fit_statistics["log_marginal_likelihood"]
+        if hasattr(module, "process"):
+            vector = module.process.hyperparameters
+            reached += vector.log_prior(vector.theta).item()
         assert curve[-1] == pytest.approx(reached / len(rows), abs=1e-6)
     elif module._objective_name == "elbo":  # it pays for the parameters, which a score takes as fitted
         assert curve[0] < curve[-1] < score

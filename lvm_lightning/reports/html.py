@@ -53,7 +53,7 @@ def _score_table(splits: Splits, metrics: dict[str, Any]) -> pd.DataFrame:
     names = [name for name in names if not name.startswith(("rolling_", "naive_"))]  # they have a table of their own
     titles = {name: _SCORE_NAMES.get(name, name.replace("_", " ")) for name in names}
     lines = [
-        {"part": summary.PARTS[part], **{title: metrics[f"{part}/{name}"] for name, title in titles.items()}}
+        {"part": summary.PARTS[part], **{title: metrics.get(f"{part}/{name}") for name, title in titles.items()}}
         for part in splits.parts
     ]
     if "leave_one_out/log_likelihood" in metrics:

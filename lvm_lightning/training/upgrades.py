@@ -83,6 +83,8 @@ def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
         weights |= {f"uncertainty.{name}": torch.zeros(0, dtype=torch.float64) for name in names}
     if described.get("model") in ("dp_mixture", "finite_mixture"):
         options.setdefault("categories", False)
+    if search := described.get("resume", {}).get("search"):
+        search["tries_moves"] = True
     if "tallies" in weights:
         weights["cluster_of"] = torch.zeros(0, dtype=torch.int64)
     if described.get("model") in ("gp", "bayesian_linear"):

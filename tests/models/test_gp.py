@@ -188,7 +188,7 @@ def test_a_season_is_found_and_continued():
     t = np.arange(150.0)
     truth = 0.05 * t + np.sin(2 * np.pi * t / 12.5)
     y = truth + 0.05 * np.random.default_rng(0).normal(size=150)
-    model = GPRegressor("rbf + periodic * rbf", hyperparameters="mode").fit(t[:120, None], y[:120])
+    model = GPRegressor("rbf + periodic * rbf").fit(t[:120, None], y[:120])
     np.testing.assert_allclose(model.predict(t[120:, None]), truth[120:], atol=0.15)
 
 

@@ -243,5 +243,5 @@ def test_draws_of_gaps_spread_as_the_imputation_says():
     y = (0.3 * noise(15).cumsum() + noise(15, 1))[:, None]
     y[[7, 14]] = np.nan
     model = StateSpaceModel(structure="local_level").fit(y)
-    (filled, std), drawn = model.impute(y, return_std=True), np.array(model.impute(y, draws=200, random_state=0))
+    (filled, std), drawn = model.impute(y, return_std=True), np.array(model.impute(y, draws=500, random_state=0))
     np.testing.assert_allclose(np.sqrt(((drawn - filled) ** 2).mean(0)), std, rtol=0.15)

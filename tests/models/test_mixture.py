@@ -315,7 +315,7 @@ def test_kde_imputes_from_the_rows_that_have_the_cell(bandwidth):
 @pytest.mark.parametrize(("rows", "columns"), [(30, 3), (200, 3), (100, 15)])
 def test_kdes_intervals_hold(rows, columns):
     generator, inside = np.random.default_rng(0), []
-    for _ in range(600 // rows):
+    for _ in range(1800 // rows):
         x = 3 * generator.integers(2, size=(rows, 1)) + generator.normal(size=(rows, columns))
         gaps = (generator.random(x.shape) < 0.2) & (np.arange(columns) > 0)
         filled, std = KernelDensity().fit(seen := np.where(gaps, np.nan, x)).impute(seen, return_std=True)

@@ -291,7 +291,7 @@ def test_units_far_from_a_networks_are_noted_and_a_part_can_adapt_to_them():
     assert "adapt(rows)" in fitted(1000 * TABLE, likelihood=student_part()).notes[-1]
     part, seen = student_part(), []
     part.adapt = seen.append
-    assert "adapt" not in fitted(1000 * TABLE, likelihood=part).notes[-1] and seen[0].equal(1000 * TABLE)
+    assert "adapt" not in " ".join(fitted(1000 * TABLE, likelihood=part).notes) and seen[0].equal(1000 * TABLE)
 
 
 def test_what_a_part_learns_in_adapt_must_be_storable():

@@ -29,7 +29,7 @@ ANSWERS = np.digitize(ROWS, [-1, 0, 1]).astype(float)
         (lvm.FiniteMixture(3, covariance="diagonal"), ROWS),
         (lvm.KernelDensity(), ROWS),
         (lvm.GPLVM(1, inducing=6, max_iter=40), ROWS),
-        (lvm.VAE(1, hidden=[8], lr=0.01, max_epochs=15), ROWS),
+        (lvm.VAE(1, hidden=[8], lr=0.01, max_epochs=15, parameter_uncertainty=False), ROWS),
     ],
 )
 def test_draws_have_the_moments_of_the_imputation_and_vary_together(model, rows, monkeypatch):

@@ -122,7 +122,7 @@ def test_a_fit_with_weight_averaging_ends_with_the_average(model, val, tmp_path)
 )
 def test_patience_counts_epochs_however_often_the_trainer_validates(options, epochs, checks):
     """So low a rate makes no progress after the first check."""
-    fit(module := small(lr=1e-9, patience=6), DataLoader(X, 60), max_epochs=50, **options)
+    fit(module := small(lr=1e-9, patience=6, parameter_uncertainty=False), DataLoader(X, 60), max_epochs=50, **options)
     assert module.converged and (len(module.history["lr"]), len(module.history["val/elbo"])) == (epochs, checks)
 
 

@@ -55,7 +55,7 @@ def test_so_is_one_that_lightning_would_take(path, fault):
 
 def test_the_last_checkpoint_of_a_converged_network_loads_with_its_best_weights(tmp_path):
     module, saver = (
-        models.VAEModule(hidden=[4], lr=0.1, patience=2),
+        models.VAEModule(hidden=[4], lr=0.1, patience=2, parameter_uncertainty=False),
         ModelCheckpoint(tmp_path),
     )
     fit(module, X.float(), max_epochs=100, callbacks=[saver], enable_checkpointing=True)

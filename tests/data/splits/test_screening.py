@@ -244,6 +244,6 @@ def test_a_step_that_an_input_explains_is_not_wild():
     )
 
 
-def test_a_vae_on_few_rows_warns_of_its_intervals():
+def test_a_vae_that_takes_its_parameters_as_known_warns_of_its_intervals():
     with pytest.warns(UserWarning, match="36 rows are few for a network"):
-        lvm.VAE(1, hidden=[4], max_epochs=1).fit(GEYSER[:40])
+        lvm.VAE(1, hidden=[4], max_epochs=1, parameter_uncertainty=False).fit(GEYSER[:40])
