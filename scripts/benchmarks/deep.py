@@ -36,7 +36,9 @@ def conditions() -> None:
     images, labels = load_digits().images / 16, load_digits().target
     judge, wanted = SVC().fit(images.reshape(-1, 64), labels), np.arange(2000) % 10
     for seed in range(3):
-        drawn = VAE(random_state=seed).fit(images, condition=labels).sample(2000, condition=wanted)
+        drawn = (
+            VAE(likelihood="gaussian", random_state=seed).fit(images, condition=labels).sample(2000, condition=wanted)
+        )
         print(f"Digits drawn for a label, as an SVM judges them: {judge.score(drawn.reshape(-1, 64), wanted):.3f}")
     random = np.random.default_rng(0)
     group, batch = random.integers(4, size=3000), random.integers(3, size=3000)
@@ -58,7 +60,9 @@ def clusters() -> None:
     rows = torch.cat([part.rows for part in splits.parts.values()])
     labels = np.concatenate([part.labels for part in splits.parts.values()])
     for seed in range(5):
-        ours, standard = VAEModule(latent_dim=10, prior="stick_breaking"), VAEModule(latent_dim=10)
+        ours, standard = (
+            VAEModule(latent_dim=10, likelihood="gaussian", prior=p) for p in ("stick_breaking", "standard")
+        )
         fit(ours, splits, seed=seed), fit(standard, splits, seed=seed)
         nmi = normalized_mutual_info_score(labels, ours.cluster_probabilities(rows).argmax(1))
         scores = " against ".join(f"{m.log_likelihood(splits.parts['test'].rows).mean():.2f}" for m in (ours, standard))

@@ -26,6 +26,7 @@ EXAMPLE, TRIALS = "experiment=tune_vae", 20
 def tuned(seed: int, folder: Path) -> float:
     options = (
         f"seed={seed}",
+        "model.likelihood=gaussian",
         f"hydra.sweeper.seed={seed}",
         f"hydra.sweeper.n_trials={TRIALS}",
         f"hydra.sweep.dir={folder}",

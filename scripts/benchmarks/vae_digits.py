@@ -42,7 +42,7 @@ def bare_loop(module: VAEModule, rows: torch.Tensor, is_quickened: bool) -> floa
 def main() -> None:
     harness.print_machine()
     with initialize_config_dir(CONFIGS, version_base="1.3"):
-        settings = plain(compose("train", ["model=vae", "trainer=cpu"]))
+        settings = plain(compose("train", ["model=vae", "model.likelihood=gaussian", "trainer=cpu"]))
     rounds = []
     for _ in range(3):
         seconds, module = whole_fit(settings)
