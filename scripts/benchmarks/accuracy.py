@@ -31,7 +31,9 @@ def oilflow(root: Path) -> None:
     truth = pd.read_csv(root / "oilflow_train.csv").filter(regex=r"x\d").to_numpy()
     hidden = np.random.default_rng(0).random(truth.shape) < 0.2
     x = np.where(hidden, np.nan, truth)
-    answers = [VAE(random_state=seed).fit(x).impute(x, return_std=True) for seed in range(3)]
+    answers = [
+        VAE(parameter_uncertainty=False, random_state=seed).fit(x).impute(x, return_std=True) for seed in range(3)
+    ]
     theirs = KNNImputer().fit_transform(x)
     show("oil flow, RMSE", [rmse(mean, truth, hidden) for mean, _ in answers], rmse(theirs, truth, hidden))
     show("  inside 90% intervals", [(abs(mean - truth) < norm.ppf(0.95) * std)[hidden].mean() for mean, std in answers])
@@ -48,7 +50,8 @@ def metabolite(root: Path) -> None:
 def regression(root: Path, name: str) -> None:
     table, scores = pd.read_csv(root / f"{name}.csv").to_numpy(), []
     kernel = kernels.ConstantKernel() * kernels.Matern([1.0] * (table.shape[1] - 1), nu=2.5) + kernels.WhiteKernel()
-    models = GPRegressor(), make_pipeline(StandardScaler(), GaussianProcessRegressor(kernel, normalize_y=True))
+    ours = GPRegressor(hyperparameters="maximum_likelihood")
+    models = ours, make_pipeline(StandardScaler(), GaussianProcessRegressor(kernel, normalize_y=True))
     for held_out in pd.read_csv(root / "splits" / f"{name}_test_rows.csv").to_numpy().T[:5]:
         train, test = np.delete(table, held_out, 0), table[held_out]
         for model in models:
@@ -61,7 +64,8 @@ def pima(root: Path) -> None:
     train, test = (pd.read_csv(root / f"pima_{name}.csv") for name in ("train", "test"))
     known, truth = train.pop("type"), test.pop("type")
     kernel = kernels.ConstantKernel() * kernels.RBF([1.0] * train.shape[1])
-    models = GPClassifier(), make_pipeline(StandardScaler(), GaussianProcessClassifier(kernel))
+    ours = GPClassifier(hyperparameters="maximum_likelihood")
+    models = ours, make_pipeline(StandardScaler(), GaussianProcessClassifier(kernel))
     show("Pima, log loss", *(log_loss(truth, model.fit(train, known).predict_proba(test)) for model in models))
 
 

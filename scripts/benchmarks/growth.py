@@ -97,6 +97,7 @@ def main() -> None:
                     data = (
                         write_images(Path(scratch), shape) if kind == "images" else write_table(Path(scratch), *shape)
                     )
+                    data += ["model.likelihood=bernoulli"] if (model, kind) == ("vae", "images") else []
                     ours, theirs = context.Pipe()
                     process = context.Process(target=measure, args=([f"model={model}", *data, *MODELS[model]], theirs))
                     process.start()

@@ -48,7 +48,7 @@ def at_random(seed: int, folder: Path) -> float:
         draws = torch.tensor(np.random.default_rng(seed).random((TRIALS, len(space))))
         for number, point in enumerate(space.of_uniform(draws)):
             overrides = [f"{key}={value}" for key, value in space.params(point).items()]
-            settings = plain(compose("train", [EXAMPLE, f"seed={seed}", *overrides]))
+            settings = plain(compose("train", [EXAMPLE, f"seed={seed}", "model.likelihood=gaussian", *overrides]))
             with contextlib.suppress(DivergedError), contextlib.redirect_stdout(io.StringIO()):
                 scores.append(train(settings, folder / str(number))["val/log_likelihood"])
     return max(scores)
