@@ -71,7 +71,8 @@ def test_a_mixture_in_the_middle_of_a_move_is_upgraded():
     search = {"on_trial": "merge 40/-3 38/2", "failed": ["split 40/-3"], "frugal": True, "learning": False}
     upgrades.upgrade({"format_version": 2, "resume": {"search": search}}, {})
     moves = {"kind": "merge", "clusters": "40/-3 38/2"}, {"kind": "split", "clusters": "40/-3"}
-    assert search == {"on_trial": moves[0], "failed": [moves[1]], "costly_passes": True, "learns_prior": False}
+    flags = {"costly_passes": True, "learns_prior": False, "tries_moves": True}
+    assert search == {"on_trial": moves[0], "failed": [moves[1]], **flags}
 
 
 @pytest.mark.parametrize("name", [name for name in STORED if "vae" not in name and "amortized" not in name])
