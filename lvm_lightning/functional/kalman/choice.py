@@ -35,7 +35,7 @@ class Column:
 
     def __init__(self, steps: Steps, ranges: Tensor, seasons: Seasons, search: Search) -> None:
         """`ranges` (2, versions) are the scales to try, as in functional/logarithms.py."""
-        self.steps, self.ranges, self.harmonics = steps, ranges, search.harmonics
+        self.ranges, self.harmonics = ranges, search.harmonics
         own = Steps(steps.x.cpu(), steps.lengths, steps.design.cpu())
         judged = _latest_observed(own, max(JUDGED_STEPS, int(3 * max((*seasons.known, seasons.given or 0)))))
         log_priors = _seasons_to_try(judged, seasons, search.harmonics)

@@ -141,13 +141,17 @@ def dynamic_factor(size: int, data: Summary, given: dict[str, Any]) -> System:
     system = system._replace(**given)
     if "initial_covariance" in given:
         return system
-    radius = float(torch.linalg.eigvals(A.cpu()).abs().max())
+    radius = spectral_radius(A)
     if "A" in given and radius > 1 - 1e-6:
         first = given.get("initial_mean", states[0] if "C" in given else system.initial_mean)
         return system._replace(initial_mean=first, initial_covariance=_positive(Q.diagonal()).diag(), diffuse=True)
     stationary = _stationary_covariance(A / max(1, radius), system.Q, 2**30 if "A" in given else len(x))
     # A multiple of I favours no direction, so it leaves the factors' rotation free.
     return system._replace(initial_covariance=stationary if "A" in given else stationary.diagonal().max() * identity)
+
+
+def spectral_radius(A: Tensor) -> float:
+    return float(torch.linalg.eigvals(A.cpu()).abs().max())
 
 
 def _positive(variances: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Draws from the posterior of the parameters that a fit by maximum likelihood has learned."""
 
 import torch
-from torch import Tensor
 
 from lvm_lightning.functional.ascent import value_and_gradient
 from lvm_lightning.functional.kalman import choice
@@ -9,7 +8,7 @@ from lvm_lightning.functional.kalman.candidates import Search
 from lvm_lightning.functional.kalman.inference import System
 from lvm_lightning.functional.kalman.learning import Learnable
 from lvm_lightning.functional.kalman.likelihood import Likelihood, Steps
-from lvm_lightning.functional.kalman.starts import Structure, places_in_whole
+from lvm_lightning.functional.kalman.starts import NOISE_FLOOR, Structure, places_in_whole, spectral_radius
 
 _MOST_COORDINATES = 120  # whose curvature is measured, at one pass of the smoother each
 _PRIOR_PRECISION = 0.02  # in coordinates in which known states would give a precision of 1
@@ -36,7 +35,7 @@ def of_variances(system: System, steps: Steps, structure: Structure, harmonics: 
     for drawn in zip(*(column.posterior.draws(count) for column in columns), strict=True):
         Q = torch.cat([settings.steps(len(system.A))[at, 0] for _, settings in drawn])
         R = torch.cat([settings.noise for _, settings in drawn]).to(system.R)
-        floor = 1e-6 * system.initial_covariance.diagonal()[:: len(at)]
+        floor = NOISE_FLOOR * system.initial_covariance.diagonal()[:: len(at)]
         systems.append(system._replace(Q=Q.to(R).diag(), R=R.maximum(floor).diag()))
     return systems
 
@@ -60,12 +59,9 @@ def by_laplace(
         if learnable[1].columns:  # the likelihood is flat along rotations of the states, which would only blur them
             variances *= values.clamp(min=0) * variances
         z = z @ (vectors * variances.sqrt()) @ vectors.T
-    largest = max(1.0, _radius(system.A))
+    largest = max(1.0, spectral_radius(system.A))
     drawn = map(around.system, z)
     return [
-        own._replace(A=own.A / max(1.0, _radius(own.A) / largest)) if learnable[0].columns else own for own in drawn
+        own._replace(A=own.A / max(1.0, spectral_radius(own.A) / largest)) if learnable[0].columns else own
+        for own in drawn
     ]
-
-
-def _radius(A: Tensor) -> float:
-    return float(torch.linalg.eigvals(A.cpu()).abs().max())

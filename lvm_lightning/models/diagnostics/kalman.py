@@ -13,6 +13,7 @@ from lvm_lightning.data.text import listed
 from lvm_lightning.functional.kalman import backtest
 from lvm_lightning.functional.kalman.fitted import Fitted
 from lvm_lightning.functional.kalman.likelihood import Steps
+from lvm_lightning.functional.kalman.starts import spectral_radius
 
 if TYPE_CHECKING:
     from lvm_lightning.models.kalman import StateSpaceModule
@@ -60,7 +61,7 @@ def on_parameters(model: "StateSpaceModule", noise_floor: Tensor | None) -> Iter
     ratios = [] if noise_floor is None else (system.R.diagonal() / noise_floor.to(system.R)).tolist()
     if names := [model.schema.value_names[j] for j, ratio in enumerate(ratios) if abs(ratio - 1) < 0.5]:
         yield f"The states follow {listed(names)} exactly: the observation noise is at its floor."
-    radius = float(torch.linalg.eigvals(system.A.cpu()).abs().max())
+    radius = spectral_radius(system.A)
     if radius > 1.0001 and model.hparams["transition_matrix"] is None and not model.structures:
         yield f"The factors grow by {radius - 1:.2%} a step, and so do the forecasts."
 
