@@ -63,6 +63,29 @@ class Warped(GradientModule):
         return self.center + self.log_std.exp() * torch.randn(n, *self.center.shape)
 
 
+class Spare(GradientModule):
+    """One of its parameters gets no gradient."""
+
+    name = "spare"
+
+    def build(self, shape):
+        self.mean, self.unused = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(1))
+
+    def objective(self, x):
+        return -(x - self.mean).square().flatten(1).sum(1)
+
+
+class Release(lightning.pytorch.callbacks.BaseFinetuning):
+    """The encoder is frozen in the first epoch."""
+
+    def freeze_before_training(self, module):
+        module.encoder.requires_grad_(False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.encoder, optimizer, lr=0.01)
+
+
 class Diagonal(EMModule):
     """Independent Gaussians, with gaps as the latent variables."""
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 import lvm_lightning as lvm
+from lvm_lightning.functional import noise
 from lvm_lightning.functional.kalman.likelihood import Likelihood
 from lvm_lightning.models import vae_clusters
 from lvm_lightning.nn import posteriors
@@ -115,6 +116,7 @@ def pretend_device(monkeypatch):
     def pretending():
         with monkeypatch.context() as patch, PretendDevice():
             patch.setattr(SingleDeviceStrategy, "root_device", CUDA)
+            patch.setattr(noise, "_windows", noise._new_windows)  # another thread would not pretend
             patch.setattr(CPUAccelerator, "setup_device", lambda *args: None)
             patch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
             patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**33, 2**33))

@@ -1,6 +1,7 @@
 """The forms in which a user's DataLoader may give a batch: a tensor, a tuple or a dictionary."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,31 @@ def as_tuple(batch: Any) -> tuple[Any, ...]:
             "starts with one, or a dictionary."
         )
     return batch
+
+
+def first_tensor(batch: Any) -> Tensor:
+    """Return the rows of a batch of any form: those that `as_tuple` finds, or else its first tensor."""
+    with suppress(InputError):
+        return as_tuple(batch)[0]
+    for tensor in tensors_of(batch):
+        return tensor
+    raise InputError(f"A batch, a {type(batch).__name__}, holds no tensor; give it one with an entry for each row.")
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    """Return the tensors of nested tuples, dictionaries and other objects, in order. Single numbers do not count."""
+    if isinstance(batch, Tensor):
+        return [batch] if batch.ndim else []
+    if isinstance(batch, Mapping | list | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return [tensor for part in parts for tensor in tensors_of(part)]
+    return tensors_of(vars(batch)) if hasattr(batch, "__dict__") and not callable(batch) else []
+
+
+def labels_of(batch: Any) -> Any:
+    """Return the second part of a batch, if it has one of the usual forms."""
+    with suppress(InputError, IndexError):
+        return as_tuple(batch)[1]
 
 
 def condition_of(batch: Any) -> Tensor | None:

@@ -1,7 +1,6 @@
 """Log densities and divergences, element by element and with every constant kept."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,23 +22,9 @@ def kl_to_standard_normal(mean: Tensor, log_var: Tensor) -> Tensor:
     return 0.5 * (mean.square() + torch.expm1(log_var) - log_var)
 
 
-class _LogSigmoid(torch.autograd.Function):
-    """To the dtype's absolute precision. torch's own uses log1p, which on some CPUs costs ten times all of this."""
-
-    @staticmethod
-    def forward(ctx: Any, t: Tensor) -> Tensor:
-        ctx.save_for_backward(t)
-        return t.abs().sigmoid_().log_().add_(t.clamp(max=0))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return ctx.saved_tensors[0].neg().sigmoid_().mul_(grad)
-
-
 def bernoulli_log_prob(x: Tensor, logits: Tensor) -> Tensor:
     """Return log sigmoid(logit) where x is 1, and log sigmoid(-logit) where it is 0."""
-    signed = logits * (2 * x - 1)
-    return _LogSigmoid.apply(signed) if signed.is_cpu else F.logsigmoid(signed)
+    return F.logsigmoid(logits * (2 * x - 1))
 
 
 def summed_log_sigmoid(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +61,7 @@ def censored_logistic_log_prob(x: Tensor, location: Tensor, log_scale: Tensor, l
     t = (x - location) * torch.exp(-log_scale)
     is_inside = ((x > low) & (x < high)).to(t.dtype)
     t = t * (1 - 2 * (x >= high).to(t.dtype))
-    below = _LogSigmoid.apply(t) if t.is_cpu and not torch.compiler.is_compiling() else F.logsigmoid(t)
+    below = F.logsigmoid(t)
     return below + is_inside * (below - t - log_scale)
 
 
@@ -105,22 +90,6 @@ def censored_logistic_moments(location: Tensor, scale: Tensor, low: Tensor, high
 def log_mean_exp(values: Tensor) -> Tensor:
     """Return log mean exp over the first axis."""
     return torch.logsumexp(values, 0) - math.log(len(values))
-
-
-def negative_binomial_log_prob(x: Tensor, log_mean: Tensor, log_shape: Tensor) -> Tensor:
-    """Return the log mass of a Poisson count with a Gamma rate, whose variance is mean + mean^2 / shape."""
-    return negative_binomial_arrangements(x, log_shape.exp()) + negative_binomial_kernel(x, log_mean, log_shape)
-
-
-def negative_binomial_arrangements(x: Tensor, shape: Tensor) -> Tensor:
-    """Return the part of that log mass which is free of the mean. It is 0 where x is."""
-    return torch.lgamma(x + shape) - torch.lgamma(shape) - torch.lgamma(x + 1)
-
-
-def negative_binomial_kernel(x: Tensor, log_mean: Tensor, log_shape: Tensor) -> Tensor:
-    """Return the rest: x log p + shape log(1 - p), with p = mean / (mean + shape)."""
-    logit = log_mean - log_shape
-    return x * F.logsigmoid(logit) + log_shape.exp() * F.logsigmoid(-logit)
 
 
 def normal_cross_entropy(mean: Tensor, log_var: Tensor, other_mean: Tensor, other_log_var: Tensor) -> Tensor:

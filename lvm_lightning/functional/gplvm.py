@@ -76,8 +76,8 @@ def rbf_expectations(mean: Tensor, variance: Tensor, z: Tensor, size: Tensor, co
     def factors(centres: Tensor, log_heights: Tensor, sharpness: float) -> tuple[Tensor, Tensor]:
         """Return two matrices whose product is log2 E height exp(-sharpness |z - centre|^2 / 2)."""
         widened = 1 / sharpness + variance
-        own = -0.5 * ((sharpness * widened).log() + mean.square() / widened).sum(1)
-        left = torch.column_stack([-0.5 / widened, mean / widened, own, torch.ones_like(own)])
+        own = -0.5 * ((sharpness * widened).log() + mean.square() / widened).sum(1, keepdim=True)
+        left = torch.cat([-0.5 / widened, mean / widened, own, torch.ones_like(own)], 1)
         right = torch.column_stack([centres.square(), centres, torch.ones_like(log_heights), log_heights])
         return left, right / math.log(2)
 

@@ -82,10 +82,10 @@ class Items(NamedTuple):
         table, log_prior = self.table(), _grid(self.weight.shape[1])[1].to(x)
         for part in x.split(max(64, (_CELLS if x.is_cpu else 2**25) // len(log_prior))):
             joint = torch.addmm(log_prior, features := self._features(part), table)
-            highest = joint.amax(1, keepdim=True)
+            highest = joint.detach().amax(1, keepdim=True)
             weights = joint.sub_(highest).mul_(1 / math.log(2)).clamp_(min=-300).exp2_()
             total = weights.sum(1, keepdim=True)
-            yield features, weights.div_(total), (highest + total.log())[:, 0]
+            yield features, weights / total, (highest + total.log())[:, 0]
 
     def e_step(self, x: Tensor) -> Tallies:
         """The log-likelihood's gradient is that of (expected * table).sum(), by Fisher's identity."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.functional import threads
+from lvm_lightning.functional.tracing import is_concrete
 
 _CACHED_CELLS = 2**19
 
@@ -100,7 +101,7 @@ def cholesky_inverse_(cholesky: Tensor) -> Tensor:
 
 def solve_lower(cholesky: Tensor, columns: Tensor, transposed: bool = False) -> Tensor:
     """Return L^-1 columns, or with `transposed` L'^-1 columns."""
-    if cholesky.is_cpu and len(cholesky) > 200 and not columns.requires_grad:
+    if cholesky.is_cpu and len(cholesky) > 200 and not columns.requires_grad and is_concrete(columns):
         options = {"trans": int(transposed), "lower": True, "check_finite": False}
         return torch.from_numpy(scipy.linalg.solve_triangular(cholesky.numpy(), columns.numpy(), **options))
     return torch.linalg.solve_triangular(cholesky.T if transposed else cholesky, columns, upper=transposed)

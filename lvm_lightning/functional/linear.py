@@ -15,6 +15,7 @@ from lvm_lightning.functional.densities import LOG_2PI
 from lvm_lightning.functional.linalg import inverse_from_cholesky, log_det_from_cholesky, outer
 from lvm_lightning.functional.moments import Covariance
 from lvm_lightning.functional.statistics import Statistics
+from lvm_lightning.functional.tracing import is_concrete
 
 _CELLS_AT_ONCE = 2**20
 _LEAST_SPREAD = 0.03  # a factor's variance in the rows where a column is observed, of its 1 in all rows
@@ -50,7 +51,7 @@ class Posterior(NamedTuple):
 
 def groups(x: Tensor, latent: int) -> Iterator[tuple[Tensor, bool]]:
     """Yield row numbers in chunks that bound the memory, and whether those rows have gaps."""
-    gappy = x.sum(1).isnan()
+    gappy = x.sum(1).isnan() if is_concrete(x) else torch.ones(len(x), dtype=torch.bool, device=x.device)
     for has_gaps in (False, True):
         size = _rows_at_once(x.shape[1], latent if has_gaps else 1)
         yield from ((index, has_gaps) for index in (gappy == has_gaps).nonzero()[:, 0].split(size) if len(index))
@@ -83,12 +84,12 @@ def precision(model: Parameters, seen: Tensor | None = None) -> Tensor:
 
 
 def _is_swept(rows: Tensor, latent: int) -> bool:
-    return rows.is_cpu and len(rows) >= _SWEPT_ROWS and 0 < latent <= _SWEPT_LATENT
+    return rows.is_cpu and is_concrete(rows) and len(rows) >= _SWEPT_ROWS and 0 < latent <= _SWEPT_LATENT
 
 
 def _observed(x: Tensor) -> Tensor:
     """Return 1 for an observed cell, and 0 for a gap."""
-    return x.detach().clone().eq_(x)
+    return x.detach().clone().eq_(x) if is_concrete(x) else (~x.isnan()).to(x)
 
 
 def posterior(x: Tensor, model: Parameters, has_gaps: bool, seen: Tensor | None = None) -> Posterior:

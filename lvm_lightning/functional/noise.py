@@ -19,18 +19,14 @@ Law = Literal["uniform", "normal"]
 
 @lru_cache(maxsize=16)
 def _windows(law: Law, width: int, stream: int, device: torch.device) -> Tensor:
-    if not torch.compiler.is_compiling():
-        return _new_windows(law, width, stream, device)
-    with ThreadPoolExecutor(1) as untraced:  # torch.export traces this thread, and would leave a fake in the cache
+    with ThreadPoolExecutor(1) as untraced:  # torch.export and torch.func would leave their own tensors in the cache
         return untraced.submit(_new_windows, law, width, stream, device).result()
 
 
 def _new_windows(law: Law, width: int, stream: int, device: torch.device) -> Tensor:
     draw = torch.rand if law == "uniform" else torch.randn
-    with torch.inference_mode(False):  # the cache outlives an inference call
-        generator = torch.Generator().manual_seed(stream)
-        pool = draw(_WINDOWS + width, generator=generator, dtype=torch.float32)
-        return pool.to(device).unfold(0, width, 1)
+    pool = draw(_WINDOWS + width, generator=torch.Generator().manual_seed(stream), dtype=torch.float32)
+    return pool.to(device).unfold(0, width, 1)
 
 
 def row_keys(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.functional.densities import log_mean_exp, normal_cross_entropy
 from lvm_lightning.functional.distributions import described
 from lvm_lightning.functional.noise import keyed_normal, row_keys
+from lvm_lightning.functional.tracing import is_concrete
 from lvm_lightning.nn import conditions
 from lvm_lightning.nn.backpropagation import TextbookVAE
 from lvm_lightning.nn.likelihoods import Likelihood
@@ -63,7 +64,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
                 raise InputError("This model was fitted without a condition; leave condition out.")
             return None
         values = conditions.as_tensor(condition, columns, rows).to(self.kl_weight.device)
-        is_checked = not torch.compiler.is_compiling() and (values.is_cpu or not self.training)
+        is_checked = is_concrete(values) and (values.is_cpu or not self.training)
         return conditions.coded(values, columns, is_checked).to(self.dtype)
 
     def _neutral(self, rows: int) -> Tensor | None:
@@ -186,7 +187,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
     # The model's distributions, with gradients
 
     def _observe(self, x: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():  # an exported program cannot branch on values
+        if is_concrete(x):
             self._link.check(x)
         return self._link.observe(x.to(self.device), self.dtype)
 

@@ -111,7 +111,7 @@ class GPLVMModule(WholeDataModule):
         """Start each row's q at its standardized principal components, and the inducing inputs among those."""
         (n, width), m, process = rows.shape, self.hparams["inducing"], self.process
         remedy = "fit a sample of the rows, lower inducing, or use vae"
-        require_memory(24 * (n + 2 * width) * m**2, self.device, f"A GP-LVM of {n:,} rows", remedy)
+        require_memory(24 * (n + 2 * width) * m**2, self._working_device, f"A GP-LVM of {n:,} rows", remedy)
         self.schema.require_values(rows.isnan().all(0))
         self.center, scale = center_and_scale(self.schema.modelled(rows))
         self.unit = standardizing.choose(

@@ -25,6 +25,7 @@ from lvm_lightning.functional.kalman.learning import Learnable
 from lvm_lightning.functional.kalman.likelihood import Likelihood, Steps
 from lvm_lightning.functional.kalman.starts import TRENDS, Structure
 from lvm_lightning.functional.memory import require_matrices
+from lvm_lightning.functional.tracing import shows_any
 from lvm_lightning.models.diagnostics import kalman as diagnostics
 from lvm_lightning.models.kalman_search import Found, factors_in, search
 from lvm_lightning.nn.series_coding import SeriesCoding
@@ -329,7 +330,8 @@ class StateSpaceModule(SeriesModule):
         """Return the coded steps, and which of them are asked for."""
         given = Sequences.of(x).to(self.choice.device)
         steps, (low, _) = self.coding(given), self.submodels.log_range()
-        for step, j in ((steps.x <= 0) & (low == 0)).nonzero()[:1].tolist():
+        if shows_any(is_outside := (steps.x <= 0) & (low == 0)):
+            step, j = is_outside.nonzero()[0].tolist()
             raise InputError(
                 f"{self.schema.value_names[j]!r} is {steps.x[step, j]:g} at step {step + 1}, and the model takes its "
                 "logarithm. Make that cell missing, or fit again with the column as real."

@@ -179,5 +179,5 @@ class KDEModule(WholeDataModule):
 
 def _log_sum(block: Tensor) -> Tensor:
     """Return each row's logsumexp, working in place and avoiding denormal numbers, which are slow."""
-    top = block.amax(1)
+    top = block.detach().amax(1)
     return block.sub_(top[:, None]).div_(math.log(2)).clamp_(min=-300).exp2_().sum(1).log() + top

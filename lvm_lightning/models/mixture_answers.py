@@ -91,7 +91,7 @@ class MixtureAnswers(EMModule):
 
     def cluster_probabilities(self, x: Tensor) -> Tensor:
         """Return each row's probability of each cluster: (n, d) -> (n, n_clusters)."""
-        probabilities = self.count.new_empty(len(x), self.n_clusters)
+        probabilities = x.to(self.count).new_empty((len(x), self.n_clusters))
         for rows, joint, _ in self._joint(x):
             probabilities[rows] = self._by_cluster(joint[: self._components_in_use].softmax(0)).T
         return probabilities
@@ -99,7 +99,7 @@ class MixtureAnswers(EMModule):
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows with their gaps filled, and each cell's standard deviation or probability."""
         x, discrete = x.to(self.count), self._at_start.discrete
-        mean, variance = self.count.new_empty(2, *x.shape)
+        mean, variance = torch.empty_like(x), torch.empty_like(x)
         for rows, joint, part in self._joint(x):
             responsibility = joint.softmax(0)[..., None]
             center = (responsibility * part.mean).sum(0)

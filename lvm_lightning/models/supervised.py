@@ -23,6 +23,7 @@ from lvm_lightning.functional.densities import log_mean_exp
 from lvm_lightning.functional.gp_likelihoods import Gaussian, Likelihood, LogGaussian, Predictive
 from lvm_lightning.functional.gp_mixture import AnyPredictive
 from lvm_lightning.functional.scaling import center_and_scale
+from lvm_lightning.functional.tracing import shows_any
 from lvm_lightning.models import target_scale
 from lvm_lightning.nn.gaps import Gaps
 from lvm_lightning.training.base import LatentModule
@@ -286,7 +287,7 @@ class Classifier(Supervised):
         return self._row_scores(rows)["log_likelihood"]
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
-        if (x[:, -1] >= (classes := len(self.schema.columns[-1].categories))).any():
+        if shows_any(x[:, -1] >= (classes := len(self.schema.columns[-1].categories))):
             raise InputError(f"A row has class {x[:, -1].max():g}, and the training rows had only 0 to {classes - 1}.")
         return class_scores(self.predict_log_proba(self._inputs_of(x)), x[:, -1])
 

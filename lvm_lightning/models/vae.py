@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from lvm_lightning.nn import conditions, networks
 from lvm_lightning.nn.columns import Columns
 from lvm_lightning.nn.counts import Counts
 from lvm_lightning.nn.likelihoods import Bernoulli, Discretized, Gaussian, Likelihood
+from lvm_lightning.nn.output_activations import BOUNDED, last_activation
 from lvm_lightning.nn.own_likelihood import OwnLikelihood, decoder_shape, distribution_from, input_coding
 from lvm_lightning.nn.pixels import Censored, suited_likelihood
 from lvm_lightning.nn.priors import PRIORS, Prior
@@ -38,7 +40,7 @@ _OF_PIXELS = {
     "bernoulli": "the pixels are black or white, so their likelihood is bernoulli",
     "censored": "the pixels have a bounded range, so their likelihood is a censored logistic",
     "discretized": "the pixels are 8-bit colours, so their likelihood is a discretized logistic",
-    "gaussian": "the pixels show no bounds, so their likelihood is gaussian",
+    "gaussian": "the pixels show no bounds that the decoder could pass, so their likelihood is gaussian",
 }
 
 
@@ -159,6 +161,7 @@ class VAEModule(Clustering):
             self.needs = replace(self.needs, wild_cells="warn")  # it may not take gaps
         self._built: dict[str, nn.Module] = {}  # any other part is the user's, whether given here or assigned later
         self._pixel_likelihood: str | None = None  # what "auto" chose for the training images
+        self._gives_chances = False  # the user's decoder ends in a sigmoid
         self._is_uncertain = parameter_uncertainty  # unless a checkpoint was fitted without
         self._prior_weight = 0.0  # of the parameters' log prior in a row's objective, during a fit
         for name, part in given.items():
@@ -172,22 +175,53 @@ class VAEModule(Clustering):
     # Building
 
     def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
-        is_open = schema.is_image and self.hparams.get("likelihood") == "auto"
-        self._pixel_likelihood = suited_likelihood(schema, rows, "decoder" in self._own_parts()) if is_open else None
+        self.schema, self._pixel_likelihood = schema, None
+        self._gives_chances = (activation := self._decoder_activation()) == "sigmoid"
+        if schema.is_image and self.hparams.get("likelihood") == "auto":
+            self._pixel_likelihood = suited_likelihood(schema, rows, "decoder" in self._own_parts(), activation)
         super()._build_and_initialize(schema, rows)
 
+    def _decoder_activation(self) -> str | None:
+        """Name the bounded activation that a user's decoder ends in, where a built-in likelihood takes its outputs."""
+        if "decoder" not in (own := self._own_parts()) or "likelihood" in own:
+            return None
+        like = next(self.decoder.parameters(), self.kl_weight)
+        z, c = like.new_zeros(2, self.hparams["latent_dim"] or self._default_latent_dim()), self._neutral(2)
+        with suppress(RuntimeError, TypeError), evaluating(self):  # `_require_input` explains those
+            return last_activation(self.decoder if c is None else lambda z: self.decoder(z, c.to(z)), z)
+        return None
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.trainer.ckpt_path:  # a stored fit goes on as it was
+            return
+        activation, link = self._decoder_activation(), self._link
+        if isinstance(link, Bernoulli):
+            link.takes_chances = self._gives_chances = activation == "sigmoid"
+        if activation is not None and not link.takes_outputs_within(*BOUNDED[activation], self._sample):
+            raise InputError(
+                f"The decoder ends in a {activation}, but its outputs must be free to take any value, as the "
+                f"likelihood takes them for {link.output_meaning}; leave the {activation} out."
+            )
+
     def _description(self) -> dict[str, Any]:
-        return super()._description() | {"pixel_likelihood": self._pixel_likelihood}
+        return super()._description() | {
+            "pixel_likelihood": self._pixel_likelihood,
+            "gives_chances": self._gives_chances,
+        }
 
     def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
         chosen = stored.get("pixel_likelihood") if self.hparams.get("likelihood") == "auto" else None
         self._is_uncertain = any(key.startswith("uncertainty.") for key in weights)
-        if chosen != self._pixel_likelihood or self._is_uncertain != (self._uncertainty is not None):
-            self._pixel_likelihood = chosen
+        built = self._pixel_likelihood, self._gives_chances, self._uncertainty is not None
+        self._pixel_likelihood, self._gives_chances = chosen, stored.get("gives_chances", False)
+        if built != (self._pixel_likelihood, self._gives_chances, self._is_uncertain):
             vars(self).pop("schema", None)  # so that it is built again
         super()._restore(stored, weights)
 
     def _choices(self) -> list[str]:
+        if isinstance(self.likelihood, Bernoulli) and self._gives_chances:
+            return ["the decoder ends in a sigmoid, so its outputs are the chances of a bernoulli likelihood"]
         return [_OF_PIXELS[self._pixel_likelihood]] if self._pixel_likelihood and self.schema.inferred else []
 
     def _build(self) -> None:
@@ -205,7 +239,7 @@ class VAEModule(Clustering):
                 outputs = self.schema.shape if "decoder" in own else decoder_shape(self.likelihood, self.schema)
             shapes = input_coding(self.schema).input_shape, outputs
         plan = Networks(options, self.schema, self.latent_dim, *shapes, keeps_shape="likelihood" in own)
-        plan.require_memory(options["prior_components"] if self._learns_built_in_prior() else 0, self.device)
+        plan.require_memory(options["prior_components"] if self._learns_built_in_prior() else 0, self._working_device)
         for name, network in zip(_PARTS, plan.make(), strict=False):
             if name not in own:
                 self._add(name, network)
@@ -339,7 +373,7 @@ class VAEModule(Clustering):
             return Gaussian(schema, shared, not self._has_own_network()) if schema.is_image else Columns(schema, shared)
         if other := [column.name for column in schema.columns if column.kind != "real" and column.categories != (0, 1)]:
             raise InputError(f"likelihood={choice} cannot model the column {other[0]!r}; use likelihood=auto.")
-        return {"bernoulli": Bernoulli, "discretized": Discretized}[choice](schema)
+        return Bernoulli(schema, self._gives_chances) if choice == "bernoulli" else Discretized(schema)
 
     def _learns_built_in_prior(self) -> bool:
         return "prior" not in self._own_parts() and self.hparams["prior"] != "standard"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 
 from lvm_lightning.errors import InputError
@@ -45,7 +46,7 @@ class Clustering(Answers):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if self._sticks is not None and self._averages_weights():
+        if self._sticks is not None and self._has_callback(WeightAveraging | StochasticWeightAveraging):
             raise InputError(
                 "The clusters of prior=stick_breaking change places, so cannot be averaged; leave weight averaging out."
             )

@@ -62,4 +62,5 @@ class Networks:
         sizes = ("latent_dim", "hidden", "prior_components", "importance_samples", "eval_samples")
         given = ", ".join(f"{name}={options[name]}" for name in sizes if options[name] is not None)
         needed = 4 * (5 * (weights + 2 * components * widest) + in_training + in_scoring)
-        require_memory(needed, device, f"A VAE with {given}", "lower the largest of these")
+        for size, place in (needed, device), (4 * weights, torch.device("cpu")):  # it is built on the CPU
+            require_memory(size, place, f"A VAE with {given}", "lower the largest of these")

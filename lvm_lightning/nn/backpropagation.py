@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lvm_lightning.functional.densities import LOG_2PI, summed_log_sigmoid
+from lvm_lightning.functional.tracing import may_have_gaps
 from lvm_lightning.nn.dense import Dense
-from lvm_lightning.nn.likelihoods import MIN_STD, Bernoulli, Gaussian, Likelihood, may_have_gaps
+from lvm_lightning.nn.likelihoods import MIN_STD, Bernoulli, Gaussian, Likelihood
 from lvm_lightning.nn.networks import Centre
 from lvm_lightning.nn.pixels import Censored
 from lvm_lightning.nn.posteriors import LOG_VAR_RANGE

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Column, Schema
 from lvm_lightning.functional import graded, logarithms
-from lvm_lightning.functional.densities import negative_binomial_log_prob, normal_log_prob
+from lvm_lightning.functional.counts import negative_binomial_log_prob
+from lvm_lightning.functional.densities import normal_log_prob
 from lvm_lightning.nn.likelihoods import MIN_STD, Likelihood, floored
 from lvm_lightning.training.internals import HoldsConstants
 
@@ -141,8 +142,8 @@ class _Counts(_Block):
         return (self.center + 0.01).log().to(cells.dtype)
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
-        # lgamma of a large count leaves float32 no digits for the difference.
-        return negative_binomial_log_prob(cells.double(), output.double(), self.log_shape.double()).to(output.dtype)
+        shape = self.log_shape.double().exp()
+        return negative_binomial_log_prob(cells.double(), output.double(), shape).to(output.dtype)
 
     def sample(self, output: Tensor) -> Tensor:
         shape = self.log_shape.exp()

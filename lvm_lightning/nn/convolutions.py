@@ -5,6 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def channels_last(x: Tensor) -> Tensor:
+    """`torch.vmap` refuses the memory format of this name."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 class Halving(nn.Conv2d):
     """A 3 x 3 convolution of stride 2. Its output has its channels last in memory, whatever the input has."""
 
@@ -13,7 +18,7 @@ class Halving(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         # The stored weight keeps its layout, which Adam's moments in a checkpoint must share.
-        return F.conv2d(x, self.weight.to(memory_format=torch.channels_last), self.bias, 2, 1)
+        return F.conv2d(x, channels_last(self.weight), self.bias, 2, 1)
 
 
 class Doubling(nn.ConvTranspose2d):
@@ -30,7 +35,7 @@ class Doubling(nn.ConvTranspose2d):
             return super().forward(x, output_size)
         taps = self.weight.unflatten(3, (2, 2)).unflatten(2, (2, 2)).flip(2, 4).permute(3, 5, 1, 0, 2, 4)
         bias = None if self.bias is None else self.bias.repeat(4)
-        squares = F.conv2d(x, taps.flatten(0, 2).contiguous(memory_format=torch.channels_last), bias, padding=1)
+        squares = F.conv2d(x, channels_last(taps.flatten(0, 2)), bias, padding=1)
         n, _, height, width = squares.shape
         pixels = squares.permute(0, 2, 3, 1).unflatten(3, (2, -1)).transpose(2, 3)
         return pixels.reshape(n, 2 * height, 2 * width, self.out_channels)[:, 1:-1, 1:-1].permute(0, 3, 1, 2)

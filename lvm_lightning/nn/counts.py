@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.densities import negative_binomial_arrangements, negative_binomial_kernel
-from lvm_lightning.nn.likelihoods import Likelihood, may_have_gaps
+from lvm_lightning.functional import counts
+from lvm_lightning.functional.tracing import is_concrete, may_have_gaps
+from lvm_lightning.nn.likelihoods import Likelihood
 
 _MOST_LOG_SHAPE = 9.0  # by then it is a Poisson
 
@@ -62,22 +63,20 @@ class Counts(Likelihood):
         log_mean, has_gaps = self._log_means(observed, output), may_have_gaps(observed)
         x, log_mean = (observed.nan_to_num(), log_mean.clamp(max=40)) if has_gaps else (observed, log_mean)
         if self.log_shape is None:
-            by_cell = x * log_mean - log_mean.exp()
+            misfit = counts.poisson_half_deviance(x, log_mean)
         else:
-            by_cell = negative_binomial_kernel(x, log_mean, self._shape())
-        return (by_cell.masked_fill(observed.isnan(), 0) if has_gaps else by_cell).sum(-1) + self._arrangements(x)
+            misfit = counts.negative_binomial_half_deviance(x, log_mean, self._shape().exp())
+        return self._saturated(x) - (misfit.masked_fill(observed.isnan(), 0) if has_gaps else misfit).sum(-1)
 
-    def _arrangements(self, x: Tensor) -> Tensor:
+    def _saturated(self, x: Tensor) -> Tensor:
         """Sum the terms that are free of z, in float64. They are costly and vanish at 0, so a CPU skips the zeros."""
+        shape = None if self.log_shape is None else self._shape().double().exp()
+        if not (x.is_cpu and is_concrete(x)):
+            return counts.saturated_log_prob(x.double(), shape).sum(-1).to(x.dtype)
         flat = x.reshape(-1, x.shape[-1])
-        rows, columns = flat.nonzero().T if x.is_cpu else (slice(None), slice(None))
-        counts = flat[rows, columns].double()
-        if self.log_shape is None:
-            terms = -torch.lgamma(counts + 1)
-        else:
-            terms = negative_binomial_arrangements(counts, self._shape().double().exp()[columns])
-        sums = terms.new_zeros(len(flat)).index_add(0, rows, terms) if x.is_cpu else terms.sum(1)  # type: ignore[arg-type]
-        return sums.view(x.shape[:-1]).to(x.dtype)
+        rows, columns = flat.nonzero().T
+        terms = counts.saturated_log_prob(flat[rows, columns].double(), None if shape is None else shape[columns])
+        return terms.new_zeros(len(flat)).index_add(0, rows, terms).view(x.shape[:-1]).to(x.dtype)
 
     def mean(self, output: Tensor) -> Tensor:
         """Return the expected counts of a row of typical depth."""

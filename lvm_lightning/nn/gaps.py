@@ -12,6 +12,7 @@ from lvm_lightning.functional import linear
 from lvm_lightning.functional.linalg import outer
 from lvm_lightning.functional.moments import Covariance, Moments, is_wide
 from lvm_lightning.functional.sampling import thin
+from lvm_lightning.functional.tracing import shows_any
 from lvm_lightning.nn.inputs import Inputs
 
 DRAWS = 32
@@ -95,7 +96,7 @@ class Gaps(nn.Module):
         self, function: Callable[[Tensor], Tensor], x: Tensor, pool: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
         """Return the mean of a function of complete rows over each row's gaps, or what `pool` makes of its draws."""
-        if x.requires_grad or not x.isnan().any():
+        if x.requires_grad or not shows_any(x.isnan()):
             return function(x) if pool is None else pool(function(x)[:, None])
         answers = self._answers(function, x.to(self.mean.device))
         rows, parts = zip(*((at, own.mean(1) if pool is None else pool(own)) for at, own in answers), strict=True)

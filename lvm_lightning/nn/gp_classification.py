@@ -68,6 +68,6 @@ class Classification(GaussianProcess):
             return self.sparse_posterior.marginals(*self.sparse_posterior.projection.features(points))
         cross = self.covariance.between(values := self.hyperparameters(), points, self.x)
         whitened = (linalg.solve_lower(mode.cholesky, (cross * mode.sqrt_curvature).T) for mode in self.posterior)
-        explained = torch.column_stack([each.square().sum(0) for each in whitened])
-        mean = torch.column_stack([cross @ mode.alpha for mode in self.posterior])
+        explained = torch.stack([each.square().sum(0) for each in whitened], 1)
+        mean = torch.stack([cross @ mode.alpha for mode in self.posterior], 1)
         return mean, (self.covariance.diagonal(values, points)[:, None] - explained).clamp(min=0)

@@ -91,7 +91,7 @@ class Regression(GaussianProcess):
     def _for_each_target(self, x: Tensor) -> Tensor:
         if (count := len(self.units)) == 1:
             return x
-        return torch.column_stack([x.repeat_interleave(count, 0), torch.arange(count).to(x).repeat(len(x))])
+        return torch.cat([x.repeat_interleave(count, 0), torch.arange(count).to(x).repeat(len(x))[:, None]], 1)
 
     def _own(self, by_target: Tensor, x: Tensor) -> Tensor:
         """Pick each cell's entry from one for each target."""

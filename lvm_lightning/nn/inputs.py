@@ -1,11 +1,15 @@
 """A predicting model's inputs as coordinates."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
+from lvm_lightning.functional.tracing import shows_any
+
+
+def _corner(category: Tensor, count: int) -> Tensor:
+    return (category.round() == torch.arange(count, device=category.device)).to(category) * 0.5**0.5
 
 
 class Inputs(nn.Module):
@@ -29,17 +33,15 @@ class Inputs(nn.Module):
     def forward(self, x: Tensor, is_checked: bool = True) -> Tensor:
         if x.ndim != 2 or x.shape[1] != len(self.columns):
             raise InputError(f"The model takes inputs of shape (rows, {len(self.columns)}), not {tuple(x.shape)}.")
-        if is_checked and not x.requires_grad and not x.nansum().isfinite():
+        if is_checked and not x.requires_grad and shows_any(~x.nansum().isfinite()):
             for row, j in x.isinf().nonzero()[:1].tolist():
                 raise InputError(f"Input {self.columns[j].name!r} is {x[row, j]} in data row {row + 1}; correct it.")
         x = x.to(self.center) - self.center
         if not any(self._corners):
             return x
-        parts = zip(x.T, self._corners, strict=True)
+        parts = zip(x.split(1, 1), self._corners, strict=True)
         # Adding 0 v makes all coordinates of a missing category NaN.
-        return torch.column_stack(
-            [F.one_hot(v.nan_to_num().long(), n).double() * 0.5**0.5 + 0 * v[:, None] if n else v for v, n in parts]
-        )
+        return torch.cat([_corner(v, n) + 0 * v if n else v for v, n in parts], 1)
 
     def standardized(self, x: Tensor, is_checked: bool = True) -> Tensor:
         return self(x, is_checked) / self.scale[self.owner]

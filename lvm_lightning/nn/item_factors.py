@@ -13,6 +13,7 @@ from lvm_lightning.functional.factor_errors import Draws, pooled
 from lvm_lightning.functional.item_factors import Items
 from lvm_lightning.functional.moments import Covariance, Moments, is_wide
 from lvm_lightning.functional.scaling import center_and_scale
+from lvm_lightning.functional.tracing import shows_any
 from lvm_lightning.nn.linear_gaussian import LinearGaussian
 from lvm_lightning.nn.standardizer import imputed
 
@@ -95,7 +96,7 @@ class ItemFactors(LinearGaussian):
     def _rows(self, x: Tensor) -> Tensor:
         rows = self.standardize(x)
         answers = rows[:, self.ordinal].nan_to_num()
-        if rows.isinf().any() or ((answers < 0) | (answers >= self.levels) | (answers != answers.round())).any():
+        if shows_any(rows.isinf()) or shows_any((answers < 0) | (answers >= self.levels) | (answers % 1 != 0)):
             raise InputError("A cell is infinite, or an ordinal one is not the position of a level: 0, 1, 2, ...")
         return rows
 

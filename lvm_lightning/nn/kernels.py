@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lvm_lightning._registry import Registry
 from lvm_lightning.functional.linalg import squared_distances
+from lvm_lightning.functional.tracing import is_concrete
 
 KERNELS: Registry[type["Kernel"]] = Registry("kernel")
 
@@ -74,11 +75,23 @@ class Stationary(Kernel):
         elif self._smooth:
             r2 = squared_distances(a, b)
         else:
-            r2 = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square()
+            r2 = _exact_squared_distances(a, b)
         return self.of_squared_distance(_floor_(r2, 1e-36), **values)  # its square root has a gradient
 
     def diagonal(self, a: Tensor, **values: Tensor) -> Tensor:
         return self.of_squared_distance(a.new_full((1,), 1e-36), **values).expand(len(a))
+
+
+def _exact_squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """Take the values from differences, and the derivatives from one product.
+
+    The backward pass of `cdist` has no derivative, and on a GPU it allocates rows x rows x columns.
+    """
+    exact = torch.cdist(a.detach(), b.detach(), compute_mode="donot_use_mm_for_euclid_dist").square()
+    if is_concrete(a) and is_concrete(b) and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)):
+        return exact
+    by_product = squared_distances(a, b)
+    return exact + (by_product - by_product.detach()) * (exact > 1e-20)  # at a kink, only rounding would be left
 
 
 def _floor_(x: Tensor, least: float) -> Tensor:

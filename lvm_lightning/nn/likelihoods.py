@@ -17,6 +17,7 @@ from lvm_lightning.functional.densities import (
     summed_log_sigmoid,
 )
 from lvm_lightning.functional.noise import fresh_uniform, keyed_uniform, row_keys
+from lvm_lightning.functional.tracing import is_concrete, may_have_gaps
 
 _QUANTILES = 32
 MIN_STD = 1e-3  # of a pixel's range, or of a column's standard deviation
@@ -25,11 +26,6 @@ MIN_STD = 1e-3  # of a pixel's range, or of a column's standard deviation
 def floored(raw_log_std: Tensor) -> Tensor:
     """Return log(exp(raw) + MIN_STD): without a floor, a value that never varies has unbounded likelihood."""
     return math.log(MIN_STD) + F.softplus(raw_log_std - math.log(MIN_STD))
-
-
-def may_have_gaps(x: Tensor) -> bool:
-    """Say whether NaN must be masked. A GPU would have to wait for the answer, so there it always is."""
-    return not x.is_cpu or torch.compiler.is_compiling() or bool(x.sum().isnan())
 
 
 class Likelihood(nn.Module):
@@ -46,6 +42,8 @@ class Likelihood(nn.Module):
     flags_gaps = False  # the encoder's input says where the gaps are
     measure: str | None = None  # what it is a probability of, where that is not the table's columns as they are
 
+    output_meaning = "standardized means, logits or logarithms"
+
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.schema = schema
@@ -60,6 +58,10 @@ class Likelihood(nn.Module):
         if (given := math.prod(decoded.shape[1:])) != self.n_outputs:
             raise InputError(f"The decoder gives {given} values a row; the likelihood needs {self.n_outputs}.")
         return decoded.to(dtype).reshape(*leading, given)
+
+    def takes_outputs_within(self, low: float, high: float, rows: Tensor) -> bool:
+        """Say whether a decoder whose outputs stay in this range can fit these rows."""
+        return False
 
     def check(self, x: Tensor) -> None:
         """Refuse rows that the likelihood cannot score."""
@@ -171,19 +173,33 @@ class _UnitRange(Likelihood):
 class Bernoulli(_UnitRange):
     """A grey level is the chance of a 1: drawn afresh in training, and fixed for each image otherwise."""
 
-    measure = "probability of black and white"
+    measure, output_meaning = "probability of black and white", "logits"
+
+    def __init__(self, schema: Schema, takes_chances: bool = False) -> None:
+        super().__init__(schema)
+        self.takes_chances = takes_chances  # from the decoder, in place of logits
+
+    def output_of(self, decoded: Any, leading: torch.Size, dtype: torch.dtype) -> Tensor:
+        output = super().output_of(decoded, leading, dtype)
+        if not self.takes_chances:
+            return output
+        limits = torch.finfo(dtype)  # a sigmoid rounds to 0 or 1 long before its logit is infinite
+        return output.clamp(limits.tiny**0.5, 1 - limits.eps / 2).logit()
+
+    def takes_outputs_within(self, low: float, high: float, rows: Tensor) -> bool:
+        return self.takes_chances
 
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         grey = self.schema.flatten(x, torch.float32)
         chance = fresh_uniform(grey) if self.training else keyed_uniform(row_keys(grey), grey.shape[1])
-        binary = chance.lt_(grey).to(dtype)
+        binary = (chance.lt_(grey) if is_concrete(grey) else chance < grey).to(dtype)
         return binary.masked_fill_(grey.isnan(), math.nan) if x.is_floating_point() and may_have_gaps(grey) else binary
 
     def initialize(self, observed: Tensor) -> Tensor:
         return torch.logit((observed.nansum(0) + 0.5) / ((~observed.isnan()).sum(0) + 1))
 
     def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
-        if output.requires_grad or may_have_gaps(observed):
+        if output.requires_grad or not is_concrete(output) or may_have_gaps(observed):
             return super().log_prob(observed, output)
         return summed_log_sigmoid(output * (2 * observed - 1))[0]
 
@@ -255,6 +271,11 @@ class Gaussian(Likelihood):
         if (self._origin, self._unit) == (0, 1):
             return self.schema.flatten(x, dtype)
         return ((self.schema.flatten(x, torch.float64) - self._origin) / self._unit).to(dtype)
+
+    def takes_outputs_within(self, low: float, high: float, rows: Tensor) -> bool:
+        """Means may be bounded as the pixels are. Log standard deviations may not."""
+        pixels = self.observe(rows, torch.float32)
+        return self.raw_log_std is not None and not ((pixels < low) | (pixels > high)).any()
 
     def _parameters_of(self, output: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw = output.chunk(2, -1) if self.raw_log_std is None else (output, self.raw_log_std)

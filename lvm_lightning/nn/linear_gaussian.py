@@ -91,7 +91,7 @@ class LinearGaussian(HoldsConstants):
             rows = require_finite(self.standardize(x[start : start + size]))
             for index, has_gaps in linear.groups(rows, self.weight.shape[1]):
                 parts = answer(rows if len(index) == len(rows) else rows[index], has_gaps)
-                results = results or [part.new_empty(len(x), *part.shape[1:]) for part in parts]
+                results = results or [part.new_empty((len(x), *part.shape[1:])) for part in parts]
                 for result, part in zip(results, parts, strict=True):
                     result[start + index] = part
         return results

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm_lightning.nn.conditions import WithCondition
-from lvm_lightning.nn.convolutions import Doubling, Halving
+from lvm_lightning.nn.convolutions import Doubling, Halving, channels_last
 from lvm_lightning.nn.dense import Dense
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"silu": nn.SiLU, "relu": nn.ReLU, "tanh": nn.Tanh}
@@ -86,7 +86,7 @@ class ConvDecoder(nn.Module):
         self.is_flat = False
 
     def forward(self, z: Tensor) -> Tensor:
-        images = self.layers(self.start(z).contiguous(memory_format=torch.channels_last))
+        images = self.layers(channels_last(self.start(z)))
         images = images[..., : self.shape[1], : self.shape[2]] + self.bias
         return images.flatten(1) if self.is_flat else images
 

@@ -11,8 +11,9 @@ from torch.distributions import Distribution, constraints
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.distributions import described, factors, support_of_values
+from lvm_lightning.functional.tracing import may_have_gaps
 from lvm_lightning.nn.columns import Columns
-from lvm_lightning.nn.likelihoods import Bernoulli, Gaussian, Likelihood, may_have_gaps
+from lvm_lightning.nn.likelihoods import Bernoulli, Gaussian, Likelihood
 from lvm_lightning.training.global_state import seeded
 
 _DRAWS_FOR_MOMENTS = 64

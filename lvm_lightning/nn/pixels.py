@@ -33,14 +33,18 @@ def _ends(pixels: Tensor) -> tuple[float, float]:
     return least.item() if has_black else -math.inf, most.item() if has_white else math.inf
 
 
-def suited_likelihood(schema: Schema, images: Tensor, has_own_decoder: bool) -> str:
+def suited_likelihood(schema: Schema, images: Tensor, has_own_decoder: bool, activation: str | None = None) -> str:
     """Name the likelihood that "auto" stands for, given a sample of the training pictures.
 
     A probability of 8-bit levels charges several nats for each pixel that is not background, whatever its value, and
     so takes the emptiest pictures for the most usual. It is therefore kept for colour pictures that fill their frame.
+    A decoder that ends in a bounded `activation` gives chances or means, and never a logistic's location.
     """
     pixels = _known_pixels(schema, images)
-    if (ends := _ends(pixels)) != (0, 1):
+    ends = _ends(pixels)
+    if activation is not None:
+        return "bernoulli" if activation == "sigmoid" and ends == (0, 1) else "gaussian"
+    if ends != (0, 1):
         return "gaussian" if ends == (-math.inf, math.inf) else "censored"
     is_at_an_end, is_colour = (pixels == 0) | (pixels == 1), schema.shape[0] > 1
     if is_colour and has_own_decoder:  # it gives two values for each pixel, whatever the pictures show
@@ -59,11 +63,16 @@ class Censored(Gaussian):
     """
 
     measure = "density of pixels between black and white, and probability of those two"
+    output_meaning = "the locations of a logistic distribution before it is cut at black and white"
     ends: Tensor  # black and white, as they are observed
 
     def __init__(self, schema: Schema, shared: bool, rescaled: bool = True) -> None:
         super().__init__(schema, shared, rescaled)
         self.register_buffer("ends", torch.tensor([0.0, 1.0]))
+
+    def takes_outputs_within(self, low: float, high: float, rows: Tensor) -> bool:
+        """To make black or white likely, the location must go far beyond it."""
+        return False
 
     def measure_ends(self, images: Tensor) -> None:
         ends = torch.tensor(_ends(_known_pixels(self.schema, images)), dtype=torch.float64)

@@ -8,11 +8,12 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional import logarithms
+from lvm_lightning.functional.tracing import shows_any
 from lvm_lightning.training.internals import HoldsConstants
 
 
 def require_finite(rows: Tensor) -> Tensor:
-    if not rows.nansum().isfinite():
+    if shows_any(~rows.nansum().isfinite()):
         raise InputError("A cell is infinite; correct it, or make it NaN to treat it as missing.")
     return rows
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from lightning.pytorch.utilities import move_data_to_device
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -70,8 +71,21 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     total = sum(map(len, parts))
     listed = can_list(splits) and total * module.latent_dim <= 32 * LISTED_ROWS
     parts = [p if listed else p.thinned(math.ceil(PLOTTED_ROWS * len(p) / total)) for p in parts]
-    z, labels = embedded(module, parts), labels_of(parts)
+    return _latent_space(module, embedded(module, parts), labels_of(parts), splits if listed else None)
 
+
+def embedding_of_batches(module: Any, splits: Splits) -> Exhibit:
+    """A model that embeds whole batches is given them as its data module makes them."""
+    batches = (move_data_to_device(batch, module.device) for part in splits.batches.values() for batch in part())
+    points = []
+    for batch in batches:
+        points.append(tasks.embed(module, batch)[0])
+        if not can_list(splits) and sum(map(len, points)) >= PLOTTED_ROWS:
+            return _latent_space(module, np.concatenate(points), None, None)
+    return _latent_space(module, np.concatenate(points), labels_of(splits.parts.values()), splits)
+
+
+def _latent_space(module: Any, z: np.ndarray, labels: np.ndarray | None, listed: Splits | None) -> Exhibit:
     figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), PLOTTED_ROWS)
     axes, names = figure.subplots(), tasks.latent_names_of(module, z.shape[1])
     shown = sorted(np.argsort(-module._use_of_dimensions(z))[:2])
@@ -79,9 +93,9 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     scatter(axes, points, None if labels is None else labels[drawn])
     axes.set(xlabel=names[shown[0]] if len(shown) == 2 else "row", ylabel=names[shown[-1]])
     caption = "Each point is a row, placed by the model" + ", on its two most used dimensions" * (len(names) > 2) + "."
-    if not listed:
+    if listed is None:
         return Exhibit("embedding", "Latent space", f"{caption} predict.py task=embed lists all rows.", figure)
-    table = listing(splits, pd.DataFrame(z, columns=names))
+    table = listing(listed, pd.DataFrame(z, columns=names))
     return Exhibit("embedding", "Latent space", caption, figure, table, table_on_page=False)
 
 

@@ -9,6 +9,7 @@ from lvm_lightning.reports import common, factors, gplvm, kalman, linear, mixtur
 from lvm_lightning.reports.exhibit import EXHIBITS, Exhibit, style
 from lvm_lightning.reports.images import image_exhibits
 from lvm_lightning.training import tasks
+from lvm_lightning.training.abilities import takes_batches
 from lvm_lightning.training.base import LatentModule
 
 
@@ -20,7 +21,9 @@ def exhibits(module: LatentModule, splits: Splits) -> list[Exhibit]:
         for name in module.exhibits:
             shown += EXHIBITS[name](module, splits)
         independent = splits.schema.timing is None
-        if independent and "embed" in tasks.supported(module):
+        if takes_batches(module, "embed"):
+            shown.append(common.embedding_of_batches(module, splits))
+        elif independent and "embed" in tasks.supported(module):
             shown.append(common.embedding(module, splits))
         if independent and hasattr(module, "sample") and not splits.schema.is_image and splits.schema.width > 1:
             shown.append(common.marginals(module, splits))

@@ -16,7 +16,7 @@ from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.reports.common import under_conditions_of
 from lvm_lightning.reports.exhibit import Exhibit
 from lvm_lightning.training import tasks
-from lvm_lightning.training.abilities import mean_and_std_of
+from lvm_lightning.training.abilities import mean_and_std_of, takes_rows
 from lvm_lightning.training.global_state import seeded
 
 _COLUMNS = 12
@@ -25,7 +25,7 @@ _TILE = 56  # pixels; smaller images are enlarged by a whole factor
 
 def reconstructions_and_samples(module: Any, part: Part) -> Iterator[Exhibit]:
     as_shown, few = module.schema.as_shown, part.thinned(_COLUMNS)
-    if hasattr(module, "reconstruct"):
+    if takes_rows(module, "reconstruct"):
         grid = picture_grid(
             torch.cat([as_shown(few.rows), as_shown(module.reconstruct(few.rows, **few.given))]), len(few)
         )
@@ -41,7 +41,7 @@ def reconstructions_and_samples(module: Any, part: Part) -> Iterator[Exhibit]:
 
 def filled_holes(module: Any, part: Part) -> Iterator[Exhibit]:
     holed = part.take(np.flatnonzero(part.rows.isnan().flatten(1).any(1))).thinned(_COLUMNS)
-    if len(holed) and hasattr(module, "impute"):
+    if len(holed) and takes_rows(module, "impute"):
         filled, std = map(torch.from_numpy, tasks.impute_images(tasks.given(module, holed.conditions), holed.rows))
         (black, white), as_shown = module.schema.pixel_range, module.schema.as_shown
         grid = picture_grid(torch.cat([as_shown(holed.rows), as_shown(filled), 2 * std / (white - black)]), len(holed))
@@ -52,9 +52,10 @@ def filled_holes(module: Any, part: Part) -> Iterator[Exhibit]:
 def image_exhibits(module: Any, part: Part) -> Iterator[Exhibit]:
     yield from reconstructions_and_samples(module, part)
     yield from filled_holes(module, part)
-    if hasattr(module, "decode") and hasattr(module, "embed") and getattr(module, "latent_dim", None):
+    if hasattr(module, "decode") and takes_rows(module, "embed") and getattr(module, "latent_dim", None):
         some = part.thinned(1000)
-        points = _traversals(mean_and_std_of(module.embed(some.rows, **some.given))[0])
+        z = mean_and_std_of(module.embed(some.rows, **some.given))[0]
+        points = _traversals(z.reshape(len(z), -1)).view(-1, *z.shape[1:])
         images = tasks.given(module, None if some.conditions is None else some.conditions[:1]).decode(points)
         grid = picture_grid(module.schema.as_shown(images), _COLUMNS)
         caption = "Each row moves one latent dimension over the range that the data takes, the most used one first."

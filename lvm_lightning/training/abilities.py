@@ -3,7 +3,8 @@
 Rows x have shape (n, columns), in the data's own units, with NaN for missing. Latent points z have shape (n, latent).
 """
 
-from typing import Protocol
+import inspect
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +30,19 @@ class Autoencodes(Fitted, Protocol):
     def embed(self, x: Tensor, /) -> tuple[Tensor, Tensor | None]: ...
     def decode(self, z: Tensor, /) -> Tensor: ...
     def reconstruct(self, x: Tensor, /) -> Tensor: ...
+
+
+def takes_batches(module: Any, method: str) -> bool:
+    """Say whether a method wants a DataLoader's whole batch, as its first argument's name tells."""
+    if not (module.whole_batches and hasattr(module, method)):
+        return False
+    return method in ("objective", "e_step") or [*inspect.signature(getattr(module, method)).parameters][:1] == [
+        "batch"
+    ]
+
+
+def takes_rows(module: Any, method: str) -> bool:
+    return hasattr(module, method) and not takes_batches(module, method)
 
 
 def mean_and_std_of(embedded: Tensor | tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:

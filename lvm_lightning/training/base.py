@@ -11,24 +11,29 @@ from typing import Any, ClassVar, Literal
 import lightning
 import numpy as np
 import torch
+from lightning.pytorch import callbacks
 from torch import Tensor
 
 from lvm_lightning._docstrings import is_ours
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.columns.conditions import conditions_of_tensor
-from lvm_lightning.data.loaders import as_tuple, condition_of
+from lvm_lightning.data.loaders import as_tuple, condition_of, first_tensor
 from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part, Splits
 from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import datamodules, internals, own_models, own_parts, processes
-from lvm_lightning.training.abilities import mean_and_std_of
+from lvm_lightning.training.abilities import mean_and_std_of, takes_batches
 from lvm_lightning.training.global_state import evaluating
 from lvm_lightning.training.stored import StoredModule
 from lvm_lightning.training.tally import Tally, prefixed
 from lvm_lightning.training.tasks import latent_names
 
 _SCORED_AT_ONCE = 512  # rows, by a user's own model
+# These callbacks copy or change the weights, which they look for when they are set up.
+ON_WEIGHTS = (
+    callbacks.BaseFinetuning | callbacks.ModelPruning | callbacks.StochasticWeightAveraging | callbacks.WeightAveraging
+)
 
 
 class LatentModule(StoredModule):
@@ -41,6 +46,7 @@ class LatentModule(StoredModule):
     needs = Needs()
     exhibits: ClassVar[tuple[str, ...]] = ()  # its own figures in a report, by their names in reports.exhibit.EXHIBITS
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "exact"
+    whole_batches: ClassVar[bool] = False  # `objective` gets a batch as the DataLoader gave it, and not only its rows
     _latent_title: ClassVar[str] = "latent dimensions"
     _default_max_epochs: ClassVar[int] = 1000
     _history_unit: ClassVar[str] = "epoch"
@@ -123,7 +129,7 @@ class LatentModule(StoredModule):
         """Return values for each row. `_summary` turns their means into the scores of a part of the data."""
         if (score := getattr(self, "log_likelihood", None)) is None:
             return {}
-        if is_ours(type(self)) or not isinstance(x, Tensor):
+        if is_ours(type(self)) or not isinstance(x, Tensor) or takes_batches(self, "log_likelihood"):
             return {"log_likelihood": score(x)}
         with torch.no_grad():
             scores = [score(rows) for rows in x.split(_SCORED_AT_ONCE)]
@@ -146,9 +152,13 @@ class LatentModule(StoredModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the model's main answer for each row: its latent mean, clusters' probabilities or log-likelihood."""
+        answer = getattr(self, name := self._main_answer())(x)
+        return mean_and_std_of(answer)[0] if name == "embed" else answer
+
+    def _main_answer(self) -> str:
         for name in ("embed", "cluster_probabilities", "log_likelihood"):
-            if (method := getattr(self, name, None)) is not None:
-                return mean_and_std_of(method(x))[0] if name == "embed" else method(x)
+            if hasattr(self, name):
+                return name
         raise InputError(f"{self.name} has nothing to predict with; give it a method forward, embed or log_likelihood.")
 
     def _latent_names(self) -> list[str]:
@@ -181,6 +191,14 @@ class LatentModule(StoredModule):
             self.trainer.callbacks.insert(0, _BuildFirst())  # type: ignore[attr-defined]
         return []
 
+    def _has_callback(self, kind: Any) -> bool:
+        return any(isinstance(callback, kind) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+
+    @property
+    def _working_device(self) -> torch.device:
+        """Where the model will compute. It is built before a Trainer moves it there."""
+        return self.trainer.strategy.root_device if self._is_fitting() else self.device
+
     def setup(self, stage: str) -> None:
         if not self._is_built_early:
             self._set_up(stage)
@@ -207,6 +225,7 @@ class LatentModule(StoredModule):
         try:
             if is_new:
                 self._build_and_initialize(schema, self._sample)
+            own_models.require_conditions(self)
             with evaluating(self):
                 self._try_parts(self._sample)
         except InputError:
@@ -263,14 +282,17 @@ class LatentModule(StoredModule):
             )
 
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        if len(rows := self._rows_of(batch)) and (scores := self._row_scores(rows, **self._given(batch))):
+        rows = self._rows_of(batch)
+        scored = batch if takes_batches(self, "log_likelihood") else rows
+        if len(rows) and (scores := self._row_scores(scored, **self._given(batch))):
             self._tallies[dataloader_idx].add(scores)
 
     def on_test_epoch_end(self) -> None:
         self._log_tallies("test")
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        return self(self._rows_of(batch), **self._given(batch))
+        answer = "forward" if type(self).forward is not LatentModule.forward else self._main_answer()
+        return self(batch if takes_batches(self, answer) else self._rows_of(batch), **self._given(batch))
 
     def _log_tallies(self, part: str) -> None:
         for suffix, means in self._pop_tallies():
@@ -298,11 +320,13 @@ class LatentModule(StoredModule):
     # Data from a user's own DataLoader
 
     def _rows_of(self, batch: Any) -> Tensor:
-        return batch if isinstance(batch, Tensor) else as_tuple(batch)[0]
+        if isinstance(batch, Tensor):
+            return batch
+        return first_tensor(batch) if self.whole_batches else as_tuple(batch)[0]
 
     def _taken_from(self, batch: Any) -> Any:
         """Return what a step needs of a batch."""
-        return batch if self.schema.conditions else self._rows_of(batch)
+        return batch if self.whole_batches or self.schema.conditions else self._rows_of(batch)
 
     def _given(self, batch: Any) -> dict[str, Tensor]:
         """Return what the model's methods take beside a batch's rows."""
@@ -334,7 +358,8 @@ class LatentModule(StoredModule):
 class _BuildFirst(lightning.Callback):
     def setup(self, trainer: lightning.Trainer, pl_module: Any, stage: str) -> None:
         # A subclass's own `setup` may have to come first, so then this is done only where it must be.
-        is_plain = type(pl_module).setup is LatentModule.setup
-        if getattr(pl_module, "_trains_on", False) and (is_plain or pl_module._averages_weights()):
+        is_plain = is_ours(type(pl_module).setup)
+        if getattr(pl_module, "_trains_on", False) and (is_plain or pl_module._has_callback(ON_WEIGHTS)):
             pl_module._set_up(stage)
             pl_module._is_built_early = True
+            pl_module.to(trainer.strategy.root_device)  # an average of the weights stays where it finds them

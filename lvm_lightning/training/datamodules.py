@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lvm_lightning.data.columns.conditions import conditions_of_tensor
-from lvm_lightning.data.loaders import as_tuple, condition_of
+from lvm_lightning.data.loaders import condition_of, labels_of
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
@@ -73,19 +73,19 @@ class _Loaded:
     missing: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
     extremes: list[Extremes] = field(default_factory=list)
 
-    def _batches(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[Any]:
         with all_seeded(0), quiet_lightning():
             yield from batches_of(self.loader, self.source)
 
     def blocks(self, generator: torch.Generator | None = None) -> Iterator[Tensor]:
-        return map(self.rows_of, self._batches())
+        return map(self.rows_of, self.batches())
 
     def part(self) -> Part:
         kept: list[Tensor] = []
         labels: list[Any] = []
         step, count, conditions, places = 1, 0, [], []
-        for batch in self._batches():
-            rows, given = self.rows_of(batch).detach().as_subclass(Tensor), as_tuple(batch)[1:2]
+        for batch in self.batches():
+            rows, given = self.rows_of(batch).detach().as_subclass(Tensor), labels_of(batch)
             if kept and rows.shape[1:] != kept[0].shape[1:]:
                 shapes = f"{tuple(kept[0].shape[1:])} and {tuple(rows.shape[1:])}"
                 raise InputError(f"{type(self.source).__name__} gives rows of the shapes {shapes}; resize them to one.")
@@ -93,12 +93,7 @@ class _Loaded:
             kept.append(rows[chosen])
             places.append(self.size + chosen)
             conditions.append(condition_of(batch) if self.takes_conditions else None)
-            is_label = (
-                given
-                and getattr(given[0], "shape", (len(given[0]),)) == rows.shape[:1]
-                and not isinstance(given[0], Mapping)
-            )
-            labels.append(np.asarray(given[0])[chosen.numpy()] if is_label else None)
+            labels.append(np.asarray(given)[chosen.numpy()] if _are_labels(given, len(rows)) else None)
             self.size, count = self.size + len(rows), count + len(chosen)
             self.missing = self.missing + rows.isnan().sum(0).flatten().numpy()
             if count > max(SAMPLE_ROWS // 5, _HELD_CELLS // math.prod(rows.shape[1:])):
@@ -113,9 +108,15 @@ class _Loaded:
         return Part(torch.cat(kept), joined, stream=self if step > 1 else None, conditions=of_kept)
 
 
+def _are_labels(given: Any, rows: int) -> bool:
+    if isinstance(given, list | tuple):
+        return len(given) == rows and not any(getattr(label, "ndim", 0) for label in given)
+    return getattr(given, "shape", None) == (rows,)
+
+
 def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
     """Set a data module up, and read each of its parts once as `module` would."""
-    name, parts, notes = type(source).__name__, {}, []
+    name, parts, notes, batches = type(source).__name__, {}, [], {}
     if module.needs.time:
         raise InputError(
             f"{module.name} needs the times of its rows, so a run cannot read them from {name}; use data=table."
@@ -137,12 +138,10 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
             raise InputError(f"{name} has several training DataLoaders; join their data sets with ConcatDataset.")
         if len(loaders) > 1:
             notes.append(f"The run's {part} scores are those of the first of {len(loaders)} DataLoaders.")
-        if (
-            loaders
-            and loaders[0] is not None
-            and len(read := _Loaded(loaders[0], owner, module._rows_of, module.needs.conditions).part())
-        ):
-            parts[part] = read
+        if loaders and loaders[0] is not None:
+            loaded = _Loaded(loaders[0], owner, module._rows_of, module.needs.conditions)
+            if len(read := loaded.part()):
+                parts[part], batches[part] = read, loaded.batches
     if "train" not in parts:
         raise InputError(f"{name} gives no training rows; its train_dataloader must return a DataLoader of some.")
     if module.needs.all_rows and parts["train"].stream is not None:
@@ -156,7 +155,7 @@ def splits_of(source: lightning.LightningDataModule, module: Any) -> Splits:
     if schema.is_image:
         parts = {key: replace(part, rows=part.rows.view(-1, *schema.shape)) for key, part in parts.items()}
         schema = replace(schema, reading={"datamodule": name})
-    return Splits(name, schema, parts, notes, datamodule=source)
+    return Splits(name, schema, parts, notes, datamodule=source, batches=batches)
 
 
 def _set_up_for_testing(source: lightning.LightningDataModule) -> lightning.LightningDataModule:

@@ -2,16 +2,21 @@
 
 import hashlib
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
+from lvm_lightning.data.loaders import tensors_of
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import DivergedError
+from lvm_lightning.training.abilities import takes_batches
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.tally import Tally, prefixed
 
@@ -33,13 +38,12 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
     for name, part in splits.parts.items():
         scored = train if name == "train" and limit else part
         tally, kept, digest, blocks = Tally(), [], hashlib.sha256(), []
-        for rows, given in scored.given_blocks():
-            scores = module._row_scores(part.sequences or rows, **given)  # type: ignore[arg-type]
+        for rows, scores, values in _scored_blocks(module, splits, name, scored):
             for key in scores.keys() & _IN_NATS:
                 scores[key] = scores[key] + splits.schema.log_jacobian(rows.to(scores[key].device))
             if name != "train" and "log_likelihood" in scores:
                 kept.append(scores["log_likelihood"][: max(0, _KEPT_SCORES - tally.rows)].cpu().clone())
-                digest.update(_scored_values(splits.schema, rows))
+                digest.update(values())
             if has_errors and tally.rows < _KEPT_SCORES:
                 blocks.append({key: scores[key].double().cpu() for key in _IN_NATS if key in scores})
             if scores:
@@ -62,6 +66,25 @@ def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
         metrics["log_likelihood_kind"] = module.log_likelihood_kind
     metrics["converged"] = module.converged
     return result
+
+
+def _scored_blocks(
+    module: LatentModule, splits: Splits, name: str, part: Part
+) -> Iterator[tuple[Tensor, dict[str, Tensor], Callable[[], bytes]]]:
+    """Yield rows, their scores, and a function that gives all values that were scored."""
+    if takes_batches(module, "log_likelihood"):
+        for batch in splits.batches[name]():
+            scores = module._row_scores(move_data_to_device(batch, module.device))
+            yield module._rows_of(batch), scores, partial(_values_of, batch)
+        return
+    for rows, given in part.given_blocks():
+        scores = module._row_scores(splits.parts[name].sequences or rows, **given)  # type: ignore[arg-type]
+        yield rows, scores, partial(_scored_values, splits.schema, rows)
+
+
+def _values_of(batch: Any) -> bytes:
+    views = [view.double().reshape(len(view), -1) for view in tensors_of(batch)]
+    return torch.cat([view for view in views if len(view) == len(views[0])], 1).numpy().tobytes()
 
 
 def _of_all_rows(module: Any, by_row: dict[str, Tensor], sample: Part, whole: Part) -> dict[str, float]:

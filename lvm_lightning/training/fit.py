@@ -51,7 +51,7 @@ def fit(
         _require_resumable(module, splits.schema, ckpt_path, max_epochs)
     if transform is not None and not (module._shuffles and splits.schema.is_image):
         raise InputError("data.transform augments images for a model that takes gradient steps; leave it out.")
-    if getattr(module, "whole_batches", False) and splits.datamodule is None:
+    if module.whole_batches and splits.datamodule is None:
         raise InputError(f"{module.name} takes whole batches, so it needs a LightningDataModule as its data.")
     size = batch_size or _batch_size(module, splits.train, splits.schema.width)
     with ONE_AT_A_TIME, quiet_lightning(), handlers_restored():
@@ -73,7 +73,9 @@ def fit(
         }
         if "val" in splits.parts:
             data["val_dataloaders"] = batches(splits.parts["val"], max(size, _VALIDATION_BATCH))
-        if splits.datamodule is not None and module._shuffles:  # any other model needs the same rows in each pass
+        if splits.datamodule is not None and (
+            module._shuffles or module.whole_batches
+        ):  # others need the same rows in each pass
             data = {"datamodule": splits.datamodule}
             module._prepared = splits.schema, thin(splits.train.rows, module._sample_size(splits.schema.width))
         with seeded(seed, device), processes.supervised(trainer):

@@ -5,7 +5,7 @@ import random
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -17,13 +17,32 @@ ONE_AT_A_TIME = threading.RLock()
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Start torch's generators from `seed`, or from entropy, and put them back afterwards."""
+    must_repeat = seed is not None and device.type == "cuda"
     seed = torch.Generator().seed() if seed is None else seed
     with ONE_AT_A_TIME, torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
+        with _deterministic() if must_repeat else nullcontext():
+            yield
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """A GPU's convolutions and indexed sums otherwise add in any order. A user's stricter setting stays."""
+    if torch.are_deterministic_algorithms_enabled():
         yield
+        return
+    memory, cudnn = torch.utils.deterministic, torch.backends.cudnn
+    fills, tunes = memory.fill_uninitialized_memory, cudnn.benchmark  # type: ignore[attr-defined]
+    try:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        memory.fill_uninitialized_memory = cudnn.benchmark = False  # type: ignore[attr-defined]
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        memory.fill_uninitialized_memory, cudnn.benchmark = fills, tunes  # type: ignore[attr-defined]
 
 
 @contextmanager

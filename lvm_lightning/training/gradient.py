@@ -1,17 +1,19 @@
 """The base of models that are trained by gradient steps on mini-batches. A model gives only `objective`."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.strategies import DDPStrategy
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
-from lvm_lightning.training import checkpoints, internals, optimizers
+from lvm_lightning.training import checkpoints, fast_paths, internals, optimizers
 from lvm_lightning.training.cuda_graph import GraphedStep
 from lvm_lightning.training.optimizers import Factory
 from lvm_lightning.training.plateau import Plateau, has_annealed
@@ -35,7 +37,7 @@ class GradientModule(SteppingModule):
         The number of epochs without progress after which the fit ends with its best weights. "auto" chooses it from
         the data, and None never stops early.
     cuda_graph : bool
-        Whether a step on CUDA is replayed as one graph. A network that cannot be captured runs eagerly, with a note.
+        Whether a step on CUDA is replayed as one graph. That is never done beside your own parts, hooks or callbacks.
     optimizer : callable or None
         Your own optimizer in place of Adam, called as `optimizer(parameters)`.
     scheduler : callable or None
@@ -78,6 +80,7 @@ class GradientModule(SteppingModule):
         self._checked: dict[str, float] = {}  # the epoch's latest validation scores
         self._averaged: dict[str, Tensor] = {}  # the weights that a callback put in for the validation
         self._resumed: dict[str, Any] | None = None
+        self._frozen: set[Tensor] = set()  # weights that are trainable only while DDP is set up
 
     def _logged_settings(self) -> dict[str, float]:
         """Return what a schedule has set for this epoch, beside the learning rate."""
@@ -109,16 +112,23 @@ class GradientModule(SteppingModule):
         is_used = self._make_optimizer is None or optimizers.given_to(self._make_optimizer).get("lr") == self.lr
         return {} if is_used else {"lr": "without your own optimizer"}
 
+    def setup(self, stage: str) -> None:
+        """DDP averages only the gradients of weights that are trainable when it starts, and expects all of those."""
+        super().setup(stage)
+        if stage == "fit" and isinstance(self.trainer.strategy, DDPStrategy):
+            if not (fast_paths.is_built_in(self) and fast_paths.is_only_observed(self.trainer)):
+                internals.allow_unused_parameters(self.trainer.strategy)
+            if self._has_callback(BaseFinetuning):
+                self._frozen = {weight.requires_grad_() for weight in self.parameters() if not weight.requires_grad}
+
     def configure_optimizers(self) -> Any:
+        while self._frozen:
+            self._frozen.pop().requires_grad_(False)
         adds_groups = self._has_callback(BaseFinetuning)  # it gives the optimizer what it unfreezes
         if not (weights := [weight for weight in self.parameters() if weight.requires_grad or not adds_groups]):
             raise InputError(f"{self.name} has no parameters to train; create them in __init__ or in build(shape).")
         if self._make_optimizer is None:
-            optimizer: Any = torch.optim.Adam(
-                self._groups_of(weights), self.lr, fused=not self._clips_scaled_gradients()
-            )
-            if self.device.type == "cpu":
-                internals.quicken(optimizer)
+            optimizer: Any = self._adam(weights)
         else:
             optimizer = optimizers.optimizer_from(self._make_optimizer, weights)
         watched = "val" if self.trainer.enable_validation else "train"
@@ -132,6 +142,15 @@ class GradientModule(SteppingModule):
                 f"{self._recipe or 'the default one'}; resume it with that."
             )
         return ([optimizer], schedules) if schedules else optimizer
+
+    def _adam(self, weights: list[torch.nn.Parameter]) -> torch.optim.Adam:
+        """The fused kernel takes every weight for a dense block of real numbers, as only the built-in ones must be."""
+        is_fused = fast_paths.is_built_in(self) and not self._clips_scaled_gradients()
+        adam = torch.optim.Adam(self._groups_of(weights), self.lr, fused=is_fused)
+        adam.register_load_state_dict_pre_hook(partial(optimizers.with_kernel, fused=is_fused))
+        if is_fused and self.device.type == "cpu":
+            internals.quicken(adam)
+        return adam
 
     def _groups_of(self, weights: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
         """A user's own scheduler is written for one group."""
@@ -175,7 +194,7 @@ class GradientModule(SteppingModule):
         self._checked = means
         if self._is_judged():
             weights = self._averaged.copy if self._averages_weights() else self._copy_of_weights
-            self._plateau.check(means["val/objective"], self.current_epoch, weights)
+            self._plateau.check(means["val/objective"], self.current_epoch, dict if self._is_led() else weights)
 
     def on_train_epoch_end(self) -> None:
         super().on_train_epoch_end()
@@ -206,10 +225,14 @@ class GradientModule(SteppingModule):
     def _is_judged(self) -> bool:
         return self.patience is not None and self._objective_is_final()
 
+    def _is_led(self) -> bool:
+        """Say whether a callback's schedule leads to the final weights, which stopping or going back would undo."""
+        return self._has_callback(StochasticWeightAveraging | ModelPruning)
+
     def _end_judged_epoch(self, training_score: float | None) -> None:
         """Count the epoch, and judge it if it had a score. The training score stands in where nothing is validated."""
         if training_score is not None:
-            weights = dict if self._averages_weights() else self._copy_of_weights  # the average is the better end
+            weights = dict if self._averages_weights() or self._is_led() else self._copy_of_weights
             self._plateau.check(training_score, self.current_epoch, weights)
         self._plateau.end_epoch()
         if self._checked or training_score is not None:
@@ -218,7 +241,9 @@ class GradientModule(SteppingModule):
     def _judge(self) -> None:
         """At the end of an epoch that had a score, stop or lower the learning rate if there has been no progress."""
         patience, interval = self._patience() or 0, self.trainer.check_val_every_n_epoch or 1
-        if self._plateau.stale_epochs >= patience:
+        if self._is_led():
+            self.converged = self._plateau.stale_epochs >= patience
+        elif self._plateau.stale_epochs >= patience:
             self.converged = self.trainer.should_stop = True
         elif self._make_scheduler is None and self._plateau.has_passed_a_third(patience, interval):
             for group in self.trainer.optimizers[0].param_groups:
@@ -255,7 +280,9 @@ class GradientModule(SteppingModule):
             self._plateau = Plateau(**self._resumed["plateau"])
         if self._plateau.best_weights:
             self.load_state_dict(self._plateau.best_weights)
-        if self._is_from_scratch() and (scores := self.history.get("val/objective")):  # for its run's metrics
+        if (
+            self._is_from_scratch() and not self._is_led() and (scores := self.history.get("val/objective"))
+        ):  # for its run's metrics
             kept = scores.index(max(scores)) if self._plateau.best_weights else -1
             logged = (key for key in self.history if key.startswith("val/") and key != "val/log_likelihood")
             self.fit_statistics = {key: self.history[key][kept] for key in logged}
@@ -286,5 +313,7 @@ class GradientModule(SteppingModule):
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._plateau, self._resumed = Plateau(**state["plateau"]), None
-        if self._plateau.stale_epochs >= (self._patience() or math.inf):
+        if self._is_led():
+            self._plateau.best_weights = {}
+        elif self._plateau.stale_epochs >= (self._patience() or math.inf):
             self.converged = self.trainer.should_stop = True

@@ -117,6 +117,10 @@ class QuickHooks(lightning.LightningModule):
             super().__setattr__(name, value)
 
 
+def allow_unused_parameters(strategy: DDPStrategy) -> None:
+    strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
+
+
 def exempt_buffers_from_ddp(module: nn.Module) -> None:
     module._ddp_params_and_buffers_to_ignore = [name for name, _ in module.named_buffers()]  # type: ignore[assignment]
 
@@ -223,7 +227,3 @@ def tanh_backward(gradient: Tensor, output: Tensor) -> Tensor:
 
 def silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
     return torch.ops.aten.silu_backward.default(gradient, x)
-
-
-def onednn_has_bfloat16() -> bool:
-    return hasattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported") and torch.ops.mkldnn._is_mkldnn_bf16_supported()

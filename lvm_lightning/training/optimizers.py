@@ -64,6 +64,11 @@ def recipe(optimizer: Optimizer, schedulers: list[Any]) -> str:
     return " with ".join([call(optimizer, optimizer.defaults), *(call(each, each.state_dict()) for each in schedulers)])
 
 
+def with_kernel(optimizer: Optimizer, stored: dict[str, Any], fused: bool) -> dict[str, Any]:
+    """Return a checkpoint's Adam with this fit's choice of kernel, which is no part of its state."""
+    return stored | {"param_groups": [group | {"fused": fused} for group in stored["param_groups"]]}
+
+
 def flush_denormals(optimizer: Optimizer) -> None:
     """Moments of idle weights decay into denormals, which slow a CPU severalfold.
 
@@ -71,5 +76,5 @@ def flush_denormals(optimizer: Optimizer) -> None:
     """
     for state in optimizer.state.values():
         for moment in map(state.get, ("exp_avg", "exp_avg_sq", "square_avg", "momentum_buffer")):
-            if moment is not None and not moment.is_sparse:
+            if moment is not None and moment.is_floating_point() and not moment.is_sparse:
                 moment.copy_(F.hardshrink(moment, 1e-30))

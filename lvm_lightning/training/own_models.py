@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lvm_lightning._docstrings import is_ours
+from lvm_lightning.errors import InputError
 from lvm_lightning.training import internals
+from lvm_lightning.training.abilities import takes_batches
 from lvm_lightning.training.own_parts import is_plain
 
 _TAKE_ROWS = ("objective", "e_step", "log_likelihood", "embed", "reconstruct", "impute")
@@ -37,6 +40,21 @@ def remember_arguments(cls: Any) -> None:
     cls.__init__ = remembering
 
 
+def require_conditions(module: Any) -> None:
+    """Refuse a conditional model with a method of the user's that cannot be given the condition."""
+    for name in (*_TAKE_ROWS, "decode", "sample", "forward") if module.schema.conditions else ():
+        method = getattr(module, name, None)
+        if method is None or is_ours(method) or takes_batches(module, name):
+            continue
+        arguments = inspect.signature(method).parameters.values()
+        if not any(each.name == "condition" or each.kind is each.VAR_KEYWORD for each in arguments):
+            listed = ", ".join(["self", *(each.name for each in arguments), "condition=None"])
+            raise InputError(
+                f"The data has a condition, which {module.name}.{name} does not take. Define it as {name}({listed}), "
+                "and pass condition=condition on to the model's methods that it calls."
+            )
+
+
 def convert_inputs(cls: Any) -> None:
     """Have the methods that a class defines receive floats of the model's type, on its device."""
     for name in (*_TAKE_ROWS, "decode"):
@@ -47,7 +65,7 @@ def convert_inputs(cls: Any) -> None:
 def _converting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     @wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Tensor):
+        if args and isinstance(args[0], Tensor) and not takes_batches(self, name):
             first = args[0].to(self.device)
             args = (first.to(self._row_dtype()) if name == "decode" else self._as_floats(first), *args[1:])
         return method(self, *args, **kwargs)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.functional.statistics import Statistics, added
 from lvm_lightning.training import checkpoints, internals
-from lvm_lightning.training.base import LatentModule
+from lvm_lightning.training.base import ON_WEIGHTS, LatentModule
 
 
 @with_config(ConfigDict(arbitrary_types_allowed=True))
@@ -87,6 +87,11 @@ class PassModule(LatentModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
+            for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(callback, ON_WEIGHTS):
+                    raise InputError(
+                        f"{self.name} takes no steps of gradient descent; leave out {type(callback).__name__}."
+                    )
             self._state, self._in_first_pass = self._state_type(), True
         if stage == "fit" and isinstance(self.trainer.strategy, DDPStrategy):
             self._anchor = _Anchor()
@@ -114,7 +119,7 @@ class PassModule(LatentModule):
             self._sum = None if self._is_finished() else []
         if self._sum is not None and len(rows := self._rows_of(batch)):
             with self._noting_calls(batch_idx):
-                self._sum = [reduce(added, [*self._sum, self._summarize(rows)])]
+                self._sum = [reduce(added, [*self._sum, self._summarize(batch if self.whole_batches else rows)])]
         if self._sum is not None and (self.trainer.is_last_batch or batch_idx + 1 == self.trainer.num_training_batches):
             own, self._sum = self._sum, None
             self._update(self._total(own))

@@ -88,6 +88,7 @@ def _snapshot(state: Any) -> Any:
         return type(state)(item if type(item) is float else _snapshot(item) for item in state)
     if isinstance(state, dict):
         copied = copy.copy(state)
-        copied.update({key: _snapshot(value) for key, value in state.items()})
+        for key, value in state.items():  # a Counter's `update` would add
+            copied[key] = _snapshot(value)
         return copied
     return state if state is None or type(state) in (str, int, float, bool) else copy.deepcopy(state)

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 
-from lvm_lightning._docstrings import is_ours
 from lvm_lightning.errors import DivergedError, InputError, LVMError
-from lvm_lightning.training import optimizers
+from lvm_lightning.training import fast_paths, optimizers
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.cuda_graph import GraphedStep
 from lvm_lightning.training.tally import Tally
@@ -25,7 +24,6 @@ Backpropagation = Callable[[Tensor], dict[str, float] | None]
 class SteppingModule(LatentModule):
     """The steps of a GradientModule, which adds the optimizer and decides when to stop."""
 
-    whole_batches: ClassVar[bool] = False  # `objective` gets a batch as the DataLoader gave it, and not only its rows
     lr: float
     cuda_graph: bool
     _make_optimizer: optimizers.Factory | None
@@ -71,20 +69,13 @@ class SteppingModule(LatentModule):
     def _averages_weights(self) -> bool:
         return self._has_callback(WeightAveraging)
 
-    def _has_callback(self, kind: type) -> bool:
-        return any(isinstance(callback, kind) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
-
-    def _taken_from(self, batch: Any) -> Any:
-        return batch if self.whole_batches else super()._taken_from(batch)
-
+    @torch.compiler.disable(recursive=False)  # its counters change at each step, and only `objective` gains by it
     def training_step(self, batch: Any, batch_idx: int = 1) -> Tensor:
         if not (rows := len(self._rows_of(batch))):  # its only row was padding, and the others wait for a gradient
-            return 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
+            return 0 * torch.stack([weight.sum().real for weight in self.parameters()]).sum()
         self._train_means.rows += rows
         if not batch_idx:
-            self._epoch_lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-            self._hold_frozen_parts()  # a callback may have frozen or released some
-            self._by_hand = self._backpropagation() if self._can_skip_autograd() else None
+            self._start_epoch()
         if self._by_hand is not None:
             if means := self._by_hand(self._rows_of(batch)):
                 self._train_means.add_means(means, rows)
@@ -92,11 +83,16 @@ class SteppingModule(LatentModule):
             self._by_hand = None
         with self._noting_calls(batch_idx):
             if self._graphed_step is not None:
-                self._graphed_step(self._rows_of(batch))
-                return torch.zeros(())
+                return self._graphed_step(self._rows_of(batch))
             terms = self._terms(batch)
         self._train_means.add_means(terms, rows)
         return -terms["objective"]
+
+    @torch.compiler.disable
+    def _start_epoch(self) -> None:
+        self._epoch_lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        self._hold_frozen_parts()  # a callback may have frozen or released some
+        self._by_hand = self._backpropagation() if self._can_skip_autograd() else None
 
     def _terms(self, batch: Any) -> dict[str, Tensor]:
         """Return the batch's mean of each term."""
@@ -121,16 +117,17 @@ class SteppingModule(LatentModule):
         terms = {name: torch.as_tensor(term, dtype=like.dtype, device=like.device) for name, term in terms.items()}
         return {name: term.mean() if term.ndim else term for name, term in terms.items()}
 
-    def _whole_step(self, batch: Tensor) -> None:
+    def _whole_step(self, batch: Tensor) -> Tensor:
         optimizer, kind = self.trainer.optimizers[0], self.device.type
         optimizer.zero_grad()
         # A cached cast of the weights would freeze them inside the graph.
         with torch.autocast(kind, torch.bfloat16, self.trainer.precision == "bf16-mixed", cache_enabled=False):
             terms = self._terms(batch)
         with torch.autocast(kind, enabled=False):
-            (-terms["objective"]).backward()
+            (loss := -terms["objective"]).backward()
             optimizer.step()
         self._train_means.add_means(terms, len(batch))
+        return loss.detach()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if not (self._graphed_step or self._by_hand):
@@ -151,7 +148,7 @@ class SteppingModule(LatentModule):
             optimizers.flush_denormals(optimizer)
 
     def _require_finite(self, means: dict[str, float], met_nan: bool = False) -> None:
-        largest_weight = torch.stack([weight.abs().max() for weight in self.parameters()]).max().item()
+        largest_weight = torch.stack([w.abs().max() for w in self.parameters() if w.numel()]).max().item()
         if not met_nan and math.isfinite(sum(means.values()) + largest_weight):
             return
         if self._is_from_scratch() and self._sample.isnan().any():
@@ -165,9 +162,10 @@ class SteppingModule(LatentModule):
         )
 
     def _has_plain_steps(self) -> bool:
-        """Say whether nothing but the optimizer comes between one batch's `objective` and the next."""
+        """Say whether only this package's code runs from one batch's `objective` to the next."""
         return (
-            type(self).training_step is SteppingModule.training_step
+            fast_paths.is_built_in(self)
+            and fast_paths.is_only_observed(self.trainer)
             and isinstance(self.trainer.strategy, SingleDeviceStrategy)  # DDP wraps the step even on one GPU
             and self.trainer.accumulate_grad_batches == 1
         )
@@ -177,10 +175,10 @@ class SteppingModule(LatentModule):
             self.cuda_graph
             and self.device.type == "cuda"
             and self._has_plain_steps()
-            and not (self._recipe or self.whole_batches or self._averages_weights() or self.trainer.gradient_clip_val)
+            and not (self._recipe or self.trainer.gradient_clip_val)
             and self.trainer.precision in ("32-true", "bf16-mixed")
         )
 
     def _can_skip_autograd(self) -> bool:
         is_float32_on_cpu = self.device.type == "cpu" and self.trainer.precision == "32-true"
-        return is_float32_on_cpu and is_ours(type(self)) and self._has_plain_steps() and self._graphed_step is None
+        return is_float32_on_cpu and self._has_plain_steps() and self._graphed_step is None

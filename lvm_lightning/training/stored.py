@@ -234,7 +234,7 @@ class StoredModule(QuickHooks):
             raise InputError(f"This {type(self).__name__} has no parameters yet. {_UNFITTED}")
         resume, to_verify, self._unfinished, self._to_verify = self._unfinished, self._to_verify, None, None
         try:
-            unmatched = super().load_state_dict(state_dict, *args, **kwargs)
+            unmatched = super().load_state_dict(self._without_pruning(state_dict), *args, **kwargs)
         except RuntimeError as error:
             if to_verify is None:
                 raise
@@ -244,6 +244,15 @@ class StoredModule(QuickHooks):
         if resume is not None:
             self._end_early(resume)
         return unmatched
+
+    def _without_pruning(self, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """torch's pruning keeps a weight as its original and a mask. A model that is not pruned takes their product."""
+        if not (names := [name for name, _ in self.named_parameters() if f"{name}_orig" in stored]):
+            return stored
+        weights = dict(stored)
+        for name in names:
+            weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
+        return weights
 
     def _verify_parts(self, path: str, responses: dict[str, Any]) -> None:
         for name, part in self._own_parts().items():

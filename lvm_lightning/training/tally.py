@@ -21,6 +21,7 @@ class Tally:
         self.add_means({name: values.double().mean() for name, values in by_row.items()}, rows)
         self.rows += rows
 
+    @torch.compiler.disable
     def add_means(self, means: dict[str, Any], rows: int) -> None:
         """The caller counts the rows: a CUDA graph replays this without Python."""
         listed = list(means.values())

@@ -47,7 +47,7 @@ def for_point_estimates(module: Any) -> Any:
 
 
 def supported(module: can.Fitted) -> list[str]:
-    tasks = [task for task, method in _METHODS.items() if hasattr(module, method)]
+    tasks = [task for task, method in _METHODS.items() if can.takes_rows(module, method)]
     tasks += ["predict"] if module.schema.target is not None else []
     senseless = dict.fromkeys(("embed", "decode"), not getattr(module, "latent_dim", 0))
     return [task for task in tasks if not senseless.get(task)]
@@ -64,9 +64,10 @@ def latent_names_of(module: Any, count: int | None = None) -> list[str]:
 
 
 def embed(module: can.Autoencodes, rows: Tensor) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return the posterior means, and the standard deviations where the model has them."""
+    """Return the posterior means, and the standard deviations where the model has them, with one line for each row."""
     mean, std = can.mean_and_std_of(module.embed(rows))
-    return _finite(mean).numpy(), None if std is None else std.detach().cpu().numpy()
+    flat = _finite(mean).reshape(len(mean), mean.shape[1:].numel()).numpy()
+    return flat, None if std is None else std.detach().cpu().reshape(flat.shape).numpy()
 
 
 def score(module: can.Scores, rows: Tensor) -> np.ndarray:

@@ -1,4 +1,3 @@
-import lightning
 import pytest
 import torch
 from hypothesis import given
@@ -111,14 +110,3 @@ def test_so_are_subclasses_other_parts_and_accumulated_gradients(steps_by_hand):
     for options in ({"prior": "mixture"}, {"importance_samples": 2}, {"likelihood": "gaussian", "variance": "decoder"}):
         trained(built(**options))
     assert not steps_by_hand
-
-
-def test_a_callback_still_sees_the_loss_and_the_gradients(steps_by_hand):
-    class Look(lightning.Callback):
-        def on_train_batch_end(self, trainer, module, outputs, *batch):
-            assert outputs["loss"].item() == pytest.approx(-steps_by_hand[-1]["objective"])
-            norms.append(module.encoder[2].weight.grad.norm().item())
-
-    norms = []
-    trained(built(), callbacks=[Look()])
-    assert len(set(norms)) == 9

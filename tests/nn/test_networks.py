@@ -15,12 +15,13 @@ def test_convolutional_networks_fit_any_image(channels, height, width):
     assert networks.ConvDecoder(3, levels, shape, "silu")(torch.rand(2, 3)).shape == (2, *shape)
 
 
-def test_onednn_gives_the_default_layers_values_and_gradients():
-    layer, x, results = Dense(400, 300), torch.randn(17, 400, requires_grad=True), []
-    for layer.onednn in (torch.backends.mkldnn.is_available(), False):
-        y = layer(x)
-        results.append([y, *torch.autograd.grad(y.square().sum(), [x, layer.weight, layer.bias])])
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+def test_onednn_gives_the_default_layers_values_and_leaves_it_the_derivatives():
+    layer, x = Dense(400, 300), torch.randn(17, 400)
+    layer.onednn, expected = torch.backends.mkldnn.is_available(), x @ layer.weight.T + layer.bias
+    torch.testing.assert_close(torch.autograd.grad(layer(x).sum(), layer.weight)[0], x.sum(0).expand(300, -1))
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.func.jvp(layer, (x,), (x,))[1], expected - layer.bias, atol=1e-4, rtol=0)
 
 
 @given(st.integers(1, 7), st.integers(1, 5), st.integers(1, 5), st.booleans())

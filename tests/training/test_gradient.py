@@ -1,6 +1,7 @@
 import contextlib
 import logging
 import random
+from functools import partial
 
 import lightning
 import numpy as np
@@ -12,6 +13,7 @@ from lvm_lightning.data.images import digits
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.models import VAEModule
 from lvm_lightning.training import checkpoints, gradient, save_last
+from lvm_lightning.training.cuda_graph import GraphedStep
 from lvm_lightning.training.fit import fit
 from lvm_lightning.training.save_last import SaveLast
 
@@ -104,7 +106,7 @@ def test_the_step_that_a_graph_replays_equals_lightnings_own(splits, monkeypatch
             self.step = step
 
         def __call__(self, batch):
-            self.step(batch)
+            return self.step(batch)
 
     monkeypatch.setattr(VAEModule, "_backpropagation", lambda self: None)
     expected = fitted(splits, max_epochs=3)
@@ -115,17 +117,26 @@ def test_the_step_that_a_graph_replays_equals_lightnings_own(splits, monkeypatch
     assert module.notes == ["The step ran without a CUDA graph: no device"]
 
 
-class CountReplays(lightning.Callback):
-    def on_train_end(self, trainer, module):
-        self.replays = module._graphed_step.replays
+@pytest.fixture
+def graph_losses(monkeypatch):
+    """The losses of the steps that were replayed."""
+    losses, call = [], GraphedStep.__call__
+
+    def noted(step, batch):
+        replays, loss = step.replays, call(step, batch)
+        losses.extend([loss] if step.replays > replays else [])
+        return loss
+
+    monkeypatch.setattr(GraphedStep, "__call__", noted)
+    return losses
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("options", [{}, {"prior": "vamp", "importance_samples": 3, "warmup_epochs": 2}], ids=str)
-def test_a_cuda_graph_trains_as_well_as_the_cpu(splits, options):
-    counter = CountReplays()
-    module = fitted(splits, options, accelerator="cuda", callbacks=[counter])
-    assert counter.replays > 20 and not module.notes
+def test_a_cuda_graph_trains_as_well_as_the_cpu(splits, options, graph_losses):
+    module = fitted(splits, options, accelerator="cuda")
+    assert len({loss.item() for loss in graph_losses}) > 20 and not module.notes
+    assert -torch.stack(graph_losses[-6:]).mean().item() == pytest.approx(module.history["train/objective"][-1], abs=1)
     best = max(fitted(splits, options).history["val/objective"])
     assert max(module.history["val/objective"]) == pytest.approx(best, abs=0.7)
     rows = splits.train.rows
@@ -133,14 +144,22 @@ def test_a_cuda_graph_trains_as_well_as_the_cpu(splits, options):
 
 
 @pytest.mark.cuda
-def test_a_network_that_waits_for_the_host_trains_eagerly(splits):
-    class Branching(nn.Linear):
+def test_a_users_network_runs_at_every_step(splits, graph_losses):
+    class Counting(nn.Linear):
         def forward(self, z):
-            return super().forward(z if z.sum().item() > -1e9 else -z)
+            calls.append(self.training)
+            return super().forward(z)
 
-    module = fitted(splits, {"decoder": Branching(3, 64)}, accelerator="cuda", max_epochs=10)
-    assert "without a CUDA graph" in module.notes[0]
-    assert module.history["train/elbo"][-1] > module.history["train/elbo"][0]
+    calls = []
+    fitted(splits, {"decoder": Counting(3, 64)}, accelerator="cuda", max_epochs=10, batch_size=splits.train.size // 4)
+    assert sum(calls) >= 40 and not graph_losses
+
+
+def test_a_schedulers_milestones_wait_in_memory_as_they_were(splits, tmp_path):
+    options = {"scheduler": partial(torch.optim.lr_scheduler.MultiStepLR, milestones=[3], gamma=0.5)}
+    fitted(splits, options, max_epochs=2, callbacks=[SaveLast(tmp_path / "last.ckpt")])
+    resumed = fitted(splits, options, max_epochs=5, ckpt_path=tmp_path / "last.ckpt")
+    assert resumed.history["lr"] == [0.05, 0.05, 0.05, 0.025, 0.025]
 
 
 @pytest.mark.parametrize("ending", ["failure", "limit"])
@@ -156,4 +175,5 @@ def test_quick_epochs_wait_in_memory_and_are_written_as_they_were(splits, tmp_pa
     with contextlib.suppress(ZeroDivisionError):
         fitted(splits, max_epochs=5 if ending == "failure" else 3, callbacks=[Fail(), SaveLast(last)])
     assert on_disk == {0} and checkpoints.read(last)["epoch"] == 2
-    assert_same(fitted(splits, max_epochs=5, ckpt_path=last), fitted(splits, max_epochs=5))
+    alike = {"max_epochs": 5, "callbacks": [lightning.Callback()]}
+    assert_same(fitted(splits, ckpt_path=last, **alike), fitted(splits, **alike))

@@ -123,18 +123,6 @@ def test_onednn_multiplies():
     a, b, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
     assert internals.has_onednn_product()
     torch.testing.assert_close(internals.onednn_product(a, b, bias), a @ b.T + bias)
-    if internals.onednn_has_bfloat16():
-        torch.testing.assert_close(
-            internals.onednn_product(a.bfloat16(), b.bfloat16()).float(), a @ b.T, atol=0.1, rtol=0
-        )
-
-
-@pytest.mark.parametrize(("strategy", "expected"), [(SingleDeviceStrategy(), True), (DDPStrategy(), False)])
-def test_no_cuda_graph_is_captured_inside_ddp_on_one_device(strategy, expected):
-    module = VAEModule()
-    module.trainer = own_trainer(devices=1, strategy=strategy)
-    module._device = torch.device("cuda", 0)
-    assert module._can_capture() == expected
 
 
 def test_apples_gpu_is_refused_with_the_remedy():

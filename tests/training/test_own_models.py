@@ -1,16 +1,21 @@
 """Models in a user's own file, and a user's own data modules."""
 
+from types import SimpleNamespace
+
+import lightning
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from lvm_lightning import load
+from lvm_lightning.data.loaders import tensors_of
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.models import GradientModule, PPCAModule, VAEModule
+from lvm_lightning.reports.contents import exhibits
 from lvm_lightning.training import datamodules
 from lvm_lightning.training.evaluation import evaluate
 from lvm_lightning.training.fit import fit
@@ -112,3 +117,97 @@ def test_a_large_data_module_is_scored_whole_from_a_sample_in_memory(monkeypatch
     fit(module := PPCAModule(latent_dim=1), streamed := datamodules.splits_of(own_code.Rows(), module))
     assert len(streamed.train) == len(streamed.train.labels) < 40 and streamed.train.size == 140
     assert evaluate(module, streamed).metrics == pytest.approx(evaluate(whole, held).metrics)
+
+
+class Views(lightning.LightningDataModule):
+    def __init__(self, form):
+        super().__init__()
+        self.form = form
+
+    def train_dataloader(self):
+        return DataLoader(range(90), batch_size=30, collate_fn=lambda rows: self.form(X[rows], X[rows, :2].flip(1) + 1))
+
+    test_dataloader = train_dataloader
+
+
+FORMS = {
+    "a pair of views, and labels": lambda a, b: ((a, b), torch.arange(len(a)) % 2),
+    "named views": lambda a, b: {"left": a, "right": b},
+    "an object": lambda a, b: SimpleNamespace(left=a, right=b),
+    "text first": lambda a, b: (["row"] * len(a), a, b),
+}
+
+
+class TwoViews(GradientModule):
+    whole_batches, latent_dim = True, 2
+
+    def build(self, shape):
+        self.mean = nn.Parameter(torch.zeros(shape[0] + 2))
+
+    def objective(self, views):
+        return self.log_likelihood(views)
+
+    def embed(self, batch):
+        return [view for view in tensors_of(batch) if view.ndim == 2][1]
+
+    def log_likelihood(self, batch):
+        return -(torch.cat([view for view in tensors_of(batch) if view.ndim == 2], 1) - self.mean).square().sum(1)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_whole_batch_of_any_form_is_trained_on_scored_and_embedded_with_all_its_views(form):
+    source, module, right = Views(FORMS[form]), TwoViews(), X[:, :2].flip(1) + 1
+    fit(module, parts := datamodules.splits_of(source, module), max_epochs=1)
+    expected = -(torch.cat([X, right], 1) - module.mean).square().sum(1).mean().item()
+    assert module.mean.all() and evaluate(module, parts).metrics["test/log_likelihood"] == pytest.approx(expected)
+    tested = own_trainer().test(module, source.test_dataloader(), verbose=False)[0]
+    assert tested["test/log_likelihood"] == pytest.approx(expected)
+    assert torch.cat(own_trainer().predict(module, source.test_dataloader())).equal(right)
+    table = next(shown.table for shown in exhibits(module, parts) if shown.name == "embedding")
+    np.testing.assert_array_equal(table[["z1", "z2"]], right.repeat(2, 1))
+
+
+def test_whole_batches_of_tokens_stay_integers():
+    class Tokens(GradientModule):
+        whole_batches = True
+
+        def build(self, shape):
+            self.logits = nn.Embedding(5, 1)
+
+        def objective(self, tokens):
+            return self.logits(tokens).sum((1, 2))
+
+    own_trainer(max_epochs=2).fit(module := Tokens(), DataLoader(torch.randint(5, (20, 3)), 10))
+    assert module.history["train/objective"][1] > module.history["train/objective"][0]
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (1, 4, 4)], ids=["series", "pictures"])
+def test_an_embedding_for_each_step_or_place_is_reported_flat(shape):
+    class Stepwise(own_code.Spare):
+        latent_dim = 2
+
+        def embed(self, x):
+            return x[..., :2]
+
+        def decode(self, z):
+            return z.repeat_interleave(2, -1)[..., : shape[-1]]
+
+    rows, module = torch.rand(20, *shape), Stepwise()
+    parts = datamodules.splits_of(
+        lightning.LightningDataModule.from_datasets(TensorDataset(rows), batch_size=10), module
+    )
+    fit(module, parts, max_epochs=1)
+    table = next(shown.table for shown in exhibits(module, parts) if shown.name == "embedding")
+    np.testing.assert_allclose(np.sort(table.filter(like="z"), 0), np.sort(rows[..., :2].flatten(1), 0))
+
+
+def test_a_method_that_cannot_take_the_condition_is_refused_and_the_remedy_works():
+    class Mended(VAEModule):
+        def objective(self, x, condition=None):
+            return self.elbo(x, condition=condition)
+
+    loader = DataLoader([{"x": x, "condition": j % 2} for j, x in enumerate(X)], 30)
+    with pytest.raises(InputError, match=r"Define it as objective\(self, x, condition=None\), and pass condition="):
+        own_trainer(max_epochs=1).fit(own_code.Penalized(hidden=[4]), loader)
+    own_trainer(max_epochs=2).fit(module := Mended(hidden=[4]), loader)
+    assert module.history["train/objective"][1] > module.history["train/objective"][0]

@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.tables import table
 from lvm_lightning.errors import InputError
-from lvm_lightning.models import AmortizedPPCAModule, FactorAnalysisModule, PPCAModule, StateSpaceModule
+from lvm_lightning.models import AmortizedPPCAModule, FactorAnalysisModule, PPCAModule, StateSpaceModule, VAEModule
 from lvm_lightning.training.fit import fit
+
+import own_code
 
 TRAIN = Path(__file__).parents[2] / "scripts" / "train.py"
 GENERATOR = np.random.default_rng(0)
@@ -42,6 +44,12 @@ def jobs(tmp_path_factory):
             table(Needs(), path=str(folder / "rows.npy")),
             {"seed": 0},
         ),
+        "unused": (own_code.Spare(), table(Needs(), path=str(folder / "rows.npy")), {"max_epochs": 2}),
+        "released": (
+            VAEModule(hidden=[4], patience=None),
+            (loader,),
+            {"max_epochs": 2, "callbacks": [own_code.Release()]},
+        ),
         "loader": (PPCAModule(latent_dim=1), (loader, loader), {"max_epochs": 5}),
     }
 
@@ -66,6 +74,13 @@ def test_the_row_that_a_distributed_sampler_repeats_counts_once(spread):
     assert module.fit_statistics["val/log_likelihood"] == pytest.approx(
         closed_form.item(), abs=1e-6
     )  # logged in float32
+
+
+@pytest.mark.parametrize("name", ["unused", "released"])
+def test_weights_that_get_no_gradient_or_get_one_late_stay_equal_in_all_processes(spread, name):
+    first, second = spread[name]
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
+    assert first.history["train/objective"][1] > first.history["train/objective"][0]
 
 
 def test_gradients_across_processes_reach_the_exact_solution(spread):

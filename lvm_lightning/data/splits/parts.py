@@ -1,7 +1,7 @@
 """Rows divided into training, validation and test parts."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -114,6 +114,7 @@ class Splits:
     notes: list[str] = field(default_factory=list)  # how the data was understood
     warnings: list[str] = field(default_factory=list)  # what may make the fit mislead
     datamodule: Any = None  # the user's LightningDataModule, if the parts were read from one
+    batches: dict[str, Callable[[], Iterator[Any]]] = field(default_factory=dict)  # each part's, as that gives them
 
     @property
     def train(self) -> Part:

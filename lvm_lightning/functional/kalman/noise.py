@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.functional import linalg
+from lvm_lightning.functional.tracing import is_concrete
 
 
 class DiagonalNoise:
@@ -42,7 +43,8 @@ class FullNoise:
     """R is inverted once for each pattern of gaps."""
 
     def __init__(self, covariance: Tensor, seen: Tensor, loadings: Tensor) -> None:
-        patterns, self.which = seen.unique(dim=0, return_inverse=True)
+        each = seen, torch.arange(len(seen), device=seen.device)
+        patterns, self.which = seen.unique(dim=0, return_inverse=True) if is_concrete(seen) else each
         both, self.covariance = linalg.outer(patterns, patterns), covariance
         inverse, log_det = linalg.inverse_and_log_det(covariance * both + (~patterns).diag_embed())
         self.weight = inverse * both

@@ -19,7 +19,7 @@ def scan(
         return tuple(part[None] for part in first)
     even = scan(join(_at(steps, slice(0, n - 1, 2)), _at(steps, slice(1, n, 2))), first, join, apply)
     odd = apply(_at(even, slice((n + 1) // 2)), _at(steps, slice(0, n, 2)))
-    states = tuple(part.new_empty(n + 1, *part.shape[1:]) for part in even)
+    states = tuple(part.new_empty((n + 1, *part.shape[1:])) for part in odd)
     for state, at_even, at_odd in zip(states, even, odd, strict=True):
         state[::2], state[1::2] = at_even, at_odd
     return states

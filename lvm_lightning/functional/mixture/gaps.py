@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.functional import linalg
+from lvm_lightning.functional.tracing import is_concrete
 
 _CELLS, _MASKED_CELLS = 2**19, 2**24
 _WIDEST_MASKED = 32  # columns; with more, inverting whole precisions would cost a GPU more than its waits do
@@ -26,6 +27,9 @@ class Conditioned(NamedTuple):
 
 def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
     """Yield the conditionals in chunks. Only the m x m part of the precision is inverted, once for each pattern."""
+    if not is_concrete(x):
+        yield from _masked(x, mean, precision)
+        return
     gaps = x.isnan()
     lacking, clusters = gaps.sum(1), len(mean)
     for m in lacking.unique().tolist():
@@ -45,15 +49,16 @@ def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditio
 
 def conditioned_for_sums(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
     """Sorting rows by their gaps would make a GPU wait, so there each row masks the whole precision instead."""
-    if x.is_cpu or (width := x.shape[1]) > _WIDEST_MASKED:
-        yield from conditioned(x, mean, precision)
-        return
-    columns = torch.arange(width, device=x.device)
+    return (conditioned if x.is_cpu or x.shape[1] > _WIDEST_MASKED else _masked)(x, mean, precision)
+
+
+def _masked(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
+    columns = torch.arange(x.shape[1], device=x.device)
     for rows in torch.arange(len(x), device=x.device).split(max(1, _MASKED_CELLS // precision.numel())):
         gaps, deviation = x[rows].isnan().to(x), (x[rows] - mean[:, None]).nan_to_num_()
         both = linalg.outer(gaps, gaps)
         inverse, log_det = linalg.inverse_and_log_det(precision[:, None] * both + (1 - gaps).diag_embed())
         covariance = inverse * both
-        deviation -= (covariance @ (deviation @ precision)[..., None])[..., 0]
+        deviation = deviation - (covariance @ (deviation @ precision)[..., None])[..., 0]
         distance = (deviation @ precision).mul_(deviation).sum(2)
         yield Conditioned(rows, columns.expand_as(gaps), deviation, distance, covariance, -log_det, gaps.sum(1))

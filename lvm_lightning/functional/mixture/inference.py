@@ -11,6 +11,7 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -73,7 +74,7 @@ class Mixture:
         return x.where(~x.isnan(), means)
 
     def weights(self, count: Tensor) -> Weights:
-        return self.weight_prior.update(count.cpu().numpy())
+        return self.weight_prior.update(np.array(count.tolist()))  # `numpy()` fails inside torch.func
 
     def log_evidence(self, sums: Sums) -> Tensor:
         if self.discrete is not None and not self.discrete.real:

@@ -44,10 +44,10 @@ def predicted(x: Tensor, components: Components) -> Iterator[Predicted]:
     inverse, log_det = components.inverse_scatter()
     log_det = log_det + components.size * factor.log()
     for part in conditioned(x, mean[:, 0], inverse[:, 0] / factor[..., None]):
-        seen = components.size - part.missing.shape[1]
+        seen = components.size - part.lacking
         widening = (dof + part.distance) / (dof + seen - 2)
         spreads = widening[..., None] * part.covariance.diagonal(dim1=-2, dim2=-1)
-        variance = torch.zeros_like(part.deviation).scatter_(2, part.missing.expand_as(spreads), spreads)
+        variance = torch.zeros_like(part.deviation).scatter(2, part.missing.expand_as(spreads), spreads)
         log_density = log_t(part.distance, log_det - part.log_det, dof, seen)
         yield Predicted(part.rows, log_density, part.deviation + mean, variance)
 
