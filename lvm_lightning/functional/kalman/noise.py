@@ -42,6 +42,8 @@ class DiagonalNoise:
 class FullNoise:
     """R is inverted once for each pattern of gaps."""
 
+    which: Tensor  # each step's pattern
+
     def __init__(self, covariance: Tensor, seen: Tensor, loadings: Tensor) -> None:
         each = seen, torch.arange(len(seen), device=seen.device)
         patterns, self.which = seen.unique(dim=0, return_inverse=True) if is_concrete(seen) else each
