@@ -16,6 +16,7 @@ from lvm_lightning._options import checked
 from lvm_lightning.data.columns.choice import choose_inputs
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Needs, Timing
+from lvm_lightning.data.series.regressors import is_timed, rows_ahead
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.splits.screening import as_fitted
@@ -23,6 +24,7 @@ from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import as_data, estimator
+from lvm_lightning.estimators.series_inputs import beside, columns_named, for_each_row, inputs_table, with_index
 from lvm_lightning.estimators.verbs import Embeds, Generates
 from lvm_lightning.functional.kalman.inference import Gaussian
 from lvm_lightning.nn.state_space import OPTIONS
@@ -128,7 +130,11 @@ class StateSpaceModel(Embeds, Generates):
         return table
 
     def fit(self, X: Any, y: Any = None, *, inputs: Any = None) -> Self:
-        """Fit to the series X. `inputs` are regressors, numbers or categories without gaps, for each of X's rows."""
+        """Fit to the series X, given the regressors `inputs`, which are numbers or categories without gaps.
+
+        They are the names of columns of X, or values. Values that have X's time and group are matched by those, and
+        any others by position.
+        """
         if y is not None:
             warnings.warn("y is not used. For a series y with regressors X, call fit(y, inputs=X).", stacklevel=2)
         is_vector = inputs is not None and isinstance(X, np.ndarray) and X.ndim == 1  # the one target of a regression
@@ -149,19 +155,29 @@ class StateSpaceModel(Embeds, Generates):
         table, choices = self._as_data(X), {"time": time, "group": group, "time_step": time_step}
         if time is None and isinstance(index := table.frame.index, pd.DatetimeIndex | pd.PeriodIndex):
             time = str(index.name or "date")
-        keyed = _with_index(table, time, group)
+        keyed = with_index(table, time, group)
         timing = Timing(time and keyed.find(time, "time"), group and keyed.find(group, "group"))
         if time_step is not None and time is None:
             raise InputError("time_step applies only beside a time; name that, or leave time_step out.")
         if inputs is not None:
-            given = _inputs_table(inputs)
-            offered = [name for name in given.frame if name not in (timing.time, timing.group)]
-            for name in (name for name in offered if name in table.frame):
-                raise InputError(f"X and inputs both have a column {name!r}; keep it in one of them.")
+            if offered := columns_named(table, inputs):
+                if keys := [name for name in offered if name in (timing.time, timing.group)]:
+                    raise InputError(f"{keys[0]!r} is the time or the group, so it cannot be an input; leave it out.")
+                given, table = table, replace(table, frame=table.frame.drop(columns=offered))
+                if table.frame.columns.isin([timing.time, timing.group]).all():
+                    raise InputError("inputs names every column of X; leave out the series that is to be modelled.")
+            else:
+                given = inputs_table(inputs, timing, is_fitted=False)
+                keys = [given.named_like(key) for key in (timing.time, timing.group) if key is not None]
+                offered = [name for name in given.frame if name not in keys]
+                for name in (name for name in offered if name in table.frame):
+                    raise InputError(f"X and inputs both have a column {name!r}; keep it in one of them.")
+                given = for_each_row(keyed, lay_out(keyed, timing, time_step), given)
+                keyed = beside(keyed, given, offered)
             columns, skipped = choose_inputs(given, offered, {}, (), infers=False)
             for name, why in skipped.items():
                 raise InputError(f"The input {name!r} cannot be used: it is {why.partition(';')[0]}. Leave it out.")
-            timing, keyed = replace(timing, inputs=columns), _beside(keyed, given)
+            timing = replace(timing, inputs=columns)
         splits = table_in_memory(table, needs, column_types or {}, line=lay_out(keyed, timing, time_step))
         return splits, choices | {"column_types": column_types}
 
@@ -189,13 +205,26 @@ class StateSpaceModel(Embeds, Generates):
     ) -> tuple[Table, Tensor, Timeline]:
         """Without `inputs`, a model that has regressors looks for them among X's columns."""
         rows, table, timing = super()._read(X)[1], self._as_data(X), self.module_.schema.timing
-        keyed = _with_index(table, timing.time, timing.group)
-        if inputs is not None:
-            keyed = _beside(keyed, _inputs_table(inputs, timing))
-        elif absent := [repr(column.name) for column in timing.inputs if keyed.named_like(column.name) is None]:
+        keyed = with_index(table, timing.time, timing.group)
+        if named := columns_named(table, inputs):
+            known = [table.named_like(column.name) for column in timing.inputs]
+            for name in (name for name in named if name not in known):
+                raise InputError(f"This model was fitted without the input {name!r}; leave it out of inputs.")
+        elif inputs is not None:
+            given = for_each_row(keyed, self._steps_of(keyed), inputs_table(inputs, timing))
+            lacking = _absent_inputs(keyed, timing)
+            names = [
+                given.find(c.name, "the model") for c in timing.inputs if c.name in lacking or given.named_like(c.name)
+            ]
+            keyed = beside(keyed, given, names)
+        if absent := list(map(repr, _absent_inputs(keyed, timing))):
             raise InputError(f"This model has the inputs {listed(absent)}; give their values for X's rows as inputs=.")
         line = lay_out(keyed, timing, continues=continues)
         return table, rows if keeps_wild_cells else as_fitted(self.module_.schema, rows, line), line
+
+    def _steps_of(self, keyed: Table) -> Timeline:
+        """Place rows in time, before their inputs are known."""
+        return lay_out(keyed, replace(self.module_.schema.timing, inputs=()))
 
     def _read(self, X: Any, keeps_wild_cells: bool = False, inputs: Any = None) -> tuple[Table, Any]:
         table, rows, line = self._timeline(X, inputs, keeps_wild_cells=keeps_wild_cells)
@@ -264,12 +293,10 @@ class StateSpaceModel(Embeds, Generates):
         """Forecast the steps after the training series, or after X's. Named columns come indexed by group and time.
 
         `return_std` adds the standard deviations, and `interval=0.95` the lower and the upper limits. `inputs` are
-        the regressors at the future steps; those at X's steps go in X.
+        the regressors at the future steps. Those at X's steps are columns of X, or earlier rows of `inputs`.
         """
         check_is_fitted(self)
-        timing = self.module_.schema.timing
-        rows, line = (None, None) if X is None else self._timeline(X)[1:]
-        future = None if inputs is None else _with_index(_inputs_table(inputs, timing), timing.time, timing.group)
+        rows, line, future = self._past_and_future(X, inputs)
         keys, mean, std, lower, upper = tasks.forecast(self.module_, steps, rows, line, future, interval or 0.95)
         results = [mean, *[std] * return_std, *([lower, upper] if interval else [])]
         index = pd.MultiIndex.from_frame(keys) if keys.shape[1] > 1 else pd.Index(keys.iloc[:, 0])
@@ -277,39 +304,31 @@ class StateSpaceModel(Embeds, Generates):
         results = [frame.set_axis(index) if labelled else self._as_given(frame) for frame in results]
         return results[0] if len(results) == 1 else tuple(results)
 
+    def _past_and_future(self, X: Any, inputs: Any) -> tuple[Tensor | None, Timeline | None, Table | None]:
+        """Return the rows that a forecast follows with their timeline, if X is given, and the inputs after them."""
+        timing, rows, line = self.module_.schema.timing, None, None
+        names = [inputs] if isinstance(inputs, str) else inputs if isinstance(inputs, list | tuple) else []
+        if any(isinstance(name, str) and name == column.name for name in names for column in timing.inputs):
+            raise InputError("A forecast needs the inputs' future values, not their names; give a data frame of them.")
+        future = None if inputs is None else inputs_table(inputs, timing)
+        if X is not None:
+            keyed, past = with_index(self._as_data(X), timing.time, timing.group), None
+            if future is not None and _absent_inputs(keyed, timing):
+                past, size = future.frame, len(keyed.frame)
+                if not is_timed(future, self._steps_of(keyed).timing):
+                    if len(past) <= size:
+                        raise InputError(
+                            f"X lacks the inputs, so inputs needs a row for each of X's {size:,} rows, and after those "
+                            f"one for each future step; it has {len(past):,}."
+                        )
+                    past, future = past.iloc[:size], replace(future, frame=past.iloc[size:])
+            _, rows, line = self._timeline(X, past)
+            timing = line.timing
+        return rows, line, rows_ahead(future, timing) if future is not None and is_timed(future, timing) else future
 
-def _with_index(table: Table, time: str | None, group: str | None) -> Table:
-    """A time or a group may be a level of the index."""
-    index, levels = table.frame.index, {}
-    for name in (name for name in (time, group) if name is not None and table.named_like(name) is None):
-        if name in index.names or (name == time and isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)):
-            levels[name] = index.get_level_values(name if name in index.names else 0)
-    return replace(table, frame=table.frame.assign(**levels))
 
-
-def _inputs_table(inputs: Any, fitted: Timing | None = None) -> Table:
-    """Columns without names are u0, u1, ..., or for a fitted model its inputs in their order."""
-    if not isinstance(inputs, pd.DataFrame) and np.ndim(inputs) == 1:
-        inputs = inputs.to_frame() if isinstance(inputs, pd.Series) else np.asarray(inputs)[:, None]
-    if not isinstance(table := as_data(inputs), Table):
-        raise InputError("inputs must be (steps, inputs).")
-    if fitted is not None and not fitted.inputs:
-        raise InputError("This model was fitted without inputs; leave them out.")
-    names = list(table.frame) if table.named else [f"u{j}" for j in range(table.frame.shape[1])]
-    if not table.named and fitted is not None and len(names) == len(fitted.inputs):
-        names = [column.name for column in fitted.inputs]
-    return Table(table.frame.set_axis(names, axis=1), "inputs")
-
-
-def _beside(table: Table, inputs: Table) -> Table:
-    """Rows are paired by their position, so indexes that say otherwise are refused."""
-    index, other = table.frame.index, inputs.frame.index
-    if len(index) != len(other):
-        raise InputError(f"X has {len(index):,} rows and inputs has {len(other):,}; give one row for each of X's.")
-    if not (index.equals(other) or any(own.equals(pd.RangeIndex(len(own))) for own in (index, other))):
-        raise InputError("X and inputs have different indexes; align them, as with inputs.loc[X.index].")
-    added = inputs.frame.drop(columns=table.frame.columns.intersection(inputs.frame.columns)).set_axis(index)
-    return replace(table, frame=pd.concat([table.frame, added], axis=1), source="X with its inputs")
+def _absent_inputs(table: Table, timing: Timing) -> list[str]:
+    return [column.name for column in timing.inputs if table.named_like(column.name) is None]
 
 
 def _one_or_each(values: list[Any]) -> Any:

@@ -21,6 +21,7 @@ from lvm_lightning.data.files.header import column_names
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import Estimator, as_data, estimator
+from lvm_lightning.estimators.pairing import require_same_rows
 from lvm_lightning.models.kernel_model import BOUND
 from lvm_lightning.models.supervised import Level
 from lvm_lightning.training import tasks
@@ -54,6 +55,8 @@ class _Predicts(Estimator):
         frame = data.frame if isinstance(data, Table) else pd.DataFrame(index=range(len(data)))
         if len(targets) != len(frame):
             raise InputError(f"X has {len(frame):,} rows and y has {len(targets):,}; give one target for each row.")
+        require_same_rows(X, y, "y")
+        require_same_rows(X, noise_std, "noise_std")
         for name in targets.columns.intersection(frame.columns) if isinstance(X, pd.DataFrame) else ():
             if name != "y" and frame[name].equals(targets[name].set_axis(frame.index)):
                 raise InputError(f"X holds the target {name!r} itself; drop that column.")
@@ -126,6 +129,8 @@ class Regresses(RegressorMixin, _Predicts):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R^2 over the targets that are observed. With several targets, it is the mean of theirs."""
+        require_same_rows(X, y, "y")
+        require_same_rows(X, sample_weight, "sample_weight")
         predicted = self.predict(X)
         with warnings.catch_warnings(action="ignore", category=DataConversionWarning):  # one column is fine here
             targets = self._target_table(y)
@@ -182,6 +187,12 @@ class Classifies(ClassifierMixin, _Predicts):
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of the rows whose class is predicted rightly."""
+        require_same_rows(X, y, "y")
+        require_same_rows(X, sample_weight, "sample_weight")
+        return float(super().score(X, y, sample_weight))
 
 
 def marginal_likelihood_of(module: LatentModule) -> float:

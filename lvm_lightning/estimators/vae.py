@@ -24,6 +24,7 @@ from lvm_lightning.data.splits.division import Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import as_data, estimator, seed_of
+from lvm_lightning.estimators.pairing import require_same_rows
 from lvm_lightning.estimators.verbs import Embeds, Generates
 from lvm_lightning.models import VAEModule
 from lvm_lightning.training import tasks
@@ -103,7 +104,8 @@ class VAE(Embeds, Generates):
         elif isinstance(condition, str):
             raise InputError(f"X has no column {condition!r}; give condition a column's name, or a value for each row.")
         if condition is not None:
-            table = as_condition_table(_in_step(X, condition), _length(X))
+            require_same_rows(X, condition, "condition")
+            table = as_condition_table(condition, _length(X))
             if isinstance(X, pd.DataFrame):  # a column that is given as the condition is not modelled too
                 given = (name for name in table.frame if name in X)
                 X = X.drop(columns=[name for name in given if X[name].tolist() == table.frame[name].tolist()])
@@ -139,7 +141,9 @@ class VAE(Embeds, Generates):
             condition = X[names] if condition is None or set(names) == set(wanted) else X[names].to_numpy()
         if condition is None:
             raise InputError(f"This model is conditioned on {', '.join(map(repr, wanted))}; give condition=.")
-        return conditions_from(_in_step(X, condition), columns, rows)
+        if not (isinstance(condition, pd.Series) and set(condition.index) == set(wanted)):  # one line for all rows
+            require_same_rows(X, condition, "condition", wanted)
+        return conditions_from(condition, columns, rows)
 
     def _given(self, conditions: Tensor | None) -> Self:
         """Return a copy on which the methods of any estimator apply under these conditions."""
@@ -243,15 +247,3 @@ def _columns_named(X: Any, condition: Any) -> list[str]:
             f"X has no column {next(name for name in names if name not in known)!r}, which condition needs."
         )
     return known if len(known) == len(names) else []
-
-
-def _in_step(X: Any, condition: Any) -> Any:
-    """Conditions are matched by position, so refuse one that has X's index in another order."""
-    if isinstance(X, pd.DataFrame) and isinstance(condition, pd.Series | pd.DataFrame):
-        ours, theirs = X.index, condition.index
-        if len(ours) == len(theirs) and not ours.equals(theirs) and theirs.isin(ours).all():
-            raise InputError(
-                "condition has the index of X in another order; give condition.loc[X.index] to match by index, or "
-                "condition.to_numpy() to match by position."
-            )
-    return condition

@@ -177,7 +177,7 @@ def test_mistakes_with_inputs_are_named(sales):
         "has no column 'law'": lambda: model.forecast(3, inputs=inputs["price"][60:]),
         "give their values for X's rows": lambda: model.smooth(y),
         "fitted without inputs": lambda: StateSpaceModel(**LEVEL).fit(y).forecast(1, inputs=[1]),
-        "different indexes": lambda: model.fit(y, inputs=inputs[1:61]),
+        "inputs has no row for 2015-01-01": lambda: model.fit(y, inputs=inputs[1:61]),
         "column 'law' is missing": lambda: model.fit(y, inputs=inputs[:60].replace(1, np.nan)),
         "column 'price' is missing": lambda: model.fit(y, inputs=inputs["price"][:60].shift()),
         "effect of 'law', 'twin' cannot": lambda: model.fit(y, inputs=inputs[:60].assign(twin=1 - inputs["law"])),

@@ -79,10 +79,7 @@ def encode_conditions(table: Table, columns: Sequence[Column], names: Sequence[s
                 f"{table.where(table.frame.index[gaps.argmax()], name)} is missing, and every row needs its condition; "
                 f"{gaps.sum():,} row(s) lack it. Fill it in, perhaps as a category of its own, or leave those rows out."
             )
-    try:
-        return encode(table, columns, names).double()
-    except InputError as error:
-        raise InputError(str(error).replace(", or leave the cell empty", " of those")) from None
+    return encode(table, columns, names, takes_gaps=False).double()
 
 
 def as_condition_table(given: Any, rows: int, names: Sequence[str] = ()) -> Table:

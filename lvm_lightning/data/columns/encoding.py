@@ -40,8 +40,11 @@ def matched(table: Table, schema: Schema) -> list[str]:
     return given
 
 
-def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Tensor:
-    """Return a tensor (rows, columns), with NaN for missing. An array of floats is used without a copy."""
+def encode(table: Table, columns: Sequence[Column], names: Sequence[str], takes_gaps: bool = True) -> Tensor:
+    """Return a tensor (rows, columns), with NaN for missing. An array of floats is used without a copy.
+
+    Without `takes_gaps` the caller refuses a missing cell, so no error advises one.
+    """
     frame = table.frame if list(table.frame.columns) == list(names) else table.frame[list(names)]
     kinds, dtypes = set(map(_encoded_as, columns)), set(frame.dtypes)
     if kinds == {"real"} and dtypes in ({np.dtype("f8")}, {np.dtype("f4")}):
@@ -53,10 +56,10 @@ def encode(table: Table, columns: Sequence[Column], names: Sequence[str]) -> Ten
     else:
         matrix = np.empty((len(columns), len(frame))).T
         for j, (column, name) in enumerate(zip(columns, names, strict=True)):
-            matrix[:, j] = _encode_column(table, column, name)
+            matrix[:, j] = _encode_column(table, column, name, takes_gaps)
     with warnings.catch_warnings(action="ignore"):  # torch warns of read-only arrays, which are never written to
         rows = torch.from_numpy(matrix if min(matrix.strides) >= 0 else matrix.copy())
-    _refuse_infinite(table, rows, names)
+    _refuse_infinite(table, rows, names, takes_gaps)
     return rows
 
 
@@ -64,7 +67,7 @@ def _encoded_as(column: Column) -> str:
     return "logged" if column.logged else "count" if column.is_declared_count else column.kind
 
 
-def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
+def _encode_column(table: Table, column: Column, name: str, takes_gaps: bool = True) -> np.ndarray:
     cells = table.frame[name]
     if column.categories and column.bulk is not None:  # a tensor has no place for a wild category
         numbers = _encode_column(table, Column(name), name)
@@ -87,7 +90,8 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
             if column.kind == "ordinal"
             else "a category that the model has not seen"
         )
-        problem = f"is {what}. The model knows {known}; use one, or leave the cell empty."
+        other = "leave the cell empty" if takes_gaps else "fit again with rows that have it"
+        problem = f"is {what}. The model knows {known}; use one, or {other}."
     elif column.kind == "date":
         stamps = cells if cells.dtype.kind == "M" else cells.astype("str")  # a serial number has no known origin
         dates = pd.to_datetime(stamps, errors="coerce", utc=True, format="ISO8601").dt.tz_localize(None)
@@ -127,15 +131,16 @@ def _spelling(value: Value) -> str:
     return fold(str(value)).removesuffix(".0")
 
 
-def _refuse_infinite(table: Table, rows: Tensor, names: Sequence[str]) -> None:
+def _refuse_infinite(table: Table, rows: Tensor, names: Sequence[str], takes_gaps: bool) -> None:
     if rows.sum().abs() < _LARGEST:  # one quick pass settles a table without gaps
         return
     for start in range(0, len(rows), 4096):
         for row, j in (rows[start : start + 4096].abs().double() > _LARGEST).nonzero()[:1].tolist():
             remedy = "list it in data.missing" if table.from_file else "replace it by NaN"
+            other = f", or {remedy} to treat it as missing" if takes_gaps else ""
             raise InputError(
                 f"{table.where(table.frame.index[start + row], names[j])}: {rows[start + row, j].item()} is infinite "
-                f"or too large to model. Correct it, or {remedy} to treat it as missing."
+                f"or too large to model. Correct it{other}."
             )
 
 

@@ -33,6 +33,10 @@ class Timeline:
         ends = np.array(self.timing.ends) - (self.lengths - lengths) * self.timing.clock.step
         return replace(self, timing=replace(self.timing, ends=tuple(ends.tolist())), lengths=lengths)
 
+    def steps_after_end(self) -> np.ndarray:
+        """Return each row's step, counted from the last of its series, which is 0."""
+        return self.step - self.lengths[self.series] + 1
+
     def sequences(self, rows: Tensor, asked: np.ndarray | slice = slice(None)) -> Sequences:
         first = np.cumsum(self.lengths) - self.lengths
         positions, inside = first[self.series] + self.step, self.step < self.lengths[self.series]
@@ -97,6 +101,21 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
     return Timeline(laid_out, series, steps, lengths, _inputs(table, timing.inputs))
 
 
+def groups_in(table: Table, timing: Timing) -> np.ndarray:
+    """Return the position of each row's group among those of `timing`, or -1. A lone series needs no such column."""
+    if timing.group is None or (len(timing.groups) == 1 and table.named_like(timing.group) is None):
+        return np.zeros(len(table.frame), np.int64)
+    series, groups = _groups(table, timing.group)
+    return pd.Index(timing.groups).get_indexer(pd.Index(groups))[series]
+
+
+def steps_after_end(table: Table, timing: Timing, series: np.ndarray) -> np.ndarray:
+    """Count the steps from the end of each row's series to its time. A time that is at no step gives NaN."""
+    times = _times_in(table, table.find(timing.time or "", "the time"))
+    exact = (timing.clock.readings(times) - np.array(timing.ends)[series]) / timing.clock.step
+    return np.where((np.abs(exact - exact.round()) <= 0.02) & (series >= 0), exact.round(), np.nan)
+
+
 def _require_no_stray_time(table: Table, name: str, series: np.ndarray, steps: np.ndarray, clock: Clock) -> None:
     """A mistyped year makes one enormous gap, with a row or two on its far side."""
     order = np.lexsort((steps, series))
@@ -120,7 +139,7 @@ def _inputs(table: Table, columns: tuple[Column, ...]) -> Tensor | None:
     if not columns:
         return None
     names = [table.find(column.name, "the model, as an input,") for column in columns]
-    inputs = encode(table, columns, names).double()
+    inputs = encode(table, columns, names, takes_gaps=False).double()
     for row, j in inputs.isnan().nonzero()[:1].tolist():
         raise InputError(
             f"{table.where(table.frame.index[row], names[j])} is missing (NaN), and a series needs every input in "
