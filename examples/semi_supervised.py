@@ -25,6 +25,7 @@ class M2(GradientModule):
     """y is uniform, z ~ N(0, I) and x ~ N(decoder(y, z), 0.2^2 I), with q(y | x) q(z | x, y). Label -1 is unknown."""
 
     whole_batches = True
+    log_likelihood_measure = "density"
 
     def __init__(self, latent_dim: int = 3, alpha: float = 300.0, generative: bool = True, lr: float = 3e-3) -> None:
         super().__init__(lr=lr, patience=None)

@@ -35,6 +35,7 @@ class Warped(GradientModule):
     """Independent Gaussians, whose means a network shifts."""
 
     log_likelihood_kind = "exact"
+    log_likelihood_measure = "density"
     latent_dim = 1
 
     def __init__(self, network, **training):
@@ -65,6 +66,8 @@ class Warped(GradientModule):
 
 class Diagonal(EMModule):
     """Independent Gaussians, with gaps as the latent variables."""
+
+    log_likelihood_measure = "density"
 
     def build(self, shape):
         self.mean, self.variance = (nn.Buffer(torch.full(shape, v, dtype=torch.float64)) for v in (0, 1))

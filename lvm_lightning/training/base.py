@@ -41,6 +41,7 @@ class LatentModule(StoredModule):
     needs = Needs()
     exhibits: ClassVar[tuple[str, ...]] = ()  # its own figures in a report, by their names in reports.exhibit.EXHIBITS
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "exact"
+    log_likelihood_measure: str | None = None  # such as "density" or "probability"; a user's own model declares it
     _latent_title: ClassVar[str] = "latent dimensions"
     _default_max_epochs: ClassVar[int] = 1000
     _history_unit: ClassVar[str] = "epoch"
