@@ -25,6 +25,7 @@ from lvm_lightning.reports import tensorboard
 from lvm_lightning.reports.contents import exhibits
 from lvm_lightning.reports.html import write_report
 from lvm_lightning.reports.watch import Watch
+from lvm_lightning.runs.measure import declared_measure, measure_is_known
 from lvm_lightning.runs.record import Record, read_scores, shown_settings, write_scores
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.evaluation import evaluate
@@ -88,10 +89,12 @@ class _Run:
             module = assembly.model_from(settings["model"], start)
         self.record.model = module.name
         splits, for_fit = assembly.data_from(settings["data"], module, start)
-        data = splits.fingerprint()
+        data, declared = splits.fingerprint(), declared_measure(module, splits.schema)
         if earlier is not None and (resumes or earlier.status == "finished") and earlier.data != data:
             raise InputError(f"{splits.source} has changed since {self.folder} was fitted; set a new hydra.sweep.dir.")
         if earlier is not None and earlier.status == "finished":
+            if declared is not None and self.writes:  # the class may have declared it since
+                replace(earlier, measure=declared, measure_is_known=True).write(self.folder)
             print(f"Finished before, so skipped: {console.relative(self.folder)}", flush=True)
             return read_scores(self.folder)[0]
         self.record.data = data
@@ -156,7 +159,8 @@ class _Run:
                 logger.experiment.flush()
             else:
                 logger.log_metrics(final, step)
-        scored = {"measure": module._measure(), "fingerprints": scores.fingerprints}
+        measure = declared_measure(module, module.schema) or module._measure()
+        scored = {"measure": measure, "measure_is_known": measure_is_known(module), "fingerprints": scores.fingerprints}
         replace(self.record, status="finished", **scored).write(self.folder)  # type: ignore[arg-type]
         print(console.describe_result(module, metrics, self.folder, self.settings["report"]), flush=True)
         return metrics

@@ -17,6 +17,7 @@ from lvm_lightning.bayesopt.space import Params
 from lvm_lightning.cli.hydra_app import short_errors
 from lvm_lightning.cli.sweep_space import fixed_and_searched
 from lvm_lightning.errors import InputError
+from lvm_lightning.runs.ranking import undeclared_advice
 from lvm_lightning.runs.record import FORMAT_VERSION, RECORD, Record, newer_format, read_scores, write_json
 
 _VALIDATION = "data.val_fraction=0.2"
@@ -127,8 +128,14 @@ class _Tuning:
 
     def _require_comparable(self) -> None:
         part = self.metric.partition("/")[0]
-        kinds = {(run.measure, run.fingerprints.get(part)): folder for folder, run in self._finished().items()}
-        if len(kinds) > 1 and self.metric.endswith("/log_likelihood"):
+        if not self.metric.endswith("/log_likelihood"):
+            return
+        runs = self._finished()
+        unknown = [run.model for run in runs.values() if run.measure_is_known is False]
+        if unknown and len({run.model for run in runs.values()}) > 1:
+            raise InputError(f"{undeclared_advice(unknown[0])} Then tune it in a new hydra.sweep.dir.")
+        kinds = {(run.measure, run.fingerprints.get(part)): folder for folder, run in runs.items()}
+        if len(kinds) > 1:
             raise InputError(
                 f"{' and '.join(map(str, list(kinds.values())[:2]))} were scored on different rows or in different "
                 "measures, so neither is better. Name the data with data=..., and tune nothing that changes its rows."

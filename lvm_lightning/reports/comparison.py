@@ -33,12 +33,8 @@ _DRAWN = 30  # lines
 def as_text(comparison: Comparison) -> str:
     blocks = [_APART] * (len(comparison.rankings) > 1)
     for ranking in comparison.rankings:
-        table = (
-            _shown(ranking)
-            .drop(columns="best run", errors="ignore")
-            .map(lambda value: short(cell(value), 40))
-            .to_string(index=False)
-        )
+        shown = _shown(ranking).drop(columns="best run", errors="ignore").map(cell)
+        table = shown.apply(lambda column: _shortened(list(column), 40)).to_string(index=False)
         blocks.append("\n".join([ranking.title, table, ranking.verdict, *ranking.notes]))
     blocks += [_LEGEND] * bool(comparison.rankings)
     for heading, reasons in comparison.left_out.items():
@@ -63,6 +59,26 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
         file.write(rendered(together, "png"))
     shown = {"pictures": pictures, "tables": [_shown(ranking) for ranking in rankings]}
     write_page(folder / "comparison.html", "comparison", comparison=comparison, legend=_LEGEND, apart=_APART, **shown)
+
+
+def _shortened(texts: list[str], most: int) -> list[str]:
+    """Shorten texts. Where that would hide how two differ, show each from the word at which it leaves the others."""
+    distinct = set(texts)
+    if len({short(text, most) for text in distinct}) == len(distinct):
+        return [short(text, most) for text in texts]
+
+    def own_part(text: str) -> str:
+        shared = max(_shared_length(text, other) for other in distinct - {text})
+        start = max(text.rfind(" ", 0, shared) + 1, shared - most // 3)
+        head = most // 3
+        return short(text if start <= head or len(text) <= most else f"{text[:head]}…{text[start:]}", most)
+
+    shortened = [own_part(text) for text in texts]
+    return shortened if len(set(shortened)) == len(distinct) else [short(text, len(text)) for text in texts]
+
+
+def _shared_length(one: str, other: str) -> int:
+    return next((j for j, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def _names(settings: list[str]) -> dict[str, str]:
@@ -105,7 +121,7 @@ def _draw(ranking: Ranking, figure: FigureBase) -> None:
         ", ".join([line["model"], *(f"{names[key]}={_setting(line[key])}" for key in names if line[key] is not None)])
         for line in table.to_dict("records")
     ]
-    scores.set_yticks(table.index, [short(label, 56) for label in labels])
+    scores.set_yticks(table.index, _shortened(labels, 56))
     scores.set(xlabel="log-likelihood, with its 95% interval", ylim=(len(table) - 0.4, -0.6))
     gaps.axvline(0, color="0.7", linewidth=0.8, zorder=0)
     gaps.set_xlabel("difference from the best, row by row")

@@ -14,7 +14,16 @@ import pandas as pd
 from lvm_lightning.data.files.disk import natural_order
 from lvm_lightning.errors import InputError
 from lvm_lightning.runs.mean_limits import limits, standard_error
-from lvm_lightning.runs.record import RECORD, WITHOUT_EFFECT, Record, digest, flat_settings, read_scores
+from lvm_lightning.runs.record import (
+    RECORD,
+    WITHOUT_EFFECT,
+    Record,
+    digest,
+    flat_settings,
+    is_later_default,
+    named_settings,
+    read_scores,
+)
 
 _REPEATS = (*WITHOUT_EFFECT, "seed", "ckpt_path", "report")  # runs that differ only in these make one line
 _PARTS = {"val": "validation", "test": "test"}
@@ -95,8 +104,32 @@ def compare(paths: Iterable[Path]) -> Comparison:
                 runs.append(run)
         except InputError as error:
             left_out["Not ranked"][folder] = str(error)
+    undeclared = {run.record.model for run in runs if run.record.measure_is_known is False}
+    for record in (run.record for run in runs):
+        if record.model in undeclared and not record.measure_is_known:
+            record.measure, record.measure_is_known = f"in the undeclared measure of {record.model}", False
     groups = _grouped(runs, lambda run: (run.record.measure, max(run.record.fingerprints.items(), key=_is_test)))
     return Comparison([_ranking(group) for group in sorted(groups, key=len, reverse=True)], dict(left_out))
+
+
+def undeclared_advice(model: str | None) -> str:
+    return (
+        f"{model} does not say what its log-likelihood is of, so it is not ranked with other models. Give its class "
+        'log_likelihood_measure = "density" or "probability".'
+    )
+
+
+def _measure_notes(runs: list[Run]) -> list[str]:
+    if runs[0].record.measure_is_known is False:
+        return [f"{undeclared_advice(runs[0].record.model)} Then repeat its runs; a sweep keeps its finished fits."]
+    older = [run.record for run in runs if run.record.measure_is_known is None]
+    own = {str(r.model) for r in older if not str(r.settings["model"].get("_target_")).startswith("lvm_lightning.")}
+    if not own or len({run.record.model for run in runs}) == 1:
+        return []
+    return [
+        f"The runs of {', '.join(sorted(own))} are from a release that assumed their measure. If it is not that of the "
+        "title, they do not belong here: give the class its log_likelihood_measure, and repeat them."
+    ]
 
 
 def _is_test(fingerprint: tuple[str, str]) -> bool:
@@ -105,7 +138,7 @@ def _is_test(fingerprint: tuple[str, str]) -> bool:
 
 def _typed(record: Record) -> str:
     """Return enough of a run's overrides to tell it from the others."""
-    flat = flat_settings(record.settings)
+    flat = flat_settings(record.settings) | named_settings(record.settings)
     own = [f"{key}={flat[key]}" for key in record.overridden if key in flat and not key.startswith("data.")]
     return " ".join([f"model={record.model}"] * bool(record.model) + own) or "the run"
 
@@ -126,7 +159,7 @@ def _ranking(runs: list[Run]) -> Ranking:
     table = pd.DataFrame([_line(seeds, lines[0], part, settings, count) for seeds in lines], dtype=object)
     table = table.astype({name: float for name in table if name not in settings and type(table[name][0]) is float})
     table.insert(0, "rank", range(1, len(table) + 1))
-    notes = []
+    notes = _measure_notes(runs)
     if tied := table["rank"][1:][~(table["behind_lower_95"][1:] > 0)].tolist():
         ranks = f"rank {tied[0]}" if len(tied) == 1 else f"ranks {', '.join(map(str, tied))}"
         notes.append(f"These rows cannot tell the best line from {ranks}: the gap's 95% interval reaches 0.")
@@ -153,7 +186,7 @@ def _one_for_each_seed(runs: list[Run]) -> list[Run]:
 def _differing(runs: list[Run]) -> list[str]:
     """Return the settings that differ between runs, except those where each model just has its own default."""
     values: dict[str, dict[str | None, set[Any]]] = defaultdict(lambda: defaultdict(set))
-    flats = [_named_settings(run) for run in runs]
+    flats = _with_absent_options([named_settings(run.record.settings) for run in runs])
     parts = {key for run in runs for key in _own_parts(run)}
     for run, flat in zip(runs, flats, strict=True):
         for key, value in (dict.fromkeys(parts) | flat).items():
@@ -169,9 +202,16 @@ def _differing(runs: list[Run]) -> list[str]:
     ]
 
 
-def _named_settings(run: Run) -> dict[str, Any]:
-    """Return a run's flat settings, in which a part that is given by `_target_` goes by that name."""
-    return {key.removesuffix("._target_"): value for key, value in flat_settings(run.record.settings).items()}
+def _with_absent_options(flats: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give a run None for each option that it lacks, and that another run has set on the same model or part."""
+    is_set: dict[str, set[Any]] = defaultdict(set)
+    for flat in flats:
+        for key in (key for key, value in flat.items() if value is not None and not is_later_default(key, value)):
+            is_set[key].add(flat.get(key.rpartition(".")[0]))
+    return [
+        {key: None for key, owners in is_set.items() if flat.get(key.rpartition(".")[0]) in owners} | flat
+        for flat in flats
+    ]
 
 
 def _own_parts(run: Run) -> list[str]:
@@ -180,7 +220,7 @@ def _own_parts(run: Run) -> list[str]:
 
 
 def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], count: int) -> dict[str, Any]:
-    flat, scores = _named_settings(seeds[0]), np.array([run.score(part) for run in seeds])
+    flat, scores = named_settings(seeds[0].record.settings), np.array([run.score(part) for run in seeds])
     best = np.array([run.score(part) for run in leaders])
     rows, best_rows = (np.mean([run.by_row[part] for run in runs], 0, float) for runs in (seeds, leaders))
     # On the same rows, the differences vary far less than the scores do.

@@ -41,6 +41,7 @@ class Record:
     threads: int | None = None
     data: str | None = None  # a fingerprint of all rows
     measure: str | None = None  # what the likelihood is of
+    measure_is_known: bool | None = None  # False where it is a guess about a user's model; None in older records
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each held-out part
     format_version: int = FORMAT_VERSION
 
@@ -100,10 +101,29 @@ def flat_settings(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def named_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return one value for each option. A part goes by its `_target_`, and any other dictionary becomes its text."""
+
+    def whole(node: Any, depth: int) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if depth > 1 and not any(key.endswith("_target_") for key in flat_settings(node)):
+            return json.dumps(node, ensure_ascii=False)
+        return {key: whole(value, depth + 1) for key, value in node.items()}
+
+    return {key.removesuffix("._target_"): value for key, value in flat_settings(whole(settings, 0)).items()}
+
+
 def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that say something. A part that is given by `_target_` goes by that name."""
     flat = {key.removesuffix("._target_"): value for key, value in flat_settings(settings).items()}
     return {key: v for key, v in flat.items() if v is not None and key not in ("model", "data") and key[-1] != "_"}
+
+
+def is_later_default(key: str, value: Any) -> bool:
+    """Say whether a setting only states what the first release did without it."""
+    is_named = any(defaults.get(key) == value for defaults in _LATER_DEFAULTS.values() if key in defaults)
+    return is_named or (key in _LATER_KEYS and value in (None, False))
 
 
 def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) -> str:

@@ -7,13 +7,18 @@ import pytest
 from scipy import stats
 
 import lvm_lightning as lvm
+from lvm_lightning.cli.run import train
+from lvm_lightning.cli.sweeper import _Tuning
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.comparison import as_text, write_comparison
 from lvm_lightning.runs.mean_limits import limits
+from lvm_lightning.runs.measure import measure_is_known
 from lvm_lightning.runs.ranking import compare
 from lvm_lightning.runs.record import Record, job_folder, read_scores
+
+import own_code
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +139,81 @@ def test_one_run_alone_wins_nothing(pair, tmp_path):
     write_comparison(alone := compare(pair[:1]), tmp_path)
     for shown in (as_text(alone), (tmp_path / "comparison.html").read_text()):
         assert "there is no comparison" in shown and "Best checkpoint" not in shown and "best run" not in shown
+
+
+def with_settings(folder, target, change):
+    """Copy a run, as if it had had other settings."""
+    shutil.copytree(folder, target)
+    record = json.loads((target / "run.json").read_text())
+    change(record)
+    (target / "run.json").write_text(json.dumps(record))
+    return target
+
+
+@pytest.mark.parametrize(
+    ("group", "option", "values", "column"),
+    [
+        ("model", "pattern", [{"g": [*"abcdef"]}, {"x": [*"abc"], "y": [*"def"]}], "model.pattern"),
+        ("model", "pattern", [{"general": [*"abcdefghij", last]} for last in "kl"], "model.pattern"),
+        ("data", "ordinal", [None, {"a": None}], "data.ordinal"),
+        ("model", "optimizer", [{"_target_": "SGD"}, {"_target_": "SGD", "momentum": 0.9}], "model.optimizer.momentum"),
+    ],
+)
+def test_a_nested_option_tells_its_lines_apart(pair, tmp_path, group, option, values, column):
+    for j, value in enumerate(values):
+        with_settings(pair[0], tmp_path / str(j), lambda record, v=value: record["settings"][group].update({option: v}))
+    comparison = compare([tmp_path])
+    (ranking,) = comparison.rankings
+    assert ranking.settings == [column] and len(set(ranking.table[column])) == 2
+    first, second = (line.partition("ppca")[2].partition(" -")[0] for line in as_text(comparison).splitlines()[2:4])
+    assert first.strip() != second.strip()
+
+
+def test_an_own_model_is_ranked_only_with_those_of_its_declared_measure(configure, survey, pair, tmp_path, monkeypatch):
+    data = "data=table", f"data.path='{survey}'", "data.drop=[yes]", "data.test_fraction=0.2"
+    settings = configure("train", "model._target_=own_code.Diagonal", *data, "report=false", "logger=none")
+
+    def tables(measure):
+        monkeypatch.setattr("own_code.Diagonal.log_likelihood_measure", measure)
+        train(settings, tmp_path, in_sweep=True)  # so it is fitted only once
+        return compare([*pair, tmp_path]).rankings
+
+    ours, own = tables(None)
+    assert list(own.table["model"]) == ["Diagonal"] and "log_likelihood_measure" in own.notes[0]
+    ours, own = tables("probability")
+    assert own.title.endswith("rows, probability") and ours.title.endswith("rows, density") and not own.notes
+    (together,) = tables("density")
+    assert len(together.table) == 3 and "measure" not in str(together.notes)
+    with pytest.raises(InputError, match="log_likelihood_measure cannot be True"):
+        tables(True)
+
+
+def test_a_subclass_keeps_its_bases_measure_unless_it_scores_for_itself():
+    class Rescored(own_code.Penalized):
+        def log_likelihood(self, x):
+            return x.sum(1)
+
+    assert measure_is_known(own_code.Penalized()) and not measure_is_known(Rescored())
+
+
+def test_the_sweeper_tunes_an_undeclared_measure_only_against_itself(pair, tmp_path):
+    tuning = object.__new__(_Tuning)
+    tuning.folder, tuning.metric = tmp_path, "test/log_likelihood"
+    for j, folder in enumerate(pair):
+        with_settings(folder, tmp_path / str(j), lambda record: record.update(model="Mine", measure_is_known=False))
+    tuning._require_comparable()
+    shutil.copytree(pair[0], tmp_path / "2")
+    with pytest.raises(InputError, match="Mine does not say what its log-likelihood is of"):
+        tuning._require_comparable()
+
+
+def test_runs_of_an_earlier_release_are_ranked_and_an_assumed_measure_is_named(pair, tmp_path):
+    def of_own_model(record):
+        del record["measure_is_known"]
+        record["model"], record["settings"]["model"]["_target_"] = "Mine", "my.Mine"
+
+    ours = with_settings(pair[0], tmp_path / "ours", lambda record: record.pop("measure_is_known"))
+    (ranking,) = compare([ours, pair[1]]).rankings
+    assert "measure" not in str(ranking.notes)
+    (ranking,) = compare([with_settings(pair[0], tmp_path / "own", of_own_model), pair[1]]).rankings
+    assert "The runs of Mine are from a release that assumed their measure" in ranking.notes[0]
