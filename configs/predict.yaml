@@ -12,7 +12,7 @@ n: 100 # rows to sample
 steps: 12 # to forecast, after the input's series or, without one, after the training series
 draws: null # with task=impute: that many completed tables, one below the other, for multiple imputation
 seed: 0 # of the sample or the draws; null: new rows each time
-condition: null # of a conditional model: a value, or {column:value}. With task=reconstruct it redraws the rows
+condition: null # of a conditional model: a value as typed, or {column:value}. With task=reconstruct it redraws the rows
 cluster: null # to sample from, of a VAE with prior=stick_breaking
 mask: null # the holes in pictures: a picture that is white there, or a .npy
 uncertainty: true # add columns of standard deviations and probabilities

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lvm_lightning._signals import interruptible
+from lvm_lightning.cli.names import with_plain_keys
 from lvm_lightning.errors import InputError, LVMError
 
 _FULL_ERROR = "HYDRA_FULL_ERROR"
@@ -80,7 +81,7 @@ def plain(cfg: DictConfig) -> dict[str, Any]:
     try:
         if missing := sorted(OmegaConf.missing_keys(cfg)):
             raise InputError(f"{' and '.join(missing)} must be given, as in {missing[0]}=...")
-        return OmegaConf.to_container(cfg, resolve=True)  # type: ignore[return-value]
+        return with_plain_keys(OmegaConf.to_container(cfg, resolve=True))
     except OmegaConfBaseException as error:
         raise InputError(
             f"{error.full_key}: {str(error).splitlines()[0]}. Where ${{ is part of a name, write it as \\${{."

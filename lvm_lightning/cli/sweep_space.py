@@ -7,12 +7,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
 from lvm_lightning.bayesopt.space import Categorical, Dimension, Integer, Real
+from lvm_lightning.cli.names import as_typed
 from lvm_lightning.errors import InputError
 
 
 def fixed_and_searched(arguments: list[str], loader: ConfigLoader) -> tuple[list[str], dict[str, Dimension]]:
     """Divide overrides into fixed and searched ones. A choice stays as it was typed, and the later of two counts."""
-    latest = {o.key_or_group: o for o in OverridesParser.create(loader).parse_overrides(arguments)}
+    latest = {o.key_or_group: o for o in OverridesParser.create(loader).parse_overrides(list(map(as_typed, arguments)))}
     fixed, space = [], {}
     for override in latest.values():
         if not override.is_sweep_override():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lvm_lightning.data.columns.choice import describe
 from lvm_lightning.data.columns.encoding import encode
-from lvm_lightning.data.columns.levels import categories_of
+from lvm_lightning.data.columns.levels import as_number, categories_of
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Column, Needs
 from lvm_lightning.errors import InputError
@@ -79,7 +79,20 @@ def encode_conditions(table: Table, columns: Sequence[Column], names: Sequence[s
                 f"{table.where(table.frame.index[gaps.argmax()], name)} is missing, and every row needs its condition; "
                 f"{gaps.sum():,} row(s) lack it. Fill it in, perhaps as a category of its own, or leave those rows out."
             )
-    return encode(table, columns, names, takes_gaps=False).double()
+    numeric = [
+        name
+        for name, column in zip(names, columns, strict=True)
+        if column.kind != "date" and not any(isinstance(level, str) for level in column.categories)
+    ]
+    frame = table.frame[list(names)]
+    for name in numeric:
+        frame[name] = as_numbers(frame[name])
+    return encode(replace(table, frame=frame), columns, names, takes_gaps=False).double()
+
+
+def as_numbers(cells: pd.Series) -> pd.Series:
+    """Return the cells with numbers in place of the text that spells them."""
+    return cells.astype(object).map(as_number) if cells.dtype.kind == "O" else cells
 
 
 def as_condition_table(given: Any, rows: int, names: Sequence[str] = ()) -> Table:

@@ -82,7 +82,7 @@ def _encode_column(table: Table, column: Column, name: str, takes_gaps: bool = T
         )
     elif column.categories:
         codes, seen = pd.factorize(cells)
-        positions = [_position(value, column.categories) for value in seen]
+        positions = [position_of(value, column.categories) for value in seen]
         values = np.array([*positions, np.nan], dtype=float)[codes]
         known = ", ".join(map(repr, column.categories[:20]))
         what = (
@@ -119,10 +119,12 @@ def binned(numbers: np.ndarray, column: Column) -> np.ndarray:
     return np.where(np.isnan(numbers), np.nan, nearest_level(numbers, column.categories))
 
 
-def _position(value: Value, categories: tuple[Value, ...]) -> float:
+def position_of(value: Value, categories: tuple[Value, ...]) -> float:
     """Find a category's position. Files differ in how they store one: 1, 1.0 and "1", or True and "TRUE"."""
     if (exact := tidy(value) if isinstance(value, str) else value) in categories:
         return categories.index(exact)
+    if len(same := [code for code, category in enumerate(categories) if str(category) == str(exact)]) == 1:
+        return same[0]
     alike = [code for code, category in enumerate(categories) if _spelling(category) == _spelling(value)]
     return alike[0] if len(alike) == 1 else np.nan
 

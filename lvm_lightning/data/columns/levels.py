@@ -1,7 +1,10 @@
 """The levels of ordered answers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from math import isfinite
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +27,18 @@ def categories_of(cells: pd.Series) -> tuple[Value, ...]:
     return tuple(sorted({tidy(str(value)) for value in values}))
 
 
+def as_number(cell: Any) -> Any:
+    """Return the number that a text spells, or else the cell itself. A level on the command line arrives as text."""
+    if not isinstance(cell, str):
+        return cell
+    if fold(cell) in ("true", "false"):
+        return fold(cell) == "true"
+    for kind in (int, float):
+        with suppress(ValueError, OverflowError):
+            return number if isfinite(number := kind(cell)) else cell
+    return cell
+
+
 def given_order(table: Table, name: str) -> list[Value] | None:
     cells, order = table.frame[name], table.orders.get(name)
     return cells.cat.categories.tolist() if order is None and cells.dtype == "category" and cells.cat.ordered else order
@@ -33,6 +48,8 @@ def declared_levels(table: Table, name: str) -> tuple[Value, ...]:
     """Return the levels that the user gave, or else the numbers that occur, in their order."""
     if (order := given_order(table, name)) is not None:
         given = tuple(tidy(level) if isinstance(level, str) else level for level in order)
+        if table.frame[name].dtype.kind in "iuf" and table.from_file:
+            given = tuple(map(as_number, given))
         if len({fold(str(level)) for level in given}) < len(given):
             raise InputError(f"The order of {name!r} names a level twice; name each once.")
         return given
