@@ -114,7 +114,7 @@ def _matrix(schema: Schema, path: Path, transpose: bool, row_table: str | None, 
 
     def block(places: np.ndarray) -> Input:
         counts, own = rows.at(places), about.frame.iloc[places]
-        frame = pd.concat([own, pd.DataFrame(counts.numpy(), own.index, schema.value_names)], axis=1)
+        frame = pd.concat([own, pd.DataFrame(matrix[places].toarray(), own.index, schema.value_names)], axis=1)
         return Input(table := replace(about, frame=frame, named=False), table, counts)
 
     return lambda: map(block, rows.places())
@@ -123,7 +123,7 @@ def _matrix(schema: Schema, path: Path, transpose: bool, row_table: str | None, 
 def with_holes(given: Input, schema: Schema, mask: Path) -> Input:
     if not schema.can_be_drawn:
         raise InputError("mask applies only to pictures; in a table, leave the cells empty.")
-    images = schema.flatten(given.rows, torch.float32).view(-1, *schema.shape)
+    images = schema.flatten(given.rows, torch.float64).view(-1, *schema.shape)
     return replace(
         given, rows=images.masked_fill(read_mask(mask, images.shape, schema.reading.get("resize", "pad")), torch.nan)
     )

@@ -70,8 +70,10 @@ def _traversals(z: Tensor) -> Tensor:
     return points.flatten(0, 1)
 
 
-def picture_grid(images: Tensor, columns: int) -> Image.Image:
+def picture_grid(images: Tensor, columns: int, is_exact: bool = False) -> Image.Image:
+    """With `is_exact`, pixels are enlarged to squares of their own 8-bit value, and not smoothed."""
     zoom = max(1, _TILE // max(images.shape[2:]))
     images = images if images.shape[1] in (1, 3) else images.mean(1, keepdim=True)
-    images = F.interpolate(images.float().cpu().nan_to_num(0.5), scale_factor=zoom, mode="bicubic").clamp(0, 1)
+    images = images.float().cpu().nan_to_num(0.5) + is_exact * 0.5 / 255  # `to_pil_image` rounds down
+    images = F.interpolate(images, scale_factor=zoom, mode="nearest-exact" if is_exact else "bicubic").clamp(0, 1)
     return to_pil_image(make_grid(images, nrow=columns, pad_value=0.5))

@@ -77,6 +77,8 @@ def _write_npy(blocks: Iterator[pd.DataFrame], path: Path, file: BinaryIO) -> No
     for block in blocks:
         if text := [name for name in block if block[name].dtype.kind not in "biuf"]:
             raise InputError(f"{path} can hold only numbers, and {text[0]!r} is not; write .csv or .parquet.")
+        if large := [n for n, dtype in block.dtypes.items() if dtype.kind in "iu" and block[n].abs().gt(2**53).any()]:
+            raise InputError(f"{path} holds floats, which would round {large[0]!r}; write .csv or .parquet.")
         rows += len(block)
         file.seek(0)  # the header keeps its length as the rows grow
         header = {"descr": "<f8", "fortran_order": False, "shape": (rows, block.shape[1])}
@@ -108,6 +110,13 @@ def _cell_text(cell: Any, decimal: str | None) -> str:
     return spell_time(cell) if isinstance(cell, datetime.datetime) else str(cell)
 
 
+class _AllDigits(float):
+    """XlsxWriter formats a number with 16 digits, and some need 17 to be read back as they were."""
+
+    def __format__(self, spec: str) -> str:
+        return repr(float(self)).removesuffix(".0").upper()
+
+
 def _write_xlsx(frame: pd.DataFrame, path: Path, file: BinaryIO) -> None:
     with xlsxwriter.Workbook(file, {"in_memory": True, "remove_timezone": True, "nan_inf_to_errors": True}) as book:
         sheet = book.add_worksheet()
@@ -125,7 +134,7 @@ def _write_xlsx(frame: pd.DataFrame, path: Path, file: BinaryIO) -> None:
                 elif isinstance(cell, datetime.date):
                     sheet.write_datetime(i, j, cell, day if len(_cell_text(cell, None)) == 10 else instant)
                 elif isinstance(cell, float) or (isinstance(cell, int) and abs(cell) < 10**15):
-                    sheet.write(i, j, cell)
+                    sheet.write(i, j, _AllDigits(cell) if isinstance(cell, float) else cell)
                 elif len(text := str(cell)) > _CELL_LENGTH:
                     raise InputError(f"{path}, row {i + 1}, column {name!r}: too long for a sheet; write .csv.")
                 elif text:
