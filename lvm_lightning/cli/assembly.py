@@ -14,7 +14,9 @@ from yaml import YAMLError
 
 from lvm_lightning._docstrings import is_ours
 from lvm_lightning.cli.hydra_app import build, target_of
+from lvm_lightning.cli.names import with_plain_keys
 from lvm_lightning.data.columns.unusable import refuse
+from lvm_lightning.data.splits.new_levels import with_untrained_levels
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import VAEModule
@@ -64,7 +66,7 @@ def model_from(options: Any, resumed: Path | None = None) -> LatentModule:
 def fitted_model(config: Path, checkpoint: Path) -> LatentModule:
     """Build the model that a run's config describes, importing the code that it names, and load its checkpoint."""
     try:
-        options: Any = OmegaConf.to_container(OmegaConf.load(config).model, resolve=True)
+        options = with_plain_keys(OmegaConf.to_container(OmegaConf.load(config).model, resolve=True), ("model",))
     except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"config={config} gives no model ({reason}); give the run's .hydra/config.yaml.") from None
@@ -97,12 +99,13 @@ def data_from(options: Any, module: LatentModule, resumed: Path | None = None) -
             refuse(
                 [f"data.batch_size does not apply to {module.name}, which takes all rows at once; leave it out."], needs
             )
-        return build("data", {key: v for key, v in options.items() if key not in for_fit}, needs), for_fit
+        splits = build("data", {key: v for key, v in options.items() if key not in for_fit}, needs)
+        return with_untrained_levels(splits) if needs.infers else splits, for_fit
     with all_seeded(0):
         source = build("data", options)
     if not isinstance(source, lightning.LightningDataModule):
         raise InputError(f"data._target_ gives a {type(source).__name__}; it must give a LightningDataModule.")
-    return splits_of(source, module), {}
+    return with_untrained_levels(splits_of(source, module)), {}
 
 
 def loggers_from(settings: dict[str, Any], folder: Path) -> list[Logger]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from lvm_lightning.data.schema import Needs, Timing
 from lvm_lightning.data.series.timeline import Timeline
@@ -27,9 +28,12 @@ class Holdout(NamedTuple):
 
 class Division:
     """Which part each of n rows belongs to. Test rows are drawn first, so that they are the same whatever is held
-    out for validation. Rows with the same number in `units` go to the same part."""
+    out for validation. Rows with the same number in `units` go to the same part. Validation does not take all rows
+    of a level of the `conditions`."""
 
-    def __init__(self, n: int, needs: Needs, holdout: Holdout, units: np.ndarray | None = None) -> None:
+    def __init__(
+        self, n: int, needs: Needs, holdout: Holdout, units: np.ndarray | None = None, conditions: Tensor | None = None
+    ) -> None:
         val_fraction, test_fraction, seed = holdout
         fraction = needs.val_fraction if val_fraction is None else val_fraction
         n_test, n_val = (max(1, round(n * share)) if share else 0 for share in (test_fraction, fraction))
@@ -40,6 +44,12 @@ class Division:
             self._by_unit = _codes_by_unit(units, n_val, n_test, seed, may_lack_val=val_fraction is None)
             _, n_val, n_test = np.bincount(self._by_unit, minlength=3).tolist()
             self.notes.append(f"The rows form {units.max() + 1:,} units, by id, group or copies, and no unit is split.")
+        if conditions is not None and n_val and needs.infers:
+            codes = self._by_unit
+            if codes is None:
+                codes = np.concatenate([_codes(first, n, n_val, n_test, seed) for first in range(0, n, _RUN)])
+            self._by_unit = _with_all_levels(codes, np.arange(n) if units is None else units, conditions.numpy())
+            n_val = int((self._by_unit == 1).sum())
         if val_fraction is None and n_val:
             self.notes.append(f"{n_val:,} rows are held out to decide when to stop; val_fraction=0 fits them too.")
         if n - n_test - n_val < 1:
@@ -93,6 +103,27 @@ def _codes_by_unit(units: np.ndarray, n_val: int, n_test: int, seed: int, may_la
     return codes[units]
 
 
+def _with_all_levels(codes: np.ndarray, units: np.ndarray, conditions: np.ndarray) -> np.ndarray:
+    """For each level that only validation has, move one of its units to training, if any validation row is left."""
+    for cells in conditions.T:
+        levels = np.unique(cells)
+        if not np.array_equal(levels, np.arange(len(levels))):  # a category's cells are its levels' positions
+            continue
+        moved = codes.copy()
+        for level in np.setdiff1d(cells[codes == 1], cells[codes == 0]):
+            if not (moved[cells == level] == 0).any():
+                moved[units == units[(cells == level) & (moved == 1)][0]] = 0
+        codes = moved if (moved == 1).any() else codes
+    return codes
+
+
+def series_stops(line: Timeline, holdout: Holdout) -> dict[str, np.ndarray]:
+    """Return the step of each series at which each part ends."""
+    held = [np.round(line.lengths * (share or 0)).astype(np.int64) for share in holdout[:2]]
+    stops = {"train": line.lengths - held[0] - held[1], "val": line.lengths - held[1], "test": line.lengths}
+    return {name: stop.clip(1) for name, stop in stops.items()}
+
+
 def split_series(line: Timeline, whole: Part, holdout: Holdout) -> tuple[Timing, dict[str, Part], list[str]]:
     """Held-out parts are the end of each series, and come with the steps before them."""
     (val_fraction, test_fraction, _), notes = holdout, []
@@ -103,9 +134,7 @@ def split_series(line: Timeline, whole: Part, holdout: Holdout) -> tuple[Timing,
         notes.append(f"Rows without any value count as missing steps: {is_empty.sum():,}.")
     if line.timing.time or line.timing.group:
         notes.append(f"{len(line.lengths):,} series, with a step of {line.timing.clock.step_in_words()}.")
-    held = [np.round(line.lengths * (share or 0)).astype(np.int64) for share in (val_fraction, test_fraction)]
-    stops = {"train": line.lengths - held[0] - held[1], "val": line.lengths - held[1], "test": line.lengths}
-    stops = {name: stop.clip(1) for name, stop in stops.items()}
+    stops = series_stops(line, holdout)
     parts, start = {}, np.zeros_like(line.lengths)
     for name, stop in stops.items():
         inside = (line.step >= start[line.series]) & (line.step < stop[line.series])

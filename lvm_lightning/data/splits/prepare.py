@@ -16,8 +16,9 @@ from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.schema import Needs, Schema, Timing
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits import screening
-from lvm_lightning.data.splits.division import Division, Holdout, split_series
+from lvm_lightning.data.splits.division import Division, Holdout, series_stops, split_series
 from lvm_lightning.data.splits.measuring import measured
+from lvm_lightning.data.splits.new_levels import with_trained_inputs
 from lvm_lightning.data.splits.parts import Part, Splits, empty_rows
 from lvm_lightning.data.splits.units import UnitColumns, units_of
 
@@ -72,7 +73,7 @@ def split_rows(
     if needs.infers and not needs.target:
         screening.refuse_correlations(source, schema, whole.rows)
     # Empty rows go after the division, so that it does not depend on the columns that a model takes.
-    division, notes = Division(len(whole), needs, holdout, whole.units), list[str]()
+    division, notes = Division(len(whole), needs, holdout, whole.units, whole.conditions), list[str]()
     parts = {name: without_empty_rows(part, schema, name, notes) for name, part in division.parts_of(whole).items()}
     if needs.counts:  # counts have long tails by nature, and their likelihood needs no scale
         parts = {name: part for name, part in parts.items() if len(part)}
@@ -82,7 +83,10 @@ def split_rows(
 
 def _split_in_time(source: str, schema: Schema, whole: Part, needs: Needs, holdout: Holdout, line: Timeline) -> Splits:
     whole, warnings = screening.screened_series(source, schema, whole, line, needs.wild_cells == "missing")
+    has_value = ~whole.rows.isnan().all(1).numpy()
+    is_early = line.step < series_stops(line, holdout)["train"][line.series]
+    schema, line, of_inputs = with_trained_inputs(schema, line, has_value & is_early, has_value & ~is_early)
     timing, parts, notes = split_series(line, whole, holdout)
     splits = measured(source, replace(schema, timing=timing), parts, needs, notes)
-    splits.warnings.extend(warnings + screening.stray_time_warnings(source, line, whole.row_numbers))
+    splits.warnings.extend(warnings + of_inputs + screening.stray_time_warnings(source, line, whole.row_numbers))
     return splits
