@@ -65,7 +65,7 @@ def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> S
         other = ", or data=image_folder with data.row_table and data.target" * needs.pictures
         raise InputError(f"{source} holds images, and this model takes a table; use data=table{other}.")
     images = _with_units(images, needs, holdout)
-    division = Division(len(images), needs, holdout, images.units)
+    division = Division(len(images), needs, holdout, images.units, images.conditions)
     return Splits(
         source, replace(Schema.of_images(images.rows), inferred=needs.infers), division.parts_of(images), division.notes
     )

@@ -99,7 +99,7 @@ class Column:
     is_declared_count: bool = False  # its cells must be counts, although the model takes them as any numbers
     is_binned: bool = False  # its categories are numbers, and any other number counts as the nearest of them
     is_respelled: bool = False  # some cells spell a category in another case or spacing
-    unchosen: tuple[int, ...] = ()  # the positions of an ordinal column's levels that no row has
+    unchosen: tuple[int, ...] = ()  # the positions of levels that no row has, or of a condition no training row
     date_format: str | None = None  # of dates that came as text
 
     @property

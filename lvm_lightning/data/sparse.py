@@ -103,7 +103,8 @@ def _copies(matrix: Any) -> np.ndarray:
 def split_matrix(source: str, matrix: Any, about: Part, needs: Needs, holdout: Holdout) -> Splits:
     """Divide a count matrix's rows. `about` has their labels, keys and conditions, and rows of no width."""
     units = joined([own for own in (about.units, _copies(matrix)) if own is not None]) if needs.infers else None
-    division, names, parts = Division(matrix.shape[0], needs, holdout, units), tuple(names_of(matrix)), {}
+    division = Division(matrix.shape[0], needs, holdout, units, about.conditions)
+    names, parts = tuple(names_of(matrix)), {}
     for name in (name for name, size in division.sizes.items() if size):
         index = np.flatnonzero(division.holds(name, 0, division.n))
         rows = SparseRows(matrix, index, about.take(index).conditions)

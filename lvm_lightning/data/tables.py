@@ -28,6 +28,7 @@ from lvm_lightning.data.schema import Needs, Schema, with_bulk
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
 from lvm_lightning.data.splits.measuring import measured, without_wild_cells
+from lvm_lightning.data.splits.new_levels import with_levels_in
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.data.splits.prepare import (
     WildCells,
@@ -142,6 +143,7 @@ def table(
             )
     splits.notes.extend(ordinal_hints(splits.schema) if needs.ordinal else [])
     if test_path:
+        splits = with_levels_in(Path(test_path).expanduser(), splits, options)
         file = file_to_stream(Path(test_path).expanduser(), "auto" if stream else False, needs, options)
         splits.parts["test"] = _test_part(test_path, file, splits, options, label, needs)
         _warn_of_shared_units(test_path, splits, [] if needs.time else assignment.units)

@@ -46,6 +46,9 @@ def coded(values: Tensor, columns: Sequence[Column], checked: bool) -> Tensor:
         if checked and (wrong := parts[-1].sum(1) != 1 if column.categories else ~cells[:, 0].isfinite()).any():
             wanted = f"a category's position, 0 to {len(column.categories) - 1}" if column.categories else "a number"
             raise InputError(f"The condition {column.name!r} is {cells[wrong][0, 0]:g} in a row; it must be {wanted}.")
+        if column.unchosen:  # their weights were never trained, so they count as the average of the other levels
+            is_trained = cells.new_tensor([k not in column.unchosen for k in range(len(column.categories))])
+            parts[-1] = is_trained * (parts[-1] + (1 - parts[-1] @ is_trained)[:, None] / is_trained.sum())
     return torch.cat(parts, 1)
 
 

@@ -18,6 +18,7 @@ from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.columns.conditions import conditions_of_tensor
 from lvm_lightning.data.loaders import as_tuple, condition_of
 from lvm_lightning.data.schema import Column, Needs, Schema
+from lvm_lightning.data.splits.new_levels import marked
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part, Splits
 from lvm_lightning.data.splits.screening import wild_cell_warnings
 from lvm_lightning.errors import InputError
@@ -325,7 +326,11 @@ class LatentModule(StoredModule):
         rows, conditions = datamodules.sample_of(loader, self)
         schema = self._schema_of(rows)
         if conditions is not None:
-            schema = replace(schema, conditions=conditions_of_tensor(conditions))
+            held_out = datamodules.validation_conditions(self)
+            columns, told = marked(conditions_of_tensor(conditions), conditions, held_out)
+            schema = replace(schema, conditions=columns)
+            for warning in told:
+                warnings.warn(warning, stacklevel=2)
         numbered = Part(rows.detach().cpu())  # by their place in the sample
         for warning in wild_cell_warnings("A sample of the DataLoader's rows", schema, [numbered]):
             warnings.warn(warning, stacklevel=2)

@@ -20,7 +20,7 @@ from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.functional.sampling import one_in
 from lvm_lightning.training.global_state import all_seeded, quiet_lightning
-from lvm_lightning.training.internals import trainer_of
+from lvm_lightning.training.internals import trainer_of, validation_loaders
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _HELD_CELLS = 2**26  # of a part; of a larger one only a sample is held
@@ -58,6 +58,15 @@ def sample_of(loader: Any, module: Any) -> tuple[Tensor, Tensor | None]:
     if not sample:
         raise InputError("The training DataLoader gives no batches.")
     return torch.cat(sample), None if conditions[-1] is None else torch.cat(conditions)  # type: ignore[arg-type]
+
+
+def validation_conditions(module: Any) -> list[Tensor | None]:
+    """Return the conditions of each validation batch of a fit, which may have levels that no training batch has."""
+    if (trainer := trainer_of(module)) is None:
+        return []
+    source = getattr(trainer, "datamodule", None)
+    with all_seeded(0):
+        return [condition_of(batch) for loader in validation_loaders(trainer) for batch in batches_of(loader, source)]
 
 
 @dataclass

@@ -13,6 +13,7 @@ import lightning
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.multiprocessing import ProcessRaisedException
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -30,6 +31,15 @@ def trainer_of(module: lightning.LightningModule) -> lightning.Trainer | None:
 def training_loader(trainer: lightning.Trainer) -> Any:
     """There is no public way to the training data before the optimizer is made."""
     return trainer.fit_loop._data_source.dataloader()
+
+
+def validation_loaders(trainer: lightning.Trainer) -> list[Any]:
+    """Return a fit's validation DataLoaders, before Lightning has set them up."""
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    if not source.is_defined() or not trainer.limit_val_batches:
+        return []
+    loaders = source.dataloader()
+    return (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
 
 
 def active_loader(trainer: lightning.Trainer, index: int) -> Any:
