@@ -1,26 +1,25 @@
 """One prediction, from a checkpoint and an input file to an output file."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from datetime import timedelta
-from functools import partial, reduce
-from operator import add
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 import lvm_lightning.models  # noqa: F401  (a checkpoint finds its class among the imported ones)
 from lvm_lightning._options import Seed, checked
 from lvm_lightning.cli.assembly import fitted_model
-from lvm_lightning.cli.inputs import Input, Reader, conditions_of, reader, with_holes
+from lvm_lightning.cli.filling import drawn, imputed
+from lvm_lightning.cli.inputs import Input, conditions_of, reader, with_holes
+from lvm_lightning.data.columns.conditions import as_condition_table, as_numbers
 from lvm_lightning.data.columns.encoding import decode
-from lvm_lightning.data.columns.new_rows import key_columns
+from lvm_lightning.data.columns.new_rows import conditions_in, key_columns
 from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.data.files.options import TEXT_SUFFIXES
 from lvm_lightning.data.files.table import Table
@@ -31,7 +30,7 @@ from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.errors import InputError
 from lvm_lightning.reports.images import picture_grid
 from lvm_lightning.training import abilities as can
-from lvm_lightning.training import imputations, tasks
+from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
 from lvm_lightning.training.fit import available
 
@@ -74,6 +73,8 @@ def predict(
         raise InputError("draws applies only to task=impute, of a table that is read whole; leave it out.")
     if mask is not None and task in ("sample", "decode", "forecast"):
         raise InputError(f"mask does not apply to task={task}; leave it out.")
+    if mask is not None and module.schema.picture:
+        raise InputError(f"This {module.name} predicts from whole pictures, and cannot fill holes; leave mask out.")
     if pictures and not module.schema.can_be_drawn and target.suffix.lower() != ".npy":
         raise InputError(f"This model's rows are not pictures, so output={target} must end in .npy.")
 
@@ -108,13 +109,13 @@ def predict(
         if task == "impute" and pictures:
             results = [_filled_images(module, next(blocks()), condition, target if uncertainty else None)]
         elif draws:
-            results = _drawn(module, blocks, condition, draws, seed, as_text=target.suffix.lower() in TEXT_SUFFIXES)
+            results = drawn(module, blocks, condition, draws, seed, as_text=target.suffix.lower() in TEXT_SUFFIXES)
         elif task == "impute":
-            results = _imputed(module, blocks, condition, uncertainty, as_text=target.suffix.lower() in TEXT_SUFFIXES)
+            results = imputed(module, blocks, condition, uncertainty, as_text=target.suffix.lower() in TEXT_SUFFIXES)
         else:
             results = (_answer(module, task, block, condition, steps, uncertainty, has_names) for block in blocks())
     count = (
-        _write_images(np.concatenate(list(results)), target, module.schema.pixel_range)
+        _write_images(np.concatenate(list(results)), target, module.schema.pixel_range, task == "impute")
         if pictures
         else write_table(results, target, delimiter, decimal)
     )
@@ -138,14 +139,24 @@ def _sample(
     conditions = conditions_of(module.schema, Table(pd.DataFrame(index=range(1, n + 1))), condition, False)[0]
     rows = tasks.sample(tasks.given(module, conditions), n, seed, **{} if cluster is None else {"cluster": cluster})
     return (
-        tasks.beside(_spelled(module, conditions), rows)
+        tasks.beside(_spelled(module, conditions, condition), rows)
         if conditions is not None and has_names and isinstance(rows, pd.DataFrame)
         else rows
     )
 
 
-def _spelled(module: Any, conditions: Any) -> pd.DataFrame:
-    return decode(Schema((conditions.shape[1],), module.schema.conditions), conditions)
+def _spelled(module: Any, conditions: Any, condition: Any, table: Table | None = None) -> pd.DataFrame:
+    """Return the conditions as columns. Numbers and dates are the given ones, as decoding could round them."""
+    columns = module.schema.conditions
+    spelled = decode(Schema((len(columns),), columns), conditions)
+    given = {} if table is None else {c.name: table.frame[n] for n, c in conditions_in(table, module.schema).items()}
+    if condition is not None:
+        stated = as_condition_table(condition, len(spelled), list(spelled))
+        given |= {name: as_numbers(stated.frame[found]) for name in spelled if (found := stated.named_like(name))}
+    for column in columns:
+        if not column.categories and column.name in given and given[column.name].dtype.kind in "iufM":
+            spelled[column.name] = given[column.name].array
+    return spelled
 
 
 def _filled_images(module: Any, given: Input, condition: Any, target: Path | None) -> np.ndarray:
@@ -171,7 +182,7 @@ def _answer(
         return tasks.forecast_table(module, steps, *_past_and_inputs(given), uncertainty=uncertainty)
     keys = given.cells.frame if module.schema.inputs.is_image else key_columns(given.cells, module.schema.keys)
     if last is not None and has_names:
-        keys = tasks.beside(keys, _spelled(module, last))
+        keys = tasks.beside(keys, _spelled(module, last, condition, given.values))
     if task == "predict":
         return tasks.beside(keys, tasks.predictions(module, given.rows, uncertainty))
     if task == "cluster":
@@ -207,70 +218,11 @@ def _past_and_inputs(given: Input) -> tuple[Any, Timeline | None, Table | None]:
     return given.rows[~ahead], lay_out(past, timing), future if ahead.any() else None
 
 
-def _drawn(
-    module: Any, blocks: Reader, condition: Any, draws: int, seed: int | None, as_text: bool
-) -> Iterator[pd.DataFrame]:
-    given = next(blocks())
-    module = tasks.given(module, conditions_of(module.schema, given.values, condition, False)[0])
-    for number, completed in enumerate(imputations.completions(module, given.rows, draws, seed), 1):
-        (table,) = _imputed(completed, blocks, condition, False, as_text, is_quiet=number > 1)
-        table = tasks.beside(table, pd.DataFrame({"draw": number}, table.index))
-        yield table[[table.columns[-1], *table.columns[:-1]]]
-    if caveat := imputations.caveat(module, given.rows):
-        print(f"Warning: {caveat}")
-
-
-def _imputed(
-    module: Any, blocks: Reader, condition: Any, uncertainty: bool, as_text: bool, is_quiet: bool = False
-) -> Iterator[pd.DataFrame]:
-    """The gaps are counted first, because they decide which columns every block has."""
-    module = module if uncertainty else tasks.for_point_estimates(module)
-    counts: pd.Series = reduce(add, (given.values.frame.isna().sum() for given in blocks()))
-    for given in blocks():
-        conditions = conditions_of(module.schema, given.values, condition, False)[0]
-        values, spreads = tasks.impute(tasks.given(module, conditions), given.values, given.rows)
-        typed, cells = given.values.frame, given.cells.frame.copy()
-        gappy = [name for name in values if counts[name]]
-        for name, dtype in cells.dtypes.items():
-            if dtype != "str":
-                cells[name] = (
-                    cells[name].astype(float)
-                    if name in gappy and _takes_fractions(dtype, values[name])
-                    else cells[name]
-                )
-            elif as_text:
-                cells[name] = cells[name].astype(object) if name in gappy else cells[name]
-            elif name in values and typed[name].dtype.kind != "O":
-                cells[name] = typed[name]  # a sheet holds a number as a number, not as its spelling
-            elif given.cells.delimiter is not None:
-                cells[name] = _numbers_if_lossless(cells[name])
-        for name in gappy:
-            if cells[name].dtype == object and cells[name].map(type).eq(timedelta).any():  # they were read as days
-                values[name] = pd.to_timedelta((86400 * values[name]).round(), "s").astype(object)
-        filled = tasks.fill_gaps(cells, typed[values.columns].isna(), values)
-        # Constants come last, and are certain.
-        modelled = dict(zip(values.columns, module.schema.columns, strict=False))
-        titles = {n: f"{n}_probability" if c.categories else f"{n}_std" for n, c in modelled.items() if n in gappy}
-        yield tasks.beside(filled, spreads[list(titles)].rename(columns=titles)) if uncertainty else filled
-    if not is_quiet:
-        print(f"Filled {counts[gappy].sum():,} cells in {len(gappy)} columns.")
-
-
-def _takes_fractions(dtype: Any, guesses: pd.Series) -> bool:
-    is_decimal = isinstance(dtype, pd.ArrowDtype) and pa.types.is_decimal(dtype.pyarrow_dtype)
-    return (is_decimal or dtype.kind in "biu") and guesses.dtype.kind == "f"
-
-
-def _numbers_if_lossless(text: pd.Series) -> pd.Series:
-    plain = text.str.fullmatch(r"(-?(0|[1-9]\d{0,14})(\.\d+)?)?").all()
-    return pd.to_numeric(text.mask(text == "")) if plain else text
-
-
-def _write_images(images: np.ndarray, target: Path, pixel_range: tuple[float, float]) -> int:
+def _write_images(images: np.ndarray, target: Path, pixel_range: tuple[float, float], is_exact: bool = False) -> int:
     with atomic_write(target) as file:
         if target.suffix.lower() == ".npy":
             np.save(file, images)
         else:
             grey = (images - pixel_range[0]) / (pixel_range[1] - pixel_range[0])
-            picture_grid(torch.from_numpy(grey), int(np.ceil(np.sqrt(len(images))))).save(file, "png")
+            picture_grid(torch.from_numpy(grey), int(np.ceil(np.sqrt(len(images)))), is_exact).save(file, "png")
     return len(images)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
@@ -22,6 +23,7 @@ from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning._options import Fraction, OptionError, checked
 from lvm_lightning.data.columns.decisions import decisions
 from lvm_lightning.data.columns.encoding import encode, matched
+from lvm_lightning.data.columns.exact import LARGEST_WHOLE
 from lvm_lightning.data.columns.targets import noise_column
 from lvm_lightning.data.files.header import column_names
 from lvm_lightning.data.files.table import ColumnType, Table
@@ -216,7 +218,8 @@ class Estimator(BaseEstimator):
         check_is_fitted(self)
         schema, data = self.module_.schema.inputs, self._as_data(X)
         if not isinstance(data, Table):
-            return None, data
+            is_8_bit = np.ma.isMaskedArray(X) and X.dtype == np.uint8  # until its holes made floats of it
+            return None, data / 255 if is_8_bit and schema.is_image and schema.pixel_range == (0, 1) else data
         width = data.frame.shape[1]
         if not (data.named and schema.named) and width not in (self.n_features_in_, schema.width):
             raise InputError(
@@ -247,7 +250,7 @@ def as_data(X: Any) -> Table | Tensor:
         X = X.detach().cpu()
         X = (X.float() if X.dtype == torch.bfloat16 else X).numpy()
     if not isinstance(X, pd.DataFrame) and hasattr(X, "to_pandas"):  # Polars, Arrow
-        X = X.to_pandas()
+        X = _as_pandas(X)
     if isinstance(X, pd.DataFrame):
         if X.empty:
             raise InputError(f"X has shape {X.shape}; it needs a row and a column.")
@@ -260,6 +263,17 @@ def as_data(X: Any) -> Table | Tensor:
         return as_images(X)
     array = check_array(X, dtype=(np.float64, np.float32), ensure_all_finite=False)
     return Table(pd.DataFrame(array, columns=column_names("X", None, array.shape[1]), copy=False), named=False)
+
+
+def _as_pandas(X: Any) -> Any:
+    """Convert a Polars or Arrow table. Integers with gaps become floats, unless that would round them."""
+    frame = X.to_pandas()
+    if isinstance(frame, pd.DataFrame) and hasattr(X, "__arrow_c_stream__") and frame.columns.is_unique:
+        is_large = frame.select_dtypes(float).abs().max() >= LARGEST_WHOLE
+        for name in is_large.index[is_large]:
+            if pa.types.is_integer((cells := pa.table(X)[str(name)]).type):
+                frame[name] = pd.arrays.ArrowExtensionArray(cells)
+    return frame
 
 
 def as_images(array: np.ndarray) -> Tensor:

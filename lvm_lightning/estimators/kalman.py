@@ -168,8 +168,8 @@ class StateSpaceModel(Embeds, Generates):
                     raise InputError("inputs names every column of X; leave out the series that is to be modelled.")
             else:
                 given = inputs_table(inputs, timing, is_fitted=False)
-                keys = [given.named_like(key) for key in (timing.time, timing.group) if key is not None]
-                offered = [name for name in given.frame if name not in keys]
+                own_keys = [given.named_like(key) for key in (timing.time, timing.group) if key is not None]
+                offered = [name for name in given.frame if name not in own_keys]
                 for name in (name for name in offered if name in table.frame):
                     raise InputError(f"X and inputs both have a column {name!r}; keep it in one of them.")
                 given = for_each_row(keyed, lay_out(keyed, timing, time_step), given)

@@ -21,11 +21,13 @@ from lvm_lightning.data.columns.conditions import as_condition_table, choose_con
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Holdout
+from lvm_lightning.data.splits.new_levels import with_untrained_levels
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import as_data, estimator, seed_of
 from lvm_lightning.estimators.pairing import require_same_rows
 from lvm_lightning.estimators.verbs import Embeds, Generates
+from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.models import VAEModule
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
@@ -122,7 +124,7 @@ class VAE(Embeds, Generates):
             splits = sparse.split_matrix("X", sparse.as_counts(X, "X"), about, needs, Holdout(chosen["val_fraction"]))
         else:
             raise TypeError("Sparse data needs likelihood='negative_binomial' or 'poisson'; else give X.toarray().")
-        return replace(splits, schema=replace(splits.schema, conditions=columns)), chosen
+        return with_untrained_levels(replace(splits, schema=replace(splits.schema, conditions=columns))), chosen
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
@@ -158,7 +160,7 @@ class VAE(Embeds, Generates):
             return
         rows = sparse.SparseRows(sparse.as_counts(X, "X"), np.arange(X.shape[0]))
         for places in rows.places():
-            yield self._given(None if conditions is None else conditions[places]), rows.at(places).numpy()
+            yield self._given(None if conditions is None else conditions[places]), rows.matrix[places].toarray()
 
     def _apply(self, method: Callable[..., Any], X: Any, condition: Any, *args: Any) -> Any:
         results = [method(model, block, *args) for model, block in self._blocks(X, condition)]
@@ -193,6 +195,13 @@ class VAE(Embeds, Generates):
 
         With `draws`, return a list of that many tables whose gaps are drawn at random.
         """
+        check_is_fitted(self)
+        if draws is not None and scipy.sparse.issparse(X) and self.module_.needs.counts:
+            # A draw of the parameters must serve all rows, and each completed table is dense anyway.
+            counts = sparse.as_counts(X, "X")
+            size = 8 * counts.shape[0] * counts.shape[1] * (4 + (draws if isinstance(draws, int) else 0))
+            require_memory(size, torch.device("cpu"), f"draws={draws} of X", "impute fewer rows at a time")
+            X = counts.toarray()
         return self._apply(partial(Generates.impute, draws=draws, random_state=random_state), X, condition, return_std)
 
     def score_samples(self, X: Any, condition: Any = None) -> np.ndarray:

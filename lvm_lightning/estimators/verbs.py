@@ -10,8 +10,10 @@ from pydantic import PositiveInt
 from sklearn.base import TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from lvm_lightning._options import checked
+from lvm_lightning.data.columns.exact import LARGEST_WHOLE, rounded_like
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import Estimator, seed_of
@@ -99,7 +101,20 @@ class Imputes(Estimator):
             results = [frame.set_axis(X.columns, axis=1) for frame in results]
         elif not table.named:
             results = [frame.to_numpy(copy=True) for frame in results]
+            results[0] = _with_large_integers(X, results[0])
         return tuple(results) if return_std else results[0]
+
+
+def _with_large_integers(X: Any, filled: np.ndarray) -> np.ndarray:
+    """Return the filled array in X's own type, if X holds integers that floats would round."""
+    if not (filled.dtype.kind == "f" and np.abs(filled[np.isfinite(filled)]).max(initial=0) >= LARGEST_WHOLE):
+        return filled
+    given = np.ma.asarray(X.detach().cpu() if isinstance(X, Tensor) else X)
+    if given.dtype.kind not in "iu":
+        return filled
+    cells, gaps = given.data.copy(), np.ma.getmaskarray(given)
+    cells[gaps] = rounded_like(filled[gaps], pd.Series(cells[0]))
+    return cells
 
 
 class Generates(Imputes):

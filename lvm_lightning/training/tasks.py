@@ -10,6 +10,7 @@ from scipy.stats import norm
 from torch import Tensor
 
 from lvm_lightning.data.columns.encoding import decode, matched, possible
+from lvm_lightning.data.columns.exact import floats_would_round, rounded_like
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import bounds_of
 from lvm_lightning.data.series.regressors import future_inputs
@@ -202,7 +203,8 @@ def sample(module: can.Samples, n: int, seed: int | None, **options: Any) -> pd.
 def impute_images(module: can.Imputes, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Return images with their holes filled, and each pixel's standard deviation."""
     shape = module.schema.shape
-    filled, std = module.impute(module.schema.flatten(images, torch.float64))
+    filled, std = module.impute(pixels := module.schema.flatten(images, torch.float64))
+    filled = filled.to(pixels).reshape(pixels.shape).where(pixels.isnan(), pixels)  # a user's model may round them
     return as_array(filled).reshape(-1, *shape), std.detach().cpu().numpy().reshape(-1, *shape)
 
 
@@ -239,10 +241,12 @@ def fill_gaps(cells: pd.DataFrame, gaps: pd.DataFrame, values: pd.DataFrame) -> 
     filled = cells.copy()
     for name in values.columns[gaps[values.columns].any()]:
         column, gap = cells[name].copy(), gaps[name].to_numpy()
-        guesses = values[name].to_numpy()[gap]
-        if column.dtype.kind in "iuf" and guesses.dtype.kind == "f":
+        guesses = values[name][gap].array if values[name].dtype == column.dtype else values[name].to_numpy()[gap]
+        if guesses.dtype.kind == "f" and column.dtype != "str" and floats_would_round(column):
+            guesses = rounded_like(guesses, column).array
+        elif column.dtype.kind in "iuf" and guesses.dtype.kind == "f":
             column = column if column.dtype.kind == "f" else column.astype(float)
-            guesses = guesses.astype(column.dtype.type)
+            guesses = np.asarray(guesses, column.dtype.type)
         elif column.dtype.kind == "M" and guesses.dtype.kind == "M":
             guesses = pd.to_datetime(guesses, utc=True).tz_convert(column.dt.tz).as_unit(column.dt.unit)
         try:

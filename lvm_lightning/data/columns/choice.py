@@ -78,6 +78,8 @@ def choose_columns(
             skipped[column.name] = EMPTY
         elif levels and len(levels) == 1 and not keeps_constants:
             value = decode(Schema((1,), (column,)), torch.tensor([levels], dtype=torch.float64)).iloc[:, 0].tolist()[0]
+            if column.logged:  # exp(log(x)) is not always x
+                value = float(table.frame[column.name].dropna().iloc[0])
             constants[column.name] = str(value) if column.kind == "date" else value
         else:
             kept.append(j)
