@@ -121,8 +121,11 @@ def test_streamed_predictions_equal_those_in_memory(configure, files, vae, tmp_p
         "xlsx": lambda p: pd.read_excel(p, engine="openpyxl"),
         "npy": lambda p: pd.DataFrame(np.load(p)),
     }
+    source = files / "parts"
+    if suffix == "npy":  # its floats could not hold the large ids
+        pd.read_parquet(source).assign(id=np.arange(N)).to_parquet(source := tmp_path / "small_ids.parquet")
     for stream in ("true", "false"):
-        paths = f"checkpoint={vae}", f"input={files / 'parts'}", f"output={tmp_path}/{stream}.{suffix}"
+        paths = f"checkpoint={vae}", f"input={source}", f"output={tmp_path}/{stream}.{suffix}"
         predict(**configure("predict", *paths, f"task={task}", f"data.stream={stream}"))
     streamed, whole = (read[suffix](tmp_path / f"{stream}.{suffix}") for stream in ("true", "false"))
     assert len(streamed) == N
