@@ -21,10 +21,13 @@ from lvm_lightning.data.columns.conditions import as_condition_table, choose_con
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Holdout
+from lvm_lightning.data.splits.new_levels import with_untrained_levels
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.estimators.base import as_data, estimator, seed_of
+from lvm_lightning.estimators.pairing import require_same_rows
 from lvm_lightning.estimators.verbs import Embeds, Generates
+from lvm_lightning.functional.memory import require_memory
 from lvm_lightning.models import VAEModule
 from lvm_lightning.training import tasks
 from lvm_lightning.training.base import LatentModule
@@ -103,7 +106,8 @@ class VAE(Embeds, Generates):
         elif isinstance(condition, str):
             raise InputError(f"X has no column {condition!r}; give condition a column's name, or a value for each row.")
         if condition is not None:
-            table = as_condition_table(_in_step(X, condition), _length(X))
+            require_same_rows(X, condition, "condition")
+            table = as_condition_table(condition, _length(X))
             if isinstance(X, pd.DataFrame):  # a column that is given as the condition is not modelled too
                 given = (name for name in table.frame if name in X)
                 X = X.drop(columns=[name for name in given if X[name].tolist() == table.frame[name].tolist()])
@@ -120,7 +124,7 @@ class VAE(Embeds, Generates):
             splits = sparse.split_matrix("X", sparse.as_counts(X, "X"), about, needs, Holdout(chosen["val_fraction"]))
         else:
             raise TypeError("Sparse data needs likelihood='negative_binomial' or 'poisson'; else give X.toarray().")
-        return replace(splits, schema=replace(splits.schema, conditions=columns)), chosen
+        return with_untrained_levels(replace(splits, schema=replace(splits.schema, conditions=columns))), chosen
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
@@ -139,7 +143,9 @@ class VAE(Embeds, Generates):
             condition = X[names] if condition is None or set(names) == set(wanted) else X[names].to_numpy()
         if condition is None:
             raise InputError(f"This model is conditioned on {', '.join(map(repr, wanted))}; give condition=.")
-        return conditions_from(_in_step(X, condition), columns, rows)
+        if not (isinstance(condition, pd.Series) and set(condition.index) == set(wanted)):  # one line for all rows
+            require_same_rows(X, condition, "condition", wanted)
+        return conditions_from(condition, columns, rows)
 
     def _given(self, conditions: Tensor | None) -> Self:
         """Return a copy on which the methods of any estimator apply under these conditions."""
@@ -154,7 +160,7 @@ class VAE(Embeds, Generates):
             return
         rows = sparse.SparseRows(sparse.as_counts(X, "X"), np.arange(X.shape[0]))
         for places in rows.places():
-            yield self._given(None if conditions is None else conditions[places]), rows.at(places).numpy()
+            yield self._given(None if conditions is None else conditions[places]), rows.matrix[places].toarray()
 
     def _apply(self, method: Callable[..., Any], X: Any, condition: Any, *args: Any) -> Any:
         results = [method(model, block, *args) for model, block in self._blocks(X, condition)]
@@ -189,6 +195,13 @@ class VAE(Embeds, Generates):
 
         With `draws`, return a list of that many tables whose gaps are drawn at random.
         """
+        check_is_fitted(self)
+        if draws is not None and scipy.sparse.issparse(X) and self.module_.needs.counts:
+            # A draw of the parameters must serve all rows, and each completed table is dense anyway.
+            counts = sparse.as_counts(X, "X")
+            size = 8 * counts.shape[0] * counts.shape[1] * (4 + (draws if isinstance(draws, int) else 0))
+            require_memory(size, torch.device("cpu"), f"draws={draws} of X", "impute fewer rows at a time")
+            X = counts.toarray()
         return self._apply(partial(Generates.impute, draws=draws, random_state=random_state), X, condition, return_std)
 
     def score_samples(self, X: Any, condition: Any = None) -> np.ndarray:
@@ -243,15 +256,3 @@ def _columns_named(X: Any, condition: Any) -> list[str]:
             f"X has no column {next(name for name in names if name not in known)!r}, which condition needs."
         )
     return known if len(known) == len(names) else []
-
-
-def _in_step(X: Any, condition: Any) -> Any:
-    """Conditions are matched by position, so refuse one that has X's index in another order."""
-    if isinstance(X, pd.DataFrame) and isinstance(condition, pd.Series | pd.DataFrame):
-        ours, theirs = X.index, condition.index
-        if len(ours) == len(theirs) and not ours.equals(theirs) and theirs.isin(ours).all():
-            raise InputError(
-                "condition has the index of X in another order; give condition.loc[X.index] to match by index, or "
-                "condition.to_numpy() to match by position."
-            )
-    return condition
