@@ -1,5 +1,5 @@
 _target_: lvm_lightning.data.image_folder.image_folder
-root: ??? # searched recursively; subfolder names become labels
+root: ??? # searched recursively; subfolder names become labels. It may also be one TIFF of many pages
 size: 32 # a side, or [height, width]
 mode: auto # auto | grey | colour
 resize: pad # pad | crop | stretch

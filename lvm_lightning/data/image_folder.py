@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data.files.options import Names, ReadOptions
-from lvm_lightning.data.files.pictures import read_pictures
+from lvm_lightning.data.files.pictures import Depth, read_pictures
 from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.images import ByLabel, conditioned_on_labels, split_images, split_with_targets
@@ -37,7 +37,8 @@ def image_folder(
     target: Names | None = None,
 ) -> Splits:
     height, width = (size, size) if isinstance(size, int) else size
-    files, pixels = read_pictures(Path(root).expanduser(), height, width, mode, resize)
+    depth: Depth = "auto" if needs.infers else "8 bits"  # a resumed fit gets its pictures as it had them
+    files, pixels = read_pictures(Path(root).expanduser(), height, width, mode, resize, depth, all_pages=needs.infers)
     labels = np.array([Path(name).parent.as_posix() for name in files.frame["file"]])
     images = Part(pixels, labels if len(set(labels)) > 1 else None, files.frame)
     holdout = Holdout(val_fraction, test_fraction, split_seed)
@@ -47,23 +48,29 @@ def image_folder(
         splits = split_with_targets(root, images, _targets(row_table, target, files), needs, holdout)
     else:
         raise InputError("data.row_table and data.target go together, and with model=gp and a model.network.")
-    schema = replace(splits.schema, keys=("file",), reading={"resize": resize})
+    reading = {"resize": resize} | ({"depth": "as stored"} if pixels.is_floating_point() else {})
+    schema = replace(splits.schema, keys=tuple(files.frame), reading=reading)
     return conditioned_on_labels(replace(splits, schema=schema, notes=files.notes + splits.notes), condition, needs)
 
 
 def _targets(row_table: str, names: list[str], files: Table) -> Table:
-    """Read each picture's targets from the line that names it in the column `file`."""
+    """Read each picture's targets from the line that names it in the column `file`, and `page` for a stack."""
     cells = read_cells(Path(row_table).expanduser(), options := ReadOptions(), keep_as_text=["file"])
     file, names = cells.find("file", "data.row_table"), [cells.find(name, "data.target") for name in names]
     named = cells.frame[file].astype("str").str.strip().str.replace("\\", "/")
-    for row in named.index[~named.isin(files.frame["file"])][:1]:
+    pictures = files.frame["file"]
+    if "page" in files.frame:
+        pages = typed(cells, {(page := cells.find("page", "a TIFF of several pages")): "real"}, options).frame[page]
+        named += ", page " + pages.fillna(1).map("{:g}".format)
+        pictures = pictures + ", page " + files.frame["page"].astype("str")
+    for row in named.index[~named.isin(pictures)][:1]:
         raise InputError(
             f"{cells.where(row, file)}: {named[row]!r} is no picture below data.root; correct or remove it."
         )
     for row in named.index[named.duplicated()][:1]:
         raise InputError(f"{cells.where(row, file)}: {named[row]!r} is there twice; remove one of its lines.")
-    for absent in files.frame["file"][~files.frame["file"].isin(named)][:1]:
+    for absent in pictures[~pictures.isin(named)][:1]:
         raise InputError(f"{row_table} has no line for {absent!r}; add one, with an empty target if it has none.")
     values = typed(cells, dict.fromkeys(names, "real"), options)
-    rows = pd.Series(named.index, named)[files.frame["file"]]
+    rows = pd.Series(named.index, named)[pictures]
     return replace(values, frame=values.frame.loc[rows, names])
