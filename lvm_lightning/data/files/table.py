@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
@@ -14,6 +14,13 @@ ColumnType = Literal["real", "categorical", "count", "date", "ordinal", "positiv
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 500_000_000
+
+
+class ValueLabels(NamedTuple):
+    """What an SPSS or a Stata file says about a column of codes."""
+
+    by_code: dict[float, str]
+    measure: str  # nominal, ordinal, scale or unknown
 
 
 @dataclass
@@ -31,6 +38,16 @@ class Table:
     notes: list[str] = field(default_factory=list)
     orders: dict[str, list[Any]] = field(default_factory=dict)  # of ordinal columns' levels, where the user gave them
     first_rows: dict[int, str] = field(default_factory=dict)  # of each file, where there are several
+    header_row: int | None = None  # of a text file or a sheet
+    layer: str | None = None  # of an AnnData file
+    index: tuple[str, ...] = ()  # the columns by which the file names its rows
+    aside: dict[str, str] = field(default_factory=dict)  # others that it shows to be no measurements, with the reason
+    value_labels: dict[str, ValueLabels] = field(default_factory=dict)
+
+    def unmeasured(self) -> dict[str, str]:
+        """Return the columns that are fitted only if the user asks for them, each with the reason."""
+        why = "the file's index; data.columns or a type models it"
+        return self.aside | dict.fromkeys(self.index, why)
 
     def where(self, row: Any, column: str) -> str:
         if self.first_rows:
