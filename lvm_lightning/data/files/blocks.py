@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
+from lvm_lightning.data.files.arrow_tables import StoredIndex, frame_of
 from lvm_lightning.data.files.disk import files_below, natural_order
 from lvm_lightning.data.files.header import column_names
 from lvm_lightning.data.files.table import Table, require_size
@@ -53,12 +54,12 @@ class BlockFile:
         return (block for piece in self.pieces(rows) for block in self.read(piece, rows))
 
 
-def open_blocks(path: Path) -> BlockFile | None:
+def open_blocks(path: Path, infers: bool = True) -> BlockFile | None:
     """Open a .npy or Parquet source for reading in blocks. Return None for a file of another kind."""
-    kind = _Parquet if path.is_dir() else {".npy": _Npy, ".parquet": _Parquet}.get(path.suffix.lower())
-    if kind is None or not path.exists():
+    suffix = path.suffix.lower()
+    if not (path.is_dir() or (path.exists() and suffix in (".npy", ".parquet"))):
         return None
-    file = kind(path)
+    file = _Npy(path) if suffix == ".npy" and not path.is_dir() else _Parquet(path, infers)
     if not file.size or not file.names:
         raise InputError(f"{path} has no rows.")
     require_size(str(path), 0, len(file.names))
@@ -108,14 +109,15 @@ class _Npy(BlockFile):
 class _Parquet(BlockFile):
     """A folder's files follow each other by name. A subfolder named key=value gives its files a column."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, infers: bool) -> None:
         self.path, self.size, self._pieces, self._first_rows = path, 0, [], {}
         self._files, self._notes = _parquet_files(path) if path.is_dir() else ([path], [])
+        self._indexes: list[StoredIndex] = []
         schemas = []
         for number, name in enumerate(self._files):
             with _reading(name), parquet.ParquetFile(name) as file:
-                fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
-                schemas.append(self._with_keys(pa.schema(fields).empty_table(), name).schema)
+                self._indexes.append(index := StoredIndex(file.schema_arrow, file.metadata.num_rows, infers))
+                schemas.append(self._with_keys(index.as_columns(file.schema_arrow.empty_table(), 0), name).schema)
                 self._first_rows[self.size + 1] = str(name)
                 for group in range(file.num_row_groups):
                     start, self.size = self.size, self.size + file.metadata.row_group(group).num_rows
@@ -137,40 +139,35 @@ class _Parquet(BlockFile):
                 cells = cells.append_column(unquote(key), pa.repeat(cell, len(cells)))
         return cells
 
-    def _in_common_form(self, cells: pa.Table, name: Path) -> pa.Table:
-        return self._with_keys(cells, name).select(self._schema.names).cast(self._schema)
+    def _in_common_form(self, cells: pa.Table, number: int, start: int = 0) -> pa.Table:
+        """`start` counts within the file of that number."""
+        cells = self._with_keys(self._indexes[number].as_columns(cells, start), self._files[number])
+        return cells.select(self._schema.names).cast(self._schema)
 
     def _table(self, cells: pa.Table, start: int) -> Table:
-        frame = cells.to_pandas(ignore_metadata=True, date_as_object=False, types_mapper=_lossless)
-        frame.index, frame.columns = pd.RangeIndex(start + 1, start + 1 + len(frame)), self.names
-        return Table(frame, str(self.path), from_file=True, notes=list(self._notes), first_rows=self._first_rows)
+        frame, index = frame_of(cells, self.names, start), self._indexes[0].names
+        return Table(
+            frame, str(self.path), from_file=True, notes=list(self._notes), first_rows=self._first_rows, index=index
+        )
 
     def pieces(self, rows: int) -> list[Piece]:
         return self._pieces
 
     def read(self, piece: Piece, rows: int) -> Iterator[Table]:
         start, name = piece.start, self._files[piece.file]
+        before = next(other.start for other in self._pieces if other.file == piece.file)
         with _reading(name), parquet.ParquetFile(name, buffer_size=2**16, pre_buffer=False) as file:
             for batch in file.iter_batches(rows, [piece.row_group]):
-                yield self._table(self._in_common_form(pa.table(batch), name), start)
+                yield self._table(self._in_common_form(pa.table(batch), piece.file, start - before), start)
                 start += len(batch)
 
     def whole(self) -> Table:
         parts = []
-        for name in self._files:
+        for number, name in enumerate(self._files):
             with _reading(name), parquet.ParquetFile(name) as file:
-                parts.append(self._in_common_form(file.read(), name))
+                parts.append(self._in_common_form(file.read(), number))
         with _reading(self.path):
             return self._table(pa.concat_tables(parts), 0)
-
-
-def _lossless(kind: pa.DataType) -> Any:
-    """Keep Arrow's type where pandas would lose something, as the digits of long ids in a column with gaps."""
-    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return pd.array(np.empty(0, kind.to_pandas_dtype())).dtype
-    is_bytes = "binary" in str(kind) and not pa.types.is_dictionary(kind)
-    only_in_arrow = is_bytes or pa.types.is_decimal(kind) or pa.types.is_time(kind) or pa.types.is_nested(kind)
-    return pd.ArrowDtype(kind) if only_in_arrow or isinstance(kind, pa.BaseExtensionType) else None
 
 
 def _parquet_files(folder: Path) -> tuple[list[Path], list[str]]:
@@ -179,6 +176,9 @@ def _parquet_files(folder: Path) -> tuple[list[Path], list[str]]:
     found = [name for name in found if not any(part[0] in "._" for part in name.relative_to(folder).parts)]
     files = [name for name in found if name.suffix.lower() == ".parquet"]
     if not files:
-        raise InputError(f"{folder} is a folder without .parquet files; name a table's file, or a folder of those.")
+        raise InputError(
+            f"{folder} is a folder without .parquet files or a 10x matrix.mtx; name a table's file, or a folder "
+            "of those."
+        )
     others = [name.name for name in found if name.suffix.lower() != ".parquet"]
     return files, [f"Only .parquet files are read, so not {listed(others, 3)}."] * bool(others)

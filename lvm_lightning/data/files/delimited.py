@@ -1,12 +1,14 @@
 """Delimited text to cells. CleverCSV finds the delimiter and Arrow does the parsing."""
 
 import csv
+import gzip
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import clevercsv
 import numpy as np
@@ -21,12 +23,31 @@ from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
 
 _TOP_ROWS = 100
+_QUOTED_LINES = 2000
 _LONGEST_ROW = 2**26  # bytes
 _VALUES = re.compile(r"[-+]?[\d.]*,?\d+")
 _PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})?(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def read_csv(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None) -> Table:
+def unpacked_size(path: Path, limit: int) -> int:
+    """Return the number of bytes in a text file. A gzipped one is unpacked only until it passes the limit."""
+    if not _is_gzipped(path):
+        return path.stat().st_size
+    with gzip.open(path) as file:
+        return file.seek(limit + 1)
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _open(path: Path, encoding: str, newline: str | None = None) -> IO[str]:
+    if _is_gzipped(path):
+        return gzip.open(path, "rt", encoding=encoding, newline=newline)
+    return path.open(encoding=encoding, newline=newline)
+
+
+def read_csv(path: Path, size: int, options: ReadOptions, keep_as_text: Collection[str] | None) -> Table:
     """Read cells as text, except columns of plain numbers that are not in `keep_as_text`. None keeps all as text."""
     try:
         "".encode(options.encoding)
@@ -34,9 +55,9 @@ def read_csv(path: Path, options: ReadOptions, keep_as_text: Collection[str] | N
         raise InputError(f"data.encoding={options.encoding} is not an encoding; try cp1252 or utf-16.") from error
     longest = csv.field_size_limit(_LONGEST_ROW)
     try:
-        return _read(path, options, keep_as_text)
+        return _read(path, size, options, keep_as_text)
     except UnicodeError as error:
-        with path.open(encoding="latin-1") as file:
+        with _open(path, "latin-1") as file:
             row = next((i for i, line in enumerate(file, 1) if not _decodes(line, options.encoding)), 1)
         raise InputError(
             f"{path}, row {row} is not {options.encoding.removesuffix('-sig')} text. Set data.encoding: cp1252 for "
@@ -52,9 +73,9 @@ def _decodes(line: str, encoding: str) -> bool:
     return "\ufffd" not in line.encode("latin-1").decode(encoding, errors="replace")
 
 
-def _read(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None) -> Table:
-    with path.open(encoding=options.encoding, newline="") as file:
-        lines = list(islice(file, _TOP_ROWS + (options.header_row or 0)))
+def _read(path: Path, size: int, options: ReadOptions, keep_as_text: Collection[str] | None) -> Table:
+    with _open(path, options.encoding, newline="") as file:
+        lines = _top_lines(file, _TOP_ROWS + (options.header_row or 0) + (options.skip_rows or 0))
     delimiter = options.delimiter or _as_in_training(lines, options.as_in_training.delimiter)
     is_settled, delimiter = delimiter is not None, delimiter or _detect_delimiter(lines)
     reader = csv.reader(lines, delimiter=delimiter)
@@ -62,35 +83,48 @@ def _read(path: Path, options: ReadOptions, keep_as_text: Collection[str] | None
     for row in reader:
         top.append(row)
         line_ends.append(reader.line_num)
-    header_row, notes = find_header(str(path), top, options)
+    header_row, last_row, notes, aside = find_header(str(path), top, options)
     header = top[header_row - 1] if header_row else None
-    body = [row for row in top[header_row:] if any(map(text_of, row))]
+    body = [row for row in top[last_row:] if any(map(text_of, row))]
     if not body and len(lines) < _TOP_ROWS:
         if options.may_be_empty:
             empty = pd.DataFrame(columns=column_names(str(path), header, len(header or ())))
-            return Table(empty, str(path), from_file=True, delimiter=delimiter)
+            return Table(empty, str(path), from_file=True, delimiter=delimiter, header_row=header_row)
         raise InputError(f"{path} has column names but no rows.")
     width = Counter(map(len, body or top)).most_common(1)[0][0]
     if header is not None:
         _require_matching_header(path, header, header_row, body, width, delimiter_given=is_settled)
     names = column_names(str(path), header, width)
-    require_size(str(path), path.stat().st_size * len(lines) // sum(map(len, lines)), width)
+    require_size(str(path), size * len(lines) // sum(map(len, lines)), width)
 
     missing = ["", *(MISSING if options.missing is None else options.missing)]
     numeric = []
     if keep_as_text is not None and delimiter != ";" and options.decimal != ",":
         kept = set(map(fold, keep_as_text))
         numeric = [name for name in _plain_columns(names, body, missing) if fold(name) not in kept]
-    layout = {"skip_rows": line_ends[header_row], "column_names": names, "encoding": options.encoding}
+    layout = {"skip_rows": line_ends[last_row], "column_names": names, "encoding": options.encoding}
     # Arrow reads UTF-8 and its BOM itself, at twice the speed of Python's codec; only that can name a bad byte.
     native = layout | {"encoding": "utf8"} if options.encoding == "utf-8-sig" else layout
     try:
         frame, blank_rows = _parse(path, native, delimiter, numeric, missing, careful=False)
     except pa.ArrowInvalid:
         frame, blank_rows = _parse(path, layout, delimiter, [], missing, careful=True)
-    numbers = np.arange(header_row + 1, header_row + 1 + len(frame) + len(blank_rows))
+    numbers = np.arange(last_row + 1, last_row + 1 + len(frame) + len(blank_rows))
+    blank_rows = [row - (line_ends[last_row] - last_row) for row in blank_rows]  # Arrow counts the header's lines
     frame.index = pd.Index(np.setdiff1d(numbers, blank_rows) if blank_rows else numbers)
-    return Table(frame, str(path), from_file=True, named=header is not None, delimiter=delimiter, notes=notes)
+    table = Table(frame, str(path), from_file=True, named=header is not None, delimiter=delimiter, notes=notes)
+    return replace(table, header_row=header_row, aside=aside)
+
+
+def _top_lines(file: Iterable[str], rows: int) -> list[str]:
+    """Return the lines of the first rows. A row of question texts may have hundreds of line breaks within quotes."""
+    lines, is_quoted = [], False
+    for line in islice(file, rows + _QUOTED_LINES):
+        lines.append(line)
+        is_quoted ^= line.count('"') % 2 == 1
+        if not is_quoted and not (rows := rows - 1):
+            break
+    return lines
 
 
 def _as_in_training(lines: list[str], usual: str | None) -> str | None:

@@ -36,12 +36,13 @@ def read_xlsx(path: Path, options: ReadOptions) -> Table:
             _require_compact(source, xml := _sheet_xml(archive, sheet))
             rows = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
     _restore_early_dates(rows, xml)
-    header_row, notes = find_header(source, rows[: 100 + (options.header_row or 0)], options)
+    top = rows[: 100 + (options.header_row or 0) + (options.skip_rows or 0)]
+    header_row, last_row, notes, aside = find_header(source, top, options)
     if len(sheets) > 1 and not options.sheet:
         notes.append(f"Of the sheets {sheets}, only {sheet!r} is read; data.sheet chooses another.")
     names = column_names(source, rows[header_row - 1] if header_row else None, len(rows[0]))
-    frame = pd.DataFrame(rows[header_row:], range(header_row + 1, len(rows) + 1), names, dtype=object)
-    return Table(frame, source, from_file=True, named=bool(header_row), notes=notes)
+    frame = pd.DataFrame(rows[last_row:], range(last_row + 1, len(rows) + 1), names, dtype=object)
+    return Table(frame, source, from_file=True, named=bool(header_row), notes=notes, header_row=header_row, aside=aside)
 
 
 def _sheet_xml(archive: zipfile.ZipFile, name: str) -> bytes:

@@ -1,7 +1,7 @@
 """A file's cells to typed columns: numbers, dates or text. What could be read in two ways is an error."""
 
 import datetime
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Number
 
@@ -13,15 +13,19 @@ from lvm_lightning.data.files.table import ColumnType, Table, as_objects
 from lvm_lightning.data.parsing import dates as date_text
 from lvm_lightning.data.parsing.dates import MONTH_WITH_POINT, Reading, date_readings
 from lvm_lightning.data.parsing.numbers import Readings
+from lvm_lightning.data.parsing.value_labels import with_value_labels
 from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
 
 _MISSING_NUMBER = ("-", "--", "\u2013", "\u2014", "na", "n/a", "n.a.", "nan", "null", "none", "missing")
+_MOST_HEADER_ROWS = 5
 _WITH_UNIT = r"[-+(]?([$€£¥₹]|[A-Z]{3} |[A-Z]{1,2}[$]) ?-?\d[\d.,]*\)?|[-+(]?\d[\d.,]* ?[^\d.,]{1,8}"
 
 
 def typed(cells: Table, types: Mapping[str, ColumnType | None], options: ReadOptions) -> Table:
     """Return the table with the columns of `types` parsed, each as that type or, for None, as what it holds."""
+    labelled, cells = cells.value_labels, with_value_labels(cells, types, options)
+    types = {name: "categorical" if name in labelled else kind for name, kind in types.items()}  # labels stay text
     parser = _Parser(cells, options)
     dtypes = cells.frame.dtypes.to_dict()
     parsed = {name: parser.parse(name, kind) for name, kind in types.items() if dtypes[name].kind == "O"}
@@ -103,7 +107,7 @@ class _Parser:
         if not required and (count < len(words) or is_code or (not count and text.count())):
             return None
         if len(words):
-            raise self._stray(name, words.index[0], words.iloc[0], "numbers")
+            raise self._stray(name, words, readings.is_number() | stored.notna(), "numbers")
         mark = self.options.decimal or max(".,", key=readings.votes)
         if (other := readings.is_number() & np.isnan(readings.by_mark[mark])).any():
             row = text.index[other.argmax()]
@@ -139,7 +143,7 @@ class _Parser:
             return None
         dates = readings[0].dates if readings else pd.Series(pd.NaT, text.index, dtype="datetime64[us]")
         if (unread := text.notna() & dates.isna()).any():
-            raise self._stray(name, unread.idxmax(), text[unread.idxmax()], "dates")
+            raise self._stray(name, text[unread], dates.notna(), "dates")
         if not readings:
             return dates
         usual = self.options.as_in_training.dayfirst
@@ -171,13 +175,18 @@ class _Parser:
         )
         return dates
 
-    def _stray(self, name: str, row: Hashable, cell: str, among: str) -> InputError:
+    def _stray(self, name: str, strays: pd.Series, is_read: pd.Series, among: str) -> InputError:
+        row, cell, header_row = strays.index[0], strays.iloc[0], self.table.header_row
         remedy = (
             f"Correct it, or list it in data.missing, or read the column as text with "
             f"{self.table.type_option(name, 'categorical')}."
         )
-        if row == self.table.frame.index[0]:
-            remedy += f" If this row holds the names, set data.header_row={row}; if it holds units, remove it."
+        leading = strays.index[strays.index < is_read.idxmax()]
+        if header_row is not None and 0 < len(leading) <= _MOST_HEADER_ROWS:
+            remedy += (
+                f" If this row holds the names, set data.header_row={row}; if it holds units or questions, set "
+                f"data.skip_rows={leading[-1] - header_row}."
+            )
         elif row == self.table.frame.index[-1]:
             remedy += " If this last row is no data, set data.footer_rows=1."
         return InputError(f"{self.table.where(row, name)}: {cell!r} stands among {among}. {remedy}")
