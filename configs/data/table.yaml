@@ -1,6 +1,6 @@
 # Quote a path with unusual characters twice: 'data.path="é (1).csv"'. docs/tables.md has the details.
 _target_: lvm_lightning.data.tables.table
-path: ??? # .csv, .tsv, .xlsx, .parquet, .npy, a folder of .parquet files, or sparse counts as .npz or .mtx
+path: ??? # .csv, .tsv, .xlsx, .parquet or a folder of those, .feather, .npy, .sav, .dta, .h5ad, a 10x folder, .npz, .mtx
 test_path: null
 
 columns: null # fit only these
@@ -40,6 +40,8 @@ decimal: null # point | comma
 dayfirst: null
 first_year: null # two-digit years lie in the hundred years from this one
 header_row: null # counted from 1; 0: no names
+skip_rows: null # below the names, such as units; null: only Qualtrics' own
 footer_rows: null
 sheet: null
+layer: null # of a .h5ad file: X, raw or a layer's name; null: X, or for a model of counts the one that holds them
 missing: null # spellings of a missing cell, in place of the usual ones

@@ -15,6 +15,8 @@ from lvm_lightning._options import checked
 from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.conditions import as_condition_table, encode_conditions
 from lvm_lightning.data.columns.new_rows import as_in_training, conditions_in, rows_for
+from lvm_lightning.data.files import tiff
+from lvm_lightning.data.files.matrices import AnnotatedMatrix
 from lvm_lightning.data.files.options import ReadOptions, read_options, unusable_reading
 from lvm_lightning.data.files.pictures import read_mask, read_pictures
 from lvm_lightning.data.files.read import read_cells
@@ -24,7 +26,6 @@ from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.streams import Streaming, file_to_stream
-from lvm_lightning.data.tables import describing_rows
 from lvm_lightning.errors import InputError
 from lvm_lightning.training import tasks
 
@@ -56,11 +57,12 @@ def reader(
         raise InputError("task=score needs targets beside the pictures; use task=predict, or log_likelihood in Python.")
     schema = _of_latent_points(module) if task == "decode" else schema
     options = as_in_training(schema, options)
-    for problem in unusable_reading(Path(row_table or path), options):
+    for problem in unusable_reading(path, options, row_table):
         raise InputError(problem)
-    if sparse.is_sparse_file(path) and module.needs.counts and task != "decode":
-        is_transposed = schema.reading.get("transpose", False) if transpose is None else transpose
-        return _matrix(schema, path, is_transposed, row_table, options)
+    if module.needs.counts and task != "decode" and sparse.is_sparse_file(path):
+        if transpose is None and not sparse.has_names(path):
+            transpose = schema.reading.get("transpose", False)
+        return _matrix(schema, sparse.read_matrix(path, transpose, options), row_table, options)
     if transpose or row_table:
         raise InputError("data.transpose and data.row_table apply only to a sparse matrix of counts; leave them out.")
     name = partial(_with_latent_names, schema) if task == "decode" else lambda cells: cells
@@ -84,6 +86,10 @@ def _rows(schema: Schema, cells: Table, options: ReadOptions, task: str) -> Inpu
     """A wild cell is a gap to the model, except in a score, which is how one would look for it."""
     values, rows = rows_for(schema, cells, options)
     line = None if schema.timing is None else lay_out(values, schema.timing)
+    # A gap in a column of categories is filled with a label, so its other cells must be labels too.
+    labelled = {name: values.frame[name] for name in cells.value_labels if name not in values.value_labels}
+    index = tuple(name for name in cells.index if name not in schema.names and name not in conditions_in(cells, schema))
+    cells = replace(cells, frame=cells.frame.assign(**labelled) if labelled else cells.frame, index=index)
     return Input(cells, values, rows if task == "score" else as_fitted(schema, rows, line), line)
 
 
@@ -101,21 +107,27 @@ def _with_latent_names(schema: Schema, cells: Table) -> Table:
     return replace(cells, frame=cells.frame.iloc[:, : schema.width].set_axis(schema.value_names, axis=1), named=True)
 
 
-def _matrix(schema: Schema, path: Path, transpose: bool, row_table: str | None, options: ReadOptions) -> Reader:
-    matrix = sparse.read_matrix(path, transpose)
-    if matrix.shape[1] != schema.width:
-        raise InputError(
-            f"{path} has {matrix.shape[1]:,} columns, and the model has {schema.width:,}; check data.transpose."
-        )
-    rows = sparse.SparseRows(matrix, np.arange(matrix.shape[0]))
-    about = describing_rows(row_table, path, rows.size, options, [])
-    numeric = [name for c in schema.conditions if not c.categories and (name := about.named_like(c.name))]
-    about = typed(about, dict.fromkeys(numeric, "real"), options)
+def _matrix(schema: Schema, matrix: AnnotatedMatrix, row_table: str | None, options: ReadOptions) -> Reader:
+    if schema.named and matrix.names is not None:
+        matrix = sparse.with_columns(matrix, schema.value_names, "the model")
+    if (width := matrix.values.shape[1]) != schema.width:
+        remedy = "check data.transpose" if matrix.names is None else "give the training matrix's genes, in its order"
+        raise InputError(f"{matrix.about.source} has {width:,} columns, and the model has {schema.width:,}; {remedy}.")
+    rows = sparse.SparseRows(matrix.values, np.arange(matrix.values.shape[0]))
+    about = sparse.describing_rows(matrix, row_table, options, [])
+    conditions = {name: column for column in schema.conditions if (name := about.named_like(column.name))}
+    types: dict[str, Any] = {name: "real" for name, column in conditions.items() if not column.categories}
+    types |= {
+        name: "categorical"
+        for name, column in conditions.items()
+        if name in about.value_labels and any(isinstance(level, str) for level in column.categories)
+    }
+    about = typed(about, types, options)
 
     def block(places: np.ndarray) -> Input:
         counts, own = rows.at(places), about.frame.iloc[places]
         frame = pd.concat([own, pd.DataFrame(counts.numpy(), own.index, schema.value_names)], axis=1)
-        return Input(table := replace(about, frame=frame, named=False), table, counts)
+        return Input(table := replace(about, frame=frame, named=schema.named), table, counts)
 
     return lambda: map(block, rows.places())
 
@@ -140,7 +152,7 @@ def conditions_of(schema: Schema, table: Table, condition: Any, redraws: bool) -
         return None, None
     names, rows = [column.name for column in columns], len(table.frame)
     own = {column.name: table.frame[name].to_numpy() for name, column in conditions_in(table, schema).items()}
-    if names == ["label"] and list(table.frame) == ["file"]:
+    if names == ["label"] and list(table.frame) in (["file"], ["file", "page"]):
         folders = np.array([Path(file).parent.as_posix() for file in table.frame["file"]])
         are_labels = set(folders) & set(map(str, columns[0].categories))
         own = {"label": folders} if (are_labels if condition is not None else set(folders) != {"."}) else {}
@@ -168,15 +180,16 @@ def _pictures(schema: Schema, path: Path) -> Input:
     mode = "grey" if schema.shape[0] == 1 else "colour"
     if path.suffix.lower() == ".npy":
         return _pixels(schema, path)
-    if not (path.is_dir() and schema.can_be_drawn):
-        raise InputError(f"This model takes pictures, and input={path} is not a folder of them, or a .npy file.")
+    if not ((path.is_dir() or path.suffix.lower() in tiff.SUFFIXES) and schema.can_be_drawn):
+        raise InputError(f"This model takes pictures, and input={path} is not a folder of them, a TIFF or a .npy file.")
     if source := schema.reading.get("datamodule"):
         print(
             f"Warning: The pictures are read with pixels from 0 to 1, and without the transforms of {source}. If those "
             "change the pixels' range, give the transformed images as a .npy file."
         )
     _, height, width = schema.shape
-    files, pixels = read_pictures(path, height, width, mode, schema.reading.get("resize", "pad"))
+    depth = schema.reading.get("depth", "8 bits" if schema.pixel_range == (0, 1) else "auto")
+    files, pixels = read_pictures(path, height, width, mode, schema.reading.get("resize", "pad"), depth)
     return Input(files, files, pixels)
 
 

@@ -17,6 +17,7 @@ from lvm_lightning.data.columns.roles import Roles
 from lvm_lightning.data.files.blocks import BlockFile, open_blocks
 from lvm_lightning.data.files.options import ReadOptions
 from lvm_lightning.data.files.table import Table, as_objects
+from lvm_lightning.data.files.tenx import is_tenx
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.division import Division
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, empty_rows
@@ -33,7 +34,7 @@ _MIXED_PIECES, _MIXED_CELLS = 16, 2**18  # a shuffled block takes that many cell
 
 def file_to_stream(path: Path, stream: Streaming, needs: Needs, options: ReadOptions) -> BlockFile | None:
     """Open the file for streaming, or return None where the table is to be read whole."""
-    file = open_blocks(path) if stream else None
+    file = open_blocks(path, options.infers) if stream and not is_tenx(path) else None
     obstacles = {
         f"needs a .npy, a .parquet or a folder of those, and {path} is none": file is None,
         "cannot serve this model, which needs all rows in memory": needs.all_rows or needs.time,

@@ -20,10 +20,12 @@ from lvm_lightning.data.columns.roles import Assignment, Roles
 from lvm_lightning.data.columns.targets import noise_column, with_targets
 from lvm_lightning.data.columns.unusable import UNUSABLE_CONDITION, refuse, unusable_roles, unusable_types
 from lvm_lightning.data.files.blocks import BlockFile
+from lvm_lightning.data.files.matrices import AnnotatedMatrix
 from lvm_lightning.data.files.options import Names, ReadOptions, read_options, unusable_reading
 from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import typed
+from lvm_lightning.data.parsing.value_labels import is_fully_labelled, with_value_labels
 from lvm_lightning.data.schema import Needs, Schema, with_bulk
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.division import Division, Holdout, split_series
@@ -40,7 +42,10 @@ from lvm_lightning.data.splits.prepare import (
 from lvm_lightning.data.splits.screening import fences_in, ordinal_hints, screened_series, wild_cell_warnings
 from lvm_lightning.data.splits.units import UnitColumns, units_of
 from lvm_lightning.data.streams import STREAMED, Streaming, file_to_stream, streamed_parts, telling_rows
+from lvm_lightning.data.text import fold
 from lvm_lightning.errors import InputError
+
+_NAMES_OF_TIMES = ("time", "t", "step", "year", "quarter", "month", "week", "day", "date", "period", "timestamp")
 
 
 @checked
@@ -78,7 +83,7 @@ def table(
         raise InputError("data.test_path and data.test_fraction both give test rows; set one of them.")
     if needs.target and target is None:
         raise InputError("This model predicts one column from the others; name it with data.target=<column>.")
-    options, needs = read_options(**reading), with_wild_cells(needs, wild_cells)
+    options, needs = replace(read_options(**reading), infers=needs.infers), with_wild_cells(needs, wild_cells)
     first_target, *more_targets = target if isinstance(target, list) else [target]
     given = {"id": id, "label": label, "target": first_target, "noise_std": noise_std, "time": time, "group": group}
     types: dict[ColumnType, Any] = {"real": real, "categorical": categorical, "count": count, "date": date}
@@ -89,21 +94,16 @@ def table(
     asked = Roles(single, types, columns, drop or [], condition or [], orders, more_targets, ordinal is True)  # type: ignore[arg-type]
     holdout = Holdout(val_fraction, test_fraction, split_seed)
 
-    if sparse.is_sparse_file(source := Path(path).expanduser()):
-        others = {
-            "test_path": test_path,
-            "columns": columns,
-            "drop": drop,
-            "time_step": time_step,
-            "stream": stream is True,
-        }
+    source = Path(path).expanduser()
+    if sparse.is_sparse_file(source) and (needs.counts or not sparse.has_names(source)):
+        others = {"test_path": test_path, "time_step": time_step, "stream": stream is True}
         others |= {role: given[role] for role in ("target", "noise_std", "time")}
         for name in (name for name, value in others.items() if value):
             raise InputError(f"data.{name} does not apply to a sparse matrix; leave it out.")
         return _count_matrix(source, transpose, row_table, asked, options, needs, holdout)
     if transpose or row_table:
         raise InputError(
-            "data.transpose and data.row_table apply only to a sparse matrix, in .npz or .mtx; leave them out."
+            "data.transpose and data.row_table apply only to a sparse matrix, with a model of counts; leave them out."
         )
     if condition and needs.conditions:
         if stream is True:
@@ -112,14 +112,17 @@ def table(
     file = file_to_stream(source, stream, needs, options)
     as_text = [*asked.single.values(), *asked.more_targets, *asked.drop, *(categorical or ())]
     cells = read_cells(source, options, keep_as_text=as_text) if file is None else telling_rows(file, asked, options)
+    if needs.time and time is None:
+        asked = _with_time_from_index(cells, asked)
     assignment = Assignment(cells, asked, needs)
-    cells = typed(cells, assignment.to_parse(), options)
+    cells = typed(cells, _types_to_parse(cells, assignment, asked), options)
     schema, rows = assignment.encode(cells, options)
+    schema = _with_layer(schema, cells)
 
     notes, label = list(cells.notes), assignment.roles.get("label")
     problems = unusable_roles(assignment.roles, needs) + unusable_types(cells, assignment.types, schema, needs)
     problems += unusable_reading(source, options) + [UNUSABLE_CONDITION] * bool(condition and not needs.conditions)
-    if time_step is not None and not (needs.time and time):
+    if time_step is not None and not (needs.time and "time" in assignment.roles):
         problems.append("data.time_step applies only to kalman, beside data.time; leave it out.")
     if split_seed and (needs.time or not holdout.takes_rows(needs)):
         problems.append("data.split_seed applies only where rows are held out at random; leave it out.")
@@ -146,6 +149,49 @@ def table(
         splits.parts["test"] = _test_part(test_path, file, splits, options, label, needs)
         _warn_of_shared_units(test_path, splits, [] if needs.time else assignment.units)
     return splits
+
+
+def _with_time_from_index(cells: Table, asked: Roles) -> Roles:
+    """A level of the file's index is the time if it holds dates or is named as a time. One more level is the group."""
+    named = [*asked.single.values(), *asked.drop, *(asked.columns or ())]
+    levels = [name for name in cells.index if name not in map(cells.named_like, named)]
+    times = [name for name in levels if cells.frame[name].dtype.kind == "M" or fold(name) in _NAMES_OF_TIMES]
+    if len(times) > 1:
+        raise InputError(f"{cells.source} has the times {times} in its index; choose one with data.time.")
+    if not times:
+        return asked
+    roles = {"time": times[0]}
+    if len(levels) == 2 and "group" not in asked.single:
+        roles["group"] = next(name for name in levels if name not in times)
+    cells.notes += [
+        f"The {role} is the file's index {name!r}; data.{role} chooses another." for role, name in roles.items()
+    ]
+    return replace(asked, single={**asked.single, **roles})
+
+
+def _types_to_parse(cells: Table, assignment: Assignment, asked: Roles) -> dict[str, ColumnType | None]:
+    """Where a column has value labels, its role may say whether they or its codes are wanted."""
+    types, roles = assignment.to_parse(), assignment.roles
+    classes = assignment.targets if assignment.needs.target == "categorical" else []
+    of_categories = {roles.get("label", ""), *assignment.conditions, *classes} - set(assignment.types)
+    ordinal = set(map(cells.named_like, asked.types["ordinal"] or ()))
+    for name, labels in cells.value_labels.items():
+        if name in ordinal and name in types:
+            is_by_label = any(isinstance(level, str) for level in assignment.orders.get(name, ()))
+            types[name] = "categorical" if is_by_label else "real"
+        elif name in of_categories and is_fully_labelled(cells.frame[name], labels.by_code):
+            types[name] = "categorical"
+    if cells.layer is not None:  # AnnData's categories, such as clusters, are often numbered
+        types |= {name: "categorical" for name in of_categories & set(types) if cells.frame[name].dtype == "category"}
+    return types
+
+
+def _with_layer(schema: Schema, cells: Table) -> Schema:
+    """Have the same layer read from new files."""
+    if cells.layer is None:
+        return schema
+    conventions = schema.reading.get("conventions", {}) | {"layer": cells.layer}
+    return replace(schema, reading=schema.reading | {"conventions": conventions})
 
 
 def _unit_columns(assignment: Assignment) -> UnitColumns:
@@ -182,35 +228,46 @@ def _count_matrix(
         raise InputError(
             f"{path} is a sparse matrix, which needs model=vae with model.likelihood=negative_binomial or poisson."
         )
-    matrix = sparse.read_matrix(path, transpose)
-    if row_table is None and (asked.single or asked.conditions or any(asked.types.values())):
+    matrix = sparse.read_matrix(path, transpose or None, options)
+    if matrix.names is None and row_table is None and (asked.single or asked.conditions or any(asked.types.values())):
         raise InputError(
             f"{path} has no named columns; give ids, labels and conditions in a table, as data.row_table=<file>."
         )
-    cells = describing_rows(row_table, path, matrix.shape[0], options, [*asked.single.values()])
-    assignment = Assignment(cells, replace(asked, columns=[]), needs)
-    cells = typed(cells, assignment.to_parse(), options)
+    cells = sparse.describing_rows(matrix, row_table, options, [*asked.single.values()])
+    matrix = _chosen_genes(matrix, asked, cells)
+    assignment = Assignment(cells, replace(asked, columns=[], drop=[]), needs)
+    cells = typed(cells, _types_to_parse(cells, assignment, asked), options)
     keys = tuple(name for role, name in assignment.roles.items() if role in ("id", "group"))
-    reading = {"missing": options.missing, "transpose": transpose}
-    about = Schema((0,), keys=keys, reading=reading, conditions=assignment.described_conditions(cells, matrix))
-    described = part_of(cells, torch.empty(matrix.shape[0], 0), about, assignment.roles.get("label"))
-    refuse(unusable_reading(Path(row_table or path), options), needs)
+    reading = {"missing": options.missing, "transpose": matrix.is_transposed}
+    conditions = assignment.described_conditions(cells, matrix.values)
+    about = _with_layer(Schema((0,), keys=keys, reading=reading, conditions=conditions), cells)
+    described = part_of(cells, torch.empty(len(cells.frame), 0), about, assignment.roles.get("label"))
+    unused = [name for name in assignment.types if name not in assignment.conditions]
+    problems = [
+        f"{name!r} is no condition, so data.{assignment.types[name]} does not apply; leave it out." for name in unused
+    ]
+    refuse(unusable_reading(path, options, row_table) + problems, needs)
     units = units_of(lambda: [cells.frame], cells.frame, _unit_columns(assignment), False) if needs.infers else None
-    splits = sparse.split_matrix(str(path), matrix, replace(described, units=units), needs, holdout)
-    return replace(splits, schema=replace(splits.schema, keys=keys, reading=reading, conditions=about.conditions))
+    splits = sparse.split_matrix(
+        str(path), matrix.values, replace(described, units=units), needs, holdout, matrix.names
+    )
+    schema = replace(splits.schema, keys=keys, reading=about.reading, conditions=conditions)
+    return replace(splits, schema=schema, notes=cells.notes + splits.notes)
 
 
-def describing_rows(row_table: str | None, matrix: Path, rows: int, options: ReadOptions, as_text: list[str]) -> Table:
-    """Read the table that has a line for each row of a matrix, or return one without columns."""
-    if row_table is None:
-        return Table(pd.DataFrame(index=range(1, rows + 1)), str(matrix))
-    cells = read_cells(Path(row_table).expanduser(), options, keep_as_text=as_text)
-    if len(cells.frame) != rows:
-        raise InputError(
-            f"{row_table} has {len(cells.frame):,} rows, and {matrix} has {rows:,}. Give a line for each, in the same "
-            "order; if the matrix has them as columns, set data.transpose=true."
-        )
-    return cells
+def _chosen_genes(matrix: AnnotatedMatrix, asked: Roles, about: Table) -> AnnotatedMatrix:
+    if matrix.names is None:
+        for option in (option for option in ("columns", "drop") if getattr(asked, option)):
+            raise InputError(f"data.{option} does not apply to a sparse matrix without names; leave it out.")
+        return matrix
+    dropped = [name for name in asked.drop if name not in about.frame]  # an annotation is not fitted in any case
+    left_out = set(sparse.with_columns(matrix, dropped, "data.drop").names or ())
+    if asked.columns:
+        matrix = sparse.with_columns(matrix, asked.columns, "data.columns")
+    left_out.update(matrix.aside if not asked.columns else ())
+    if not (kept := [name for name in matrix.names or () if name not in left_out]):
+        raise InputError(f"data.drop leaves no column of {matrix.about.source}; name fewer.")
+    return sparse.with_columns(matrix, kept, "the model")
 
 
 def _test_part(
@@ -222,6 +279,8 @@ def _test_part(
         part = streamed_parts(file, schema, options, undivided, label, notes, path)["train"]
     else:
         values, rows = rows_for(schema, read_cells(Path(path).expanduser(), options), options)
+        if (labels := values.value_labels.get(label or "")) and is_fully_labelled(values.frame[label], labels.by_code):
+            values = with_value_labels(values, {label or "": "categorical"}, options)
         notes.extend(f"{path}: {note}" for note in values.notes)
         part = part_of(values, rows, schema, label)
         if schema.timing is None:
