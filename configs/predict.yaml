@@ -25,8 +25,10 @@ data: # for a file that could be read in more than one way; null: as the file sh
   dayfirst: null
   first_year: null
   header_row: null
+  skip_rows: null
   footer_rows: null
   sheet: null
+  layer: null # of a .h5ad file
   missing: null # null: as in training
   transpose: null # of a sparse matrix; null: as in training
   row_table: null # its ids and conditions

@@ -169,7 +169,8 @@ def _answer(
     module = tasks.given(module, last if task == "decode" else own)
     if task == "forecast":
         return tasks.forecast_table(module, steps, *_past_and_inputs(given), uncertainty=uncertainty)
-    keys = given.cells.frame if module.schema.inputs.is_image else key_columns(given.cells, module.schema.keys)
+    ids = dict.fromkeys([*module.schema.keys, *(given.cells.index if has_names else ())])
+    keys = given.cells.frame if module.schema.inputs.is_image else key_columns(given.cells, ids)
     if last is not None and has_names:
         keys = tasks.beside(keys, _spelled(module, last))
     if task == "predict":

@@ -20,6 +20,8 @@ _LATER_KEYS = (
     *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table", "target", "ordinal", "positive")),
     "callbacks",
     "data.wild_cells",
+    "data.skip_rows",
+    "data.layer",
     *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
     *(f"model.{key}" for key in ("inducing", "target_transform", "network", "pattern", "categories")),
     "model.parameter_uncertainty",

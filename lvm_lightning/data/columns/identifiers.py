@@ -11,6 +11,7 @@ _MEASURES = {"age", "dose"}  # a designed table has each of their values once
 _COUNTERS = {"row", "rownames", "rownum", "index", "unnamed", "obs", "observation", "case", "record", "seqn", "serial"}
 _NUMBER_WORDS = {"no", "nr", "num", "number"}
 _UNSEEN_TIES = 15
+_ZEROS_OF_A_COUNT = 0.1  # of the rows, as in the gene ID2; no one of 13 or more units has that share
 
 
 def _stem(name: str) -> list[str] | None:
@@ -44,7 +45,7 @@ def is_named_as_one(name: str, frame: pd.DataFrame) -> bool:
     different = cells.nunique()
     if different == cells.count() > 2:
         return is_unit or "index" not in stem or numbers_rows(cells.to_numpy())
-    return is_unit and different >= _FEWEST
+    return is_unit and different >= _FEWEST and (cells == 0).mean() < _ZEROS_OF_A_COUNT
 
 
 def is_named_as_a_measure(name: str) -> bool:

@@ -52,6 +52,8 @@ class Assignment:
         self.types = {name: kind for kind, names in asked.types.items() for name in find(kind, names)}
         if asked.columns is None:
             self.aside = {name: "without a name" for j, name in enumerate(cells.frame, 1) if name == UNNAMED.format(j)}
+            asked_for = {*self.types, *self.roles.values()}
+            self.aside |= {name: why for name, why in cells.unmeasured().items() if name not in asked_for}
         else:
             self.aside = {name: "not in data.columns" for name in cells.frame if name not in self.chosen}
         inputs = ("time", "group") if needs.target else ()
