@@ -7,7 +7,7 @@ from typing import Annotated, ParamSpec, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
 
-from lvm_lightning.errors import InputError
+from lvm_lightning.errors import InputError, brief
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,6 +47,6 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
             if problem["type"].startswith("missing"):
                 raise OptionError(name, "must be given.") from None
             advice = problem["msg"].replace("Input should", "it should")
-            raise OptionError(name, f"cannot be {problem['input']!r}: {advice}.") from None
+            raise OptionError(name, f"cannot be {brief(problem['input'])}: {advice}.") from None
 
     return call

@@ -2,6 +2,10 @@
 
 import unicodedata
 
+from lvm_lightning.errors import shortened
+
+_LONGEST_LIST = 500  # characters
+
 
 def tidy(text: str) -> str:
     """Remove the differences between texts that nobody can see."""
@@ -14,7 +18,12 @@ def fold(text: str) -> str:
 
 
 def listed(names: list[str], most: int = 12, separator: str = ", ") -> str:
-    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    """Join the first `most` names, or fewer if they are long, and count the others."""
+    shown = [shortened(name, _LONGEST_LIST) for name in names[:most]]
+    while len(separator.join(shown)) > _LONGEST_LIST:
+        shown.pop()
+    others = len(names) - len(shown)
+    return separator.join(shown) + (f" and {others:,} more" if others else "")
 
 
 class Quoting(str):
