@@ -6,7 +6,7 @@ from numbers import Real as Number
 from typing import Any, NamedTuple
 
 from lvm_lightning.bayesopt.space import Trial
-from lvm_lightning.errors import InputError
+from lvm_lightning.errors import InputError, brief
 
 
 class Limits(NamedTuple):
@@ -36,11 +36,13 @@ class Constraints(dict[str, Limits]):
         """Return the outcomes that were measured. None or NaN stands for one that was not."""
         outcomes = {} if outcomes is None else outcomes
         if not isinstance(outcomes, Mapping) or outcomes.keys() - self or (succeeded and self.keys() - outcomes):
-            raise InputError(f"A trial's outcomes must be a dict of the constraints {list(self)}, not {outcomes!r}.")
+            raise InputError(
+                f"A trial's outcomes must be a dict of the constraints {list(self)}, not {brief(outcomes)}."
+            )
         try:
             numbers = {name: float(value) for name, value in outcomes.items() if value is not None}
         except (TypeError, ValueError):
-            raise InputError(f"Each outcome must be one number, or None if it is unknown: {outcomes!r}.") from None
+            raise InputError(f"Each outcome must be one number, or None if it is unknown: {brief(outcomes)}.") from None
         return {name: number for name, number in numbers.items() if not math.isnan(number)}
 
 
@@ -50,7 +52,9 @@ def _limits(name: str, given: Any) -> Limits:
     )
     ends = {key: end for key, end in ends.items() if end is not None} if isinstance(ends, Mapping) else {}
     if not ends or ends.keys() - Limits._fields or not all(isinstance(end, Number) for end in ends.values()):
-        raise InputError(f"The constraint on {name} is {given!r}; give a low, a high or both, as in {{'high': 2.5}}.")
+        raise InputError(
+            f"The constraint on {name} is {brief(given)}; give a low, a high or both, as in {{'high': 2.5}}."
+        )
     if not (limits := Limits(**{key: float(end) for key, end in ends.items()})).low < limits.high:
         raise InputError(
             f"The constraint on {name} leaves no room between {limits.low:g} and {limits.high:g}; widen it."

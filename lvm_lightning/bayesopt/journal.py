@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from lvm_lightning.data.files.write import write_text
 from lvm_lightning.data.parsing.cells import clean_text, typed
 from lvm_lightning.data.parsing.numbers import Readings
 from lvm_lightning.data.text import fold
-from lvm_lightning.errors import InputError
+from lvm_lightning.errors import InputError, brief
 
 FORMAT_VERSION = 1
 _VERSION = "format_version"  # a column; a file without it is of version 1
@@ -39,8 +40,9 @@ class Journal:
             raise InputError(f"Trials are kept in a text table, and {path} is none; save it as .csv.")
         self.objective, self.outcomes = objective, list(outcomes)
         self.names = [*space.dimensions, objective, *outcomes]
-        if len({fold(name) for name in (*self.names, _VERSION)}) <= len(self.names):
-            raise InputError(f"Two of the columns {[*self.names, _VERSION]} would share a name; rename a parameter.")
+        for name, count in Counter(map(fold, [*self.names, _VERSION])).items():
+            if count > 1:
+                raise InputError(f"Two columns of {path} would be named {name!r}; rename a parameter or an outcome.")
         self.path, self.space = path, space
         self.options = replace(options, missing=(), footer_rows=0, may_be_empty=True)
         self.rows: list[int] = []  # the file's number for each trial that was read
@@ -153,7 +155,7 @@ def _require_numbers(table: Table, name: str, other_remedy: str) -> None:
     cells = table.frame[name]
     if len(words := cells[cells.notna() & ~Readings.of(cells).is_number()]):
         remedy = ", ".join(filter(None, ["correct it", other_remedy]))
-        raise InputError(f"{table.where(words.index[0], name)}: {words.iloc[0]!r} is no number; {remedy}.")
+        raise InputError(f"{table.where(words.index[0], name)}: {brief(words.iloc[0])} is no number; {remedy}.")
 
 
 def _choice(cell: str, dimension: Categorical) -> Any:

@@ -18,7 +18,7 @@ from lvm_lightning.bayesopt.constraints import Constraints
 from lvm_lightning.bayesopt.journal import Journal
 from lvm_lightning.bayesopt.space import Params, Space, Trial
 from lvm_lightning.bayesopt.surrogate import Surrogate
-from lvm_lightning.errors import InputError
+from lvm_lightning.errors import InputError, brief, shortened
 from lvm_lightning.functional import threads
 
 
@@ -164,7 +164,7 @@ def _as_value(value: Any) -> float:
     try:
         number = math.nan if value is None else float(value)
     except (TypeError, ValueError):
-        raise InputError(f"A trial's value must be one number, or None for a failure, not {value!r}.") from None
+        raise InputError(f"A trial's value must be one number, or None for a failure, not {brief(value)}.") from None
     return number if math.isfinite(number) else math.nan
 
 
@@ -189,7 +189,7 @@ def minimize(f: Callable[..., Any], space: Any, n_calls: PositiveInt, **options:
         try:
             value = f(**params)
         except Exception as error:
-            warnings.warn(f"The trial {params} failed: {error!r}", stacklevel=4)
+            warnings.warn(f"The trial {params} failed: {shortened(repr(error), 500)}", stacklevel=4)
             value, failure = None, error
         is_pair = optimizer._constraints and isinstance(value, tuple) and len(value) == 2
         optimizer.tell(params, *value if is_pair else (value,))

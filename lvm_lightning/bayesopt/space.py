@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.data.text import fold
-from lvm_lightning.errors import InputError
+from lvm_lightning.data.text import fold, listed
+from lvm_lightning.errors import InputError, brief
 
 Params = dict[str, Any]
 
@@ -58,7 +58,7 @@ class Real:
     def _checked(self, value: Any) -> float:
         """Accept any number, as a result from outside the range still informs the model."""
         if not isinstance(value, Number) or not math.isfinite(value) or (self.log and value <= 0):
-            raise InputError(f"{value!r} is not a {'positive' if self.log else 'finite'} number")
+            raise InputError(f"{brief(value)} is not a {'positive' if self.log else 'finite'} number")
         return float(value)
 
     def _positions(self, values: Tensor) -> Tensor:
@@ -99,22 +99,29 @@ class Categorical:
     @checked
     def __init__(self, choices: Sequence[Any]) -> None:
         self.choices: tuple[Any, ...] = tuple(c.item() if hasattr(c, "item") else c for c in choices)
-        if not self.choices or not all(
-            isinstance(c, str | int | float | None) and str(c).strip() for c in self.choices
-        ):
-            raise InputError(
-                f"The choices {list(choices)} must be texts, numbers, booleans or None, and no text empty."
-            )
         self._size = len(self.choices)
-        if min(len(set(self.choices)), len({fold(str(choice)) for choice in self.choices})) < self._size:
-            raise InputError(f"Two of the choices {list(choices)} are the same but for spelling; name them apart.")
+        if not self.choices:
+            raise InputError("There are no choices; give at least one.")
+        first_with_value: dict[Any, int] = {}
+        first_with_spelling: dict[str, int] = {}
+        for j, choice in enumerate(self.choices):
+            if not (isinstance(choice, str | int | float | None) and str(choice).strip()):
+                raise InputError(
+                    f"The choice {brief(choice)} must be a number, a boolean, None, or a text that is not empty."
+                )
+            first = min(first_with_value.setdefault(choice, j), first_with_spelling.setdefault(fold(str(choice)), j))
+            if first < j:
+                raise InputError(
+                    f"The choices {self.choices[first]!r} and {choice!r} are the same but for spelling; "
+                    "name them apart."
+                )
 
     def __repr__(self) -> str:
         return f"Categorical({list(self.choices)})"
 
     def _checked(self, value: Any) -> Any:
         if value not in self.choices:
-            raise InputError(f"{value!r} is not one of {list(self.choices)}")
+            raise InputError(f"{brief(value)} is not one of {listed(list(map(repr, self.choices)))}")
         return self.choices[self.choices.index(value)]
 
 
@@ -147,8 +154,13 @@ class Space:
         return Schema((len(self) + 1,), (*columns, Column("value")), target="value")
 
     def checked(self, params: Mapping[str, Any]) -> Params:
-        if not isinstance(params, Mapping) or params.keys() != self.dimensions.keys():
-            raise InputError(f"A trial's parameters must be a dict of {list(self.dimensions)}, not {params!r}.")
+        if not isinstance(params, Mapping):
+            names = listed(list(map(repr, self.dimensions)))
+            raise InputError(f"A trial's parameters must be a dict of {names}, not {brief(params)}.")
+        if absent := [repr(name) for name in self.dimensions if name not in params]:
+            raise InputError(f"A trial's parameters lack {listed(absent)}; give a value for each name in the space.")
+        if unknown := [repr(name) for name in params if name not in self.dimensions]:
+            raise InputError(f"The space has no parameter {listed(unknown)}; leave that out of the trial.")
         known = {}
         for name, dimension in self.dimensions.items():
             try:
@@ -211,4 +223,6 @@ def _dimension(name: str, given: Any) -> Dimension:
             return Categorical(given) if isinstance(given, list) else given
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    raise InputError(f"{name} is {given!r}; give a Real, Integer or Categorical, a (low, high) or a list of choices.")
+    raise InputError(
+        f"{name} is {brief(given)}; give a Real, Integer or Categorical, a (low, high) or a list of choices."
+    )

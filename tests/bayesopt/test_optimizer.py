@@ -174,7 +174,7 @@ def test_it_leaves_the_generator_alone():
         (lambda: Optimizer({"x": (1, 0)}), "x: The range from 1 to 0"),
         (lambda: Real(0, 1, log=True), "make low positive"),
         (lambda: Optimizer({"x": 3}), "x is 3; give a Real"),
-        (lambda: Optimizer(BOX).tell({"x": 0}, 1), "must be a dict of"),
+        (lambda: Optimizer(BOX).tell({"x": 0}, 1), "parameters lack"),
         (lambda: Optimizer(BOX).tell({"x": 0, "y": 0}, [1, 2]), "must be one number"),
         (lambda: Optimizer(BOX, constraints={"a": 3}), "give a low, a high or both"),
         (lambda: Optimizer(BOX, constraints={"a": (3, 1)}), "leaves no room"),
