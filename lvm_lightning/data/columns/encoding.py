@@ -81,7 +81,7 @@ def _encode_column(table: Table, column: Column, name: str) -> np.ndarray:
         codes, seen = pd.factorize(cells)
         positions = [_position(value, column.categories) for value in seen]
         values = np.array([*positions, np.nan], dtype=float)[codes]
-        known = ", ".join(map(repr, column.categories[:20]))
+        known = listed(list(map(repr, column.categories)), 20)
         what = (
             "none of this column's ordered levels"
             if column.kind == "ordinal"

@@ -1,5 +1,6 @@
 """The levels of ordered answers."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -38,10 +39,9 @@ def declared_levels(table: Table, name: str) -> tuple[Value, ...]:
         return given
     found = categories_of(table.frame[name])
     if pd.to_numeric(pd.Series(found), errors="coerce").hasnans:  # numbers may be held as text
+        key = re.sub(r"[\\()\[\]{}:=,]", r"\\\g<0>", name)  # Hydra takes no quotes around a key
         example = (
-            f"'data.ordinal={{{name}:[low,high]}}'"
-            if table.from_file
-            else f"column_types={{{name!r}: ['low', 'high']}}"
+            f"'data.ordinal={{{key}:[low,high]}}'" if table.from_file else f"column_types={{{name!r}: ['low', 'high']}}"
         )
         raise InputError(
             f"{table.source}, column {name!r} is text, whose order cannot be guessed. Give that of "

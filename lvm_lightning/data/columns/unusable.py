@@ -22,7 +22,8 @@ def unusable_roles(roles: Mapping[str, str], needs: Needs) -> list[str]:
         "noise_std": (needs.known_noise, "gp"),
     }
     return [
-        f"data.{role} applies only to {models}; to keep {roles[role]!r} out of this model, name it in data.drop."
+        f"data.{role} applies only to {models}; leave it out. To keep {roles[role]!r} out of this model, name it in "
+        "data.drop instead."
         for role, (is_used, models) in uses.items()
         if role in roles and not is_used
     ]

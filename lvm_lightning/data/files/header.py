@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lvm_lightning.data.files.options import ReadOptions
-from lvm_lightning.data.text import tidy
+from lvm_lightning.data.text import listed, tidy
 from lvm_lightning.errors import InputError
 
 UNNAMED = "unnamed {}"
@@ -61,9 +61,9 @@ def column_names(source: str, header: Sequence[Any] | None, width: int) -> list[
     names = [name or UNNAMED.format(j) for j, name in enumerate(given, 1)]
     for name, count in Counter(names).items():
         if count > 1:
-            places = " and ".join(str(j) for j, other in enumerate(names, 1) if other == name)
+            places = listed([str(j) for j, other in enumerate(names, 1) if other == name], 5, " and ")
             raise InputError(
-                f"{source}: columns {places} are all named {name!r}. Rename them, or set data.header_row if the "
-                "names are in another row."
+                f"{source}: columns {places} are all named {name!r}. Rename them. If a text file or a sheet has "
+                "its names in another row, set data.header_row."
             )
     return names

@@ -1,5 +1,6 @@
 """A table in memory, and the options for reading one from a file."""
 
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -7,13 +8,14 @@ from typing import Any, Literal
 import pandas as pd
 import pyarrow as pa
 
-from lvm_lightning.data.text import fold
+from lvm_lightning.data.text import fold, listed
 from lvm_lightning.errors import InputError
 
 ColumnType = Literal["real", "categorical", "count", "date", "ordinal", "positive"]
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 500_000_000
+_HYDRAS_VALUES = ("null", "true", "false", "inf", "nan")
 
 
 @dataclass
@@ -42,8 +44,9 @@ class Table:
         """Return the option that sets a column's type, as the user would type it."""
         if not self.from_file:
             return f"column_types={{{column!r}: {kind!r}}}"
-        quoted = column if column.isascii() and column.isidentifier() else f'"{column}"'
-        return f"'data.{kind}=[{quoted}]'"
+        is_plain = column.isascii() and column.isidentifier() and column.lower() not in _HYDRAS_VALUES
+        escaped = column.replace('"', '\\"').replace("${", "\\${")
+        return shlex.quote(f"data.{kind}=[{column}]" if is_plain else f'data.{kind}=["{escaped}"]')
 
     def named_like(self, name: str) -> str | None:
         """Return the column of that name, or the only one that differs from it just in case or spacing."""
@@ -56,8 +59,7 @@ class Table:
     def find(self, name: str, asked_by: str) -> str:
         if (found := self.named_like(name)) is not None:
             return found
-        names = self.frame.columns
-        shown = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+        shown = listed(list(map(repr, self.frame.columns)), 30)
         raise InputError(f"{self.source} has no column {name!r}, which {asked_by} needs. Its columns: {shown}.")
 
 

@@ -173,7 +173,7 @@ class _Parser:
 
     def _stray(self, name: str, row: Hashable, cell: str, among: str) -> InputError:
         remedy = (
-            f"Correct it, or list it in data.missing, or read the column as text with "
+            "Correct it, or list it in data.missing, or fit a model that takes categories with "
             f"{self.table.type_option(name, 'categorical')}."
         )
         if row == self.table.frame.index[0]:
