@@ -138,8 +138,8 @@ class StateSpaceModule(SeriesModule):
 
     def _require_options_to_agree(self) -> None:
         structure, seasonal = self.hparams["structure"], ("season", "harmonics")
-        refused: tuple[str, ...] = ("latent_dim", "transition_matrix", "observation_matrix")
-        remedy = "use dynamic_factor"
+        of_factors: tuple[str, ...] = ("latent_dim", "transition_matrix", "observation_matrix")
+        refused, remedy = of_factors, "use dynamic_factor"
         if structure in ("drift", "damped_trend"):
             refused, remedy = ("latent_dim", *_MATRICES), "use dynamic_factor, local_level or local_trend"
         elif structure in ("auto", "dynamic_factor"):
@@ -147,6 +147,8 @@ class StateSpaceModule(SeriesModule):
             structure, remedy = "dynamic_factor", "use local_level or local_trend"
         for option in (option for option in refused if self.hparams[option] is not None):
             implied = ", which a given matrix or latent_dim means" if structure != self.hparams["structure"] else ""
+            if held := [name for name in of_factors if self.hparams[name] is not None]:  # the trends refuse these too
+                remedy = "use dynamic_factor" if option in held else f"leave out {' and '.join(held)} and {remedy}"
             raise InputError(f"{option} does not apply to structure={structure}{implied}; leave it out, or {remedy}.")
 
     def _idle_options(self) -> dict[str, str]:

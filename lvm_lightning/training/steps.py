@@ -157,7 +157,7 @@ class SteppingModule(LatentModule):
         if self._is_from_scratch() and self._sample.isnan().any():
             cause = f"The rows have gaps, as NaN, which {self.name}.objective must leave out"
         else:
-            lower = "a lower one" if self._make_optimizer else f"lr={self.lr / 10:g}"
+            lower = "a lower one" if self._make_optimizer else f"lr={min(self.lr / 10, 0.01):g}"
             cause = f"The likely cause is a learning rate that is too high: try {lower}"
         raise DivergedError(
             f"The objective became NaN or infinite in epoch {self.current_epoch + 1}. {cause}. "

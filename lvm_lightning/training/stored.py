@@ -14,7 +14,7 @@ from lvm_lightning._docstrings import complete_docstring, is_ours
 from lvm_lightning._registry import Registry
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.text import shareable
-from lvm_lightning.errors import InputError
+from lvm_lightning.errors import InputError, shortened
 from lvm_lightning.training import checkpoints, own_models, own_parts
 from lvm_lightning.training.global_state import seeded
 from lvm_lightning.training.internals import QuickHooks, trainer_of
@@ -238,7 +238,9 @@ class StoredModule(QuickHooks):
         except RuntimeError as error:
             if to_verify is None:
                 raise
-            raise InputError(f"The weights in {to_verify[0]} do not fit this model. {error}") from error
+            raise InputError(
+                f"The weights in {to_verify[0]} do not fit this model. {shortened(str(error), 400)}"
+            ) from error
         if to_verify is not None:
             self._verify_parts(*to_verify)
         if resume is not None:
@@ -298,5 +300,6 @@ def _require_parts(path: str | Path, absent: list[str]) -> None:
     if absent:
         raise InputError(
             f"{path} was trained with your own {' and '.join(absent)}, and a checkpoint holds no code. In Python, pass "
-            f"{', '.join(f'{part}=...' for part in absent)} again; or {_WITH_CONFIG}."
+            f"{', '.join(f'{part}=...' for part in absent)} again; or {_WITH_CONFIG}; or to resume, give train.py "
+            f"{' and '.join(f'model.{part}' for part in absent)} again."
         )

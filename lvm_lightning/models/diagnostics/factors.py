@@ -162,7 +162,7 @@ def assess_ordinal_fit(model: "FactorModel", train: Part) -> None:
     if factors in GRIDS and model.gaussian.posterior(train.rows[:500])[1].median() < 0.7 * GRIDS[factors][0]:
         model.notes.append(
             "The rows locate the factors more finely than the grid of the quadrature does, so the likelihood and the "
-            "loadings are rough; model=amortized_fa has no grid in its fit."
+            "loadings are rough; model=amortized_fa, which in Python is inference='amortized', has no grid in its fit."
         )
     center, scale = center_and_scale(rows)
     if (

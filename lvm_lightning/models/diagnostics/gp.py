@@ -27,7 +27,7 @@ def on_hyperparameters(process: GaussianProcess, n: int) -> Iterator[str]:
     if 1 < n < 5 * count and not len(process.drawn_theta):
         yield (
             f"{n} rows are few for {count} hyperparameters, whose uncertainty the intervals leave out, so expect "
-            "them to be too narrow. Learn fewer, as with ard=false."
+            "them to be too narrow. Give more rows, or fit with hyperparameters=posterior, and no inducing or network."
         )
 
 
@@ -60,5 +60,5 @@ def on_targets(process: Regression, schema: Schema) -> Iterator[str]:
     if process.is_count and variance > 25 and is_short:  # a wide but slow function is only a trend
         yield (
             "The logarithm of the counts' mean varies very widely, as long runs of zeros make it. Away from the "
-            "training rows the predicted mean is then enormous; read predict_interval there."
+            "training rows the predicted mean is then enormous; read the predicted interval there."
         )
