@@ -258,7 +258,8 @@ def as_data(X: Any) -> Table | Tensor:
         X = np.ma.filled(X.astype(float), np.nan)
     if getattr(X, "ndim", 2) in (3, 4):
         return as_images(X)
-    array = check_array(X, dtype=(np.float64, np.float32), ensure_all_finite=False)
+    with np.printoptions(threshold=6):  # scikit-learn's refusal prints the array
+        array = check_array(X, dtype=(np.float64, np.float32), ensure_all_finite=False)
     return Table(pd.DataFrame(array, columns=column_names("X", None, array.shape[1]), copy=False), named=False)
 
 

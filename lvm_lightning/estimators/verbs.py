@@ -44,7 +44,8 @@ class Embeds(TransformerMixin, Estimator):
     def inverse_transform(self, Z: Any) -> Any:
         """Return the expected row at each latent point. A categorical column gets its likeliest category."""
         check_is_fitted(self)
-        z = check_array(Z, dtype=np.float64, order="C", ensure_min_features=0)
+        with np.printoptions(threshold=6):  # scikit-learn's refusal prints the array
+            z = check_array(Z, dtype=np.float64, order="C", ensure_min_features=0)
         if z.shape[1] != self.n_components_:
             raise InputError(f"Z has {z.shape[1]} columns, and the model has {self.n_components_} components.")
         rows = self._as_given(tasks.from_latent(self.module_, z))
