@@ -45,7 +45,7 @@ class Standardizer(HoldsConstants):
 
     def measure(self, rows: Tensor) -> None:
         """Measure the columns without their wild cells. One that is constant here keeps the schema's scale."""
-        rows = self.schema.flatten(rows, torch.float64)
+        rows = require_finite(self.schema.flatten(rows, torch.float64))
         self.center, spread = self.schema.measured_on(rows.masked_fill(self.schema.is_wild(rows), torch.nan))
         known = spread.new_tensor([column.robust.scale for column in self.schema.columns] or [1.0])
         self.unit = spread.where(spread > 0, known)

@@ -210,7 +210,7 @@ class LatentModule(StoredModule):
             with evaluating(self):
                 self._try_parts(self._sample)
         except InputError:
-            if is_new:
+            if is_new and hasattr(self, "schema"):  # a model may refuse before it has one
                 del self.schema
             raise
 
