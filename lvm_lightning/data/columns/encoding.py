@@ -84,7 +84,7 @@ def _encode_column(table: Table, column: Column, name: str, takes_gaps: bool = T
         codes, seen = pd.factorize(cells)
         positions = [position_of(value, column.categories) for value in seen]
         values = np.array([*positions, np.nan], dtype=float)[codes]
-        known = ", ".join(map(repr, column.categories[:20]))
+        known = listed(list(map(repr, column.categories)), 20)
         what = (
             "none of this column's ordered levels"
             if column.kind == "ordinal"

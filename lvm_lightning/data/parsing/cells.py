@@ -178,7 +178,7 @@ class _Parser:
     def _stray(self, name: str, strays: pd.Series, is_read: pd.Series, among: str) -> InputError:
         row, cell, header_row = strays.index[0], strays.iloc[0], self.table.header_row
         remedy = (
-            f"Correct it, or list it in data.missing, or read the column as text with "
+            "Correct it, or list it in data.missing, or fit a model that takes categories with "
             f"{self.table.type_option(name, 'categorical')}."
         )
         leading = strays.index[strays.index < is_read.idxmax()]
