@@ -119,7 +119,7 @@ def birds():
 
 @pytest.fixture(scope="session")
 def scores_of():
-    from lvm_lightning.training.tally import means_of
+    from lvm_lightning.core.training.means import means_of
 
     return lambda module, rows: module._summary(means_of(module._row_scores(rows)))
 
@@ -209,7 +209,7 @@ def launched(in_background):
 @pytest.fixture(scope="session")
 def in_two_processes(launched, tmp_path_factory):
     """Fits {name: (module, data, settings)} in two gloo processes; gives each one's module, or refusal."""
-    from lvm_lightning.training.base import LatentModule
+    from lvm_lightning.core.training.base import LatentModule
 
     def in_two_processes(jobs):
         folder = tmp_path_factory.mktemp("processes")

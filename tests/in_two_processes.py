@@ -5,8 +5,8 @@ import pickle
 import sys
 from pathlib import Path
 
+from lvm_lightning.core.training.fit import fit
 from lvm_lightning.errors import InputError
-from lvm_lightning.training.fit import fit
 
 from trainers import own_trainer
 

@@ -16,14 +16,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lvm_lightning as lvm
 from lvm_lightning.cli.hydra_app import CONFIGS
-from lvm_lightning.estimators.lookup import estimator_for
-from lvm_lightning.functional import factor_search
-from lvm_lightning.models.kernel_model import KernelModel
-from lvm_lightning.training import tasks
-from lvm_lightning.training.fit import fit
-from lvm_lightning.training.passes import PassModule
-from lvm_lightning.training.save_last import SaveLast
-from lvm_lightning.training.whole import WholeDataModule
+from lvm_lightning.core import tasks
+from lvm_lightning.core.training.fit import fit
+from lvm_lightning.core.training.passes import PassModule
+from lvm_lightning.core.training.save_last import SaveLast
+from lvm_lightning.core.training.whole import WholeDataModule
+from lvm_lightning.gp.inference import KernelModel
+from lvm_lightning.linear import factor_search
+from lvm_lightning.lookup import estimator_for
 
 import student
 from trainers import own_trainer

@@ -9,9 +9,9 @@ from sklearn.base import clone
 from torch.utils.data import DataLoader
 
 import lvm_lightning as lvm
-from lvm_lightning.models import vae_clusters
-from lvm_lightning.training.fit import fit
-from lvm_lightning.training.save_last import SaveLast
+from lvm_lightning.core.training.fit import fit
+from lvm_lightning.core.training.save_last import SaveLast
+from lvm_lightning.vae import clusters
 
 from trainers import own_trainer
 
@@ -37,8 +37,8 @@ SETTINGS = {"seed": 0, "batch_size": 36, "max_epochs": 4}
 @pytest.fixture(scope="module", autouse=True)
 def _early_clusters():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(vae_clusters, "_FIRST_STEPS", 3)
-        patch.setattr(vae_clusters, "_STEPS_BETWEEN_SEARCHES", 6)
+        patch.setattr(clusters, "_FIRST_STEPS", 3)
+        patch.setattr(clusters, "_STEPS_BETWEEN_SEARCHES", 6)
         yield
 
 

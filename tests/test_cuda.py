@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lvm_lightning as lvm
-from lvm_lightning.training.passes import PassModule
+from lvm_lightning.core.training.passes import PassModule
 
 import test_contract as contract
 

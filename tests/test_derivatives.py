@@ -9,7 +9,7 @@ import torch
 from sklearn.base import clone
 
 import lvm_lightning as lvm
-from lvm_lightning.nn.kernels import Matern12
+from lvm_lightning.gp.kernels import Matern12
 
 import test_contract as contract
 

@@ -13,7 +13,7 @@ import pytest
 from scipy import stats
 
 from lvm_lightning import load
-from lvm_lightning.estimators.lookup import estimator_for
+from lvm_lightning.lookup import estimator_for
 
 import student
 

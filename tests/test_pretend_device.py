@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 import lvm_lightning as lvm
-from lvm_lightning.functional import noise
-from lvm_lightning.functional.kalman.likelihood import Likelihood
-from lvm_lightning.models import vae_clusters
-from lvm_lightning.nn import posteriors
-from lvm_lightning.reports import exhibit
+from lvm_lightning.core.numerics import noise
+from lvm_lightning.core.reports import section
+from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.parts import posteriors
+from lvm_lightning.vae import clusters
 
 import test_contract as contract
 import test_contract_of_options as options
@@ -169,8 +169,8 @@ def test_every_part_keeps_to_the_device(name, pretend_device, monkeypatch):
 @pytest.mark.parametrize("name", contract.MODELS)
 def test_a_run_is_scored_and_reported(name, pretend_device, run, monkeypatch):
     """A figure has taken its numbers before it is rendered, and test_contract.py renders each model's."""
-    blank, render = Image.new("RGB", (1, 1)), exhibit.rendered
-    monkeypatch.setattr(exhibit, "rendered", lambda picture, form: render(blank, form.replace("svg", "png")))
+    blank, render = Image.new("RGB", (1, 1)), section.rendered
+    monkeypatch.setattr(section, "rendered", lambda picture, form: render(blank, form.replace("svg", "png")))
     with pretend_device():
         folder, _ = run(f"model={name}", *BRIEF.get(name, ()))
     assert (folder / "report.html").exists()
@@ -178,7 +178,7 @@ def test_a_run_is_scored_and_reported(name, pretend_device, run, monkeypatch):
 
 @pytest.mark.parametrize("name", options.CASES)
 def test_the_vaes_options_keep_to_the_device(name, pretend_device, monkeypatch):
-    monkeypatch.setattr(vae_clusters, "_FIRST_STEPS", 3)
+    monkeypatch.setattr(clusters, "_FIRST_STEPS", 3)
     monkeypatch.setattr(posteriors, "_REFINING_STEPS", 2)
     _, x, condition = options.CASES[name]
     with pretend_device():
@@ -188,8 +188,8 @@ def test_the_vaes_options_keep_to_the_device(name, pretend_device, monkeypatch):
 
 
 def test_their_figures_keep_to_it_too(pretend_device, run, monkeypatch):
-    blank, render = Image.new("RGB", (1, 1)), exhibit.rendered
-    monkeypatch.setattr(exhibit, "rendered", lambda picture, form: render(blank, form.replace("svg", "png")))
+    blank, render = Image.new("RGB", (1, 1)), section.rendered
+    monkeypatch.setattr(section, "rendered", lambda picture, form: render(blank, form.replace("svg", "png")))
     with pretend_device():
         folder, _ = run("model.prior=stick_breaking", "data.condition=label", "data.test_fraction=0.8", *BRIEF["vae"])
     assert (folder / "results/assignments.csv").exists()

@@ -1,12 +1,12 @@
 import pytest
 
 from lvm_lightning._registry import Registry
+from lvm_lightning.core.reports.contents import EXHIBITS
+from lvm_lightning.core.training.stored import MODULES
 from lvm_lightning.errors import InputError
+from lvm_lightning.gp.kernels import KERNELS, RBF
 from lvm_lightning.kernels import Stationary
 from lvm_lightning.models import PPCAModule
-from lvm_lightning.nn.kernels import KERNELS, RBF
-from lvm_lightning.reports.contents import EXHIBITS
-from lvm_lightning.training.stored import MODULES
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import lightning
 
-from lvm_lightning.training.global_state import quiet_lightning
+from lvm_lightning.core.training.global_state import quiet_lightning
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 

@@ -17,7 +17,7 @@ model:
   importance_samples: 2
   lr: 0.005
   optimizer:
-    _target_: lvm_lightning.training.muon.Muon
+    _target_: lvm_lightning.parts.muon.Muon
     lr: ${..lr}
     weight_decay: 0.03
   scheduler:

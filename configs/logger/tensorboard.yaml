@@ -1,2 +1,2 @@
 tensorboard:
-  _target_: lvm_lightning.reports.tensorboard.RunLogger
+  _target_: lvm_lightning.runs.tensorboard.RunLogger

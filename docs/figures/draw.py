@@ -17,14 +17,14 @@ from sklearn.datasets import make_blobs
 from statsmodels.datasets import co2
 
 from lvm_lightning.bayesopt import Real, minimize
+from lvm_lightning.bayesopt.report import _progress
 from lvm_lightning.cli.hydra_app import CONFIGS, build, plain
 from lvm_lightning.cli.run import train
-from lvm_lightning.reports.contents import exhibits
-from lvm_lightning.reports.exhibit import rendered, style
-from lvm_lightning.reports.images import picture_grid
-from lvm_lightning.reports.optimization import _progress
-from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.global_state import seeded
+from lvm_lightning.core.reports.contents import exhibits
+from lvm_lightning.core.reports.images import picture_grid
+from lvm_lightning.core.reports.section import rendered, style
+from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.core.training.global_state import seeded
 
 HERE = Path(__file__).parent
 

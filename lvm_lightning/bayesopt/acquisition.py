@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lvm_lightning.bayesopt.space import Space
 from lvm_lightning.bayesopt.surrogate import Surrogate
-from lvm_lightning.functional.lbfgs import maximize
+from lvm_lightning.core.numerics.lbfgs import maximize
 
 Acquisition = Literal["ei", "ucb", "thompson"]
 AcquisitionFunction = Callable[[Tensor], Tensor]

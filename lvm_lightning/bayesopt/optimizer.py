@@ -18,8 +18,8 @@ from lvm_lightning.bayesopt.constraints import Constraints
 from lvm_lightning.bayesopt.journal import Journal
 from lvm_lightning.bayesopt.space import Params, Space, Trial
 from lvm_lightning.bayesopt.surrogate import Surrogate
+from lvm_lightning.core.numerics import threads
 from lvm_lightning.errors import InputError, brief, shortened
-from lvm_lightning.functional import threads
 
 
 class ExhaustedError(InputError):

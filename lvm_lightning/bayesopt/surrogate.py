@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lvm_lightning.bayesopt.constraints import Constraints, Limits
 from lvm_lightning.bayesopt.space import Space, Trial
-from lvm_lightning.functional.lbfgs import maximize
-from lvm_lightning.nn.gp_regression import Regression
-from lvm_lightning.nn.kernel_syntax import Given, parse_kernel
+from lvm_lightning.core.numerics.lbfgs import maximize
+from lvm_lightning.gp.kernel_syntax import Given, parse_kernel
+from lvm_lightning.gp.regression import Regression
 
 # Positions run from 0 to 1 and values are standardized, so one set of priors serves every problem.
 _KERNEL = "matern52(variance=lognormal(1, 1.5), lengthscale=lognormal({lengthscale}, 0.8))"

@@ -15,16 +15,16 @@ from yaml import YAMLError
 from lvm_lightning._docstrings import is_ours
 from lvm_lightning.cli.hydra_app import build, target_of
 from lvm_lightning.cli.names import with_plain_keys
+from lvm_lightning.core.training import checkpoints
+from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.core.training.datamodules import splits_of
+from lvm_lightning.core.training.global_state import all_seeded
 from lvm_lightning.data.columns.unusable import refuse
 from lvm_lightning.data.splits.new_levels import with_untrained_levels
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import VAEModule
-from lvm_lightning.reports.tensorboard import RunLogger
-from lvm_lightning.training import checkpoints
-from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.datamodules import splits_of
-from lvm_lightning.training.global_state import all_seeded
+from lvm_lightning.runs.tensorboard import RunLogger
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ def main() -> None:
     where = "where comparison.csv, .html and .png go (the folder if there is one, else here)"
     parser.add_argument("--output", type=Path, help=where)
     arguments = parser.parse_args()
-    from lvm_lightning.reports.comparison import as_text, write_comparison
+    from lvm_lightning.runs.comparison import as_text, write_comparison
     from lvm_lightning.runs.ranking import compare
 
     output = arguments.output or (arguments.folders[0] if len(arguments.folders) == 1 else Path())

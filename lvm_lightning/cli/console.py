@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 from typing import Any, cast
 
+from lvm_lightning.core import abilities as can
+from lvm_lightning.core import tasks
+from lvm_lightning.core.reports import summary
+from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.reports import summary
-from lvm_lightning.training import abilities as can
-from lvm_lightning.training import tasks
-from lvm_lightning.training.base import LatentModule
 
 _LISTED_EFFECTS = 12
 

@@ -11,9 +11,9 @@ import pandas as pd
 import torch
 
 from lvm_lightning.cli.inputs import Input, Reader, conditions_of
+from lvm_lightning.core import imputations, tasks
+from lvm_lightning.core.numerics.memory import require_memory
 from lvm_lightning.data.columns.exact import floats_would_round, is_decimal, rounded_like
-from lvm_lightning.functional.memory import require_memory
-from lvm_lightning.training import imputations, tasks
 
 
 def drawn(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning._options import checked
+from lvm_lightning.core import tasks
 from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.conditions import as_condition_table, encode_conditions
 from lvm_lightning.data.columns.new_rows import as_in_training, conditions_in, rows_for
@@ -27,7 +28,6 @@ from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.streams import Streaming, file_to_stream
 from lvm_lightning.errors import InputError
-from lvm_lightning.training import tasks
 
 
 @dataclass

@@ -9,11 +9,11 @@ from lvm_lightning._options import Seed, checked
 from lvm_lightning.bayesopt.acquisition import Acquisition
 from lvm_lightning.bayesopt.journal import Journal
 from lvm_lightning.bayesopt.optimizer import Optimizer
+from lvm_lightning.bayesopt.report import summary_of, trial_table, write_optimization
 from lvm_lightning.bayesopt.space import Real, Trial
 from lvm_lightning.bayesopt.space_file import read_space
 from lvm_lightning.data.files.options import read_options
 from lvm_lightning.errors import InputError
-from lvm_lightning.reports.optimization import summary_of, trial_table, write_optimization
 
 
 @checked

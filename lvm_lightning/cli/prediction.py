@@ -17,6 +17,11 @@ from lvm_lightning._options import Seed, checked
 from lvm_lightning.cli.assembly import fitted_model
 from lvm_lightning.cli.filling import drawn, imputed
 from lvm_lightning.cli.inputs import Input, conditions_of, reader, with_holes
+from lvm_lightning.core import abilities as can
+from lvm_lightning.core import tasks
+from lvm_lightning.core.reports.images import picture_grid
+from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.core.training.fit import available
 from lvm_lightning.data.columns.conditions import as_condition_table, as_numbers
 from lvm_lightning.data.columns.encoding import decode
 from lvm_lightning.data.columns.new_rows import conditions_in, key_columns
@@ -28,11 +33,6 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.regressors import is_ahead
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.errors import InputError
-from lvm_lightning.reports.images import picture_grid
-from lvm_lightning.training import abilities as can
-from lvm_lightning.training import tasks
-from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.fit import available
 
 
 @checked

@@ -18,21 +18,21 @@ from lvm_lightning._signals import Interrupted, interruptible
 from lvm_lightning.cli import assembly, console
 from lvm_lightning.cli.folders import prepare_folder
 from lvm_lightning.cli.hydra_app import build
+from lvm_lightning.core.evaluation import evaluate
+from lvm_lightning.core.reports.contents import exhibits
+from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.core.training.fit import fit
+from lvm_lightning.core.training.global_state import all_seeded
+from lvm_lightning.core.training.progress import Progress
+from lvm_lightning.core.training.save_last import SaveLast
 from lvm_lightning.data.files.disk import remove_drafts
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import DivergedError, InputError, LVMError
-from lvm_lightning.reports import tensorboard
-from lvm_lightning.reports.contents import exhibits
-from lvm_lightning.reports.html import write_report
-from lvm_lightning.reports.watch import Watch
+from lvm_lightning.runs import tensorboard
 from lvm_lightning.runs.measure import declared_measure, measure_is_known
 from lvm_lightning.runs.record import Record, read_scores, shown_settings, write_scores
-from lvm_lightning.training.base import LatentModule
-from lvm_lightning.training.evaluation import evaluate
-from lvm_lightning.training.fit import fit
-from lvm_lightning.training.global_state import all_seeded
-from lvm_lightning.training.progress import Progress
-from lvm_lightning.training.save_last import SaveLast
+from lvm_lightning.runs.report import write_report
+from lvm_lightning.runs.watch import Watch
 
 _KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report", "logger", "callbacks"}
 _SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size", "transform", "_target_"}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.series.clock import Clock
+from lvm_lightning.data.statistics import logarithms
+from lvm_lightning.data.statistics.sampling import thin
+from lvm_lightning.data.statistics.scaling import center_and_scale
+from lvm_lightning.data.statistics.wild_cells import Fences, fences_of_rows
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import logarithms
-from lvm_lightning.functional.sampling import thin
-from lvm_lightning.functional.scaling import center_and_scale
-from lvm_lightning.functional.wild_cells import Fences, fences_of_rows
 
 Kind = Literal["real", "positive", "date", "count", "binary", "categorical", "ordinal"]
 Value = str | float | bool

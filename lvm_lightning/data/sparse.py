@@ -21,9 +21,9 @@ from lvm_lightning.data.files.tenx import is_tenx, read_tenx
 from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.data.splits.parts import Extremes, Part, Splits
+from lvm_lightning.data.statistics.copies import joined
+from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.copies import joined
-from lvm_lightning.functional.sampling import thin
 
 SUFFIXES = (".npz", ".mtx", ".mtx.gz")
 _BLOCK_CELLS = 2**22

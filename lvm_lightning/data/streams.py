@@ -22,8 +22,8 @@ from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.division import Division
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, empty_rows
 from lvm_lightning.data.splits.prepare import part_of, set_aside_note
+from lvm_lightning.data.statistics.sampling import one_in
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.sampling import one_in
 
 Streaming = bool | Literal["auto"]
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lvm_lightning.core.estimators.base import as_data
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Timing
 from lvm_lightning.data.series.regressors import is_timed, rows_at_steps
 from lvm_lightning.data.series.timeline import Timeline, groups_in, steps_after_end
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.base import as_data
 
 
 def with_index(table: Table, time: str | None, group: str | None) -> Table:

@@ -26,10 +26,10 @@ from sklearn.svm import SVC
 from lvm_lightning import VAE, load
 from lvm_lightning.cli.hydra_app import CONFIGS, plain
 from lvm_lightning.cli.run import train
+from lvm_lightning.core.reports.images import picture_grid
+from lvm_lightning.core.training.fit import fit
 from lvm_lightning.data.images import digits, torchvision_images
 from lvm_lightning.models import VAEModule
-from lvm_lightning.reports.images import picture_grid
-from lvm_lightning.training.fit import fit
 
 
 def conditions() -> None:

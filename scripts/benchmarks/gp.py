@@ -16,10 +16,10 @@ from scipy.linalg import lapack
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from lvm_lightning import GPRegressor
+from lvm_lightning.core.numerics import threads
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.functional import threads
-from lvm_lightning.nn.gp_regression import Regression
-from lvm_lightning.nn.kernel_syntax import parse_kernel, parse_value
+from lvm_lightning.gp.kernel_syntax import parse_kernel, parse_value
+from lvm_lightning.gp.regression import Regression
 
 LENGTHSCALE, NOISE = 2.0, 0.1
 

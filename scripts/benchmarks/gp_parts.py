@@ -105,8 +105,8 @@ def large(folder: Path) -> None:
 
 def _fit_a_million(path: str) -> tuple[float, float, float]:
     from lvm_lightning.cli.hydra_app import CONFIGS  # noqa: F401  (a run has Hydra in memory too)
+    from lvm_lightning.core.training.fit import fit
     from lvm_lightning.data.tables import table
-    from lvm_lightning.training.fit import fit
 
     started, module = time.perf_counter(), GPModule()
     fit(module, table(module.needs, path=path, target="y", stream=True))

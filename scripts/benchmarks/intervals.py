@@ -19,7 +19,7 @@ from sklearn.base import clone
 
 import lvm_lightning as lvm
 from lvm_lightning.bayesopt import Optimizer, Real
-from lvm_lightning.reports.optimization import effect
+from lvm_lightning.bayesopt.report import effect
 from lvm_lightning.runs.mean_limits import limits
 
 Shares = dict[str, float]

@@ -19,7 +19,7 @@ from scipy.stats import multivariate_normal
 from sklearn import decomposition
 
 from lvm_lightning import PPCA, BayesianPCA, FactorAnalysis
-from lvm_lightning.functional import threads
+from lvm_lightning.core.numerics import threads
 
 Gaussian = tuple[np.ndarray, np.ndarray]
 

@@ -11,8 +11,8 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import BayesianGaussianMixture
 
 from lvm_lightning import DPMixture
-from lvm_lightning.functional import threads
-from lvm_lightning.functional.mixture import moves
+from lvm_lightning.core.numerics import threads
+from lvm_lightning.mixture import moves
 
 CLUSTERS, COLUMNS, TRUNCATION = 12, 16, 30
 

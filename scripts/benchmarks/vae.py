@@ -16,11 +16,11 @@ import torch
 import vae_floors as floors
 import vae_peers as peers
 
+from lvm_lightning.core.training.fit import fit
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.images import torchvision_images
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.models import VAEModule
-from lvm_lightning.training.fit import fit
 
 
 def load(root: str) -> Splits:

@@ -15,12 +15,12 @@ import vae_peers as peers
 from sklearn.datasets import load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
 
+from lvm_lightning.core.training.fit import fit
 from lvm_lightning.data.images import split_images
 from lvm_lightning.data.splits.division import Holdout
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.models import VAEModule
-from lvm_lightning.nn.networks import default_channels
-from lvm_lightning.training.fit import fit
+from lvm_lightning.parts.networks import default_channels
 
 IMAGES = 6400
 

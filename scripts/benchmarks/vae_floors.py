@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from lvm_lightning.nn.dense import Dense
-from lvm_lightning.training.internals import quicken
+from lvm_lightning.core.training.internals import quicken
+from lvm_lightning.parts.dense import Dense
 
 
 def adam_over(weights: list[nn.Parameter]) -> torch.optim.Adam:

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from lvm_lightning.bayesopt import Optimizer
+from lvm_lightning.bayesopt.report import effect
 from lvm_lightning.cli.laboratory import propose
 from lvm_lightning.errors import InputError
-from lvm_lightning.reports.optimization import effect
 
 SPACE = "heat: {low: 20, high: 80, step: 0.5}\ndose: {low: 1e-2, high: 10, log: true}\nsolvent: [no, é, =1+1]\n"
 ROWS = """\

@@ -13,7 +13,7 @@ from lvm_lightning.cli.assembly import fitted_model
 from lvm_lightning.data.images import digits
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
-from lvm_lightning.reports import watch
+from lvm_lightning.runs import watch
 from lvm_lightning.runs.ranking import compare
 from lvm_lightning.runs.record import digest
 

@@ -8,9 +8,9 @@ from hydra.utils import get_object
 import lvm_lightning as lvm
 from lvm_lightning.cli.hydra_app import build
 from lvm_lightning.cli.prediction import predict
+from lvm_lightning.core.training.stored import MODULES
 from lvm_lightning.data.schema import COUNTS
 from lvm_lightning.errors import InputError
-from lvm_lightning.training.stored import MODULES
 
 PREDICTS = {"gp", "gp_classifier", "bayesian_linear", "knn"}
 ALL = {"vae", "pca", "ppca", "fa", "amortized_ppca", "amortized_fa", "bayesian_pca", "kalman", "kde", *PREDICTS}

@@ -91,7 +91,7 @@ def attempt(request, settings_of, tmp_path_factory):
                 samples.write(Path(name), contents)
 
     def compare(folders):
-        with patch("sys.argv", ["compare", *folders]), patch("lvm_lightning.reports.comparison.write_comparison"):
+        with patch("sys.argv", ["compare", *folders]), patch("lvm_lightning.runs.comparison.write_comparison"):
             try:
                 main()
             except SystemExit as error:

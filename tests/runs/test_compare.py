@@ -12,7 +12,7 @@ from lvm_lightning.cli.sweeper import _Tuning
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.errors import InputError
-from lvm_lightning.reports.comparison import as_text, write_comparison
+from lvm_lightning.runs.comparison import as_text, write_comparison
 from lvm_lightning.runs.mean_limits import limits
 from lvm_lightning.runs.measure import measure_is_known
 from lvm_lightning.runs.ranking import compare

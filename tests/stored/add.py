@@ -8,8 +8,8 @@ from pathlib import Path
 import pandas as pd
 from sklearn.base import clone
 
-from lvm_lightning.training.save_last import SaveLast
-from lvm_lightning.training.upgrades import FORMAT_VERSION
+from lvm_lightning.core.training.save_last import SaveLast
+from lvm_lightning.core.training.upgrades import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 

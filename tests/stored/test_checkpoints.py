@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import lvm_lightning as lvm
-from lvm_lightning.functional import gp
-from lvm_lightning.training import checkpoints, upgrades
-from lvm_lightning.training.fit import fit
+from lvm_lightning.core.training import checkpoints, upgrades
+from lvm_lightning.core.training.fit import fit
+from lvm_lightning.gp import exact
 
 from trainers import own_trainer
 
@@ -49,7 +49,7 @@ def answers(model, rows):
 def as_released(name, monkeypatch):
     """Format 1's answers leave the uncertainty of a Gaussian process's mean out. All the rest of them must hold."""
     if Path(name).parts[0] == "1":
-        monkeypatch.setattr(gp, "mean_effect", lambda solved, basis, cross: basis[:, :0])
+        monkeypatch.setattr(exact, "mean_effect", lambda solved, basis, cross: basis[:, :0])
 
 
 def test_every_released_format_has_upgrade_steps_and_stored_files():

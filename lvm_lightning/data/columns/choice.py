@@ -15,10 +15,10 @@ from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.parsing.dates import date_readings
 from lvm_lightning.data.schema import COUNTS, Column, Kind, Needs, Schema, Support, Value
+from lvm_lightning.data.statistics.scaling import column_sample
+from lvm_lightning.data.statistics.shared_unit import are_alike
 from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.scaling import column_sample
-from lvm_lightning.functional.shared_unit import are_alike
 
 MAX_CATEGORIES = 100
 _SHORTEST_WORD = 4  # letters

@@ -15,8 +15,8 @@ from lvm_lightning.data.columns.encoding import encode
 from lvm_lightning.data.columns.levels import as_number, categories_of
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Column, Needs
+from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.sampling import thin
 
 _FEW_LEVELS = 20
 _JUDGED_ROWS, _JUDGED_COLUMNS = 20_000, 100

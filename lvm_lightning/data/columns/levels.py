@@ -12,9 +12,9 @@ import pandas as pd
 
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Bulk, Column, Value
+from lvm_lightning.data.statistics.wild_cells import fences
 from lvm_lightning.data.text import fold, listed, tidy
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.wild_cells import fences
 
 _MOST_LEVELS = 30
 _MOST_FOUND_LEVELS = 12  # of numbers that nobody declared ordinal

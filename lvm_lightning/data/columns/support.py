@@ -11,7 +11,7 @@ from scipy.special import ndtr
 from torch import Tensor
 
 from lvm_lightning.data.schema import Schema, Support
-from lvm_lightning.functional import logarithms
+from lvm_lightning.data.statistics import logarithms
 
 _FEWEST_CELLS = 10
 _MOST_LEVELS = 20

@@ -14,11 +14,11 @@ from lvm_lightning.data.columns.targets import of_pictures
 from lvm_lightning.data.schema import Column, Needs, Schema, with_bulk
 from lvm_lightning.data.splits import screening
 from lvm_lightning.data.splits.parts import Part, Splits, Stream, empty_rows
+from lvm_lightning.data.statistics.sampling import thin
+from lvm_lightning.data.statistics.scaling import center_and_scale, column_sample, pooled_center_and_scale
+from lvm_lightning.data.statistics.shared_unit import are_pixels
+from lvm_lightning.data.statistics.wild_cells import extremes
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.sampling import thin
-from lvm_lightning.functional.scaling import center_and_scale, column_sample, pooled_center_and_scale
-from lvm_lightning.functional.shared_unit import are_pixels
-from lvm_lightning.functional.wild_cells import extremes
 
 _JUDGED_CELLS = 500_000
 

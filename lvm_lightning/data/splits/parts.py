@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.sequences import Sequences
-from lvm_lightning.functional.sampling import one_in, thin
+from lvm_lightning.data.statistics.sampling import one_in, thin
 
 SAMPLE_ROWS = 10_000  # at least, of the rows that a model starts from
 

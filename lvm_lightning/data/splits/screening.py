@@ -11,9 +11,9 @@ from torch import Tensor
 from lvm_lightning.data.schema import Column, Schema, with_bulk
 from lvm_lightning.data.series.timeline import Timeline
 from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.data.statistics.wild_cells import Fences, fences_of_rows, in_series
 from lvm_lightning.data.text import Quoting, listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional.wild_cells import Fences, fences_of_rows, in_series
 
 _AS_MISSING = "They are taken for missing, and no output changes them; wild_cells=keep fits them as they are."
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lvm_lightning.data.columns.identifiers import is_named_as_one, names_a_person
 from lvm_lightning.data.files.table import as_objects
+from lvm_lightning.data.statistics.copies import joined
 from lvm_lightning.data.text import tidy
-from lvm_lightning.functional.copies import joined
 
 Frames = Callable[[], Iterable[pd.DataFrame]]  # each call goes through the table again, a block at a time
 _JUDGED_CELLS = 2**22

@@ -10,7 +10,7 @@ from scipy import integrate, stats
 from sklearn.base import clone
 
 import lvm_lightning as lvm
-from lvm_lightning.functional import logarithms
+from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.runs.ranking import compare
 
 import test_contract as contract

@@ -10,9 +10,9 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 
 import lvm_lightning as lvm
 from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.statistics import wild_cells
 from lvm_lightning.data.tables import table
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import wild_cells
 
 import test_contract as contract
 

@@ -16,8 +16,8 @@ from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.tables import table
 from lvm_lightning.errors import InputError
-from lvm_lightning.functional import left_out
-from lvm_lightning.nn import deep_kernel
+from lvm_lightning.gp import deep_kernel
+from lvm_lightning.supervised import left_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

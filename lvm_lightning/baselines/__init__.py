@@ -1,0 +1,1 @@
+"""Kernel density estimation, nearest neighbours and Bayesian linear regression."""

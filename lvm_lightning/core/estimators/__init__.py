@@ -1,0 +1,1 @@
+"""The base of the scikit-learn estimators, and the methods that they share."""

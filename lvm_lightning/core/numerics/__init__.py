@@ -1,0 +1,1 @@
+"""Linear algebra, densities and optimizers, as functions of tensors."""

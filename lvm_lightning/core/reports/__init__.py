@@ -1,0 +1,1 @@
+"""The sections that any model gets in its report, and the page that holds them."""

@@ -1,0 +1,1 @@
+"""The base modules, the fit and its checkpoints."""

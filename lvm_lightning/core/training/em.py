@@ -1,0 +1,87 @@
+"""The base of models that are fitted by expectation maximization (EM), or by its variational form."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from lvm_lightning._options import checked
+from lvm_lightning.core.numerics.statistics import Statistics
+from lvm_lightning.core.training.passes import PassModule
+
+_WINDOW = 4  # iterations over which progress is judged: a single one may be a rejected step
+
+
+class Iteration(NamedTuple):
+    """The report of an M-step that has more to say than its bound."""
+
+    bound: float
+    logged: Mapping[str, float] | None = None  # more figures for the history
+    converged: bool | None = None  # None leaves the verdict to `tol`
+
+
+class EMModule(PassModule):
+    """The base of a model that gives `e_step` and `m_step`. An iteration is one pass over the rows.
+
+    `e_step(rows)` returns sums over a batch, as a tensor or a dictionary or tuple of them. `m_step` gets their totals
+    over all batches and processes, updates the module's buffers, and returns the bound per row.
+
+    The fit has converged when the last four iterations together raised the bound per row by less than `tol`. It
+    ends then, or after `max_iter` iterations.
+
+    Parameters
+    ----------
+    max_iter : int
+        The largest number of iterations.
+    tol : float
+        The fit has converged when four iterations together gain less than this, in nats per row.
+
+    Examples
+    --------
+    >>> import lightning, torch
+    >>> class Mean(EMModule):
+    ...     def build(self, shape):
+    ...         self.mean = torch.nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+    ...     def e_step(self, x):
+    ...         return len(x), x.where(~x.isnan(), self.mean).sum(0), (x - self.mean).square().nansum()
+    ...     def m_step(self, sums):
+    ...         rows, total, squares = sums
+    ...         self.mean = total / rows
+    ...         return -0.5 * squares / rows
+    >>> rows, module = torch.tensor([[1.0], [torch.nan], [5.0]]), Mean()
+    >>> lightning.Trainer(max_epochs=99, barebones=True).fit(module, torch.utils.data.DataLoader(rows, 2))
+    >>> round(module.mean.item(), 3)
+    3.0
+    """
+
+    @checked
+    def __init__(self, max_iter: PositiveInt = 500, tol: NonNegativeFloat = 1e-8) -> None:
+        super().__init__()
+        self.max_iter, self.tol = max_iter, tol
+
+    def e_step(self, batch: Tensor) -> Any:
+        """Return the expected sufficient statistics of a batch, under the current parameters."""
+        raise NotImplementedError
+
+    def m_step(self, statistics: Any) -> float | Iteration:
+        """Update the parameters from the statistics of all rows, and return the E-step's bound per row."""
+        raise NotImplementedError
+
+    def _summarize(self, batch: Tensor) -> Statistics:
+        return self.e_step(batch)
+
+    def _update(self, statistics: Any) -> None:
+        self._end_iteration(self.m_step(statistics))
+
+    def _end_iteration(self, report: float | Iteration) -> None:
+        bound, logged, converged = report if isinstance(report, Iteration) else Iteration(float(report))
+        self._log_iteration(bound, logged)
+        self.converged = has_levelled_off(self._curve(), self.tol) if converged is None else converged
+
+    def _is_finished(self) -> bool:
+        return super()._is_finished() or len(self._curve()) >= self.max_iter
+
+
+def has_levelled_off(bounds: list[float], tol: float) -> bool:
+    return len(bounds) > _WINDOW and bounds[-1] - bounds[-1 - _WINDOW] < tol

@@ -1,0 +1,1 @@
+"""What a table's cells show: their centres, scales, outliers and copies."""

@@ -1,1 +1,0 @@
-"""Variational Gaussian mixtures."""

@@ -1,0 +1,1 @@
+"""Gaussian processes for regression, classification and latent variables."""

@@ -1,0 +1,145 @@
+"""One Kalman model with all its parameters, and the distribution of cells under several of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.data.statistics import logarithms
+from lvm_lightning.kalman import inference
+from lvm_lightning.kalman.blocks import Answer, by_blocks
+from lvm_lightning.kalman.inference import Gaussian, Posterior, System
+from lvm_lightning.kalman.likelihood import Coefficients, Likelihood, Steps
+
+Cells = Callable[[Posterior], tuple[Tensor, Tensor]]  # their means, without the regressors' part, and their variances
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Its methods take steps in the data's units, and answer on its own scale, which may be the logarithm."""
+
+    system: System
+    log_range: Tensor  # (2, columns), as in functional/logarithms.py
+    coefficients: Coefficients
+    ends: Gaussian  # of the training series. The mean has a column more for each coefficient's uncertainty
+
+    @classmethod
+    def to(cls, system: System, log_range: Tensor, likelihood: Likelihood) -> Self:
+        """Complete a system with the coefficients and last states of training steps that are on its scale."""
+        found = likelihood.coefficients(system)
+        last = [share.posterior(system, found).ends() for share in likelihood.shares]
+        return cls(system, log_range, found, Gaussian(*map(torch.cat, zip(*last, strict=True))))
+
+    @property
+    def logged(self) -> Tensor:
+        return self.log_range[0] < self.log_range[1]
+
+    def posterior(self, steps: Steps, after: Gaussian | None = None) -> Posterior:
+        """Filter the steps, from the states `after` if they are given."""
+        system, start = self.system, None
+        if after is not None:
+            system = inference.continued(system, Gaussian(after.mean[..., 0], after.covariance))
+            start = system.A @ after.mean[..., 1:]
+        return steps.on_scale(self.log_range).posterior(system, self.coefficients, start)
+
+    def by_step(self, answer: Answer, steps: Steps, smooths: bool) -> list[Tensor]:
+        return by_blocks(answer, steps.on_scale(self.log_range), self.system, self.coefficients, smooths)
+
+    def log_densities(self, steps: Steps) -> Tensor:
+        densities = self.by_step(lambda posterior, _: (posterior.log_densities(),), steps, smooths=False)[0]
+        return densities + logarithms.log_jacobian(steps.x, self.log_range)
+
+    def states(self, steps: Steps, smooths: bool) -> Gaussian:
+        return Gaussian(*self.by_step(lambda own, _: own.smoothed if smooths else own.filtered(), steps, smooths))
+
+    def smoothed(self, cells: Cells, steps: Steps) -> tuple[Tensor, Tensor]:
+        mean, variance = self.by_step(lambda posterior, _: cells(posterior), steps, smooths=True)
+        return mean + self._regression(steps), variance
+
+    def ahead(self, future: Steps, past: Steps | None) -> tuple[Tensor, Tensor]:
+        """Forecast steps that follow `past`, or the training series."""
+        posterior = self.posterior(future, self.ends if past is None else self.posterior(past).ends())
+        mean, variance = posterior.signal(posterior.predicted_columns())
+        return mean + self._regression(future), variance + self.system.R.diagonal()
+
+    def updated(self, steps: Steps, series: list[int] | slice) -> tuple[Self, Gaussian]:
+        """Return the model with these series' ends moved on by the steps, and the steps' filtered states."""
+        ends = Gaussian(*(part.clone() for part in self.ends))
+        posterior = self.posterior(steps, Gaussian(ends.mean[series], ends.covariance[series]))
+        ends.mean[series], ends.covariance[series] = posterior.ends()
+        return replace(self, ends=ends), posterior.filtered()
+
+    def draw_gaps(self, steps: Steps) -> Tensor:
+        """Add to the gaps' means the errors that smoothing makes on simulated series (Durbin and Koopman, 2002)."""
+        (mean, cov_sqrt), own = self.coefficients, steps.on_scale(self.log_range)
+        regression = steps.design @ (mean + cov_sqrt @ mean.new_empty(cov_sqrt.shape[2]).normal_()).T
+        simulated = torch.cat([inference.sample(self.system, length) for length in steps.lengths])
+        found, of_simulated = (
+            Posterior(self.system, x, steps.lengths).cells()[0]
+            for x in (own.x - regression, simulated.where(~own.x.isnan(), torch.nan))
+        )
+        return self.in_own_units(regression + found + simulated - of_simulated)
+
+    def in_own_units(self, x: Tensor) -> Tensor:
+        return logarithms.undo(x, _for_results(self.log_range))
+
+    def _regression(self, steps: Steps) -> Tensor:
+        return steps.design @ self.coefficients.mean.T
+
+
+def _for_results(ranges: Tensor) -> Tensor:
+    """The tangent below a logarithm's range is there to read a later 0. A result stays positive."""
+    return torch.stack([ranges[0].where(ranges[0] == ranges[1], 0), ranges[1]])
+
+
+class Predictive(NamedTuple):
+    """Cells that are Gaussian under each of some models, on that model's scale.
+
+    The first model is the estimate. Any others are equally likely draws from the posterior, and their mixture is the
+    cells' distribution.
+    """
+
+    location: Tensor  # (..., models, columns)
+    variance: Tensor
+    ranges: Tensor  # (2, models, columns)
+    averages: bool  # the point value is the mixture's, and not the estimate's mean
+
+    @classmethod
+    def of(cls, models: Sequence[Fitted], cells: Callable[[Fitted], tuple[Tensor, ...]], averages: bool) -> Self:
+        location, variance = (torch.stack(part, -2) for part in zip(*map(cells, models), strict=True))
+        return cls(location, variance, _for_results(torch.stack([model.log_range for model in models], 1)), averages)
+
+    @classmethod
+    def beside(cls, parts: Sequence[Self]) -> Self:
+        location, variance, ranges = (torch.cat(own, -1) for own in zip(*(part[:3] for part in parts), strict=True))
+        return cls(location, variance, ranges, parts[0].averages)
+
+    def _mixed(self, values: Tensor) -> Tensor:
+        return values[..., 1:, :] if values.shape[-2] > 1 else values
+
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        is_logged = (self.ranges[0] < self.ranges[1]).any()
+        return logarithms.moments(self.location, self.variance.sqrt(), self.ranges if is_logged else self.ranges[:0])
+
+    def mean(self) -> Tensor:
+        """Return the point value. That of an average is its median, which one runaway candidate cannot drag."""
+        return self.quantile(0) if self.averages else self._moments()[0][..., 0, :]
+
+    def std(self) -> Tensor:
+        """Return the root mean squared error of the point value."""
+        mean, std = map(self._mixed, self._moments())
+        return (std.square() + (mean - self.mean()[..., None, :]).square()).mean(-2).sqrt()
+
+    def quantile(self, z: float) -> Tensor:
+        """Return the quantile at the probability that the standard normal has below z, by bisection."""
+        location, std, ranges = self._mixed(self.location), self._mixed(self.variance).sqrt(), self._mixed(self.ranges)
+        low, high = logarithms.undo(location + z * std, ranges).aminmax(dim=-2, keepdim=True)
+        for _ in range(50 if location.shape[-2] > 1 else 0):
+            middle = (low + high) / 2
+            below = torch.special.ndtr((logarithms.of(middle, ranges) - location) / std).nan_to_num(0)
+            is_low = below.mean(-2, keepdim=True) < 0.5 * math.erfc(-z / 2**0.5)
+            low, high = middle.where(is_low, low), high.where(is_low, middle)
+        return high[..., 0, :]

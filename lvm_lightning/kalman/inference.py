@@ -1,0 +1,312 @@
+"""Filtering and smoothing by associative scans, in the state's dimension. Several series lie end to end.
+
+A diffuse start adds B delta to the first state, with delta flat. Every mean is linear in delta, so it is carried as
+a matrix: its value at delta = 0, then a column for each entry of delta. Uncertain coefficients of regressors, which
+move the data by `effects` times e ~ N(0, I), are carried in the same way, in columns between the first and delta's.
+"""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lvm_lightning.core.numerics import linalg
+from lvm_lightning.kalman.noise import noise_of
+from lvm_lightning.kalman.scan import Parts, affine, scan, symmetric
+
+_FLAT = 1e12  # the variance of delta. It enters only as a precision, so it costs no digits
+
+
+class System(NamedTuple):
+    """z_t ~ N(A z_t-1, Q), x_t ~ N(C z_t + offset, R). The initial state may have a leading axis, for each series."""
+
+    A: Tensor
+    Q: Tensor
+    C: Tensor
+    offset: Tensor
+    R: Tensor
+    initial_mean: Tensor
+    initial_covariance: Tensor
+    diagonal: bool = True  # of R
+    diffuse: bool = False  # then B is the square root of initial_covariance's diagonal
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    covariance: Tensor
+
+    def std(self) -> Tensor:
+        return self.covariance.diagonal(dim1=-2, dim2=-1).clamp(min=0).sqrt()
+
+
+def _one_plus(a: Tensor, b: Tensor) -> Tensor:
+    product = a @ b
+    product.diagonal(dim1=-2, dim2=-1).add_(1)
+    return product
+
+
+def _apply(state: Parts, step: Parts, ahead: Tensor | None = None) -> Parts:
+    """A step weighs its state by exp(h' z - z' J z / 2), and moves it on to N(A z + b, Q)."""
+    (mean, covariance), (A, b, Q, h, J) = state, step
+    ahead = A @ linalg.small_inverse(_one_plus(covariance, J))[0] if ahead is None else ahead
+    return b.baddbmm(ahead, mean.baddbmm(covariance, h)), symmetric(Q.baddbmm(ahead @ covariance, A.mT))
+
+
+def _join(first: Parts, second: Parts) -> Parts:
+    """Compose two steps of the filter into one (Sarkka and Garcia-Fernandez, 2021)."""
+    (A, b, Q, h, J), (next_A, _, _, next_h, next_J) = first, second
+    contraction = linalg.small_inverse(_one_plus(Q, next_J))[0]
+    ahead, back = next_A @ contraction, (contraction @ A).mT
+    joined_h = h.baddbmm(back, next_h.baddbmm(next_J, b, alpha=-1))
+    return ahead @ A, *_apply((b, Q), second, ahead), joined_h, symmetric(J.baddbmm(back @ next_J, A))
+
+
+class Surroundings(NamedTuple):
+    """What the other blocks say about a block of steps that begins or ends inside a series."""
+
+    entering: Parts | None = None  # the predicted state at its first step
+    predicted: Parts | None = None  # those at all its steps, if they are known already
+    leaving: Parts | None = None  # r and N after its last step
+    squares_before: Tensor | float = 0.0  # the squared errors of its first series' earlier steps
+    series_squares: Tensor | None = None  # those of each of its series, whole
+
+
+class Posterior:
+    """The filter and smoother of x (steps, d), with NaN for missing. Each result is computed when first asked for."""
+
+    def __init__(
+        self,
+        system: System,
+        x: Tensor,
+        lengths: list[int],
+        effects: Tensor | None = None,
+        start: Tensor | None = None,
+        around: Surroundings | None = None,
+    ) -> None:
+        """`effects` is (steps, d, entries of e), and `start` is e's effect on each series' initial state."""
+        self.system, self.x, self.lengths, self.around = system, x, lengths, around or Surroundings()
+        self.effects = x.new_zeros(*x.shape, 0) if effects is None else effects
+        self._columns = 1 + self.effects.shape[2]  # before delta's
+        sizes = torch.tensor(lengths, device=x.device)
+        self.last, self.first = sizes.cumsum(0) - 1, sizes.cumsum(0) - sizes
+        self.series = torch.repeat_interleave(sizes, output_size=len(x))
+        self.noise = noise_of(system.R, ~x.isnan(), system.C, system.diagonal)
+        self.extra = len(system.A) * system.diffuse
+        self._data = F.pad((x - system.offset).nan_to_num_()[..., None], (0, self._columns - 1 + self.extra))
+        self._data[..., 1 : self._columns] = self.effects
+        self._h, self._J = _each(system.C.T, self.noise.times(self._data)), self.noise.information()
+        self._A, b, Q, initial = self._moves(start)
+        moves, initial = (self._A, b, Q, self._h, self._J), self.around.entering or initial
+        self.forward = self.around.predicted or scan(moves, initial, _join, _apply)  # which goes one step further
+        self._predicted = Gaussian(*(part[: len(x)] for part in self.forward))
+
+    @cached_property
+    def _contraction(self) -> tuple[Tensor, Tensor]:
+        """With P the predicted covariance, (I + P J)^-1 is the textbook's I - K C. Its inverse's log det follows."""
+        return linalg.small_inverse(_one_plus(self._predicted.covariance, self._J))
+
+    @cached_property
+    def _score(self) -> Tensor:
+        """C' F^-1 v, for the one-step error v and its covariance F."""
+        return self._contraction[0].mT @ self._h.baddbmm(self._J, self._predicted.mean, alpha=-1)
+
+    @cached_property
+    def _filtered(self) -> Gaussian:
+        mean, covariance = self._predicted
+        return Gaussian(mean.baddbmm(covariance, self._score), symmetric(self._contraction[0] @ covariance))
+
+    def _moves(self, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Parts]:
+        """Return each step's transition (A, b, Q), and the first state. A series' end leads to the next's start."""
+        system, steps, count, k = self.system, len(self.x), len(self.lengths), len(self.system.A)
+        mean = system.initial_mean.expand(count, k)[..., None]
+        covariance = system.initial_covariance.expand(count, k, k)
+        mean = F.pad(mean, (0, self._columns - 1)) if start is None else torch.cat([mean, start], 2)
+        if system.diffuse:
+            mean = torch.cat([mean, covariance.diagonal(dim1=1, dim2=2).sqrt().diag_embed()], 2)
+        A, b, Q = (part.expand(steps, k, -1) for part in (system.A, torch.zeros_like(mean[0]), system.Q))
+        if count > 1:
+            A, b, Q, ends = A.clone(), b.clone(), Q.clone(), self.last[:-1]
+            A[ends], b[ends], Q[ends] = 0, mean[1:], covariance[1:]
+        return A, b, Q, (mean[0], covariance[0])
+
+    @cached_property
+    def _squares(self) -> Tensor:
+        """The squared whitened one-step errors, as a quadratic form in (1, e, delta). Both terms are positive."""
+        left = self._data - _each(self.system.C, self._filtered.mean)
+        return (left.mT @ self.noise.times(left)).baddbmm_(self._score.mT, self._filtered.mean - self._predicted.mean)
+
+    def _delta(self, squares: Tensor) -> tuple[Gaussian, Tensor]:
+        """Return delta's posterior, and what integrating it out adds to the log-likelihood."""
+        split = self._columns
+        precision, cross = squares[:, split:, split:].clone(), squares[:, split:, :split]
+        precision.diagonal(dim1=1, dim2=2).mul_(1 + 1e-14).add_(1 / _FLAT)
+        cholesky = torch.linalg.cholesky_ex(precision).L
+        covariance, mean = linalg.inverse_from_cholesky(cholesky), -torch.cholesky_solve(cross, cholesky)
+        # The flat prior has density (2 pi)^(-1/2) for each state that the data have decided, in the state's unit.
+        open_states = (covariance.diagonal(dim1=1, dim2=2).sum(1) / _FLAT).round().clamp(max=self.extra)
+        units = (1 - open_states / self.extra) * self.system.initial_covariance.diagonal().log().sum()
+        fit, log_det = (mean * cross)[..., 0].sum(1), linalg.log_det_from_cholesky(cholesky)
+        return Gaussian(mean, covariance), 0.5 * (units - fit - log_det - open_states * math.log(_FLAT))
+
+    @cached_property
+    def series_squares(self) -> Tensor:
+        """The sum of those squares over each series."""
+        if self.around.series_squares is not None:
+            return self.around.series_squares
+        squares = self._squares
+        return squares.new_zeros(len(self.lengths), *squares.shape[1:]).index_add_(0, self.series, squares)
+
+    @cached_property
+    def _delta_at_end(self) -> tuple[Gaussian, Tensor]:
+        return self._delta(self.series_squares)
+
+    def squares(self) -> Tensor:
+        """Return the summed squared errors as a quadratic form in (1, e): at delta = 0, and with delta integrated."""
+        squares, split = self.series_squares, self._columns
+        before = squares[:, :split, :split]
+        after = before.baddbmm(squares[:, :split, split:], self._delta_at_end[0].mean) if self.extra else before
+        return torch.stack([before.sum(0), after.sum(0)])
+
+    @cached_property
+    def _delta_so_far(self) -> tuple[Gaussian, Tensor]:
+        sums = [part.cumsum(0) for part in self._squares.split(self.lengths)]
+        sums[0] += self.around.squares_before
+        return self._delta(torch.cat(sums))
+
+    def _without_delta(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:
+        """Integrate delta out, by default given each whole series. The mean keeps its columns for e."""
+        if not self.extra:
+            return state
+        delta = delta or Gaussian(*(part[self.series] for part in self._delta_at_end[0]))
+        effect = state.mean[..., self._columns :]
+        covariance = state.covariance.baddbmm(effect @ delta.covariance, effect.mT, alpha=sign)
+        return Gaussian(state.mean[..., : self._columns] + effect @ delta.mean, symmetric(covariance))
+
+    def _log_densities(self) -> Tensor:
+        return -0.5 * (self._squares[:, 0, 0] + self._contraction[1] + self.noise.log_det)
+
+    def log_likelihood(self) -> Tensor:
+        return self._log_densities().sum() + (self._delta_at_end[1].sum() if self.extra else 0)
+
+    def log_densities(self) -> Tensor:
+        """Return log p(x_t | x_1..t-1) of each step."""
+        if not self.extra:
+            return self._log_densities()
+        so_far = self._delta_so_far[1]
+        before = so_far.roll(1).index_fill_(0, self.first, 0)
+        if isinstance(squares := self.around.squares_before, Tensor):
+            before[:1] = self._delta(squares[None])[1]
+        return self._log_densities() + so_far - before
+
+    def filtered(self) -> Gaussian:
+        """Return p(z_t | x_1..t)."""
+        return marginal(self.filtered_columns())
+
+    def filtered_columns(self) -> Gaussian:
+        return self._without_delta(self._filtered, self._delta_so_far[0] if self.extra else None)
+
+    def predicted(self) -> Gaussian:
+        """Return p(z_t | x_1..t-1)."""
+        return marginal(self.predicted_columns())
+
+    def predicted_columns(self) -> Gaussian:
+        if not self.extra:
+            return self._without_delta(self._predicted)
+        mean, covariance = (part.roll(1, 0) for part in self._delta_so_far[0])
+        mean[self.first], covariance[self.first] = 0, _FLAT * torch.eye(self.extra).to(mean)
+        return self._without_delta(self._predicted, Gaussian(mean, covariance))
+
+    def ends(self) -> Gaussian:
+        """Return each series' last filtered state, with its columns for e."""
+        last = Gaussian(*(part[self.last] for part in self._filtered))
+        return self._without_delta(last, self._delta_at_end[0] if self.extra else None)
+
+    @cached_property
+    def backward(self) -> Parts:
+        """Durbin and Koopman's r and N at each predicted state, and after the last. Q need not be invertible."""
+        contraction = self._contraction[0]
+        steps = (self._A @ contraction).mT, self._score, contraction.mT @ self._J
+        after_all = self.around.leaving or (torch.zeros_like(self._score[0]), torch.zeros_like(self._J[0]))
+        matrix, shift, information = (part.flip(0) for part in steps)
+        return tuple(part.flip(0) for part in affine(matrix, shift, information, after_all))
+
+    def gradients(self) -> Gaussian:
+        """Return the log-likelihood's gradient r in each predicted mean, with its columns for e, and curvature N."""
+        return self._without_delta(Gaussian(*(part[:-1] for part in self.backward)), sign=-1)
+
+    def cross_covariance(self) -> Tensor:
+        """Return Cov(z_t+1, z_t | x_1..t) at a known delta."""
+        return self._A @ self._filtered.covariance
+
+    @cached_property
+    def smoothed(self) -> Gaussian:
+        """The smoothed states, p(z_t | the whole series)."""
+        return marginal(self.smoothed_columns)
+
+    @cached_property
+    def smoothed_columns(self) -> Gaussian:
+        (r, N), (mean, covariance), cross_covariance = self.backward, self._filtered, self.cross_covariance()
+        smoothed = symmetric(covariance.baddbmm(cross_covariance.mT @ N[1:], cross_covariance, alpha=-1))
+        return self._without_delta(Gaussian(mean.baddbmm(cross_covariance.mT, r[1:]), smoothed))
+
+    def residuals(self, state: Gaussian) -> Tensor:
+        """Return x - C z - offset with its columns for e, (steps, d, columns). A missing x counts as the offset."""
+        return self._data[..., : self._columns] - _each(self.system.C, state.mean)
+
+    def signal(self, state: Gaussian) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of x without its noise, for states with their columns for e."""
+        mean, variance = observed(self.system, Gaussian(state.mean[..., 0], state.covariance))
+        return mean, variance + self.residuals(state)[..., 1:].square().sum(2)
+
+    def cells(self) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of each missing cell, given the whole series."""
+        state, C = self.smoothed_columns, self.system.C
+        signal, variance = self.signal(state)
+        if not self.system.diagonal:  # a step's other residuals tell about the noise in its gaps
+            residuals = self.residuals(state)
+            noise = self.noise.completed(residuals)
+            effect = C - self.noise.completed(C.expand(len(signal), -1, -1))
+            variance = ((effect @ state.covariance) * effect).sum(2).clamp(min=0)
+            signal, variance = signal + noise[..., 0], variance + (noise - residuals)[..., 1:].square().sum(2)
+        return signal, variance + self.noise.gap_variance()
+
+
+def marginal(state: Gaussian) -> Gaussian:
+    """Integrate e out of a state whose mean has columns for it."""
+    (mean, covariance), effect = state, state.mean[..., 1:]
+    return Gaussian(mean[..., 0], covariance.baddbmm(effect, effect.mT) if effect.numel() else covariance)
+
+
+def _each(matrix: Tensor, columns: Tensor) -> Tensor:
+    """Multiply a matrix (a, b) by each of (steps, b, c), as one product."""
+    return (columns.mT.flatten(0, 1) @ matrix.T).view(len(columns), -1, len(matrix)).mT
+
+
+def observed(system: System, state: Gaussian) -> tuple[Tensor, Tensor]:
+    """Return the mean and variance of C z + offset, each (steps, d)."""
+    variance = state.covariance.flatten(1) @ linalg.outer(system.C, system.C).flatten(1).T
+    return state.mean @ system.C.T + system.offset, variance.clamp(min=0)
+
+
+def continued(system: System, ends: Gaussian) -> System:
+    """Return the system whose series start one step after these states."""
+    covariance = system.A @ ends.covariance @ system.A.T + system.Q
+    return system._replace(initial_mean=ends.mean @ system.A.T, initial_covariance=covariance, diffuse=False)
+
+
+def sample(system: System, steps: int) -> Tensor:
+    def noise(covariance: Tensor, n: int) -> Tensor:
+        scale = covariance.diagonal().sqrt().clamp(min=1e-150)  # an eigenvalue of the smallest channel must survive
+        correlation_sqrt = linalg.square_root(covariance / scale / scale[:, None])
+        return covariance.new_empty(n, len(scale)).normal_() @ correlation_sqrt.T * scale
+
+    def apply(state: Parts, step: Parts) -> Parts:
+        return (step[1].baddbmm(step[0], state[0]),)
+
+    moves = system.A.expand(steps - 1, -1, -1), noise(system.Q, steps - 1)[..., None]
+    first = (system.initial_mean + noise(system.initial_covariance, 1)[0])[:, None]
+    states = scan(moves, (first,), lambda a, b: (b[0] @ a[0], *apply(a[1:], b)), apply)[0][..., 0]
+    return states @ system.C.T + system.offset + noise(system.R, steps)

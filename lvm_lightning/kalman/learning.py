@@ -1,0 +1,178 @@
+"""EM and the exact gradient for a state-space model.
+
+The model is three regressions, y ~ N(coefficient u, covariance): of a state on the last, of a row on its state and 1,
+and of the first state on 1. One E-step gives the likelihood's gradient in each, and its EM update follows from that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lvm_lightning.core.numerics.statistics import Statistics
+from lvm_lightning.kalman.inference import Posterior, System
+from lvm_lightning.kalman.scan import symmetric
+
+
+class Regression(NamedTuple):
+    coefficient: Tensor
+    covariance: Tensor
+
+
+class Learnable(NamedTuple):
+    """What a fit may change in one regression."""
+
+    columns: list[int]  # of the coefficient
+    floor: Tensor | None = None  # of the variances; None holds the covariance
+    ties: Tensor | None = None  # a diagonal covariance: its entries with the same number are equal
+
+
+@dataclass
+class RegressionSums(Statistics):
+    by_coefficient: Tensor  # the log-likelihood's gradient
+    by_covariance: Tensor
+    gram: Tensor  # sums of E[u u'], for each output or one for all
+    count: Tensor
+
+
+@dataclass
+class Expected(Statistics):
+    log_likelihood: Tensor
+    transition: RegressionSums
+    observation: RegressionSums
+    initial: RegressionSums
+
+    def each(self) -> tuple[RegressionSums, ...]:
+        return self.transition, self.observation, self.initial
+
+
+def regressions(system: System) -> list[Regression]:
+    return [
+        Regression(system.A, system.Q),
+        Regression(torch.column_stack([system.C, system.offset]), system.R),
+        Regression(system.initial_mean[:, None], system.initial_covariance),
+    ]
+
+
+def with_regressions(system: System, parts: list[Regression]) -> System:
+    (A, Q), (loadings, R), (mean, covariance) = parts
+    values = A, Q, loadings[:, :-1], loadings[:, -1], R, mean[:, 0], covariance
+    changes: dict[str, Any] = {name: value.contiguous() for name, value in zip(System._fields, values, strict=False)}
+    return system._replace(**changes)
+
+
+def e_step(posterior: Posterior) -> Expected:
+    """Take the E-step: return the log-likelihood, and for each regression its gradients and the sums of E[u u'].
+
+    Means have a column for each entry of e ~ N(0, I), so the expectation of a product is its sum over columns.
+    """
+    noise, (mean, covariance), (r, N) = posterior.noise, posterior.smoothed_columns, posterior.gradients()
+    u = F.pad(mean, (0, 0, 0, 1))
+    u[:, -1, 0] = 1
+    second = F.pad(covariance, (0, 1, 0, 1)) + (u * u.mT if u.shape[2] == 1 else u @ u.mT)
+    goes_on = torch.ones_like(u[:, 0, 0]).index_fill_(0, posterior.last, 0)
+    next_r, next_N = goes_on[:, None, None] * r.roll(-1, 0), goes_on[:, None, None] * N.roll(-1, 0)
+    transition = RegressionSums(
+        # This leaves delta's part out, which is right because a diffuse start comes with a held A.
+        _products(next_r, mean) - torch.einsum("tij,tjk->ik", next_N, posterior.cross_covariance()),
+        0.5 * (_products(next_r, next_r) - next_N.sum(0)),
+        torch.tensordot(goes_on, second, 1)[None, :-1, :-1],
+        goes_on.sum()[None],
+    )
+    weighted = noise.times(posterior.residuals(posterior.smoothed_columns))
+    by_loading, by_noise = noise.expected(covariance)
+    gram = noise.sums(second)
+    by_coefficient = _products(weighted, u) - F.pad(by_loading, (0, 1))
+    by_covariance = 0.5 * (_products(weighted, weighted) + by_noise)
+    observation = RegressionSums(by_coefficient, by_covariance, gram, gram[:, -1, -1])
+    first_r, count = r[posterior.first], u.new_full((1,), len(posterior.first))
+    by_covariance = 0.5 * (_products(first_r, first_r) - N[posterior.first].sum(0))
+    initial = RegressionSums(first_r.sum(0)[:, :1], by_covariance, count[:, None, None], count)
+    return Expected(posterior.log_likelihood(), transition, observation, initial)
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """Sum a b' over steps and columns."""
+    return a.mT.flatten(0, 1).T @ b.mT.flatten(0, 1)
+
+
+def _gram_cholesky(sums: RegressionSums, columns: list[int]) -> Tensor:
+    gram = sums.gram[:, columns][:, :, columns]
+    return torch.linalg.cholesky_ex(gram + (1e-12 * gram.diagonal(dim1=1, dim2=2) + 1e-300).diag_embed()).L
+
+
+def _by_tie(values: Tensor, ties: Tensor) -> Tensor:
+    return values.new_zeros(len(ties)).index_add(0, ties, values.expand(len(ties)))[ties]
+
+
+def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression:
+    """Take the M-step of one regression, which is least squares written in terms of the gradients G.
+
+    With S the covariance, the sum of E[error u'] is S G_coefficient, and that of E[error error'] is 2 S G_S S + n S.
+    The coefficient moves by sum E[error u'] (sum E[u u'])^-1, and S becomes the mean square of the new errors.
+    """
+    coefficient, covariance = now.coefficient.clone(), now.covariance
+    squares = 2 * covariance @ sums.by_covariance @ covariance + sums.count * covariance
+    if free.columns:
+        cross = covariance @ sums.by_coefficient[:, free.columns]
+        change = torch.cholesky_solve(cross[..., None], _gram_cholesky(sums, free.columns))[..., 0]
+        coefficient[:, free.columns] += change
+        squares -= change @ cross.T
+    if free.floor is not None and free.ties is not None:
+        variances = _by_tie(squares.diagonal(), free.ties) / _by_tie(sums.count, free.ties).clamp(min=1)
+        covariance = variances.maximum(free.floor).diag()
+    elif free.floor is not None:
+        floors = torch.outer(free.floor, free.floor).sqrt()
+        values, vectors = torch.linalg.eigh(symmetric(squares) / sums.count.clamp(min=1) / floors)
+        covariance = symmetric((vectors * values.clamp(min=1)) @ vectors.T) * floors
+    return Regression(coefficient, covariance)
+
+
+def local_coordinates(
+    now: Regression, sums: RegressionSums, free: Learnable, error_covariance: Tensor, least: Tensor
+) -> tuple[int, Callable[[Tensor], Regression]]:
+    """Return a number of coordinates for L-BFGS, and the map from them to a regression, with `now` at their origin.
+
+    They are scaled so that the likelihood's Hessian is near a multiple of I, and they let a variance reach its floor.
+    `error_covariance` is that of the outputs' one-step errors, which sets how well the coefficient is known.
+    A standard deviation moves in proportion to itself, or to that in `least` if it is smaller.
+    """
+    size, count = len(now.covariance), sums.count.clamp(min=1)
+    split = size * len(free.columns)
+    floor = torch.zeros_like(now.covariance) if free.floor is None else free.floor.diag()
+    error_sqrt, above = _scaled_sqrt(error_covariance), now.covariance - floor
+    above = _scaled_sqrt(above) if free.ties is None else above.diagonal().clamp(min=0)
+    whitening = torch.linalg.inv_ex(_gram_cholesky(sums, free.columns)).inverse
+
+    def at(theta: Tensor) -> Regression:
+        coefficient, covariance, rest = now.coefficient.clone(), now.covariance, theta[split:]
+        if free.columns:
+            coefficient[:, free.columns] += error_sqrt @ (theta[:split].view(size, 1, -1) @ whitening)[:, 0]
+        if free.floor is not None and free.ties is not None:
+            unit = (above.maximum(least.diagonal()) / (2 * _by_tie(count, free.ties))).sqrt()
+            covariance = floor + (above.sqrt() + unit * rest[free.ties]).square().diag()
+        elif free.floor is not None:
+            moved = above + above @ symmetric(rest.view(size, size)) / (2 * count).sqrt()
+            covariance = floor + moved @ moved.T
+        return Regression(coefficient, covariance)
+
+    return split + (0 if free.floor is None else size if free.ties is not None else size**2), at
+
+
+def _scaled_sqrt(covariance: Tensor) -> Tensor:
+    """Return the square root of a covariance that a change of units only rescales."""
+    scale = covariance.diagonal().clamp(min=1e-300).sqrt()[:, None]
+    values, vectors = torch.linalg.eigh(covariance / scale / scale.T)
+    return scale * (vectors * values.clamp(min=0).sqrt()) @ vectors.T
+
+
+def with_gradient(expected: Expected, parts: list[Regression]) -> Tensor:
+    """Return the log-likelihood, tied to `parts` so that autograd finds its gradient."""
+    value = expected.log_likelihood
+    for (coefficient, covariance), sums in zip(parts, expected.each(), strict=True):
+        value = value + (sums.by_coefficient * (coefficient - coefficient.detach())).sum()
+        value = value + (sums.by_covariance * (covariance - covariance.detach())).sum()
+    return value

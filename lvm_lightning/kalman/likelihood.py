@@ -1,0 +1,181 @@
+"""The likelihood of all training series, with the coefficients of any regressors integrated out.
+
+Each column is x_t = B u_t + C z_t + offset + noise. B has a flat prior, as the states of a diffuse start have, and all
+series share it. The likelihood's gradient is then the mean, over B's posterior, of the gradient at a known B.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.core.numerics import linalg
+from lvm_lightning.core.numerics.lbfgs import Maximum, maximize
+from lvm_lightning.data.statistics import logarithms
+from lvm_lightning.kalman import learning
+from lvm_lightning.kalman.inference import Posterior, Surroundings, System
+from lvm_lightning.kalman.learning import Expected, Learnable
+
+_SHARE_STEPS = 20_000
+
+
+class Coefficients(NamedTuple):
+    """B = mean + cov_sqrt e, with e ~ N(0, I)."""
+
+    mean: Tensor  # (columns, regressors)
+    cov_sqrt: Tensor  # (columns, regressors, columns * regressors)
+
+
+class Steps(NamedTuple):
+    """Series that lie end to end."""
+
+    x: Tensor  # (steps, columns)
+    lengths: list[int]
+    design: Tensor  # (steps, regressors), u
+
+    def posterior(
+        self,
+        system: System,
+        coefficients: Coefficients,
+        start: Tensor | None = None,
+        around: Surroundings | None = None,
+    ) -> Posterior:
+        """Filter x less the regressors' part. `start` is the effect of e on each series' initial state."""
+        if not self.design.shape[1]:
+            return Posterior(system, self.x, self.lengths, around=around)
+        effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.cov_sqrt)
+        return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start, around)
+
+    def places(self) -> Tensor:
+        """Return each step's place in its series, on the CPU."""
+        sizes = torch.tensor(self.lengths)
+        return torch.arange(len(self.x)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+
+    def sizes(self) -> Tensor:
+        """Return the length of each step's series, on the CPU."""
+        return torch.tensor(self.lengths).repeat_interleave(torch.tensor(self.lengths))
+
+    def column(self, j: int) -> "Steps":
+        return self._replace(x=self.x[:, j, None])
+
+    def on_scale(self, log_range: Tensor) -> "Steps":
+        """Take the logarithms of the columns that have a range for one."""
+        return self._replace(x=logarithms.of(self.x, log_range)) if (log_range[0] < log_range[1]).any() else self
+
+    def where(self, kept: Tensor) -> "Steps":
+        """Return the steps that a mask keeps, which must be at the start or the end of each series."""
+        lengths = [int(own.sum()) for own in kept.split(self.lengths) if own.any()]
+        return Steps(self.x[kept := kept.to(self.x.device)], lengths, self.design[kept])
+
+    def shares(self) -> list["Steps"]:
+        """Split into runs of whole series. These do not depend on the number of processes, and so nor does rounding."""
+        count = min(len(self.lengths), max(2, len(self.x) // _SHARE_STEPS))
+        runs = [run.tolist() for run in torch.tensor(self.lengths).tensor_split(count)]
+        sizes = [sum(run) for run in runs]
+        return [Steps(*share) for share in zip(self.x.split(sizes), runs, self.design.split(sizes), strict=True)]
+
+    def latest(self, most: int) -> "Steps":
+        """Return the ends of the longest series, with about `most` steps in all."""
+        stops = torch.tensor(self.lengths).cumsum(0).tolist()
+        pieces: list[Tensor] = []
+        for length, stop in sorted(zip(self.lengths, stops, strict=True), key=lambda pair: -pair[0]):
+            if sum(map(len, pieces)) < most:
+                pieces.append(torch.arange(stop - min(length, most), stop, device=self.x.device))
+        return Steps(self.x[(kept := torch.cat(pieces))], list(map(len, pieces)), self.design[kept])
+
+
+class Surface(NamedTuple):
+    """The likelihood around a system, in coordinates with that system at their origin."""
+
+    size: int
+    system: Callable[[Tensor], System]
+    gain: Callable[[Tensor], Tensor]  # in nats per step, with its gradient
+    at_origin: float  # the log-likelihood per step
+
+
+@dataclass
+class Likelihood:
+    """Each of `count` processes works on its own shares, and `gathered` gives it the results of all."""
+
+    steps: Steps
+    rank: int = 0
+    count: int = 1
+    gathered: Callable[[Any], list[Any]] = lambda own: [own]
+
+    def __post_init__(self) -> None:
+        self.shares, self.rows = self.steps.shares(), int((~self.steps.x.isnan()).any(1).sum())
+
+    def _sum(self, term: Callable[[Steps], Any]) -> Any:
+        own = {j: term(share) for j, share in enumerate(self.shares) if j % self.count == self.rank}
+        every = {j: value for share in self.gathered(own) for j, value in share.items()}
+        return reduce(add, (every[j] for j in sorted(every)))
+
+    def _squares(self, system: System) -> Tensor:
+        width, size = self.steps.x.shape[1], self.steps.design.shape[1]
+        identity = torch.eye(width * size).to(system.A).view(width, size, -1)
+        return self._sum(lambda share: share.posterior(system, Coefficients(0 * identity[..., 0], identity)).squares())
+
+    def coefficients(self, system: System) -> Coefficients:
+        """Return the coefficients' posterior, by generalized least squares on the one-step errors."""
+        width, size = self.steps.x.shape[1], self.steps.design.shape[1]
+        if not size:
+            return Coefficients(system.A.new_zeros(width, 0), system.A.new_zeros(width, 0, 0))
+        squares = self._squares(system)[1]
+        cholesky = torch.linalg.cholesky_ex(squares[1:, 1:]).L
+        cov_sqrt = torch.linalg.solve_triangular(cholesky.T, torch.eye(len(cholesky)).to(cholesky), upper=True)
+        mean = -(cov_sqrt @ (cov_sqrt.T @ squares[1:, 0]))
+        return Coefficients(mean.view(width, size), cov_sqrt.reshape(width, size, -1))
+
+    def undetermined(self, system: System) -> list[int]:
+        """Return the regressors that the others, or the states, could replace."""
+        if not (size := self.steps.design.shape[1]):
+            return []
+        before, after = self._squares(system)[:, 1:, 1:]
+        scale = before.diagonal().sqrt().clamp(min=1e-150)
+        values, vectors = torch.linalg.eigh(after / linalg.outer(scale, scale))
+        return ((vectors[:, values < 1e-9].norm(dim=1) > 1e-3).nonzero()[:, 0] % size).unique().tolist()
+
+    def e_step(self, system: System) -> Expected:
+        found = self.coefficients(system)
+        expected = self._sum(lambda share: learning.e_step(share.posterior(system, found)))
+        log_volume = found.cov_sqrt.flatten(0, 1).diagonal().log().sum()
+        return replace(expected, log_likelihood=expected.log_likelihood + log_volume)
+
+    def around(self, system: System, learnable: list[Learnable], units: System | None = None) -> Surface:
+        """The variances of `units` set the least size of a step in a standard deviation."""
+        here = self.e_step(system)
+        errors = system.Q, system.R + system.C @ system.Q @ system.C.T, system.initial_covariance
+        least = [0 * part if units is None else part for _, part in learning.regressions(units or system)]
+        parts = zip(learning.regressions(system), here.each(), learnable, errors, least, strict=True)
+        sizes, maps = zip(*(learning.local_coordinates(*part) for part in parts), strict=True)
+        before = here.log_likelihood.item()
+
+        def at(theta: Tensor) -> list[learning.Regression]:
+            return [to_regression(own) for to_regression, own in zip(maps, theta.split(sizes), strict=True)]
+
+        def gain(theta: Tensor) -> Tensor:
+            moved = at(theta)
+            with torch.no_grad():
+                expected = self.e_step(learning.with_regressions(system, moved))
+            return (learning.with_gradient(expected, moved) - before) / self.rows
+
+        return Surface(sum(sizes), lambda theta: learning.with_regressions(system, at(theta)), gain, before / self.rows)
+
+    def quasi_newton(
+        self,
+        system: System,
+        learnable: list[Learnable],
+        max_iter: int,
+        tol: float,
+        on_iteration: Callable[[float], object] = lambda value: None,
+    ) -> tuple[System, Maximum]:
+        """Run L-BFGS on the exact gradient. The value of the returned maximum is the gain in nats per step."""
+        size, at, gain, before = self.around(system, learnable)
+        found = maximize(
+            gain, system.A.new_zeros(size), None, max_iter, tol, lambda value: on_iteration(value + before)
+        )
+        return at(found.point) if found.value > 0 else system, found

@@ -1,0 +1,82 @@
+"""The observation noise as each step sees it: W_t is the inverse of R among the observed cells, and 0 elsewhere."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.core.numerics import linalg
+from lvm_lightning.core.numerics.tracing import is_concrete
+
+
+class DiagonalNoise:
+    def __init__(self, variances: Tensor, seen: Tensor, loadings: Tensor) -> None:
+        self.seen, self.variances, self.loadings = seen.to(variances), variances, loadings
+        self.weight = self.seen / variances
+        self.log_det = self.seen @ (2 * math.pi * variances).log()
+
+    def information(self) -> Tensor:
+        """Return the information C' W_t C of each step: (steps, k, k)."""
+        return torch.tensordot(self.weight, linalg.outer(self.loadings, self.loadings), 1)
+
+    def times(self, columns: Tensor) -> Tensor:
+        return self.weight[..., None] * columns
+
+    def expected(self, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the sums over steps of W C P and of the diagonal of W C P C' W - W, for states of covariance P."""
+        by_loading = linalg.each_times(torch.tensordot(self.weight.T, covariance, 1), self.loadings)
+        return by_loading, ((by_loading * self.loadings).sum(1) / self.variances - self.weight.sum(0)).diag()
+
+    def sums(self, values: Tensor) -> Tensor:
+        """Sum `values` for each column, over the steps that bear on it."""
+        return torch.tensordot(self.seen.T, values, 1)
+
+    def completed(self, residuals: Tensor) -> Tensor:
+        """Return each cell's expected noise, given the step's observed residuals."""
+        return self.seen[..., None] * residuals
+
+    def gap_variance(self) -> Tensor:
+        return (1 - self.seen) * self.variances
+
+
+class FullNoise:
+    """R is inverted once for each pattern of gaps."""
+
+    which: Tensor  # each step's pattern
+
+    def __init__(self, covariance: Tensor, seen: Tensor, loadings: Tensor) -> None:
+        each = seen, torch.arange(len(seen), device=seen.device)
+        patterns, self.which = seen.unique(dim=0, return_inverse=True) if is_concrete(seen) else each
+        both, self.covariance = linalg.outer(patterns, patterns), covariance
+        inverse, log_det = linalg.inverse_and_log_det(covariance * both + (~patterns).diag_embed())
+        self.weight = inverse * both
+        self.log_det = (log_det + patterns.sum(1).to(log_det) * math.log(2 * math.pi))[self.which]
+        self.loadings, self.weighted = loadings, self.weight @ loadings
+
+    def information(self) -> Tensor:
+        return (self.loadings.T @ self.weighted)[self.which]
+
+    def times(self, columns: Tensor) -> Tensor:
+        size = max(1, 2**20 // self.covariance.numel())
+        parts = zip(self.which.split(size), columns.split(size), strict=True)
+        return torch.cat([self.weight[which] @ part for which, part in parts])
+
+    def expected(self, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        by_pattern = covariance.new_zeros(len(self.weight), *covariance.shape[1:]).index_add_(0, self.which, covariance)
+        by_loading, counts = self.weighted @ by_pattern, self.which.bincount().to(covariance)
+        by_noise = torch.einsum("pik,pjk->ij", by_loading, self.weighted) - torch.tensordot(counts, self.weight, 1)
+        return by_loading.sum(0), by_noise
+
+    def sums(self, values: Tensor) -> Tensor:
+        return values.sum(0, keepdim=True)
+
+    def completed(self, residuals: Tensor) -> Tensor:
+        return self.covariance @ self.times(residuals)
+
+    def gap_variance(self) -> Tensor:
+        explained = ((self.covariance @ self.weight) * self.covariance).sum(2)
+        return (self.covariance.diagonal() - explained).clamp(min=0)[self.which]
+
+
+def noise_of(covariance: Tensor, seen: Tensor, loadings: Tensor, diagonal: bool) -> DiagonalNoise | FullNoise:
+    return DiagonalNoise(covariance.diagonal(), seen, loadings) if diagonal else FullNoise(covariance, seen, loadings)

@@ -1,0 +1,1 @@
+"""PCA, probabilistic and Bayesian PCA, and factor analysis."""

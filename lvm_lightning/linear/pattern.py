@@ -1,0 +1,98 @@
+"""A confirmatory pattern: which columns load on which named factor."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.text import fold, listed
+from lvm_lightning.errors import InputError
+from lvm_lightning.linear import confirmatory
+from lvm_lightning.linear.confirmatory import Structure
+from lvm_lightning.linear.em_steps import Expected, Parameters
+from lvm_lightning.linear.gaussian import LinearGaussian
+from lvm_lightning.linear.moments import Covariance, Moments
+
+
+class Pattern:
+    """Takes EM's steps for a linear-Gaussian model whose loadings are 0 outside the pattern."""
+
+    def __init__(self, pattern: Mapping[str, list[str]], gaussian: LinearGaussian, floor: float) -> None:
+        self.mask, self.gaussian, self.floor = _mask_of(pattern, gaussian.schema), gaussian, floor
+        _require_identified(self.mask, list(pattern))
+
+    def _get(self, trial: Tensor | None = None) -> Structure:
+        """Return the model's structure, or else the one that the accelerator proposes."""
+        if trial is not None:
+            return Structure.of_vector(trial, self.mask, self.floor)
+        part = self.gaussian
+        return Structure(part.mean, part.pattern() * self.mask.to(part.weight), part.axes.T, part.noise)
+
+    def _set(self, structure: Structure) -> None:
+        self.gaussian.set(structure.parameters())
+        self.gaussian.axes = structure.cholesky.T.contiguous()
+
+    def start(self, data: Covariance) -> None:
+        self._set(confirmatory.start(data, self.mask.to(data.mean)))
+
+    def parameters(self, trial: Tensor | None) -> Parameters:
+        return self._get(trial).parameters()
+
+    def step(self, expected: Expected, trial: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Take the M-step. Return the parameters before and after it, as the accelerator's vectors."""
+        before = self._get(trial)
+        self._set(after := confirmatory.m_step(expected, before, self.mask.to(before.mean), self.floor))
+        return before.as_vector(), after.as_vector()
+
+    def flip(self, signs: Tensor) -> None:
+        mean, loadings, cholesky, noise = self._get()
+        self._set(Structure(mean, loadings * signs, signs[:, None] * cholesky * signs, noise))
+
+    def standard_errors(self, blocks: Iterable[Tensor], moments: Moments | None, held: Tensor) -> list[Tensor] | None:
+        """Return those of `confirmatory.standard_errors`, from the rows' moments if they are complete."""
+        part, free = self.gaussian, confirmatory.Free(self.mask.to(self.gaussian.weight))
+        e_steps: Iterable = (partial(Expected.of_rows, part.standardize(rows)) for rows in blocks)
+        if moments is not None and not moments.has_gaps:
+            e_steps = [partial(Expected.of_covariance, Covariance(moments, part.center, part.unit))]
+        information = confirmatory.observed_information(free, point := free.vector(self._get()), e_steps)
+        return confirmatory.standard_errors(free, point, information, held)
+
+
+def _mask_of(pattern: Mapping[str, list[str]], schema: Schema) -> Tensor:
+    """Return 1 where a loading is free, as (columns, factors)."""
+    names, mask = schema.value_names, torch.zeros(schema.width, len(pattern), dtype=torch.float64)
+    for j, (factor, columns) in enumerate(pattern.items()):
+        places = [_place(column, names, factor) for column in columns]
+        if len(set(places)) < len(places):
+            raise InputError(f"pattern names a column twice for {factor!r}; name each once.")
+        mask[places, j] = 1
+    if (left_out := mask.sum(1) == 0).any():
+        raise InputError(f"pattern gives no factor to {schema.quoted(left_out)}; add them, or leave those columns out.")
+    return mask
+
+
+def _place(column: str, names: list[str], factor: str) -> int:
+    alike = [names.index(column)] if column in names else [j for j, n in enumerate(names) if fold(n) == fold(column)]
+    if len(alike) != 1:
+        raise InputError(
+            f"pattern gives {factor!r} the column {column!r}, which is absent, constant or not of numbers. The "
+            f"columns that can be modelled are {listed(names, 30)}."
+        )
+    return alike[0]
+
+
+def _require_identified(mask: Tensor, factors: list[str]) -> None:
+    if not (loose := confirmatory.undetermined_factors(mask)):
+        return
+    (width, count), sizes = mask.shape, mask.sum(0).long().tolist()
+    wanted, known = int(mask.sum()) + count * (count - 1) // 2, width * (width - 1) // 2
+    if single := [repr(factors[j]) for j in loose if sizes[j] == 1]:
+        why = f"{listed(single)} has one column, whose own noise cannot be told from the factor; give it more"
+    elif wanted > known:
+        why = f"it has {wanted} loadings and correlations to fit from {known} covariance(s); add columns, or free fewer"
+    else:
+        names = listed([repr(factors[j]) for j in loose])
+        why = f"other loadings on {names} would fit any data as well; give each of them columns that it alone has"
+    raise InputError(f"The pattern is not identified: {why}.")

@@ -1,0 +1,1 @@
+"""Dirichlet-process and finite mixtures."""

@@ -1,0 +1,139 @@
+"""Mixtures and kernel densities as estimators."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from lvm_lightning import models
+from lvm_lightning.core import tasks
+from lvm_lightning.core.estimators.base import estimator
+from lvm_lightning.core.estimators.verbs import Generates
+from lvm_lightning.core.training.base import LatentModule
+
+
+@estimator
+class _Mixture(Generates):
+    """Clusters come in falling order of size, and their attributes are posterior means in the data's units.
+
+    Attributes
+    ----------
+    n_clusters_ : int
+        The number of clusters that hold at least half a row.
+    weights_ : array (clusters,)
+        Their weights. What these lack of 1 belongs to clusters without rows.
+    means_ : array (clusters, real columns)
+        Their means.
+    covariances_ : array (clusters, real columns, real columns)
+        Their covariances; with `covariance="diagonal"`, the diagonals alone.
+    alpha_ : float
+        The concentration that was given or learned.
+    elbo_ : float
+        The evidence lower bound, in nats per row and with all its constants.
+    n_iter_ : int
+        The number of passes over all rows.
+    """
+
+    _: KW_ONLY
+    covariance: str = "full"
+    categories: bool = True
+    column_types: Mapping[str, Any] | str | None = None
+    prior_variance: float | None = None
+    mean_precision: float | None = None
+    memoized: bool = False
+    max_iter: int = 5000
+    tol: float = 1e-7
+    batch_size: int | None = None
+
+    def _adopt(self, module: LatentModule) -> None:
+        super()._adopt(module)
+        self.weights_, self.means_, self.covariances_ = (part.cpu().numpy() for part in self.module_.clusters())
+        self.n_clusters_, self.n_iter_ = len(self.weights_), len(module.history.get("train/elbo", ()))
+        self.elbo_, self.alpha_ = module.fit_statistics.get("elbo", np.nan), module.fit_statistics["alpha"]
+
+    @property
+    def profiles_(self) -> pd.DataFrame:
+        """A column for each cluster, with its mean of each number or count and its probability of each category."""
+        check_is_fitted(self)
+        return tasks.profiles(self.module_)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return each row's probability of each cluster, given its observed cells."""
+        rows = self._read(X)[1]
+        return tasks.as_array(self.module_.cluster_probabilities(rows))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's likeliest cluster. Cluster 0 is the largest."""
+        return self.predict_proba(X).argmax(1)
+
+    def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
+        return self.fit(X).predict(X)
+
+
+@estimator
+class DPMixture(_Mixture):
+    """A Dirichlet-process mixture of Gaussians, which finds its number of clusters itself.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> x, _ = make_blobs(500, centers=4, random_state=1)
+    >>> DPMixture(random_state=0).fit(x).n_clusters_
+    4
+    """
+
+    _modules = (models.DPMixtureModule,)
+
+    n_components: int | None = None
+    _: KW_ONLY
+    alpha: float | None = None
+    alpha_shape: float = 1.0
+    alpha_rate: float = 1.0
+
+
+@estimator
+class FiniteMixture(_Mixture):
+    """A variational mixture of a given number of Gaussians, under a Dirichlet prior on the weights.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> FiniteMixture(2, random_state=0).fit(load_iris().data).weights_.round(2)
+    array([0.66, 0.34])
+    """
+
+    _modules = (models.FiniteMixtureModule,)
+
+    n_components: int = 3
+    _: KW_ONLY
+    alpha: float = 1.0
+
+
+@estimator
+class KernelDensity(Generates):
+    """A kernel density estimate with a Gaussian on each row: the baseline for the mixtures.
+
+    Attributes
+    ----------
+    bandwidth_ : array (modelled columns,)
+        The Gaussians' standard deviation in each column's own units.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> KernelDensity().fit(load_iris().data).sample(3).shape
+    (3, 4)
+    """
+
+    _modules = (models.KDEModule,)
+
+    bandwidth: str | float = "leave_one_out"
+    _: KW_ONLY
+    column_types: Mapping[str, Any] | str | None = None
+
+    def _adopt(self, module: LatentModule) -> None:
+        super()._adopt(module)
+        self.bandwidth_ = module.fit_statistics["bandwidth"] * self.module_.standardizer.unit.cpu().numpy()

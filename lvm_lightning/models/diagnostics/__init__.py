@@ -1,1 +1,0 @@
-"""The notes that tell a user what is doubtful about a fitted model."""

@@ -1,1 +1,0 @@
-"""Parts with parameters: likelihoods, priors and networks. Private."""

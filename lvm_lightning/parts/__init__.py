@@ -1,0 +1,1 @@
+"""What the families share: likelihoods, priors, networks and the standardizer."""

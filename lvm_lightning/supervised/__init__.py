@@ -1,0 +1,1 @@
+"""What the models that predict a target share."""

@@ -1,1 +1,0 @@
-"""The base modules, fitting and checkpoints. Private."""

@@ -1,0 +1,66 @@
+"""The built-in encoder and decoder that a VAE's options and data call for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lvm_lightning.core.numerics.memory import require_memory
+from lvm_lightning.data.schema import Schema
+from lvm_lightning.errors import InputError
+from lvm_lightning.parts import conditions, networks
+
+
+@dataclass
+class Networks:
+    options: Mapping[str, Any]
+    schema: Schema
+    latent_dim: int
+    inputs: tuple[int, ...]  # the shape of the encoder's input for one row
+    outputs: tuple[int, ...]  # that of the decoder's output
+    keeps_shape: bool  # the likelihood is a user's, and must get exactly that shape
+
+    def make(self) -> tuple[nn.Module, nn.Module]:
+        inputs, outputs = self.inputs, self.outputs
+        kind, hidden, activation = (self.options[key] for key in ("network", "hidden", "activation"))
+        latent, n_outputs, decoder = self.latent_dim, math.prod(outputs), nn.Module()
+        given = conditions.width_of(self.schema.conditions)
+        is_conv = kind == "conv" or (kind == "auto" and self.schema.is_image and self.schema.width > 1024)
+        if kind == "conv" and not self.schema.is_image:
+            raise InputError("network=conv needs images, and the data is a table; use network=mlp.")
+        if is_conv:
+            channels, (planes, rest) = (
+                hidden or networks.default_channels(*inputs[1:]),
+                divmod(n_outputs, math.prod(inputs[1:])),
+            )
+            if rest:
+                raise InputError(f"A convolution cannot give the likelihood's {n_outputs} values; use network=mlp.")
+            encoder = networks.conv_encoder((inputs[0] + given, *inputs[1:]), channels, 2 * latent, activation)
+            decoder = networks.ConvDecoder(latent + given, channels, (planes, *inputs[1:]), activation)
+            decoder.is_flat = self.keeps_shape and len(outputs) == 1
+        else:
+            widths = networks.default_widths(self.schema.width) if hidden is None else hidden
+            encoder = networks.mlp_encoder(
+                (math.prod(inputs) + given,) if given else inputs, widths, 2 * latent, activation
+            )
+            decoder = networks.mlp([latent + given, *reversed(widths), n_outputs], activation)
+            decoder.extend([nn.Unflatten(1, outputs)] if len(outputs) > 1 else [])
+        if given:
+            return conditions.WithCondition(encoder, as_planes=is_conv), conditions.WithCondition(decoder)
+        return encoder, decoder
+
+    def require_memory(self, components: int, device: torch.device) -> None:
+        """Count the weights with their gradients, Adam's moments and the best copy, and the draws of z."""
+        with torch.device("meta"):
+            weights = sum(w.numel() for network in self.make() for w in network.parameters())
+        options, widest = self.options, max(self.latent_dim, math.prod(self.outputs), *(self.options["hidden"] or ()))
+        in_training = 128 * options["importance_samples"] * (8 * widest + components * self.latent_dim)
+        in_scoring = 64 * options["eval_samples"] * (self.latent_dim + 3)
+        sizes = ("latent_dim", "hidden", "prior_components", "importance_samples", "eval_samples")
+        given = ", ".join(f"{name}={options[name]}" for name in sizes if options[name] is not None)
+        needed = 4 * (5 * (weights + 2 * components * widest) + in_training + in_scoring)
+        for size, place in (needed, device), (4 * weights, torch.device("cpu")):  # it is built on the CPU
+            require_memory(size, place, f"A VAE with {given}", "lower the largest of these")
