@@ -1,4 +1,4 @@
-"""The one way in which models, kernels, priors and exhibits are found by name."""
+"""The one way in which models, kernels, priors and sections are found by name."""
 
 import warnings
 from collections.abc import Callable

@@ -5,11 +5,12 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from lvm_lightning import models  # noqa: F401  (it registers every module)
 from lvm_lightning.core.estimators.base import ESTIMATORS, Estimator, estimator
 from lvm_lightning.core.estimators.verbs import Embeds, Generates, Imputes
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.passes import PassModule
-from lvm_lightning.core.training.stored import MODULES
+from lvm_lightning.core.training.storage import MODULES
 from lvm_lightning.supervised.estimators import Classifies, Regresses
 
 _FIT_OPTIONS = {"batch_size": None, "max_epochs": None}

@@ -1,7 +1,4 @@
-"""One LightningModule for each model, and the bases of a user's own."""
-
-import importlib
-import pkgutil
+"""One LightningModule for each model, and the bases of a user's own. A checkpoint finds its class among these."""
 
 from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning.baselines.bayesian_linear import BayesianLinearModule
@@ -42,7 +39,3 @@ __all__ = [
 
 for _base in (EMModule, GradientModule):
     complete_docstring(_base)
-
-# A checkpoint finds its class among the imported ones, so a new file needs no line above.
-for _file in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_file.name}")

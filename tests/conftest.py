@@ -119,9 +119,10 @@ def birds():
 
 @pytest.fixture(scope="session")
 def scores_of():
+    from lvm_lightning.core.abilities import summary_of
     from lvm_lightning.core.training.means import means_of
 
-    return lambda module, rows: module._summary(means_of(module._row_scores(rows)))
+    return lambda module, rows: summary_of(module, means_of(module._row_scores(rows)))
 
 
 @pytest.fixture

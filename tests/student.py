@@ -4,5 +4,5 @@ import re
 from pathlib import Path
 
 PAGE = (Path(__file__).parents[1] / "docs" / "adding-a-model.md").read_text("utf-8")
-MODULE, CONFIG, ROW = re.findall(r"^```\w+ \S+\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL)
+MODULE, CONFIG, IMPORT, ROW = re.findall(r"^```\w+ \S+\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL)
 exec(MODULE)

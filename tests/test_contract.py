@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, TensorDataset
 import lvm_lightning as lvm
 from lvm_lightning.cli.hydra_app import CONFIGS
 from lvm_lightning.core import tasks
+from lvm_lightning.core.training.all_rows import AllRows
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.core.training.save_last import SaveLast
-from lvm_lightning.core.training.whole import WholeDataModule
-from lvm_lightning.gp.inference import KernelModel
+from lvm_lightning.gp.inference import ExactOrSparse
 from lvm_lightning.linear import factor_search
 from lvm_lightning.lookup import estimator_for
 
@@ -63,6 +63,10 @@ def table(request):
     x = generator.normal(size=(121, 2)) @ generator.normal(size=(2, 6)) + 0.5 * generator.normal(size=(121, 6))
     x[:, 1:][generator.random((121, 5)) < request.param] = np.nan
     return pd.DataFrame(x * [1, 2, 1, 3, 1, 1] + 10, columns=list("abcdef"))
+
+
+def infers_by(module, kind):
+    return isinstance(getattr(module, "inference", None), kind)
 
 
 def data_for(model, table):
@@ -171,7 +175,7 @@ def test_a_row_scores_the_same_alone_and_in_a_batch(name, fitted, table):
 @pytest.mark.parametrize("name", CHECKED)
 def test_a_checkpoint_from_the_middle_or_the_end_loads_and_resumes_to_the_same_fit(name, fitted, table, tmp_path):
     model, last = fitted(name), tmp_path / "last.ckpt"
-    early = 1 if isinstance(model.module_, WholeDataModule | KernelModel) or table.notna().all(axis=None) else 2
+    early = 1 if infers_by(model.module_, AllRows | ExactOrSparse) or table.notna().all(axis=None) else 2
     refit(model, table, max_epochs=early, callbacks=[SaveLast(last)])
     for _ in ("middle", "end"):
         assert np.isfinite(answers(lvm.load(last), table)).all()
@@ -270,13 +274,13 @@ def spread(fitted, table, in_two_processes):
 @pytest.mark.parametrize("name", CHECKED)
 def test_two_processes_agree_with_each_other_and_with_one(name, fitted, table, spread):
     model, (first, second) = copy.copy(fitted(name)), spread[name]
-    if isinstance(model.module_, WholeDataModule):
+    if infers_by(model.module_, AllRows):
         assert first == second == f"{name} needs all rows in one process, so it cannot be spread; use one device."
         return
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
     assert first.history == second.history
-    assert first.history.keys() == ({"train/elbo"} if isinstance(first, KernelModel) else model.module_.history.keys())
-    if isinstance(first, KernelModel):  # inducing inputs take over
+    assert first.history.keys() == ({"train/elbo"} if infers_by(first, ExactOrSparse) else model.module_.history.keys())
+    if infers_by(first, ExactOrSparse):  # inducing inputs take over
         assert any("took over" in note for note in first.notes)
         model._adopt(first)
         alone = clone(model).set_params(inducing=512).fit(*data_for(model, table))
@@ -291,7 +295,9 @@ def test_a_gpus_routes_give_the_cpus_fit_and_read_no_batch_back(name, fitted, ta
     model = fitted(name)
     expected, reads = (
         answers(model, table),
-        as_on_a_gpu(type(model.module_), "_summarize" if name in BY_PASSES else "objective"),
+        as_on_a_gpu(type(model.module_.inference), "statistics")
+        if name in BY_PASSES
+        else as_on_a_gpu(type(model.module_), "objective"),
     )
     again = refit(model, table, max_epochs=None if name in BY_PASSES else model.max_epochs)
     np.testing.assert_allclose(answers(again, table), expected, atol=1e-8 if name in BY_PASSES else 1e-4, rtol=0)

@@ -79,17 +79,17 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_what_the_architecture_page_points_to_is_there():
-    places = re.findall(r"`(\w+)` in `([\w/]+\.py)`", PAGES["architecture.md"].read_text("utf-8"))
+    places = re.findall(r"`(\w+)`\s+in\s+`([\w/]+\.py)`", PAGES["architecture.md"].read_text("utf-8"))
     assert len(places) > 20
     for name, file in places:
-        source = (ROOT / "lvm_lightning" / ("" if "/" in file else "training") / file).read_text("utf-8")
+        source = (ROOT / "lvm_lightning" / file).read_text("utf-8")
         assert re.search(rf"^ *(class |def )?{name}\b", source, re.MULTILINE), (name, file)
 
 
 def test_the_example_of_a_new_model_runs_from_its_config(command, tmp_path):
     """test_contract.py checks the rest of it."""
     (tmp_path / "model").mkdir()
-    (tmp_path / "model/student.yaml").write_text(student.CONFIG.replace("lvm_lightning.models.", ""))
+    (tmp_path / "model/student.yaml").write_text(student.CONFIG.replace("lvm_lightning.models.", "student."))
     result = command("train", tmp_path, "--config-dir", tmp_path, "model=student", "hydra.run.dir=run")
     assert result.returncode == 0 and "data:image" in (tmp_path / "run/report.html").read_text(), result.stderr
     assert type(load(tmp_path / "run/model.ckpt")) is estimator_for("student")

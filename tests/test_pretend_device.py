@@ -123,7 +123,7 @@ def pretend_device(monkeypatch):
             patch.setattr(torch.cuda, "get_rng_state", lambda device: torch.get_rng_state())
             for name in ("set_rng_state", "manual_seed", "memory_reserved", "memory_allocated", "current_device"):
                 patch.setattr(torch.cuda, name, lambda *args: 0)
-            patch.setattr(lvm.training.gradient.GradientModule, "_can_capture", lambda self: False)
+            patch.setattr(lvm.core.training.gradient.GradientModule, "_can_capture", lambda self: False)
             yield
 
     return pretending

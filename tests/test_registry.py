@@ -1,8 +1,13 @@
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 
+import lvm_lightning
+from lvm_lightning import models
 from lvm_lightning._registry import Registry
-from lvm_lightning.core.reports.contents import EXHIBITS
-from lvm_lightning.core.training.stored import MODULES
+from lvm_lightning.core.reports.section import SECTIONS
+from lvm_lightning.core.training.storage import MODULES
 from lvm_lightning.errors import InputError
 from lvm_lightning.gp.kernels import KERNELS, RBF
 from lvm_lightning.kernels import Stationary
@@ -26,5 +31,12 @@ def test_a_definition_that_is_run_again_replaces_itself_with_a_warning():
     assert registry == {"mine": second}
 
 
-def test_every_exhibit_belongs_to_a_model_and_every_declared_one_exists():
-    assert {name for module in MODULES.values() for name in module.exhibits} == EXHIBITS.keys()
+def test_every_section_belongs_to_a_model_and_every_declared_one_exists():
+    for file in Path(lvm_lightning.__file__).parent.glob("*/figures.py"):
+        import_module(f"lvm_lightning.{file.parent.name}.figures")
+    assert {name for module in MODULES.values() for name in module.report_sections} == SECTIONS.keys()
+
+
+@pytest.mark.parametrize("name", models.__all__)
+def test_a_model_has_at_most_five_of_our_classes_in_its_ancestry(name):
+    assert len([base for base in getattr(models, name).__mro__ if base.__module__.startswith("lvm_lightning.")]) <= 5

@@ -9,5 +9,6 @@ model:
   rotation: null
   pattern: null
   parameter_uncertainty: true
+  likelihood: gaussian # student_t | poisson | negative_binomial
   max_iter: 2000
   tol: 1e-8

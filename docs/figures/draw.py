@@ -20,7 +20,7 @@ from lvm_lightning.bayesopt import Real, minimize
 from lvm_lightning.bayesopt.report import _progress
 from lvm_lightning.cli.hydra_app import CONFIGS, build, plain
 from lvm_lightning.cli.run import train
-from lvm_lightning.core.reports.contents import exhibits
+from lvm_lightning.core.reports.contents import sections
 from lvm_lightning.core.reports.images import picture_grid
 from lvm_lightning.core.reports.section import rendered, style
 from lvm_lightning.core.training.base import LatentModule
@@ -29,14 +29,14 @@ from lvm_lightning.core.training.global_state import seeded
 HERE = Path(__file__).parent
 
 
-def from_report(folder: Path, exhibit: str, *overrides: str) -> None:
+def from_report(folder: Path, section: str, *overrides: str) -> None:
     with initialize_config_dir(CONFIGS, version_base="1.3"):
         settings = plain(compose("train", [*overrides, "report=false"]))
     train(settings, folder)
     module = LatentModule.load_from_checkpoint(folder / "model.ckpt")
     del settings["data"]["batch_size"]
-    pictures = {shown.name: shown.picture for shown in exhibits(module, build("data", settings["data"], module.needs))}
-    (HERE / f"{folder.name}.png").write_bytes(rendered(pictures[exhibit], "png"))
+    pictures = {shown.name: shown.picture for shown in sections(module, build("data", settings["data"], module.needs))}
+    (HERE / f"{folder.name}.png").write_bytes(rendered(pictures[section], "png"))
 
 
 def samples(checkpoint: Path) -> None:

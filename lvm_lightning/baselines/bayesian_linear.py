@@ -18,10 +18,12 @@ from lvm_lightning.baselines.ridge_left_out import given_others, has_few_rows
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.lbfgs import Maximum, maximize
 from lvm_lightning.core.numerics.statistics import Statistics
-from lvm_lightning.core.training.passes import PassModule
+from lvm_lightning.core.training.inference import Inference
+from lvm_lightning.core.training.means import add_to_history
 from lvm_lightning.supervised.base import Regressor, TargetTransform
 from lvm_lightning.supervised.left_out import given_leverage
-from lvm_lightning.supervised.predictive import Gaussian, Likelihood, Predictive
+from lvm_lightning.supervised.outcomes import Outcome
+from lvm_lightning.supervised.predictive import Predictive
 
 _MOST_REWEIGHTINGS = 30
 
@@ -37,7 +39,84 @@ class Scatter(Statistics):
     jacobian: Tensor  # of the weighting, and of the target's logarithm
 
 
-class BayesianLinearModule(Regressor, PassModule):
+class _WeightedRidge(Inference):
+    """One pass gathers the products. Rows with gaps are weighed anew in further ones."""
+
+    def statistics(self, batch: Tensor) -> Scatter:
+        if self.model._in_first_pass and not (batch.is_cpu or self.model.schema.gappy):
+            return self._of_complete_rows(batch)
+        design, jacobian = self.model._design(batch), self.model._jacobian(batch)
+        if self.model._in_first_pass:
+            return Scatter(
+                len(batch), design.new_tensor(len(batch)), *linalg.scatter(design, self.model.center), jacobian
+            )
+        weights, design = (
+            self.model.fit_statistics["noise_variance"] / self.model._noise_of(batch),
+            design - self.model.center,
+        )
+        sums = weights @ design, linalg.weighted_products(design, weights)
+        return Scatter(len(batch), weights.sum(), *sums, jacobian + 0.5 * weights.log().sum())
+
+    def _of_complete_rows(self, batch: Tensor) -> Scatter:
+        """Looking for a stray gap would make a GPU wait. Such a row gets no weight, and that brings a second pass."""
+        is_complete, x = batch[:, :-1].isfinite().all(1), batch[:, :-1].nan_to_num(0, 0, 0)
+        design = torch.column_stack([self.model.features(x, is_checked=False), self.model._modelled_targets(batch)])
+        sums = linalg.scatter(design.where(is_complete[:, None], self.model.center), self.model.center)
+        return Scatter(len(batch), is_complete.sum().to(design), *sums, self.model._jacobian(batch))
+
+    def update(self, statistics: Scatter) -> None:
+        n, shift, unit = statistics.rows, statistics.total / statistics.weight, self.model._target_unit
+        ridge = Ridge.of(statistics.products - statistics.weight * torch.outer(shift, shift), n, unit)
+        starts = {"weight_variance": ridge.natural_variance, "noise_variance": 0.5}
+        held = self.model._held_variances()
+        if n == 1:  # one row says nothing about either
+            held = [given or start for given, start in zip(held, starts.values(), strict=True)]
+        posterior = ridge.posterior(*held)
+        self.model.center, self.model.weight = self.model.center + shift, unit * ridge.axes @ posterior.mean
+        within, between = ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between
+        self.model.weight_cov_sqrt = unit * torch.cat([within, between], 1)
+        self.model.center_variance.fill_(posterior.noise_variance * unit**2 / float(statistics.weight))
+        lacks_rows = self.model._in_first_pass and float(statistics.weight) < n
+        is_last = self._has_settled(posterior.noise_variance * unit**2) and not lacks_rows
+        offset = math.log(unit) - float(statistics.jacobian) / n
+        highest = self._maximize_evidence(ridge, held, list(starts.values()), offset, is_last)
+        self.model.fit_statistics = {
+            "log_marginal_likelihood": n * highest.value,
+            "weight_variance": posterior.weight_variance * unit**2,
+            "noise_variance": posterior.noise_variance * unit**2,
+        }
+        if is_last and self.model.hparams["noise_variance"] is None and posterior.noise_variance < 10 * FLOOR:
+            self.model.notes.append("The features explain the target exactly, so the noise variance is at its floor.")
+        self.state.done, self.model.converged = is_last, is_last and highest.converged
+
+    def _has_settled(self, noise_variance: float) -> bool:
+        """Say whether another pass would weigh the rows with gaps as this one did."""
+        if not self.model.schema.gappy:
+            return True
+        add_to_history(self.model, {"gaps/noise_variance": noise_variance})
+        values = self.model.history["gaps/noise_variance"]
+        return len(values) > _MOST_REWEIGHTINGS or (len(values) > 3 and math.isclose(*values[-2:], rel_tol=1e-5))
+
+    def _maximize_evidence(
+        self, ridge: Ridge, held: list[float | None], starts: list[float], offset: float, is_logged: bool
+    ) -> Maximum:
+        """Maximize the log marginal likelihood per row over the variances that are not held, as a GP reports it."""
+
+        def evidence(logs: Tensor) -> Tensor:
+            return ridge.log_marginal_likelihood((logs[0] - logs[1]).exp(), logs[1].exp()) / ridge.rows
+
+        def log(value: float) -> None:
+            if is_logged:
+                self.model._log_iteration(value - offset)
+
+        lowest = FLOOR * min(1, starts[0])
+        box = [[given] * 3 if given else [start, lowest, 1e12] for given, start in zip(held, starts, strict=True)]
+        logs = self.model.weight.new_tensor(box).log().T
+        found = maximize(evidence, logs[0], logs[1:], self.model.hparams["max_iter"], self.model.hparams["tol"], log)
+        return replace(found, value=evidence(found.point).item() - offset)
+
+
+class BayesianLinearModule(Regressor):
     """Bayesian linear regression: y = b + w' phi(x) + noise, with w ~ N(0, weight_variance I) and a flat prior on b.
 
     With Phi the centred features, w's posterior has the covariance S = (Phi' Phi / noise_variance + I /
@@ -76,7 +155,7 @@ class BayesianLinearModule(Regressor, PassModule):
 
     name = "bayesian_linear"
     title = "Bayesian linear regression"
-    exhibits = ("regression", "feature_weights", "predictions")
+    report_sections = ("regression", "feature_weights", "predictions")
     _objective_name = "log_marginal_likelihood"
     _trial_rows = 3000
 
@@ -100,7 +179,6 @@ class BayesianLinearModule(Regressor, PassModule):
         tol: NonNegativeFloat = 1e-12,
     ) -> None:
         super().__init__()
-        self._limits = max_iter, tol
         self._set_target_needs(target_transform)
         self.save_hyperparameters()
 
@@ -117,6 +195,9 @@ class BayesianLinearModule(Regressor, PassModule):
             self.features.place(points, self.hparams["centers"], self.hparams["width"])
         self.center = self._design(rows[:1000]).mean(0)
 
+    def _new_inference(self) -> Inference:
+        return _WeightedRidge(self)
+
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return 8192
 
@@ -128,23 +209,6 @@ class BayesianLinearModule(Regressor, PassModule):
         spread = self.gaps.variance(lambda x: self.features(x) @ self.weight, rows[:, :-1])
         return self.fit_statistics["noise_variance"] + spread
 
-    def _summarize(self, batch: Tensor) -> Scatter:
-        if self._in_first_pass and not (batch.is_cpu or self.schema.gappy):
-            return self._of_complete_rows(batch)
-        design, jacobian = self._design(batch), self._jacobian(batch)
-        if self._in_first_pass:
-            return Scatter(len(batch), design.new_tensor(len(batch)), *linalg.scatter(design, self.center), jacobian)
-        weights, design = self.fit_statistics["noise_variance"] / self._noise_of(batch), design - self.center
-        sums = weights @ design, linalg.weighted_products(design, weights)
-        return Scatter(len(batch), weights.sum(), *sums, jacobian + 0.5 * weights.log().sum())
-
-    def _of_complete_rows(self, batch: Tensor) -> Scatter:
-        """Looking for a stray gap would make a GPU wait. Such a row gets no weight, and that brings a second pass."""
-        is_complete, x = batch[:, :-1].isfinite().all(1), batch[:, :-1].nan_to_num(0, 0, 0)
-        design = torch.column_stack([self.features(x, is_checked=False), self._modelled_targets(batch)])
-        sums = linalg.scatter(design.where(is_complete[:, None], self.center), self.center)
-        return Scatter(len(batch), is_complete.sum().to(design), *sums, self._jacobian(batch))
-
     @property
     def _target_unit(self) -> float:
         return self.schema.log_scales[0][1] if self._takes_logs else self.schema.columns[-1].scale
@@ -153,57 +217,6 @@ class BayesianLinearModule(Regressor, PassModule):
         """Return the weights' and the noise's variance in the target's unit, where they are given."""
         given = self.hparams["weight_variance"], self.hparams["noise_variance"]
         return [variance / self._target_unit**2 if variance else None for variance in given]
-
-    def _update(self, statistics: Scatter) -> None:
-        n, shift, unit = statistics.rows, statistics.total / statistics.weight, self._target_unit
-        ridge = Ridge.of(statistics.products - statistics.weight * torch.outer(shift, shift), n, unit)
-        starts = {"weight_variance": ridge.natural_variance, "noise_variance": 0.5}
-        held = self._held_variances()
-        if n == 1:  # one row says nothing about either
-            held = [given or start for given, start in zip(held, starts.values(), strict=True)]
-        posterior = ridge.posterior(*held)
-        self.center, self.weight = self.center + shift, unit * ridge.axes @ posterior.mean
-        within, between = ridge.axes * posterior.variances.sqrt(), ridge.axes @ posterior.between
-        self.weight_cov_sqrt = unit * torch.cat([within, between], 1)
-        self.center_variance.fill_(posterior.noise_variance * unit**2 / float(statistics.weight))
-        lacks_rows = self._in_first_pass and float(statistics.weight) < n
-        is_last = self._has_settled(posterior.noise_variance * unit**2) and not lacks_rows
-        offset = math.log(unit) - float(statistics.jacobian) / n
-        highest = self._maximize_evidence(ridge, held, list(starts.values()), offset, is_last)
-        self.fit_statistics = {
-            "log_marginal_likelihood": n * highest.value,
-            "weight_variance": posterior.weight_variance * unit**2,
-            "noise_variance": posterior.noise_variance * unit**2,
-        }
-        if is_last and self.hparams["noise_variance"] is None and posterior.noise_variance < 10 * FLOOR:
-            self.notes.append("The features explain the target exactly, so the noise variance is at its floor.")
-        self._state.done, self.converged = is_last, is_last and highest.converged
-
-    def _has_settled(self, noise_variance: float) -> bool:
-        """Say whether another pass would weigh the rows with gaps as this one did."""
-        if not self.schema.gappy:
-            return True
-        self._add_to_history({"gaps/noise_variance": noise_variance})
-        values = self.history["gaps/noise_variance"]
-        return len(values) > _MOST_REWEIGHTINGS or (len(values) > 3 and math.isclose(*values[-2:], rel_tol=1e-5))
-
-    def _maximize_evidence(
-        self, ridge: Ridge, held: list[float | None], starts: list[float], offset: float, is_logged: bool
-    ) -> Maximum:
-        """Maximize the log marginal likelihood per row over the variances that are not held, as a GP reports it."""
-
-        def evidence(logs: Tensor) -> Tensor:
-            return ridge.log_marginal_likelihood((logs[0] - logs[1]).exp(), logs[1].exp()) / ridge.rows
-
-        def log(value: float) -> None:
-            if is_logged:
-                self._log_iteration(value - offset)
-
-        lowest = FLOOR * min(1, starts[0])
-        box = [[given] * 3 if given else [start, lowest, 1e12] for given, start in zip(held, starts, strict=True)]
-        logs = self.weight.new_tensor(box).log().T
-        found = maximize(evidence, logs[0], logs[1:], *self._limits, log)
-        return replace(found, value=evidence(found.point).item() - offset)
 
     def _idle_options(self) -> dict[str, str]:
         belongs = {"degree": "polynomial", "centers": "radial", "width": "radial"}
@@ -220,8 +233,8 @@ class BayesianLinearModule(Regressor, PassModule):
             variances.append((phi @ self.weight_cov_sqrt).square().sum(1) + self.center_variance)
         return torch.cat(means)[:, None], torch.cat(variances)[:, None, None]
 
-    def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
-        return self._in_own_units(Gaussian(self.center.new_tensor(self.fit_statistics["noise_variance"])))
+    def _outcome(self) -> Outcome:
+        return self._gaussian_outcome(self.center.new_tensor(self.fit_statistics["noise_variance"]))
 
     def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
         """A row is left out of the weights and of both variances, and its copies are left out with it."""
@@ -231,7 +244,7 @@ class BayesianLinearModule(Regressor, PassModule):
         residual, noise, variance = (self._integrated_anew if is_few else self._at_fitted_variances)(rows, units)
         mean, likelihood = (
             self._modelled_targets(rows) - residual[:, None],
-            self._in_own_units(Gaussian(noise[:, None])),
+            self._gaussian_outcome(noise[:, None]),
         )
         return self._targets_of(rows).to(mean), Predictive.independent(likelihood, mean, variance[:, None])
 

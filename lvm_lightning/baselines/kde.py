@@ -12,7 +12,9 @@ from torch import Tensor
 from lvm_lightning._options import checked
 from lvm_lightning.baselines.kernel_regression import Donors
 from lvm_lightning.core.numerics.densities import LOG_2PI
-from lvm_lightning.core.training.whole import WholeDataModule
+from lvm_lightning.core.training.all_rows import AllRows
+from lvm_lightning.core.training.inference import Inference
+from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.statistics.copies import joined
 from lvm_lightning.data.statistics.sampling import thin
@@ -24,7 +26,7 @@ _TURNS = 10  # in which a row's cells are hidden, to calibrate the imputations
 _RANGE = (1e-3, 5.0)  # of a bandwidth chosen by leave-one-out
 
 
-class KDEModule(WholeDataModule):
+class KDEModule(PassModule):
     """Kernel density estimation: p(x) is the mean of Gaussians that are centred on the training rows.
 
     Where a training row has a gap, its Gaussian is as wide there as the whole column. A gap is imputed by kernel
@@ -45,12 +47,12 @@ class KDEModule(WholeDataModule):
     torch.Size([3, 6])
     """
 
-    exhibits = ("density",)
+    report_sections = ("density",)
     name = "kde"
     title = "Kernel density estimate"
-    needs = Needs(logarithms=True)
+    needs = Needs(logarithms=True, all_rows=True)
     _has_few_factors = False
-    _scored_training_rows = 5000
+    scored_training_rows = 5000
 
     points: Tensor  # standardized
     calibration: Tensor  # of the imputations' errors
@@ -66,6 +68,9 @@ class KDEModule(WholeDataModule):
         self.standardizer = Standardizer(self.schema)
         for name in ("points", "calibration"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+
+    def _new_inference(self) -> Inference:
+        return AllRows(self)
 
     def _fit(self, rows: Tensor) -> None:
         self.standardizer.measure(rows)

@@ -1,5 +1,7 @@
 """Nearest neighbours, the classifiers' baseline."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
@@ -7,8 +9,9 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.baselines.neighbours import nearest
+from lvm_lightning.core.training.all_rows import AllRows
+from lvm_lightning.core.training.inference import Inference
 from lvm_lightning.core.training.means import means_of, prefixed
-from lvm_lightning.core.training.whole import WholeDataModule
 from lvm_lightning.data.statistics.copies import distinct_rows
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts.inputs import Inputs
@@ -18,7 +21,7 @@ _MOST_NEIGHBOURS = 50
 _JUDGED_ROWS = 5000
 
 
-class KNNModule(Classifier, WholeDataModule):
+class KNNModule(Classifier):
     """Classifies by the vote of the k nearest rows in standardized inputs.
 
     One more vote is shared among the classes, so that none has probability 0.
@@ -41,8 +44,9 @@ class KNNModule(Classifier, WholeDataModule):
 
     name = "knn"
     title = "Nearest neighbours"
-    exhibits = (*Classifier.exhibits, "neighbours")
-    _scored_training_rows = 10_000  # each is compared with every training row
+    report_sections = (*Classifier.report_sections, "neighbours")
+    needs = replace(Classifier.needs, all_rows=True)
+    scored_training_rows = 10_000  # each is compared with every training row
 
     x: Tensor
     y: Tensor
@@ -60,6 +64,9 @@ class KNNModule(Classifier, WholeDataModule):
         self.inputs, self.classes = Inputs(self.schema), len(self.schema.columns[-1].categories)
         self.register_buffer("x", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("y", torch.zeros(0, dtype=torch.int64))
+
+    def _new_inference(self) -> Inference:
+        return AllRows(self)
 
     def _fit(self, rows: Tensor) -> None:
         self._require_classes(rows[:, -1])

@@ -13,7 +13,7 @@ from lvm_lightning.bayesopt.optimizer import Optimizer
 from lvm_lightning.bayesopt.space import Categorical, Trial
 from lvm_lightning.bayesopt.surrogate import Surrogate
 from lvm_lightning.core.reports.page import write_page
-from lvm_lightning.core.reports.section import COLOURS, Exhibit, short, style
+from lvm_lightning.core.reports.section import COLOURS, Section, short, style
 
 _ACROSS = 3
 
@@ -53,15 +53,15 @@ def write_optimization(
             shown.append(_progress(optimizer, rows, objective))
         if (model := optimizer._model()) is not None and model.is_feasible.any():
             shown.append(_effects(optimizer, model, objective))
-    shown.append(Exhibit("trials", "Experiments", table=trial_table(optimizer.trials, rows, objective)))
-    write_page(path, "optimization", objective=objective, summary=summary, exhibits=shown)
+    shown.append(Section("trials", "Experiments", table=trial_table(optimizer.trials, rows, objective)))
+    write_page(path, "optimization", objective=objective, summary=summary, sections=shown)
 
 
 def _text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
-def _progress(optimizer: Optimizer, rows: Sequence[int], objective: str) -> Exhibit:
+def _progress(optimizer: Optimizer, rows: Sequence[int], objective: str) -> Section:
     values = pd.Series([trial.value for trial in optimizer.trials], rows, float)
     failed = [row for row, t in zip(rows, optimizer.trials, strict=True) if t.value is not None and not t.succeeded]
     figure, sign, values = Figure((7, 2.8)), optimizer._sign, values.dropna()
@@ -77,7 +77,7 @@ def _progress(optimizer: Optimizer, rows: Sequence[int], objective: str) -> Exhi
     axes.set(xlabel="row", ylabel=short(objective))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right upper")
-    return Exhibit("progress", "Best value so far", "The results in the order of the file.", figure)
+    return Section("progress", "Best value so far", "The results in the order of the file.", figure)
 
 
 def effect(optimizer: Optimizer, model: Surrogate, best: Trial, j: int) -> pd.DataFrame:
@@ -92,7 +92,7 @@ def effect(optimizer: Optimizer, model: Surrogate, best: Trial, j: int) -> pd.Da
     )
 
 
-def _effects(optimizer: Optimizer, model: Surrogate, objective: str) -> Exhibit:
+def _effects(optimizer: Optimizer, model: Surrogate, objective: str) -> Section:
     dimensions, best = optimizer._space.dimensions, optimizer.best
     across = min(_ACROSS, len(dimensions))
     figure = Figure((7.4, 2.3 * -(-len(dimensions) // across)))
@@ -120,4 +120,4 @@ def _effects(optimizer: Optimizer, model: Surrogate, objective: str) -> Exhibit:
         "What the model expects, with a 95% band, as one parameter changes and the others stay as in the best "
         "experiment. The dots are all results, whatever their other settings."
     )
-    return Exhibit("effects", "Each parameter's effect", caption, figure)
+    return Section("effects", "Each parameter's effect", caption, figure)

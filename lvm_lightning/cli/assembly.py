@@ -15,7 +15,7 @@ from yaml import YAMLError
 from lvm_lightning._docstrings import is_ours
 from lvm_lightning.cli.hydra_app import build, target_of
 from lvm_lightning.cli.names import with_plain_keys
-from lvm_lightning.core.training import checkpoints
+from lvm_lightning.core.training import checkpoints, storage
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.datamodules import splits_of
 from lvm_lightning.core.training.global_state import all_seeded
@@ -24,7 +24,7 @@ from lvm_lightning.data.splits.new_levels import with_untrained_levels
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import VAEModule
-from lvm_lightning.runs.tensorboard import RunLogger
+from lvm_lightning.runs.upgrades import with_moved_targets
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def fitted_model(config: Path, checkpoint: Path) -> LatentModule:
     except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"config={config} gives no model ({reason}); give the run's .hydra/config.yaml.") from None
-    stored = checkpoints.read(checkpoint)
+    options, stored = with_moved_targets(options), checkpoints.read(checkpoint)
     described = stored[checkpoints.KEY]
     if getattr(target_of("model", options), "name", None) == described["model"]:  # then the config is for code alone
         options = described["options"] | {
@@ -81,7 +81,7 @@ def fitted_model(config: Path, checkpoint: Path) -> LatentModule:
         raise InputError(
             f"{checkpoint} holds the model {name}, and {config} describes {module.name}; give its run's own."
         )
-    return module._load(stored, checkpoint)
+    return storage.load_into(module, stored, checkpoint)
 
 
 def data_from(options: Any, module: LatentModule, resumed: Path | None = None) -> tuple[Splits, dict[str, Any]]:
@@ -109,13 +109,11 @@ def data_from(options: Any, module: LatentModule, resumed: Path | None = None) -
 
 
 def loggers_from(settings: dict[str, Any], folder: Path) -> list[Logger]:
-    if "logger" not in settings:  # a config from before there was a choice
-        return [RunLogger(folder)]
     return _members("logger", settings["logger"], Logger, save_dir=str(folder))  # type: ignore[type-abstract]
 
 
 def callbacks_from(settings: dict[str, Any], folder: Path) -> list[lightning.Callback]:
-    return _members("callbacks", settings.get("callbacks"), lightning.Callback, dirpath=str(folder / "checkpoints"))
+    return _members("callbacks", settings["callbacks"], lightning.Callback, dirpath=str(folder / "checkpoints"))
 
 
 def _members(group: str, node: Any, kind: type[T], **defaults: str) -> list[T]:

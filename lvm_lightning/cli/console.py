@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from lvm_lightning.core import abilities as can
 from lvm_lightning.core import tasks
+from lvm_lightning.core.abilities import choices_of
 from lvm_lightning.core.reports import summary
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.splits.parts import Splits
@@ -24,7 +25,7 @@ def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path,
         names = {part.replace("_", "-"): f"{part}/{key}" for part in parts}
         scores = [f"{part} {summary.with_error(metrics, name)}" for part, name in names.items() if name in metrics]
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
-    lines += [*summary.found_by(module, metrics), *module._choices()]
+    lines += [*summary.found_by(module, metrics), *choices_of(module)]
     if module.schema.timing is not None:
         effects = tasks.coefficients(cast(can.HasRegressors, module)).head(_LISTED_EFFECTS).itertuples(index=False)
         lines += [f"effect of {name} on {column}: {mean:.4g} +- {std:.3g}" for column, name, mean, std in effects]

@@ -23,14 +23,14 @@ def unused_folder(wanted: str) -> str:
 
 
 def job_folder(number: int, *, _root_: DictConfig) -> str:
-    from lvm_lightning.runs import record
+    from lvm_lightning.runs import record, upgrades
 
     try:
         settings = plain(OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key not in ("hydra", "logger")]))
     except InputError:  # the job will say so
         settings = {}
     with short_errors():
-        return record.job_folder(Path(_root_.hydra.sweep.dir), number, settings)
+        return record.job_folder(Path(_root_.hydra.sweep.dir), number, upgrades.with_moved_targets(settings))
 
 
 class PrepareFolder(Callback):

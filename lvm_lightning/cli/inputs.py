@@ -126,7 +126,7 @@ def _matrix(schema: Schema, matrix: AnnotatedMatrix, row_table: str | None, opti
 
     def block(places: np.ndarray) -> Input:
         counts, own = rows.at(places), about.frame.iloc[places]
-        frame = pd.concat([own, pd.DataFrame(matrix[places].toarray(), own.index, schema.value_names)], axis=1)
+        frame = pd.concat([own, pd.DataFrame(matrix.values[places].toarray(), own.index, schema.value_names)], axis=1)
         return Input(table := replace(about, frame=frame, named=schema.named), table, counts)
 
     return lambda: map(block, rows.places())

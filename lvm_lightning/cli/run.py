@@ -19,7 +19,7 @@ from lvm_lightning.cli import assembly, console
 from lvm_lightning.cli.folders import prepare_folder
 from lvm_lightning.cli.hydra_app import build
 from lvm_lightning.core.evaluation import evaluate
-from lvm_lightning.core.reports.contents import exhibits
+from lvm_lightning.core.reports.contents import sections
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.global_state import all_seeded
@@ -32,6 +32,7 @@ from lvm_lightning.runs import tensorboard
 from lvm_lightning.runs.measure import declared_measure, measure_is_known
 from lvm_lightning.runs.record import Record, read_scores, shown_settings, write_scores
 from lvm_lightning.runs.report import write_report
+from lvm_lightning.runs.upgrades import upgraded_config
 from lvm_lightning.runs.watch import Watch
 
 _KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report", "logger", "callbacks"}
@@ -42,7 +43,7 @@ def train(
     settings: dict[str, Any], folder: Path, overridden: Sequence[str] = (), in_sweep: bool = False
 ) -> dict[str, Any]:
     """Fit, score and report; returns what metrics.json holds. A sweep's job goes on from where it was."""
-    earlier = Record.read(folder) if in_sweep else None
+    settings, earlier = upgraded_config(settings), Record.read(folder) if in_sweep else None
     if not in_sweep and is_writer(settings["trainer"]):
         prepare_folder(folder, [settings.get("ckpt_path"), *map(settings["data"].get, ("path", "test_path"))])
     recorded = {key: value for key, value in settings.items() if key != "logger"}  # which may hold a secret key
@@ -128,7 +129,7 @@ class _Run:
         callbacks = [*assembly.callbacks_from(self.settings, self.folder), saver]
         if options["enable_progress_bar"] and not any(isinstance(each, ProgressBar) for each in callbacks):
             callbacks.append(Progress())
-        if loggers and module._shuffles and self.settings["report"]:
+        if loggers and module.uses_minibatches and self.settings["report"]:
             callbacks.append(Watch(splits))
         options |= {"logger": loggers or False, "callbacks": callbacks}
         try:
@@ -145,7 +146,7 @@ class _Run:
         scores = evaluate(module, splits)
         metrics = scores.metrics | {"fit_seconds": round(seconds, 3)}
         write_scores(self.folder, metrics, scores.by_row)
-        shown = exhibits(module, splits) if self.settings["report"] else []
+        shown = sections(module, splits) if self.settings["report"] else []
         if self.settings["report"]:
             write_report(self.folder, module, splits, self._public_settings(), metrics, shown)
         final = {f"final/{key}": float(value) for key, value in metrics.items() if not isinstance(value, str)}
@@ -154,7 +155,7 @@ class _Run:
             if isinstance(logger, TensorBoardLogger):
                 tensorboard.log_hparams(logger.experiment, self._shown(module), final, step)
                 if self.settings["report"]:
-                    tensorboard.log_exhibits(logger.experiment, shown, step)
+                    tensorboard.log_sections(logger.experiment, shown, step)
                     tensorboard.log_embedding(logger.experiment, module, splits)
                 logger.experiment.flush()
             else:

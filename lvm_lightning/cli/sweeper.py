@@ -18,7 +18,8 @@ from lvm_lightning.cli.hydra_app import short_errors
 from lvm_lightning.cli.sweep_space import fixed_and_searched
 from lvm_lightning.errors import InputError
 from lvm_lightning.runs.ranking import undeclared_advice
-from lvm_lightning.runs.record import FORMAT_VERSION, RECORD, Record, newer_format, read_scores, write_json
+from lvm_lightning.runs.record import RECORD, Record, newer_format, read_scores, write_json
+from lvm_lightning.runs.upgrades import FORMAT_VERSION
 
 _VALIDATION = "data.val_fraction=0.2"
 _HOPELESS = 5  # first trials that fail alike: the mistake is not in what is tuned

@@ -12,9 +12,15 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from lvm_lightning.core.abilities import takes_batches
+from lvm_lightning.core.abilities import (
+    CrossValidates,
+    MeasuresItself,
+    most_scored_training_rows,
+    summary_of,
+    takes_batches,
+)
 from lvm_lightning.core.training.base import LatentModule
-from lvm_lightning.core.training.means import Tally, prefixed
+from lvm_lightning.core.training.means import RowMeans, prefixed
 from lvm_lightning.data.loaders import tensors_of
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part, Splits
@@ -33,33 +39,36 @@ class Evaluation:
 
 @torch.no_grad()
 def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
-    result, limit = Evaluation(), module._scored_training_rows
+    result, limit = Evaluation(), most_scored_training_rows(module)
     train, has_errors = splits.train.thinned(limit), hasattr(module, "_rough_scores")
     for name, part in splits.parts.items():
         scored = train if name == "train" and limit else part
-        tally, kept, digest, blocks = Tally(), [], hashlib.sha256(), []
+        running, kept, digest, blocks = RowMeans(), [], hashlib.sha256(), []
         for rows, scores, values in _scored_blocks(module, splits, name, scored):
             for key in scores.keys() & _IN_NATS:
                 scores[key] = scores[key] + splits.schema.log_jacobian(rows.to(scores[key].device))
             if name != "train" and "log_likelihood" in scores:
-                kept.append(scores["log_likelihood"][: max(0, _KEPT_SCORES - tally.rows)].cpu().clone())
+                kept.append(scores["log_likelihood"][: max(0, _KEPT_SCORES - running.rows)].cpu().clone())
                 digest.update(values())
-            if has_errors and tally.rows < _KEPT_SCORES:
+            if has_errors and running.rows < _KEPT_SCORES:
                 blocks.append({key: scores[key].double().cpu() for key in _IN_NATS if key in scores})
             if scores:
-                tally.add(scores)
-        count, means = tally.rows, tally.pop()
+                running.add(scores)
+        count, means = running.rows, running.pop()
         if blocks:
             by_row = {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
             if count < part.size:
                 means, count = means | _of_all_rows(module, by_row, scored, part), part.size
             elif count > 1:
                 means |= {f"{key}_se": values.std().item() / math.sqrt(count) for key, values in by_row.items()}
-        result.metrics |= prefixed(name, module._summary(means) | {"rows_scored": count})
+        result.metrics |= prefixed(name, summary_of(module, means) | {"rows_scored": count})
         if kept:
             result.by_row[name], result.fingerprints[name] = torch.cat(kept).numpy(), digest.hexdigest()[:16]
     metrics = result.metrics
-    metrics |= module._figures(train.rows, **train.given) | module._cross_validate(splits.train)
+    metrics |= (
+        module._figures(train.rows, **train.given) if isinstance(module, MeasuresItself) else module.fit_statistics
+    )
+    metrics |= module._cross_validate(splits.train) if isinstance(module, CrossValidates) else {}
     if broken := [key for key, value in metrics.items() if not math.isfinite(value)]:
         raise DivergedError(f"{broken[0]} is {metrics[broken[0]]}; look for extreme values in those rows.")
     if "train/log_likelihood" in metrics:

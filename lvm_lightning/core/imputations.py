@@ -1,4 +1,9 @@
-"""Multiple imputation: completed tables that differ as much as the gaps and the parameters are uncertain."""
+"""Multiple imputation: completed tables that differ as much as the gaps and the parameters are uncertain.
+
+A model gives `_draw_gaps(rows)`. It may also state that it `_draws_its_parameters` there, or that it `_refits` quickly
+enough for a bootstrap, with `_chosen_options()` held. Unless it denies that it `_has_few_factors`, its draws would
+flatten the relations that those do not hold, and are redrawn by chained equations.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +18,7 @@ from lvm_lightning._docstrings import is_ours
 from lvm_lightning.core.numerics import chained
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.global_state import seeded
+from lvm_lightning.core.training.storage import options_of
 from lvm_lightning.data.columns.encoding import possible
 from lvm_lightning.data.schema import Schema, Support
 from lvm_lightning.data.splits.parts import Part, Splits
@@ -79,7 +85,7 @@ def _is_restricted(support: Support) -> bool:
 
 def _chained_columns(module: Any, rows: Any) -> list[int]:
     """Return the columns with gaps that are observed often enough to be regressed on all others."""
-    if not (module.schema.inferred and module._has_few_factors):
+    if not (module.schema.inferred and getattr(module, "_has_few_factors", True)):
         return []
     variables, seen = _variables(module.schema), (~rows.isnan()).sum(0).tolist()
     if (width := sum(variable.width for variable in variables)) > _MOST_COORDINATES:
@@ -114,7 +120,7 @@ def _refitted(module: Any, rows: Tensor, seed: int) -> Any:
     Where `rows` are enough to be the training table, the drawn ones keep their gaps and their complete columns, on
     which the gaps may depend.
     """
-    size, options = module._fitted_with.get("rows", len(rows)), module._options()
+    size, options = module._fitted_with.get("rows", len(rows)), options_of(module)
     with seeded(seed, module.device):
         if len(rows) < size:
             drawn = module.sample(size).cpu()
@@ -123,6 +129,9 @@ def _refitted(module: Any, rows: Tensor, seed: int) -> Any:
             is_gappy = given.isnan().any(0)
             drawn = module._draw_gaps(given.masked_fill(is_gappy, torch.nan)).cpu()
             drawn = drawn.where(is_gappy & ~given.isnan(), given)
-    again, train = type(module)(**options | module._chosen_options()), Part(drawn[~drawn.isnan().all(1)])
+    again, train = (
+        type(module)(**options | getattr(module, "_chosen_options", dict)()),
+        Part(drawn[~drawn.isnan().all(1)]),
+    )
     fit(again, Splits("The rows drawn from the model", module.schema, {"train": train}), seed=seed, review=False)
     return again

@@ -60,7 +60,7 @@ def latent_names(count: int) -> list[str]:
 
 def latent_names_of(module: Any, count: int | None = None) -> list[str]:
     """Name the latent dimensions. A user's own model may embed rows in another `count` of them than it states."""
-    names = module._latent_names()
+    names = getattr(module, "latent_names", None) or latent_names(getattr(module, "latent_dim", 0))
     return names if count in (None, len(names)) else latent_names(count)  # type: ignore[arg-type]
 
 
@@ -124,7 +124,7 @@ def clusters(module: can.Clusters, rows: Tensor, uncertainty: bool = True) -> pd
 
 def profiles(module: Any) -> pd.DataFrame:
     """Return a mixture's profiles, with a line for each number and for each level of a category."""
-    (places, values), names, columns = module._profiles(), module.schema.modelled_names, module.schema.columns
+    (places, values), names, columns = module.posterior.profiles(), module.schema.modelled_names, module.schema.columns
     lines = [names[j] + ("" if level is None else f" = {columns[j].categories[level]}") for j, level in places]
     return pd.DataFrame(values.T.cpu().numpy(), lines)
 

@@ -9,6 +9,7 @@ import scipy.signal
 
 from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data.columns.choice import choose_columns
+from lvm_lightning.data.columns.encoding import rows_of
 from lvm_lightning.data.columns.targets import with_targets
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.images import ByLabel, conditioned_on_labels
@@ -30,7 +31,7 @@ def seasons(needs: Needs, *, val_fraction: Fraction | None = None, test_fraction
     frame = pd.DataFrame(values + np.array([12, 30, 70, 20]), months + 1, ["north", "south", "east", "west"])
     frame = frame.mask(generator.random(frame.shape) < 0.05)
     table = Table(frame.assign(month=pd.date_range("2001-01-01", periods=240, freq="MS")), "seasons")
-    schema, rows = choose_columns(table, list(frame), {}, (), needs)
+    rows = rows_of(table, schema := choose_columns(table, list(frame), {}, (), needs))
     if needs.target:
         raise InputError("data=seasons has no target; choose other data.")
     whole, line = Part(rows, keys=table.frame[["month"]]), lay_out(table, Timing("month"))
@@ -53,7 +54,8 @@ def bundled(
     data = getattr(datasets, f"load_{name}")(as_frame=True)
     labels = data.target_names[data.target] if "target_names" in data else data.target.to_numpy()
     frame = data.data.set_axis(range(1, len(labels) + 1))
-    schema, rows = choose_columns(Table(frame, name), list(frame), {}, (), needs)
+    table = Table(frame, name)
+    rows = rows_of(table, schema := choose_columns(table, list(frame), {}, (), needs))
     if needs.target:
         if (needs.target == "categorical") != ("target_names" in data):
             raise InputError(

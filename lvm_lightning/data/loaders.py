@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 
 CONDITION = "condition"  # its key in a batch
@@ -62,6 +63,13 @@ def condition_of(batch: Any) -> Tensor | None:
     if not isinstance(values, Tensor):
         raise InputError(f"A batch's condition must be a tensor of numbers, not a {type(values).__name__}.")
     return values[:, None] if values.ndim == 1 else values
+
+
+def given_beside(batch: Any, schema: Schema) -> dict[str, Tensor]:
+    """Return what a model's methods take beside a batch's rows."""
+    if schema.conditions and condition_of(batch) is None:
+        raise InputError("This model is conditional; give batches as {'x': rows, 'condition': conditions}.")
+    return {CONDITION: batch[CONDITION]} if schema.conditions else {}
 
 
 def _entry(batch: Mapping[Any, Any], usual: tuple[str, ...], of_that_shape: list[Any]) -> Any:

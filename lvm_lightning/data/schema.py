@@ -83,7 +83,7 @@ def nearest_level(values: np.ndarray, levels: Sequence[Any]) -> np.ndarray:
 class Column:
     """In a tensor, a date is days since 1970, a category is its position, and a `logged` number its logarithm.
 
-    A number with a `log_range` is itself in a tensor, and the model takes its logarithm (functional/logarithms.py).
+    A number with a `log_range` is itself in a tensor, and the model takes its logarithm (statistics/logarithms.py).
     Its centre and scale are those of that logarithm.
     """
 
@@ -199,7 +199,7 @@ class Schema:
         return ["log " * column.is_on_log_scale + column.name for column in self.columns] or self.value_names
 
     def log_ranges(self, positions: Sequence[int] | None = None) -> Tensor:
-        """Return the `ranges` that functional/logarithms.py takes, of all columns or of some."""
+        """Return the `ranges` that statistics/logarithms.py takes, of all columns or of some."""
         columns = self.columns if positions is None else [self.columns[j] for j in positions]
         if not any(column.log_range for column in columns):
             return torch.zeros(2, 0, dtype=torch.float64)
@@ -288,17 +288,18 @@ class Schema:
         return rows.masked_fill(self.is_wild(rows), torch.nan)
 
     def is_of_same_data(self, other: Self) -> bool:
-        """Say whether both came from the same rows. What older releases did not record does not count."""
+        """Say whether both came from the same rows, as far as their columns' names, kinds and scales can tell."""
 
-        def recorded(schema: Self) -> Self:
-            columns = tuple(replace(column, bulk=None, support=None) for column in schema.columns)
-            reading = {key: value for key, value in schema.reading.items() if key != "conventions"}
-            timing = schema.timing and replace(schema.timing, clock=Clock(slots=schema.timing.clock.slots), ends=())
-            schema = replace(schema, gappy=(), log_scales=(), skipped=dict.fromkeys(schema.skipped, ""))
-            schema = replace(schema, inferred=False, masks_wild_cells=False)
-            return replace(schema, columns=columns, timing=timing, pixel_range=(0.0, 1.0), reading=reading)
+        def marks(schema: Self) -> tuple[Any, ...]:
+            timing = schema.timing or Timing()
+            columns = (*schema.columns, *schema.conditions, *timing.inputs)
+            return (
+                [(c.name, c.kind, c.categories, c.center, c.scale, c.is_on_log_scale) for c in columns],
+                (schema.shape, schema.constants, schema.target, schema.noise_std, schema.reading.get("resize")),
+                (timing.time, timing.group, timing.groups, timing.clock.slots),
+            )
 
-        return recorded(self) == recorded(other)
+        return marks(self) == marks(other)
 
     def measured_on(self, sample: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sample's `center_and_scale`. A column with under two values there keeps that of all rows."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from lvm_lightning._options import Fraction, Seed, checked
 from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.choice import choose_columns
+from lvm_lightning.data.columns.encoding import rows_of
 from lvm_lightning.data.columns.new_rows import as_in_training, rows_for
 from lvm_lightning.data.columns.roles import Assignment, Roles
 from lvm_lightning.data.columns.targets import noise_column, with_targets
@@ -321,8 +322,8 @@ def table_in_memory(
     table = replace(table, orders={name: order for name, order in named.items() if isinstance(order, list)})
     types: dict[str, Any] = named | dict.fromkeys(table.orders, "ordinal")
     keys = () if line is None else tuple(name for name in (line.timing.group, line.timing.time) if name is not None)
-    schema, rows = choose_columns(table, [name for name in table.frame if name not in keys], types, (), needs)
-    schema = replace(schema, keys=keys)
+    schema = choose_columns(table, [name for name in table.frame if name not in keys], types, (), needs)
+    schema, rows = replace(schema, keys=keys), rows_of(table, schema)
     if targets is not None:
         schema, rows = with_targets(schema, rows, Table(targets, "y"), needs, noise_column(targets), of_targets)
     if isinstance(given_types, str):  # one type for all is not about those that the model leaves out

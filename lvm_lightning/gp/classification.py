@@ -13,7 +13,7 @@ from lvm_lightning.gp.kernel_syntax import Combination, Term
 from lvm_lightning.gp.process import GaussianProcess
 from lvm_lightning.gp.sparse import Cells
 from lvm_lightning.parts.inputs import Inputs
-from lvm_lightning.supervised.predictive import Bernoulli, Likelihood
+from lvm_lightning.parts.likelihoods import Bernoulli, Likelihood
 
 
 class Classification(GaussianProcess):

@@ -57,7 +57,7 @@ def on_targets(process: Regression, schema: Schema) -> Iterator[str]:
         for target in (target for target, share in zip(schema.targets, shares, strict=True) if share < 0.2):
             yield f"The target {target.name!r} is nearly all noise, so its correlations with the others say little."
     is_short = (process.hyperparameters.theta[process.hyperparameters.positions("lengthscale")] < 0).any()
-    if process.is_count and variance > 25 and is_short:  # a wide but slow function is only a trend
+    if process.kind.support == "count" and variance > 25 and is_short:  # a wide but slow function is only a trend
         yield (
             "The logarithm of the counts' mean varies very widely, as long runs of zeros make it. Away from the "
             "training rows the predicted mean is then enormous; read the predicted interval there."

@@ -82,5 +82,5 @@ def draw_beside_inducing(process: GaussianProcess, cells: Cells, max_iter: int) 
     thetas, start = drawn(process, max_iter), process.sparse_posterior
     process.hold(cells.take(torch.arange(0)))
     projections = (Projection(process, process.hyperparameters(theta), process.z) for theta in thetas)
-    fits = (sparse.fit_posterior(each, process.is_gaussian, start, _TOL) for each in projections)
-    process.set_draws(thetas, [sparse.on_cells(fit, cells).posterior for fit in fits])
+    fits = (sparse.PosteriorSearch(each, process.is_gaussian, start, _TOL) for each in projections)
+    process.set_draws(thetas, [sparse.run_on(cells, fit).posterior for fit in fits])

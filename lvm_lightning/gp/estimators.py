@@ -1,20 +1,19 @@
-"""Gaussian processes and their baselines as estimators."""
+"""Gaussian processes as estimators."""
 
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from pydantic import PositiveInt
 from sklearn.utils.validation import check_is_fitted
 
-from lvm_lightning import models
 from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import estimator, seed_of
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.errors import InputError
+from lvm_lightning.gp.module import GPClassifierModule, GPModule
 from lvm_lightning.supervised.estimators import Classifies, Regresses, marginal_likelihood_of
 
 
@@ -42,7 +41,7 @@ class GPRegressor(Regresses):
     array([1.])
     """
 
-    _modules = (models.GPModule,)
+    _modules = (GPModule,)
 
     kernel: str = "matern52"
     _: KW_ONLY
@@ -124,7 +123,7 @@ class GPClassifier(Classifies):
     ['low', 'high']
     """
 
-    _modules = (models.GPClassifierModule,)
+    _modules = (GPClassifierModule,)
 
     kernel: str = "rbf"
     _: KW_ONLY
@@ -144,80 +143,3 @@ class GPClassifier(Classifies):
         """Return the log-odds' mean and variance: (n,) for the second of two classes, and else (n, classes)."""
         rows = self._inputs(X)
         return tuple(tasks.as_array(values.squeeze(1)) for values in self.module_.predict_latent(rows))
-
-
-@estimator
-class BayesianLinearRegression(Regresses):
-    """Bayesian linear regression, with a Gaussian prior on the weights of fixed features.
-
-    Attributes
-    ----------
-    coef_ : array (features,)
-        The weights' posterior mean. With linear features it is in the inputs' own units.
-    coef_covariance_ : array (features, features)
-        Their posterior covariance.
-    coef_names_ : list of str
-        The features' names.
-    intercept_ : float
-        The intercept's posterior mean.
-    weight_variance_ : float
-        The weights' prior variance, or the geometric mean of its posterior.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> x = np.random.default_rng(0).normal(size=(200, 3))
-    >>> BayesianLinearRegression().fit(x[:, :2], x @ [2, -1, 0.1]).coef_.round(1)
-    array([ 2., -1.])
-    """
-
-    _modules = (models.BayesianLinearModule,)
-
-    features: str = "linear"
-    _: KW_ONLY
-    degree: int = 2
-    centers: int = 100
-    width: float | None = None
-    weight_variance: float | None = None
-    noise_variance: float | None = None
-    target_transform: str | None = "auto"
-    max_iter: int = 200
-    tol: float = 1e-12
-
-    def _adopt(self, module: LatentModule) -> None:
-        super()._adopt(module)
-        intercept, self.coef_, self.coef_covariance_ = (part.cpu().numpy() for part in self.module_.coefficients())
-        self.intercept_, self.coef_names_ = float(intercept), self.module_.features.names()
-        self.weight_variance_ = module.fit_statistics["weight_variance"]
-
-    @property
-    def contrasts_(self) -> pd.DataFrame:
-        """Each category's `difference` from its input's `reference` level, with its `sd`; for linear features."""
-        check_is_fitted(self)
-        return self.module_._contrasts()
-
-
-@estimator
-class KNNClassifier(Classifies):
-    """Classification by the vote of the nearest rows in standardized inputs: the baseline for `GPClassifier`.
-
-    Attributes
-    ----------
-    k_ : int
-        The number of neighbours that was given or chosen.
-
-    Examples
-    --------
-    >>> from sklearn.datasets import load_iris
-    >>> x, y = load_iris(return_X_y=True)
-    >>> KNNClassifier(5).fit(x, y).predict(x[[0, 60, 120]])
-    array([0, 1, 2])
-    """
-
-    _modules = (models.KNNModule,)
-
-    k: int | None = None
-
-    def _adopt(self, module: LatentModule) -> None:
-        super()._adopt(module)
-        self.k_: int = self.module_.k

@@ -12,7 +12,7 @@ from lvm_lightning.gp.kernel_syntax import Given
 
 # How far each kind may move from its start, down and up, as powers of ten.
 _RANGE: dict[str, tuple[float, float]] = {"variance": (-12, 6), "noise_variance": (-11, 4), "lengthscale": (-5, 5)}
-_RANGE |= {"degrees_of_freedom": (math.log10(2.1 / 4), 2), "shape": (-2, 16)}  # from 4; a variance needs more than 2
+_RANGE |= {"degrees_of_freedom": (-5, 2), "shape": (-2, 16)}
 _WEIGHT_RANGE = 100.0
 
 
@@ -57,6 +57,7 @@ class Hyperparameters(nn.Module):
         columns: list[str] | None = None,
         learned: bool = True,
         tied: bool = False,
+        least: float = 0.0,
     ) -> Slot:
         """Append a hyperparameter with one value or several. `tied` values are learned as one common factor."""
         size = len(default)
@@ -68,6 +69,8 @@ class Hyperparameters(nn.Module):
         source = (len(self.theta) + 1 + torch.arange(count)).expand(size) if learned else self.source.new_zeros(size)
         precision = given.prior_sd**-2 if given is not None and given.prior_sd else 0.0
         limits = math.log(10) * self.start.new_tensor(_RANGE.get(name, (-5, 5)))
+        if least:
+            limits[0] = math.log(least / default[0])
         self.slots.append(
             Slot(term, name, columns or [], slice(len(self.start), len(self.start) + size), given, learned)
         )

@@ -1,7 +1,7 @@
 """The search for a sparse process's hyperparameters and inducing inputs, by L-BFGS on its bound."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from lvm_lightning.errors import DivergedError
 from lvm_lightning.gp import sparse
 from lvm_lightning.gp.process import GaussianProcess
 from lvm_lightning.gp.search import SearchState
-from lvm_lightning.gp.sparse import Cells, Fitted, Pass, Posterior, Projection
+from lvm_lightning.gp.sparse import Cells, Fitted, Posterior, PosteriorSearch, Projection
 
 _WINDOW = 3  # iterations over which progress is judged
 
@@ -42,7 +42,13 @@ class InducingSearch:
     z: Tensor
     cells: int
     tol: float
+    max_iter: int
     report: Callable[[Fitted], None]  # is told each posterior that is better than those before
+    result: bool = False  # whether it has converged
+
+    def __post_init__(self) -> None:
+        """Go on from the state."""
+        self._propose()
 
     @staticmethod
     def prepare(process: GaussianProcess, state: SparseState, z: Tensor, moves_z: bool) -> None:
@@ -70,39 +76,65 @@ class InducingSearch:
 
         return posterior.projection.total(of, cells)
 
-    def run(self, max_iter: int) -> Generator[Pass, Any, bool]:
-        """Go on from the state, for `max_iter` steps at most, and say whether the search converged."""
-        process, ascent, reached = self.process, self.state.ascent, self.state.reached
-        vector, size = process.hyperparameters, len(process.hyperparameters.theta)
-        bounds = torch.cat([vector.bounds, ascent.point[size:] + ascent.point.new_tensor([[-1e9], [1e9]])], 1)
-        while True:
-            point, start = ascent.proposal(bounds), process.sparse_posterior if process.is_sparse else None
-            try:
-                fitted = yield from sparse.fit_posterior(
-                    self._projection(point), process.is_gaussian, start, 0.1 * self.tol * self.cells
-                )
-                value = (fitted.bound + float(vector.log_prior(point[:size]))) / self.cells
-            except DivergedError:
-                if ascent.gradient is None:
-                    raise
-                value = -math.inf
-            if not ascent.gains(value):
-                if ascent.shorten():
-                    continue
-                return True
-            converged = len(reached) >= _WINDOW and value - reached[-_WINDOW] < _WINDOW * self.tol
-            if ends := converged or len(reached) >= max_iter or not len(point):
-                ascent.point = point
-            else:
-                gradient = yield partial(self._gradient_by_rows, point, fitted.posterior)
-                gradient += self._gradient(point, partial(sparse.stand_in_for_divergence, fitted.posterior))
-                gradient[:size] += value_and_gradient(vector.log_prior, point[:size])[1]
-                ascent.move(point, value, gradient.nan_to_num(0, 0, 0) / self.cells)
-            process.set_sparse(point[:size], fitted.posterior)
-            reached.append(value)
-            self.report(fitted)
-            if ends:
-                return converged or not len(point)
+    def _propose(self) -> None:
+        process, point = self.process, self.state.ascent.point
+        free = point[len(process.hyperparameters.theta) :] + point.new_tensor([[-1e9], [1e9]])
+        self._point = self.state.ascent.proposal(torch.cat([process.hyperparameters.bounds, free], 1))
+        start, tol = process.sparse_posterior if process.is_sparse else None, 0.1 * self.tol * self.cells
+        self._search = PosteriorSearch(self._projection(self._point), process.is_gaussian, start, tol)
+        self._accepted: tuple[Fitted, float] | None = None  # with its value, while its gradient is awaited
+
+    def statistics(self, cells: Cells) -> Any:
+        """Return the sites' sums at the proposed point, or once that is accepted the gradient there."""
+        if self._accepted is None:
+            return self._search.statistics(cells)
+        return self._gradient_by_rows(self._point, self._accepted[0].posterior, cells)
+
+    def update(self, statistics: Any) -> bool:
+        """Take in the statistics of all cells, and say whether the search is over."""
+        if self._accepted is not None:
+            self._move(*self._accepted, statistics)
+            return False
+        ascent, vector = self.state.ascent, self.process.hyperparameters
+        try:
+            if not self._search.update(statistics):
+                return False
+            fitted = self._search.result
+            value = (fitted.bound + float(vector.log_prior(self._point[: len(vector.theta)]))) / self.cells
+        except DivergedError:
+            if ascent.gradient is None:
+                raise
+            value = -math.inf
+        if ascent.gains(value):
+            return self._accept(fitted, value)
+        self.result = not ascent.shorten()
+        if not self.result:
+            self._propose()
+        return self.result
+
+    def _accept(self, fitted: Fitted, value: float) -> bool:
+        reached = self.state.reached
+        has_levelled_off = len(reached) >= _WINDOW and value - reached[-_WINDOW] < _WINDOW * self.tol
+        self.result = has_levelled_off or not len(self._point)
+        if not (self.result or len(reached) >= self.max_iter):
+            self._accepted = fitted, value
+            return False
+        self.state.ascent.point = self._point
+        self._keep(fitted, value)
+        return True
+
+    def _move(self, fitted: Fitted, value: float, gradient: Tensor) -> None:
+        point, vector = self._point, self.process.hyperparameters
+        gradient = gradient + self._gradient(point, partial(sparse.stand_in_for_divergence, fitted.posterior))
+        gradient[: len(vector.theta)] += value_and_gradient(vector.log_prior, point[: len(vector.theta)])[1]
+        self.state.ascent.move(point, value, gradient.nan_to_num(0, 0, 0) / self.cells)
+        self._keep(fitted, value)
+        self._propose()
+
+    def _keep(self, fitted: Fitted, value: float) -> None:
+        self.process.set_sparse(self._point[: len(self.process.hyperparameters.theta)], fitted.posterior)
+        self.state.reached.append(value)
+        self.report(fitted)
 
 
 def _reach(process: GaussianProcess, z: Tensor) -> Tensor:

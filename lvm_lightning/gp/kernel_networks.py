@@ -40,7 +40,7 @@ class KernelNetworks(nn.Module):
 
     def call(self, method: str, values: Tensor, *inputs: Tensor, **keywords: Tensor) -> Tensor:
         flat, weights = values[self.at], {}
-        if len(flat):  # a file of format 3 or older has none
+        if len(flat):  # else the kernel keeps its weights, which the search has not learned
             pieces = flat.split([shape.numel() for shape in self.shapes.values()])
             weights = {
                 name: piece.view(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from lvm_lightning._registry import Registry
 from lvm_lightning.core.numerics.linalg import squared_distances
-from lvm_lightning.core.numerics.tracing import is_concrete
+from lvm_lightning.core.numerics.tracing import is_concrete, shows_any
 
 KERNELS: Registry[type["Kernel"]] = Registry("kernel")
+
+_FAR = 1e3  # lengthscales from the centre; beyond that, a distance by one product loses over six digits
 
 
 class Kernel:
@@ -72,7 +74,7 @@ class Stationary(Kernel):
     def between(self, a: Tensor, b: Tensor, **values: Tensor) -> Tensor:
         if a.shape[1] == 1:
             r2 = (a - b.T).square()
-        elif self._smooth:
+        elif self._smooth and not (a.is_cpu and shows_any(a.abs() > _FAR)):
             r2 = squared_distances(a, b)
         else:
             r2 = _exact_squared_distances(a, b)

@@ -1,8 +1,8 @@
 """The Bayesian Gaussian-process latent variable model."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
@@ -10,9 +10,9 @@ from torch import Tensor
 from lvm_lightning._options import checked
 from lvm_lightning.core.numerics.ascent import Ascent, value_and_gradient
 from lvm_lightning.core.numerics.memory import require_memory
-from lvm_lightning.core.training.passes import FitState
-from lvm_lightning.core.training.whole import WholeDataModule
-from lvm_lightning.data.statistics import logarithms
+from lvm_lightning.core.training.all_rows import AllRows
+from lvm_lightning.core.training.inference import FitState, Inference
+from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.data.statistics.scaling import center_and_scale
 from lvm_lightning.errors import DivergedError
 from lvm_lightning.gp.kernel_syntax import parse_kernel
@@ -21,7 +21,7 @@ from lvm_lightning.gp.sparse import choose_inducing
 from lvm_lightning.linear import em_steps
 from lvm_lightning.linear.moments import Covariance, Moments, is_wide
 from lvm_lightning.parts import standardizing
-from lvm_lightning.parts.standardizer import imputed, require_finite
+from lvm_lightning.parts.standardizer import Standardizer, imputed, require_finite
 
 _STEPS = 50  # in an epoch
 _FIRST_VARIANCE = 0.5  # of q; from a narrow one, spare dimensions stay on and take up the noise
@@ -33,7 +33,11 @@ class GPLVMState(FitState):
     ascent: Ascent = field(default_factory=Ascent)
 
 
-class GPLVMModule(WholeDataModule):
+class _AllRowsWithAscent(AllRows):
+    state_type = GPLVMState
+
+
+class GPLVMModule(PassModule):
     """The Bayesian GP-LVM: z ~ N(0, I), and each column is f_j(z) + noise, with f_j ~ GP(0, kernel).
 
     It is probabilistic PCA with a kernel in place of W. Both f and z are integrated out under a variational bound,
@@ -73,15 +77,11 @@ class GPLVMModule(WholeDataModule):
 
     name = "gplvm"
     title = "Bayesian GP-LVM"
-    exhibits = ("latent_relevance",)
+    report_sections = ("latent_relevance",)
     log_likelihood_kind = "lower bound"
     _objective_name = "elbo"
-    _scored_training_rows = 2000  # each has an optimization of its own
-    _state: GPLVMState
-    _state_type = GPLVMState
-
-    center: Tensor
-    unit: Tensor
+    scored_training_rows = 2000  # each has an optimization of its own
+    inference: Any
 
     @checked
     def __init__(
@@ -94,28 +94,27 @@ class GPLVMModule(WholeDataModule):
         max_iter: PositiveInt = 5000,
         tol: NonNegativeFloat = 1e-4,
     ) -> None:
-        super().__init__()
+        super().__init__(max_iter, tol)
         self.save_hyperparameters()
         self._tree = parse_kernel(kernel)
-        self.needs = replace(self.needs, logarithms=bool(standardize))
+        self.needs = replace(self.needs, all_rows=True, logarithms=bool(standardize))
 
     def _build(self) -> None:
         self.latent_dim = self.hparams["latent_dim"] or min(10, self.schema.width)
         self.process = LatentProcess(self.latent_dim, self._tree)
-        for name in ("center", "unit"):
-            self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+        self.standardizer = Standardizer(self.schema)
 
     def _standardized(self, x: Tensor) -> Tensor:
-        return require_finite((self.schema.modelled(x.to(self.center.device)) - self.center) / self.unit)
+        return require_finite(self.standardizer(x))
 
     def _start(self, rows: Tensor) -> None:
         """Start each row's q at its standardized principal components, and the inducing inputs among those."""
         (n, width), m, process = rows.shape, self.hparams["inducing"], self.process
         remedy = "fit a sample of the rows, lower inducing, or use vae"
-        require_memory(24 * (n + 2 * width) * m**2, self._working_device, f"A GP-LVM of {n:,} rows", remedy)
+        require_memory(24 * (n + 2 * width) * m**2, self.device, f"A GP-LVM of {n:,} rows", remedy)
         self.schema.require_values(rows.isnan().all(0))
-        self.center, scale = center_and_scale(self.schema.modelled(rows))
-        self.unit = standardizing.choose(
+        self.standardizer.center, scale = center_and_scale(self.schema.modelled(rows))
+        self.standardizer.unit = standardizing.choose(
             self.schema, scale.square(), rows, self.latent_dim, self.hparams["standardize"]
         )
         x, zeros = self._standardized(rows), rows.new_zeros(width)
@@ -127,13 +126,16 @@ class GPLVMModule(WholeDataModule):
         mean[:, : len(values)] = scores.where(values > 1e-10, mean[:, : len(values)])
         process.posteriors = torch.cat([mean, torch.full_like(mean, _FIRST_VARIANCE).log()], 1)
         process.z = choose_inducing(process.covariance, process.hyperparameters(), mean, m)
-        self._state.ascent = Ascent(process.point(), split=len(process.hyperparameters.theta))
+        self.inference.state.ascent = Ascent(process.point(), split=len(process.hyperparameters.theta))
+
+    def _new_inference(self) -> Inference:
+        return _AllRowsWithAscent(self)
 
     def _fit(self, rows: Tensor) -> None:
         if not len(self.process.z):
             self._start(rows)
-        x, ascent, process, curve = self._standardized(rows), self._state.ascent, self.process, self._curve
-        jacobian, vector = -float(self._log_jacobian(rows).sum()), process.hyperparameters
+        x, ascent, process, curve = self._standardized(rows), self.inference.state.ascent, self.process, self._curve
+        jacobian, vector = -float(self.standardizer.log_jacobian(rows).sum()), process.hyperparameters
         bounds = torch.cat(
             [vector.bounds, x.new_tensor([[-30], [30]]).expand(2, len(ascent.point) - len(vector.theta))], 1
         )
@@ -151,9 +153,6 @@ class GPLVMModule(WholeDataModule):
                 self.converged = not ascent.shorten()
         process.set(x, ascent.point)
 
-    def _is_finished(self) -> bool:
-        return super()._is_finished() or len(self._curve()) >= self.hparams["max_iter"]
-
     def _finish(self) -> None:
         in_use = int((self.process.posteriors[:, : self.latent_dim].var(0) > _IN_USE).sum())
         self.fit_statistics = {"elbo": self._curve()[-1], "active_units": in_use}
@@ -168,26 +167,15 @@ class GPLVMModule(WholeDataModule):
         relevance = self.process.relevance()
         return relevance / relevance.max().clamp(min=1e-300)
 
-    def _use_of_dimensions(self, z: np.ndarray) -> np.ndarray:
-        return self.relevance.cpu().numpy()
-
-    def _in_own_units(self, standardized: Tensor) -> Tensor:
-        rows = logarithms.undo(self.center + self.unit * standardized, self.schema.log_ranges())
-        return rows.view(-1, *self.schema.shape)
-
-    def _log_jacobian(self, x: Tensor) -> Tensor:
-        x = self.schema.flatten(x.to(self.center.device), torch.float64)
-        return logarithms.log_jacobian(x, self.schema.log_ranges()) - (~x.isnan()).to(x) @ self.unit.log()
-
     def _choices(self) -> list[str]:
-        return standardizing.choices(self.hparams["standardize"], self.unit)
+        return standardizing.choices(self.hparams["standardize"], self.standardizer.unit)
 
     def _held_data(self) -> str:
         return "a latent point for each training row, from which the row can be rebuilt"
 
     def log_likelihood(self, x: Tensor) -> Tensor:
         """Return a lower bound on the log density of each row's observed cells, given the training rows."""
-        return self.process.infer(self._standardized(x))[1] + self._log_jacobian(x)
+        return self.process.infer(self._standardized(x))[1] + self.standardizer.log_jacobian(x)
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and standard deviation of q(z | x), each (n, latent)."""
@@ -196,7 +184,7 @@ class GPLVMModule(WholeDataModule):
 
     def decode(self, z: Tensor) -> Tensor:
         """Return the expected row at each latent point: (n, latent) -> (n, d)."""
-        return self._in_own_units(self.process.at(z.to(self.center))[0])
+        return self.standardizer.undo(self.process.at(z.to(self.standardizer.center))[0])
 
     def reconstruct(self, x: Tensor) -> Tensor:
         return self.decode(self.embed(x)[0])
@@ -207,13 +195,12 @@ class GPLVMModule(WholeDataModule):
 
         def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
             mean, variance = self.process.moments(self.process.infer(rows[gappy])[0])
-            std = self.unit * (variance + self.process.noise_variance()).sqrt()
-            return logarithms.moments(self.center + self.unit * mean, std, self.schema.log_ranges())
+            return self.standardizer.moments(mean, (variance + self.process.noise_variance()).sqrt())
 
         return imputed(self.schema, x.to(rows.device), guess)
 
     def sample_latent(self, n: int) -> Tensor:
-        return self.center.new_empty(n, self.latent_dim).normal_()
+        return self.standardizer.center.new_empty(n, self.latent_dim).normal_()
 
     def sample(self, n: int) -> Tensor:
         return self._drawn_at(self.sample_latent(n))
@@ -224,4 +211,4 @@ class GPLVMModule(WholeDataModule):
 
     def _drawn_at(self, z: Tensor) -> Tensor:
         mean, variance = self.process.at(z)
-        return self._in_own_units(mean + (variance + self.process.noise_variance()).sqrt() * torch.randn_like(mean))
+        return self.standardizer.undo(mean + (variance + self.process.noise_variance()).sqrt() * torch.randn_like(mean))

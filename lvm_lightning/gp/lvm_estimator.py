@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
-from lvm_lightning import models
 from lvm_lightning.core.estimators.base import estimator
 from lvm_lightning.core.estimators.verbs import Embeds, Generates
 from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.gp.lvm import GPLVMModule
 
 
 @estimator
@@ -39,7 +39,7 @@ class GPLVM(Embeds, Generates):
     1
     """
 
-    _modules = (models.GPLVMModule,)
+    _modules = (GPLVMModule,)
 
     n_components: int | None = None
     _: KW_ONLY
@@ -55,6 +55,6 @@ class GPLVM(Embeds, Generates):
         process, statistics = self.module_.process, module.fit_statistics
         self.relevance_, self.n_active_ = self.module_.relevance.cpu().numpy(), int(statistics["active_units"])
         self.kernel_: str = process.covariance.written(process.hyperparameters())
-        noise = (process.noise_variance() * self.module_.unit.square()).cpu().numpy()
+        noise = (process.noise_variance() * self.module_.standardizer.unit.square()).cpu().numpy()
         self.noise_variance_ = noise if self.standardize else float(noise[0])
         self.elbo_, self.n_iter_ = statistics["elbo"], len(self.module_._curve())

@@ -12,8 +12,10 @@ from lvm_lightning._options import checked
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.densities import log_mean_exp
 from lvm_lightning.core.numerics.memory import require_matrices, require_memory
+from lvm_lightning.core.training.inference import Inference
+from lvm_lightning.core.training.means import add_to_history, announce
 from lvm_lightning.core.training.own_parts import noting_calls
-from lvm_lightning.data.schema import Schema, bounds_of
+from lvm_lightning.data.schema import Schema, Support, bounds_of
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.statistics.scaling import center_and_scale
 from lvm_lightning.errors import InputError
@@ -21,20 +23,22 @@ from lvm_lightning.gp import exact
 from lvm_lightning.gp.classification import Classification
 from lvm_lightning.gp.deep_kernel import NetworkInputs, train_network
 from lvm_lightning.gp.diagnostics import on_noise, on_targets
-from lvm_lightning.gp.inference import Estimate, KernelModel
+from lvm_lightning.gp.inference import Estimate, ExactOrSparse
 from lvm_lightning.gp.kernel_syntax import Given, parse_kernel, parse_value
 from lvm_lightning.gp.outliers import without_outliers
-from lvm_lightning.gp.regression import Mean, Noise, Regression
+from lvm_lightning.gp.regression import Mean, Regression
 from lvm_lightning.gp.sparse import Cells
+from lvm_lightning.parts.likelihoods import Gaussian, Likelihood, likelihood_named
 from lvm_lightning.supervised import heavy_tails
 from lvm_lightning.supervised.base import Classifier, Regressor, TargetTransform
 from lvm_lightning.supervised.mixture import AnyPredictive, PredictiveMixture
-from lvm_lightning.supervised.predictive import Gaussian, Likelihood, Predictive
+from lvm_lightning.supervised.outcomes import Outcome, outcome_of
+from lvm_lightning.supervised.predictive import Predictive
 
-_COUNTS = ("poisson", "negative_binomial")
+_MOST_LEVELS = 30  # of an ordinal target
 
 
-class GPModule(Regressor, KernelModel):
+class GPModule(Regressor, described_by=(ExactOrSparse,)):
     """Gaussian-process regression: y = H beta + f(x) + noise, with f ~ GP(0, kernel) and H the basis of the mean.
 
     The hyperparameters follow from weak priors and the marginal likelihood. With C = K + noise variance I and
@@ -53,8 +57,9 @@ class GPModule(Regressor, KernelModel):
     noise_variance : float, str or None
         A number is held, "about(2)" is a start, and "lognormal(2, 0.5)" is a prior. None learns it, except beside
         known noise (`noise_std`), to which it adds, and where None means 0. For student_t it is the squared scale.
-    likelihood : {"gaussian", "student_t", "poisson", "negative_binomial"}
-        Student's t resists outliers. The last two are for counts, whose mean is exp(H beta + f(x)).
+    likelihood : str
+        "gaussian"; "student_t", which resists outliers; "poisson" or "negative_binomial" for counts, whose mean is
+        exp(H beta + f(x)); "ordinal" for a rating, or "bernoulli" for two values; or the name of your own.
     network : torch.nn.Module, list of int or None
         A network whose outputs the kernel compares, or the widths of its layers with the outputs last. It may take
         images. It is trained with the kernel until held-out rows gain no more, for `max_iter` times ten steps at most.
@@ -74,7 +79,9 @@ class GPModule(Regressor, KernelModel):
     title = "Gaussian process regression"
     needs = replace(Regressor.needs, known_noise=True, several_targets=True)
     process: Regression
-    exhibits = ("regression", "target_correlations", "hyperparameters", "predictions")
+    inference: ExactOrSparse
+    _free_on_resume = ()
+    report_sections = ("regression", "target_correlations", "hyperparameters", "predictions")
 
     @checked
     def __init__(
@@ -86,7 +93,7 @@ class GPModule(Regressor, KernelModel):
         mean: Mean = "constant",
         noise_variance: NonNegativeFloat | str | None = None,
         inducing: PositiveInt | None = None,
-        likelihood: Noise = "gaussian",
+        likelihood: str = "gaussian",
         target_transform: TargetTransform = "auto",
         network: Annotated[list[PositiveInt], Field(min_length=1)] | nn.Module | None = None,
         restarts: NonNegativeInt = 2,
@@ -97,30 +104,34 @@ class GPModule(Regressor, KernelModel):
         self.save_hyperparameters(ignore=["network"] if isinstance(network, nn.Module) else None)
         self._tree, self._network = parse_kernel(kernel), (network,)  # the process will hold it
         self._noise = None if noise_variance is None else parse_value("noise_variance", noise_variance)
+        self._kind = likelihood_named(likelihood, ("real", "count", "ordinal", "binary"))
+        is_count = self._kind.support == "count"
         if target_transform == "log" and likelihood != "gaussian":
-            why = (
-                "models the logarithm of the mean already" if likelihood in _COUNTS else "would leave y without a mean"
-            )
+            why = "models the logarithm of the mean already" if is_count else "would leave y without a mean"
             raise InputError(f"target_transform=log does not go with likelihood={likelihood}, which {why}; choose one.")
-        if likelihood in _COUNTS and noise_variance is not None:
+        if self._kind.support != "real" and noise_variance is not None:
             raise InputError(f"likelihood={likelihood} has no noise_variance; leave it out.")
         if network is not None and hyperparameters == "mode":
             raise InputError("hyperparameters=mode does not go with a network, which takes no priors; leave it out.")
         if network is not None and mean == "linear":
             raise InputError("mean=linear does not go with a network; add linear to the kernel instead.")
         self._set_target_needs(target_transform if likelihood == "gaussian" else None)
-        kind: Any = "count" if likelihood in _COUNTS else self.needs.target_kind
+        kind: Any = "count" if is_count else self.needs.target_kind
         self.needs = replace(self.needs, target_kind=kind, pictures=network is not None)
 
     def _own_parts(self) -> dict[str, object]:
         return super()._own_parts() | ({"network": self._network[0]} if isinstance(self._network[0], nn.Module) else {})
 
-    def _takes_weak_priors(self) -> bool:
-        """A network's features have no scale to set a prior by, and held-out rows stop its training instead."""
-        return super()._takes_weak_priors() and self._network[0] is None
+    @property
+    def _integrates(self) -> bool:
+        return self.hparams["hyperparameters"] == "posterior" and self._network[0] is None
 
     def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
-        if self.hparams["likelihood"] == "student_t":  # the starts and the priors must not follow the outliers
+        if self._kind.support in ("ordinal", "binary"):
+            schema = _with_levels(schema, rows[:, -1], self._kind)
+        elif (
+            self._kind.support == "real" and self._kind is not Gaussian
+        ):  # the starts and the priors must not follow the outliers
             target = schema.columns[-1]
             center, scale = map(float, center_and_scale(without_outliers(rows[:, -1].double())))
             measures: dict[str, Any] = {"center": center, "scale": scale or target.robust.scale}
@@ -132,19 +143,20 @@ class GPModule(Regressor, KernelModel):
         schema, options = self.schema, self.hparams
         if schema.target_count > 1 and options["likelihood"] != "gaussian":
             raise InputError(f"likelihood={options['likelihood']} takes one target; fit each on its own.")
-        if schema.noise_std and (schema.log_scales or schema.target_count > 1):
+        if schema.noise_std and (schema.log_scales or schema.target_count > 1 or self._kind.support != "real"):
             raise InputError("noise_std is for one target that is neither a count nor transformed; leave it out.")
         noise = self._noise or (Given((0.0,)) if schema.noise_std else None)
         inputs = None if self._network[0] is None else NetworkInputs(schema, self._network[0])
-        self.process = Regression(
-            schema, self._tree, options["ard"], options["mean"], noise, options["likelihood"], inputs
-        )
+        self.process = Regression(schema, self._tree, options["ard"], options["mean"], noise, self._kind, inputs)
+        # A network's features have no scale to set a prior by, and held-out rows stop its training instead.
+        if options["hyperparameters"] != "maximum_likelihood" and inputs is None:
+            self.process.add_weak_priors()
 
     def _initialize(self, rows: Tensor) -> None:
         super()._initialize(rows)
         for target, y in zip(self.schema.targets, self._targets_of(rows).T, strict=True):
             values = y[~y.isnan()].unique().tolist()
-            if values == [0] and self.process.is_count:
+            if values == [0] and self._kind.support == "count":
                 raise InputError(f"Every count of {target.name!r} is 0, so its mean has no logarithm to model.")
             if len(values) == 1 and self.schema.target_count > 1:
                 raise InputError(
@@ -163,6 +175,21 @@ class GPModule(Regressor, KernelModel):
 
     # The fit
 
+    def _new_inference(self) -> Inference:
+        return ExactOrSparse(self)
+
+    @property
+    def _objective_name(self) -> str:  # type: ignore[override]
+        return self.inference.objective_name
+
+    def _held_data(self) -> str:
+        return self.inference.held_data
+
+    @property
+    def kernel(self) -> str:
+        """The kernel expression with its fitted values."""
+        return self.process.written_kernel()
+
     def _exact_matrices(self) -> float | None:
         return (2.2 if self.process.x.is_cpu else 4) if self.process.is_gaussian else None
 
@@ -175,20 +202,21 @@ class GPModule(Regressor, KernelModel):
         )
 
     def _hold(self, rows: Tensor) -> None:
-        super()._hold(rows)
+        self.process.hold(self._cells(rows), counts_copies=False)
         self.process.seen = ~self._targets_of(rows[: len(rows) * (self.schema.target_count > 1)]).isnan()
 
     def _held_jacobian(self) -> float:
         return -float((self.process.y + self.process.offset(self.process.x)).sum()) if self._takes_logs else 0.0
 
     def _learn_features(self, rows: Tensor) -> bool:
+        """Train any network with the hyperparameters, and say whether there is one."""
         if self._network[0] is None:
             return False
         shift = float(self._jacobian(rows)) / len(rows)
 
         def log(score: float) -> None:
-            self._add_to_history(values := {"val/log_likelihood": score + shift})
-            self._announce(values, len(self.history["val/log_likelihood"]))
+            add_to_history(self, values := {"val/log_likelihood": score + shift})
+            announce(self, values, len(self.history["val/log_likelihood"]))
 
         if (units := self._units) is not None and len(units) != len(rows):
             units = Part(torch.from_numpy(units)).sample(self._sample_size(self.schema.width)).numpy()
@@ -200,46 +228,50 @@ class GPModule(Regressor, KernelModel):
 
     def _sample_size(self, width: int) -> int:
         """A network learns from the sample alone."""
-        return max(super()._sample_size(width), 0 if self._network[0] is None else 2**23 // width)
+        return max(
+            super()._sample_size(width),
+            self.hparams["inducing"] or 0,
+            0 if self._network[0] is None else 2**23 // width,
+        )
 
     def _review(self, train: Part) -> None:
         if self.process.is_gaussian and len(self.process.y) == len(self.process.kept_row):
             super()._review(train)
 
     def _finish(self) -> None:
-        super()._finish()
+        self.inference.conclude()
         process, values = self.process, self.process.hyperparameters()
         if not process.is_sparse:
             value = process.posterior[0].log_marginal_likelihood.item() + self._held_jacobian()
             self.fit_statistics |= {"log_marginal_likelihood": value}
             self.notes += on_noise(process)
-        if not process.is_count:
+        if process.has_noise:
             self.fit_statistics |= self._by_target("noise_variance", process.noise_variance().tolist())
         if self._integrates and process.is_gaussian and process.noise.learned:
             self.fit_statistics["heavy_tail_share"] = self._heavy_tail_share()
         self.notes += on_targets(process, self.schema)
-        if process.tail is not None:
-            self.fit_statistics[process.tail.name] = values[process.tail.at].item()
+        self.fit_statistics |= {slot.name: values[slot.at].item() for slot in process.of_likelihood}
 
     def _heavy_tail_share(self) -> float:
         """An exact fit judges it by its left-out rows."""
         if (process := self.process).is_sparse:
-            return heavy_tails.least_share(self._state.cells)
+            return heavy_tails.least_share(self.inference.state.cells)
         mean, variance = exact.leave_one_out(process.posterior[0], process.y)
         return heavy_tails.share_of((process.y - mean) / variance.sqrt())
 
+    def _measure(self) -> str:
+        return super()._measure().replace("density", "probability", 1) if self.process.levels else super()._measure()
+
     # Its answers
 
-    def _likelihood_of(self, process: Regression, known_noise: Tensor | float = 0.0) -> Likelihood:
-        values = process.hyperparameters()
-        noise = values[:0] if process.is_count else process.noise_variance(known_noise)
-        return self._with_noise(process, noise)
+    def _outcome_of(self, process: Regression, known_noise: Tensor | float = 0.0) -> Outcome:
+        return self._with_noise(process, process.noise_variance(known_noise) if process.has_noise else process.x[:0])
 
-    def _with_noise(self, process: Regression, noise: Tensor) -> Likelihood:
-        likelihood = process.with_noise(process.hyperparameters(), noise)
-        if isinstance(likelihood, Gaussian):
-            likelihood.heavy_tail_share = self.fit_statistics.get("heavy_tail_share", 0.0)
-        return self._in_own_units(likelihood)
+    def _with_noise(self, process: Regression, noise: Tensor) -> Outcome:
+        if process.is_gaussian:
+            return self._gaussian_outcome(noise, self.fit_statistics.get("heavy_tail_share", 0.0))
+        values = process.hyperparameters()
+        return outcome_of(process.with_noise(values, noise), process.level_values(values))
 
     def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> AnyPredictive:
         processes = self.process.components
@@ -252,7 +284,7 @@ class GPModule(Regressor, KernelModel):
         bounds = bounds_of(self.schema.targets).to(means)
         return PredictiveMixture.of(
             [
-                Predictive(self._likelihood_of(process, known_noise), means[:, j], covariances[:, j], bounds)
+                Predictive(self._outcome_of(process, known_noise), means[:, j], covariances[:, j], bounds)
                 for j, process in enumerate(processes)
             ]
         )
@@ -264,7 +296,7 @@ class GPModule(Regressor, KernelModel):
 
     def predict_mean(self, x: Tensor) -> Tensor:
         """Return the mean alone. That saves the standard deviation's cost, which is quadratic in the training rows."""
-        if self.schema.log_scales:
+        if self._takes_logs or not self.process.has_noise:
             return self.predict(x)[0]
 
         def mean(rows: Tensor) -> Tensor:
@@ -292,10 +324,13 @@ class GPModule(Regressor, KernelModel):
         shape, means, total = (len(x), self.schema.target_count), [], None
         for process in self.process.components:
             latent, covariance = self._joint_latent(process, x, prior)
-            likelihood = self._likelihood_of(process)
-            mean, _, of_noise = likelihood.moments(latent.view(shape), covariance.diagonal().view(shape))
+            variance = covariance.diagonal().view(shape)
+            mean, of_function, of_noise = self._outcome_of(process).moments(latent.view(shape), variance)
             if self.schema.log_scales:
                 covariance = covariance.expm1() * linalg.outer(mean.flatten(), mean.flatten())
+            elif process.levels:  # the expected levels are taken to correlate as their functions do
+                slope = (of_function / variance).nan_to_num(0).sqrt().flatten()
+                covariance = covariance * linalg.outer(slope, slope)
             covariance.diagonal().add_(noise * of_noise.flatten())
             total = covariance if total is None else total.add_(covariance)
             means.append(mean.flatten())
@@ -319,7 +354,7 @@ class GPModule(Regressor, KernelModel):
             (mean, covariance), at = self._joint_latent(processes[j], x, prior), (owners == j).nonzero()[:, 0]
             draws = mean[:, None] + linalg.square_root(covariance) @ mean.new_empty(len(mean), len(at)).normal_()
             f = draws.T.unflatten(1, (len(x), -1))
-            functions[at] = self._likelihood_of(processes[j]).moments(f, f.new_zeros(()))[0]
+            functions[at] = self._outcome_of(processes[j]).moments(f, f.new_zeros(()))[0]
         return self._within_bounds(functions).permute(1, 2, 0).squeeze(1)
 
     def _can_leave_out_units(self) -> bool:
@@ -352,12 +387,25 @@ class GPModule(Regressor, KernelModel):
 
         offset = process.offset(cells.x)
         noise = by_row(process.noise_of(cells), 1)
-        y, likelihood = by_row(cells.y[:, 0] + offset, torch.nan), self._with_noise(process, noise)
-        left_out = Predictive.independent(likelihood, by_row(mean + offset, 0), by_row(variance, 1))
+        y, outcome = by_row(cells.y[:, 0] + offset, torch.nan), self._with_noise(process, noise)
+        left_out = Predictive.independent(outcome, by_row(mean + offset, 0), by_row(variance, 1))
         return y.exp() if self._takes_logs else y, left_out
 
 
-class GPClassifierModule(Classifier, KernelModel):
+def _with_levels(schema: Schema, y: Tensor, kind: type[Likelihood]) -> Schema:
+    """Give the target its levels: those that the data showed, or else the values in a sample of its cells."""
+    target, values = schema.columns[-1], tuple(y[~y.isnan()].unique().tolist())
+    levels, most = (target.support and target.support.levels) or values, 2 if kind.support == "binary" else _MOST_LEVELS
+    if not 2 <= len(levels) <= most:
+        raise InputError(
+            f"The target {target.name!r} has {len(levels):,} value(s), and likelihood={kind.name} takes "
+            f"{'2' if most == 2 else f'2 to {most}'}; use likelihood=gaussian."
+        )
+    support = Support(levels[0], levels[-1], all(level % 1 == 0 for level in levels), levels)
+    return replace(schema, columns=(*schema.columns[:-1], replace(target, support=support, bulk=None)))
+
+
+class GPClassifierModule(Classifier, described_by=(ExactOrSparse,)):
     """Gaussian-process classification: p(y = 1 | x) = sigmoid(f(x)), with f ~ GP(0, kernel).
 
     Laplace's method approximates f's posterior by a Gaussian at its mode, and so gives the marginal likelihood, from
@@ -378,7 +426,9 @@ class GPClassifierModule(Classifier, KernelModel):
     name = "gp_classifier"
     title = "Gaussian process classification"
     process: Classification
-    exhibits = ("classification", "hyperparameters", "predictions")
+    inference: ExactOrSparse
+    _free_on_resume = ()
+    report_sections = ("classification", "hyperparameters", "predictions")
 
     @checked
     def __init__(
@@ -398,14 +448,43 @@ class GPClassifierModule(Classifier, KernelModel):
 
     def _build(self) -> None:
         self.process = Classification(self.schema, self._tree, self.hparams["ard"])
+        if self.hparams["hyperparameters"] != "maximum_likelihood":
+            self.process.add_weak_priors()
+
+    def _initialize(self, rows: Tensor) -> None:
+        self._require_classes(rows[:, -1])
+        super()._initialize(rows)
+
+    def _sample_size(self, width: int) -> int:
+        return max(super()._sample_size(width), self.hparams["inducing"] or 0)
+
+    def _new_inference(self) -> Inference:
+        return ExactOrSparse(self)
+
+    @property
+    def _objective_name(self) -> str:  # type: ignore[override]
+        return self.inference.objective_name
+
+    def _held_data(self) -> str:
+        return self.inference.held_data
+
+    @property
+    def kernel(self) -> str:
+        """The kernel expression with its fitted values."""
+        return self.process.written_kernel()
+
+    @property
+    def _integrates(self) -> bool:
+        return self.hparams["hyperparameters"] == "posterior"
 
     def _hold(self, rows: Tensor) -> None:
-        self._require_classes(rows[:, -1])
-        super()._hold(rows)
+        self.process.hold(self._cells(rows))
 
-    def _start_sparse(self, sample: Tensor) -> tuple[Tensor, bool]:
-        self._require_classes(sample[:, -1])
-        return super()._start_sparse(sample)
+    def _held_jacobian(self) -> float:
+        return 0.0
+
+    def _learn_features(self, rows: Tensor) -> bool:
+        return False
 
     def _exact_matrices(self) -> float:
         return max(4, 1 + self.process.classes) + (0.2 if self.process.x.is_cpu else 2)
@@ -414,7 +493,7 @@ class GPClassifierModule(Classifier, KernelModel):
         return self.process.cells(self.gaps.averaged(self.process.inputs, self._inputs_of(rows)), rows[:, -1])
 
     def _finish(self) -> None:
-        super()._finish()
+        self.inference.conclude()
         if not self.process.is_sparse:
             total = sum(mode.log_marginal_likelihood.item() for mode in self.process.posterior)
             self.fit_statistics |= {"log_marginal_likelihood": total}

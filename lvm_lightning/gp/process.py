@@ -8,14 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lvm_lightning.core.training.internals import NoticesMoves
+from lvm_lightning.core.training.private_api import NoticesMoves
 from lvm_lightning.gp import exact, hyperprior, sparse
 from lvm_lightning.gp.covariance import Covariance
 from lvm_lightning.gp.hyperparameters import Hyperparameters
 from lvm_lightning.gp.kernel_syntax import Combination, Term
 from lvm_lightning.gp.sparse import Cells, Projection
 from lvm_lightning.parts.inputs import Inputs
-from lvm_lightning.supervised.predictive import Likelihood
+from lvm_lightning.parts.likelihoods import Likelihood
 
 _KEPT = ("posterior", "sparse_posterior", "_at_draws")
 
@@ -47,6 +47,13 @@ class GaussianProcess(NoticesMoves):
         for name in ("x", "y", "z", "site_precision", "site_shift", *drawn):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_load_state_dict_post_hook(GaussianProcess.forget)
+
+    def add_weak_priors(self) -> None:
+        self.hyperparameters.add_weak_priors(self.prior_kinds)
+
+    def written_kernel(self) -> str:
+        """Return the kernel expression with its fitted values."""
+        return self.covariance.written(self.hyperparameters())
 
     @property
     def is_thread_safe(self) -> bool:

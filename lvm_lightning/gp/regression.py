@@ -12,19 +12,19 @@ from lvm_lightning.core.numerics import linalg
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.statistics.copies import distinct_rows
 from lvm_lightning.errors import DivergedError
-from lvm_lightning.gp import exact, ties
-from lvm_lightning.gp import sparse as sparse_gp
+from lvm_lightning.gp import exact, sparse, ties
 from lvm_lightning.gp.coregionalization import Coregionalization
 from lvm_lightning.gp.kernel_syntax import Combination, Given, Term
+from lvm_lightning.gp.link import Linked, intercepts_of
 from lvm_lightning.gp.process import GaussianProcess
 from lvm_lightning.gp.sparse import Cells, Projection
 from lvm_lightning.parts.inputs import Inputs
-from lvm_lightning.supervised.predictive import Counts, Gaussian, Likelihood, StudentT
+from lvm_lightning.parts.likelihoods import Gaussian, Likelihood
 
 Mean = Literal["zero", "constant", "linear"]
-Noise = Literal["gaussian", "student_t", "poisson", "negative_binomial"]
 
 NOISE_FLOOR = 1e-12  # of the prior variance, for each 100 rows: about what a Cholesky factor can resolve
+_UNIT_OF_LOGITS = 2.0
 _ROUGH_TOL = 0.03  # nats, which is close enough to accept or reject a proposal by
 
 
@@ -51,39 +51,44 @@ class Regression(GaussianProcess):
         ard: bool,
         mean: Mean,
         noise: Given | None,
-        likelihood: Noise = "gaussian",
+        kind: type[Likelihood] = Gaussian,
         inputs: Inputs | None = None,
     ) -> None:
-        targets = [target.robust if likelihood == "student_t" else target for target in schema.targets]
-        centers, self.units = zip(*schema.log_scales or [(t.center, t.scale) for t in targets], strict=True)
+        targets = [target if kind is Gaussian else target.robust for target in schema.targets]
+        scales = schema.log_scales or [(target.center, target.scale) for target in targets]
+        has_levels = kind.support in ("binary", "ordinal")
+        centers, self.units = zip(*[(0.0, _UNIT_OF_LOGITS)] if has_levels else scales, strict=True)
         variances = [unit**2 + (mean == "zero") * center**2 for center, unit in zip(centers, self.units, strict=True)]
         super().__init__(inputs or Inputs(schema), kernel, ard, variances[0])
-        self.mean, self.is_gaussian = mean, likelihood == "gaussian"
-        self.is_count = likelihood in ("poisson", "negative_binomial")
+        self.mean, self.kind, self.is_gaussian, self.has_noise = mean, kind, kind is Gaussian, kind.support == "real"
+        support = schema.targets[0].support
+        self.levels = support.levels if has_levels and support else ()
         self.offsets = [0.0 if mean == "zero" else center for center in centers]
-        self.unit = 1.0 if self.is_count else math.exp(sum(map(math.log, self.units)) / len(targets))
+        self.unit = math.exp(sum(map(math.log, self.units)) / len(targets)) if self.has_noise else 1.0
         add, names = self.hyperparameters.add, [target.name for target in schema.targets]
-        if not self.is_count:
+        if self.has_noise:
             starts = [0.1 * unit**2 for unit in self.units]
             self.noise = add("noise", "noise_variance", noise, starts, names if len(names) > 1 else None)
         gappy = [schema.columns[j].name for j in schema.gappy]
         self.gap_noise = (
             add("noise", "gap_share", Given((0.2,), True, 2.0), [0.2] * len(gappy), gappy) if gappy else None
         )
-        self.tail = None
-        if likelihood in ("student_t", "negative_binomial"):
-            self.tail = add("noise", "shape" if self.is_count else "degrees_of_freedom", None, [4.0])
+        self.of_likelihood = [
+            add("noise", name, None, [start], least=kind.least.get(name, 0)) for name, start in kind.starts.items()
+        ]
+        between = [f"{low:g} to {high:g}" for low, high in zip(self.levels, self.levels[2:], strict=False)]
+        self.threshold_gaps = add("noise", "threshold_gap", None, [1.5] * len(between), between) if between else None
         self.coupling = Coregionalization(self.hyperparameters, names, variances) if len(names) > 1 else None
         self.covariance.add_weights()
         for name in ("known_noise", "gap_variance"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_buffer("kept_row", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("seen", torch.zeros(0, dtype=torch.bool))
-        self._last_sites: dict[int, sparse_gp.Posterior] = {}
+        self._last_sites: dict[int, sparse.Posterior] = {}
 
     def cells(self, x: Tensor, y: Tensor, known_noise: Tensor, gap_variance: Tensor) -> Cells:
         """Return the observed cells of rows with the coordinates x and the targets y (n, targets)."""
-        y = y if self.is_count else y - y.new_tensor(self.offsets)
+        y = y - y.new_tensor(self.offsets) if self.has_noise else y
         if self.coupling is None:
             return Cells(x, y, known_noise, gap_variance)
         by_cell = (part.repeat_interleave(y.shape[1], 0) for part in (known_noise, gap_variance))
@@ -141,7 +146,7 @@ class Regression(GaussianProcess):
 
     def _noise(self, values: Tensor, cells: Cells) -> Tensor:
         """Return each cell's noise variance. Its gaps' variances add to that, at rates that are learned."""
-        noise = cells.known_noise + (0 if self.is_count else self._own(values[self.noise.at], cells.x))
+        noise = cells.known_noise + (self._own(values[self.noise.at], cells.x) if self.has_noise else 0)
         if self.gap_noise is None:
             return noise
         return noise + self._own(cells.x.new_tensor(self.units), cells.x).square() * (
@@ -152,7 +157,7 @@ class Regression(GaussianProcess):
         return values.new_tensor(self.units).square() * 1e-8  # the bound divides its jitter by the noise
 
     def likelihood(self, values: Tensor, cells: Cells) -> Likelihood:
-        if self.is_count:
+        if not self.has_noise:
             return self.with_noise(
                 values, values[:0] if self.gap_noise is None else self._noise(values, cells)[:, None]
             )
@@ -160,12 +165,21 @@ class Regression(GaussianProcess):
         return self.with_noise(values, self._noise(values, cells).maximum(floor)[:, None])
 
     def with_noise(self, values: Tensor, noise: Tensor) -> Likelihood:
-        """For counts, `noise` is what gaps add to the variance of the mean's logarithm. It is empty without gaps."""
-        tail = None if self.tail is None else values[self.tail.at.start]
-        if self.is_count:
-            excess = [*([] if tail is None else [1 / tail]), *[noise] * bool(len(noise))]
-            return Counts(values.new_tensor(self.offsets[0]), sum(excess[1:], excess[0]) if excess else None)
-        return Gaussian(noise) if tail is None else StudentT(noise, tail)
+        """For a likelihood without noise, `noise` is what gaps add to the variance of f, or else empty."""
+        parameters = {slot.name: values[slot.at.start] for slot in self.of_likelihood}
+        if self.has_noise:
+            return self.kind(noise_variance=noise, **parameters)
+        if self.kind.support == "ordinal":
+            parameters["intercepts"] = intercepts_of(
+                values[self.threshold_gaps.at if self.threshold_gaps else slice(0)]
+            )
+        likelihood = self.kind(**parameters)
+        return Linked(
+            likelihood.widened(noise) if len(noise) else likelihood, self.offsets[0], self.level_values(values)
+        )
+
+    def level_values(self, like: Tensor) -> Tensor | None:
+        return like.new_tensor(self.levels) if self.levels else None
 
     def _diagonal(self, values: Tensor, cells: Cells) -> Tensor:
         floor = self._own(self._floor(values, cells.x), cells.x)
@@ -194,11 +208,11 @@ class Regression(GaussianProcess):
             matrices = torch.stack([matrix(theta) for theta in thetas])
         return exact.log_evidences(matrices.to(self.y), self.y, self.basis(self.x))
 
-    def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse_gp.Fitted | None:
+    def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse.Fitted | None:
         """Fit with every cell as an inducing input, from the sites of the last gradient. None says that this failed."""
-        fit = sparse_gp.fit_posterior(Projection(self, values, cells.x), False, self._last_sites.get(len(cells.x)), tol)
+        fit = sparse.PosteriorSearch(Projection(self, values, cells.x), False, self._last_sites.get(len(cells.x)), tol)
         try:
-            return sparse_gp.on_cells(fit, cells)
+            return sparse.run_on(cells, fit)
         except DivergedError:
             return None
 
@@ -209,8 +223,8 @@ class Regression(GaussianProcess):
             return values.new_tensor(-math.inf)  # the search has gone too far, and backs away
         posterior, bound, _ = fitted
         self._last_sites[n], moving = posterior, Projection(self, values, cells.x)
-        stand_in = sparse_gp.stand_in_by_rows(posterior, moving, cells)
-        stand_in = stand_in + sparse_gp.stand_in_for_divergence(posterior, moving)
+        stand_in = sparse.stand_in_by_rows(posterior, moving, cells)
+        stand_in = stand_in + sparse.stand_in_for_divergence(posterior, moving)
         return bound + (stand_in - stand_in.detach())
 
     @cached_property
@@ -240,7 +254,7 @@ class Regression(GaussianProcess):
         return self._sparse_floor(self.z) if self.is_sparse else self.posterior[1]
 
     def noise_of(self, cells: Cells) -> Tensor:
-        if self.is_count:
+        if not self.has_noise:
             return self._noise(self.hyperparameters(), cells)
         return self._noise(self.hyperparameters(), cells).maximum(self._own(self.least_noise(), cells.x))
 
@@ -253,8 +267,8 @@ class Regression(GaussianProcess):
         return self.basis(points) @ beta + self.offset(points)
 
     def offset(self, points: Tensor) -> Tensor | float:
-        """Return the centre that was taken from each cell's target. A count's likelihood adds that itself."""
-        return 0.0 if self.is_count else self._own(points.new_tensor(self.offsets), points)
+        """Return the centre that was taken from each cell's target. A `Linked` likelihood adds that itself."""
+        return self._own(points.new_tensor(self.offsets), points) if self.has_noise else 0.0
 
     def _factors(self, points: Tensor, with_variance: bool = True, held_mean: bool = False) -> _Factors:
         """For an exact process, the mean is h' beta + k' C^-1 (y - H beta), and k' C^-1 k leaves the variance.
@@ -262,10 +276,10 @@ class Regression(GaussianProcess):
         The uncertainty of the mean's coefficients beta adds to that variance, unless they are `held_mean`.
         """
         if self.is_sparse:
-            sparse = self.sparse_posterior
-            features = sparse.projection.features(points)[0]
-            added = torch.cat([sparse.spread(features)[0], features @ sparse.mean_effect[0]], 1)
-            return _Factors(self.offset(points) + features @ sparse.mean[0], features[:, : len(self.z)], added)
+            q = self.sparse_posterior
+            features = q.projection.features(points)[0]
+            added = torch.cat([q.spread(features)[0], features @ q.mean_effect[0]], 1)
+            return _Factors(self.offset(points) + features @ q.mean[0], features[:, : len(self.z)], added)
         solved, cross = self.posterior[0], self.between(self.hyperparameters(), points, self.x)
         mean, nothing = self._prior_mean(points) + cross @ solved.alpha, points[:, :0]
         if not with_variance:
@@ -322,6 +336,6 @@ class Regression(GaussianProcess):
             variance = (variance - self.noise_of(cells)).clamp(min=0)
             return cells.take(self.kept_row), mean[self.kept_row], variance[self.kept_row]
         parts = [
-            sparse_gp.cavity(self.sparse_posterior, chunk) for chunk in self.sparse_posterior.projection.chunks(cells)
+            sparse.cavity(self.sparse_posterior, chunk) for chunk in self.sparse_posterior.projection.chunks(cells)
         ]
         return cells, *map(torch.cat, zip(*parts, strict=True))  # type: ignore[return-value]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lvm_lightning.core.numerics import threads
 from lvm_lightning.core.numerics.lbfgs import Maximum, maximize
-from lvm_lightning.core.training.passes import FitState
+from lvm_lightning.core.training.inference import FitState
 from lvm_lightning.gp.cycles import strongest_cycles
 from lvm_lightning.gp.process import GaussianProcess
 

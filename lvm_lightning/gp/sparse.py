@@ -11,9 +11,9 @@ other they depend on q, and renewing them is a natural-gradient step (Khan and L
 """
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from operator import add
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -23,8 +23,9 @@ from torch import Tensor
 from lvm_lightning.core.numerics import linalg, threads
 from lvm_lightning.core.numerics.statistics import Statistics
 from lvm_lightning.errors import DivergedError
-from lvm_lightning.supervised.predictive import Gaussian, Likelihood
+from lvm_lightning.parts.likelihoods import Gaussian, Likelihood
 
+DEFAULT_INDUCING = 512
 _MOST_STEPS = 200  # of the natural gradient, for one set of hyperparameters
 _PIVOTS_AT_ONCE = 16
 
@@ -251,47 +252,74 @@ class Fitted(NamedTuple):
     lost: float
 
 
-# A computation yields functions of cells, and is sent each one's sum over all cells. So it runs on any source of rows.
-Pass = Callable[[Cells], Any]
+class PosteriorSearch:
+    """Finds the best q by passes over the cells, until a step gains under `tol` nats. A step that loses is halved."""
 
+    def __init__(self, projection: Projection, is_gaussian: bool, start: Posterior | None, tol: float) -> None:
+        self.projection, self.is_gaussian, self.tol = projection, is_gaussian, tol
+        self._trial = start  # the posterior whose sites the next pass sums
+        self._best: Fitted | None = None
+        self._aim: Sums | None = None  # the sites that follow from the best posterior
+        self._length, self._steps = 1.0, 0
 
-def fit_posterior(
-    projection: Projection, is_gaussian: bool, start: Posterior | None, tol: float
-) -> Generator[Pass, Any, Fitted]:
-    """Find the best q, until a step gains under `tol` nats. A step that loses is halved."""
-    sums = yield partial(site_sums, projection, start)
-    if is_gaussian:
-        posterior = Posterior.of(projection, sums.precision, sums.shift)
-        return Fitted(posterior, float(posterior.collapsed_bound(sums)), float(sums.lost))
-    best, precision, shift, length = None, torch.zeros_like(sums.precision), torch.zeros_like(sums.shift), 1.0
-    for _ in range(_MOST_STEPS):
-        try:
-            posterior = Posterior.of(projection, precision.lerp(sums.precision, length), shift.lerp(sums.shift, length))
-        except DivergedError:  # an outlier's site has a negative precision
-            gain = -math.inf
-        else:
-            next_sums = yield partial(site_sums, projection, posterior)
-            bound = float(next_sums.expected - posterior.divergence())
-            gain = -math.inf if not math.isfinite(bound) else math.inf if best is None else bound - best.bound
+    @property
+    def result(self) -> Fitted:
+        if self._best is None:
+            raise DivergedError("The latent function has no posterior that can be found; check the kernel's values.")
+        return self._best
+
+    def statistics(self, cells: Cells) -> Sums:
+        return site_sums(self.projection, self._trial, cells)
+
+    def update(self, sums: Sums) -> bool:
+        """Take in the sums over all cells, and say whether the search is over."""
+        if self.is_gaussian:
+            posterior = Posterior.of(self.projection, sums.precision, sums.shift)
+            self._best = Fitted(posterior, float(posterior.collapsed_bound(sums)), float(sums.lost))
+            return True
+        if self._aim is None:
+            self._aim = sums
+        elif self._is_last(self._gain_of_trial(sums)):
+            return True
+        while not self._step_towards(self._aim):
+            if self._is_last(-math.inf):
+                return True
+        return False
+
+    def _gain_of_trial(self, sums: Sums) -> float:
+        assert self._trial is not None
+        if not math.isfinite(bound := float(sums.expected - self._trial.divergence())):
+            return -math.inf
+        gain = math.inf if self._best is None else bound - self._best.bound
         if gain > 0:
-            best, sums = Fitted(posterior, bound, float(next_sums.lost)), next_sums
-            precision, shift = posterior.precision, posterior.shift
-        if abs(gain) < tol * length or length < 1e-3:
-            break
-        length = min(1.0, 1.3 * length) if gain > 0 else length / 2
-    if best is None:
-        raise DivergedError("The latent function has no posterior that can be found; check the kernel's values.")
-    return best
+            self._best, self._aim = Fitted(self._trial, bound, float(sums.lost)), sums
+        return gain
+
+    def _is_last(self, gain: float) -> bool:
+        """Judge a step, and set the length of the next."""
+        self._steps += 1
+        is_last = abs(gain) < self.tol * self._length or self._length < 1e-3 or self._steps >= _MOST_STEPS
+        self._length = min(1.0, 1.3 * self._length) if gain > 0 else self._length / 2
+        return is_last
+
+    def _step_towards(self, aim: Sums) -> bool:
+        """Choose the next trial. That fails where an outlier's site has a negative precision."""
+        precision, shift = torch.zeros_like(aim.precision), torch.zeros_like(aim.shift)
+        if self._best is not None:
+            precision, shift = self._best.posterior.precision, self._best.posterior.shift
+        try:
+            moved = precision.lerp(aim.precision, self._length), shift.lerp(aim.shift, self._length)
+            self._trial = Posterior.of(self.projection, *moved)
+        except DivergedError:
+            return False
+        return True
 
 
-def on_cells(computation: Generator[Pass, Any, Any], cells: Cells) -> Any:
-    """Carry a computation out on cells that are in memory."""
-    try:
-        summarize = next(computation)
-        while True:
-            summarize = computation.send(summarize(cells))
-    except StopIteration as end:
-        return end.value
+def run_on(cells: Cells, search: Any) -> Any:
+    """Carry a search out on cells that are in memory, and return its result."""
+    while not search.update(search.statistics(cells)):
+        pass
+    return search.result
 
 
 def choose_inducing(prior: Kernel, values: Tensor, x: Tensor, count: int) -> Tensor:

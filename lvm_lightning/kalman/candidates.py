@@ -101,7 +101,7 @@ class Candidates:
 def weigh(steps: Steps, ranges: Tensor, seasons: dict[float | None, float], search: Search) -> Candidates:
     """Choose among `seasons`, which come with their log priors, and return the posterior given the best.
 
-    `steps` is one column on the CPU, and `ranges` (2, versions) are those of its logarithms (functional/logarithms.py).
+    `steps` is one column on the CPU, and `ranges` (2, versions) are those of its logarithms (see logarithms.py).
     """
     column = _Column(steps, ranges, search)
     most = max(64, _MOST_ERRORS // (len(steps.x) * (2 + steps.design.shape[1])))

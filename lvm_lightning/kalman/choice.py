@@ -34,7 +34,7 @@ class Column:
     """One column's posterior over structural models, which gives Kalman models of it."""
 
     def __init__(self, steps: Steps, ranges: Tensor, seasons: Seasons, search: Search) -> None:
-        """`ranges` (2, versions) are the scales to try, as in functional/logarithms.py."""
+        """`ranges` (2, versions) are the scales to try, as in data/statistics/logarithms.py."""
         self.ranges, self.harmonics = ranges, search.harmonics
         own = Steps(steps.x.cpu(), steps.lengths, steps.design.cpu())
         judged = _latest_observed(own, max(JUDGED_STEPS, int(3 * max((*seasons.known, seasons.given or 0)))))

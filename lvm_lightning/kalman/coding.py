@@ -52,6 +52,6 @@ class SeriesCoding(nn.Module):
         return Steps(x, series.lengths(), design.nan_to_num())
 
     def declared_logarithms(self) -> Tensor:
-        """Return the ranges (functional/logarithms.py) that take the logarithm of each column declared positive."""
+        """Return the ranges (see logarithms.py) that take the logarithm of each column declared positive."""
         ranges = [(0, torch.inf) if column.kind == "positive" else (1, 1) for column in self.schema.columns]
         return self.center.new_tensor(ranges).T

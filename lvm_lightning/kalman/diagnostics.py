@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,7 @@ from lvm_lightning.kalman.fitted import Fitted
 from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.starts import spectral_radius
 
-if TYPE_CHECKING:
-    from lvm_lightning.kalman.module import StateSpaceModule
+StateSpace = Any  # the fitted module, which imports this file
 
 Z_95 = 1.959963984540054
 _JUDGED_STEPS = 5000
@@ -29,7 +28,7 @@ class Record(NamedTuple):
     coverage: Tensor  # of the 95% intervals
 
 
-def choices(model: "StateSpaceModule") -> Iterator[str]:
+def choices(model: StateSpace) -> Iterator[str]:
     """Say what structure=auto chose, in a line for each group of columns that came out alike."""
     logged = torch.cat([own.logged for own in model.submodels.estimates()])
     if not model.structures:
@@ -41,7 +40,7 @@ def choices(model: "StateSpaceModule") -> Iterator[str]:
     yield from (f"Likeliest structure of {listed(names)}: {words}" for words, names in alike.items())
 
 
-def on_seasons(model: "StateSpaceModule") -> Iterator[str]:
+def on_seasons(model: StateSpace) -> Iterator[str]:
     season, given, first = model._given_season, model.hparams["season"], model.submodels.first.estimate
     if given and season != given:
         yield f"season={given:g} is taken as {season:g} steps, as the times skip some days or hours."
@@ -56,7 +55,7 @@ def on_seasons(model: "StateSpaceModule") -> Iterator[str]:
         )
 
 
-def on_parameters(model: "StateSpaceModule", noise_floor: Tensor | None) -> Iterator[str]:
+def on_parameters(model: StateSpace, noise_floor: Tensor | None) -> Iterator[str]:
     system = model.submodels.first.estimate.system
     ratios = [] if noise_floor is None else (system.R.diagonal() / noise_floor.to(system.R)).tolist()
     if names := [model.schema.value_names[j] for j, ratio in enumerate(ratios) if abs(ratio - 1) < 0.5]:
@@ -66,7 +65,7 @@ def on_parameters(model: "StateSpaceModule", noise_floor: Tensor | None) -> Iter
         yield f"The factors grow by {radius - 1:.2%} a step, and so do the forecasts."
 
 
-def compare_with_naive(model: "StateSpaceModule", name: str, part: Part) -> None:
+def compare_with_naive(model: StateSpace, name: str, part: Part) -> None:
     """Add a part's rolling-origin figures to the fit statistics, and a note if the rule forecasts better."""
     if (record := rolling_record(model, name, part)) is None:
         return
@@ -98,7 +97,7 @@ def naive_season(steps: Steps, known: list[float]) -> int:
     return seasons[int(torch.stack(errors).argmin())]
 
 
-def rolling_record(model: "StateSpaceModule", name: str, part: Part) -> Record | None:
+def rolling_record(model: StateSpace, name: str, part: Part) -> Record | None:
     """Forecast the held-out steps, or the later half of the training series. Return None if they are too few."""
     assert part.sequences is not None
     season, horizon = (int(model.fit_statistics[key]) for key in ("naive_season", "rolling_horizon"))

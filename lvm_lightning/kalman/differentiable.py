@@ -1,83 +1,19 @@
-"""The exact models' log-likelihoods, as functions that a network can be trained through.
+"""The Kalman filter's log-likelihood in float64, as a function that a network can be trained through.
 
-Both compute in float64, and take their gradients in closed form from the same code that fits the models.
+Its gradient is in closed form, from the same code that fits the model.
 """
 
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lvm_lightning.core.numerics import linalg
-from lvm_lightning.core.numerics.densities import LOG_2PI
+from lvm_lightning.core.numerics.arguments import common_dtype, require_shape
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.kalman import learning
 from lvm_lightning.kalman.inference import Posterior, System
 from lvm_lightning.kalman.scan import symmetric
-
-
-def gp_log_marginal_likelihood(covariance: Tensor, y: Tensor, noise_variance: Tensor | float = 0.0) -> Tensor:
-    """Return log N(y; 0, covariance + noise_variance I) in nats, for all rows together.
-
-    It is differentiable once in every tensor, and so in whatever they were computed from.
-
-    Parameters
-    ----------
-    covariance : Tensor (n, n)
-        The kernel's values between all rows.
-    y : Tensor (n,) or (n, targets)
-        The targets less their prior mean. Several are independent given the kernel. A row with NaN is left out.
-    noise_variance : float, Tensor () or Tensor (n,)
-        What is added to the diagonal.
-
-    Examples
-    --------
-    >>> import torch
-    >>> x = torch.linspace(0, 6, 30, requires_grad=True)
-    >>> covariance = torch.exp(-0.5 * (x[:, None] - x) ** 2)
-    >>> gp_log_marginal_likelihood(covariance, x.sin(), 0.01).backward()
-    >>> x.grad.shape
-    torch.Size([30])
-    """
-    n, dtype = len(y), _common_dtype(covariance, y)
-    noise = torch.as_tensor(noise_variance, dtype=torch.float64, device=y.device)
-    _require_shape("covariance", covariance, (n, n))
-    _require_shape("y", y, (n,), (n, y.shape[-1]))
-    _require_shape("noise_variance", noise, (), (1,), (n,))
-    matrix, columns = covariance.double(), y.double().reshape(n, -1)
-    matrix = symmetric(matrix).diagonal_scatter(matrix.diagonal() + noise)
-    if not (known := ~columns.isnan().any(1)).all():
-        if not columns[~known].isnan().all():
-            raise InputError("A row of y lacks only some of its targets; call this once for each target.")
-        matrix, columns = matrix[known][:, known], columns[known]
-    return _GaussianLogDensity.apply(matrix, columns).to(dtype)
-
-
-class _GaussianLogDensity(torch.autograd.Function):
-    """With alpha = C^-1 y, the gradient is -alpha in y, and (alpha alpha' - C^-1) / 2 for each target in C."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, y: Tensor) -> Tensor:
-        cholesky = linalg.cholesky_(matrix.detach().clone(memory_format=torch.contiguous_format))
-        if cholesky is None or not cholesky.diagonal().isfinite().all():
-            raise DivergedError(
-                "The covariance is not positive definite; compute it in float64, or raise noise_variance."
-            )
-        whitened = linalg.solve_lower(cholesky, y.detach())
-        ctx.save_for_backward(cholesky, linalg.solve_lower(cholesky, whitened, transposed=True))
-        return -0.5 * (
-            whitened.square().sum() + y.shape[1] * linalg.log_det_from_cholesky(cholesky) + y.numel() * LOG_2PI
-        )
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        cholesky, alpha = ctx.saved_tensors
-        lower = linalg.cholesky_inverse_(cholesky.clone())
-        inverse = lower + lower.tril(-1).T
-        return inverse.addmm_(alpha, alpha.T, beta=-alpha.shape[1]).mul_(weight / 2), -weight * alpha
 
 
 def kalman_log_likelihood(
@@ -122,9 +58,9 @@ def kalman_log_likelihood(
         raise InputError(f"x has shape {tuple(x.shape)}; give (steps, columns) or (series, steps, columns).")
     d, k = x.shape[-1], len(transition_matrix)
     mean = x.new_zeros(k) if initial_mean is None else initial_mean
-    _require_shape("transition_matrix", transition_matrix, (k, k))
-    _require_shape("observation_matrix", observation_matrix, (d, k))
-    _require_shape("initial_mean", mean, (k,))
+    require_shape("transition_matrix", transition_matrix, (k, k))
+    require_shape("observation_matrix", observation_matrix, (d, k))
+    require_shape("initial_mean", mean, (k,))
     Q = _covariance("transition_covariance", transition_covariance, k)
     R = _covariance("observation_covariance", observation_covariance, d)
     first = _covariance("initial_covariance", x.new_ones(k) if initial_covariance is None else initial_covariance, k)
@@ -132,7 +68,7 @@ def kalman_log_likelihood(
         raise DivergedError("observation_covariance is not positive definite; keep its variances above 0.")
     parts = x.reshape(-1, *x.shape[-2:]), transition_matrix, Q, observation_matrix, R, mean, first
     values = _KalmanLogDensity.apply(observation_covariance.ndim == 1, *(part.double() for part in parts))
-    return values.view(x.shape[:-2]).to(_common_dtype(x, transition_matrix, observation_matrix))
+    return values.view(x.shape[:-2]).to(common_dtype(x, transition_matrix, observation_matrix))
 
 
 class _KalmanLogDensity(torch.autograd.Function):
@@ -165,16 +101,7 @@ class _KalmanLogDensity(torch.autograd.Function):
 
 
 def _covariance(name: str, given: Tensor, size: int) -> Tensor:
-    _require_shape(name, given, (size, size), (size,))
+    require_shape(name, given, (size, size), (size,))
     if (given if given.ndim == 1 else given.diagonal()).lt(0).any():
         raise InputError(f"{name} has a negative variance; compute it from a logarithm or a Cholesky factor.")
     return given.double().diag_embed() if given.ndim == 1 else symmetric(given.double())
-
-
-def _require_shape(name: str, given: Tensor, *shapes: tuple[int, ...]) -> None:
-    if given.shape not in shapes:
-        raise InputError(f"{name} has shape {tuple(given.shape)}; it must be {' or '.join(map(str, shapes))}.")
-
-
-def _common_dtype(*tensors: Tensor) -> torch.dtype:
-    return reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)

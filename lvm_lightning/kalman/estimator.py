@@ -11,7 +11,6 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from lvm_lightning import models
 from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import as_data, estimator
@@ -27,8 +26,9 @@ from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.series_inputs import beside, columns_named, for_each_row, inputs_table, with_index
 from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.module import StateSpaceModule
+from lvm_lightning.kalman.series_inputs import beside, columns_named, for_each_row, inputs_table, with_index
 from lvm_lightning.kalman.state_space import OPTIONS
 from lvm_lightning.kalman.submodels import joined, side_by_side
 
@@ -97,7 +97,7 @@ class StateSpaceModel(Embeds, Generates):
            [30.5]])
     """
 
-    _modules = (models.StateSpaceModule,)
+    _modules = (StateSpaceModule,)
     _data_options = ("time", "group", "time_step", "column_types")
 
     n_components: int | None = None

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lvm_lightning.core import tasks
-from lvm_lightning.core.reports.section import COLOURS, EXHIBITS, Exhibit, short
+from lvm_lightning.core.reports.section import COLOURS, SECTIONS, Section, short
 from lvm_lightning.core.reports.summary import PARTS
 from lvm_lightning.data.series.timeline import keys_of
 from lvm_lightning.data.splits.parts import Splits
@@ -17,9 +17,9 @@ from lvm_lightning.kalman.diagnostics import rolling_record
 from lvm_lightning.kalman.fitted import Fitted, Predictive
 from lvm_lightning.kalman.inference import Gaussian
 from lvm_lightning.kalman.likelihood import Steps
+from lvm_lightning.kalman.module import StateSpaceModule
 from lvm_lightning.kalman.submodels import joined, side_by_side
-from lvm_lightning.linear.figures import hinton
-from lvm_lightning.models import StateSpaceModule
+from lvm_lightning.linear.component_figures import hinton
 
 _PANELS = 6
 _SHOWN_STEPS = 5000
@@ -27,8 +27,8 @@ _LISTED_STEPS = 100_000
 _LAGS = 30
 
 
-@EXHIBITS.named("kalman")
-def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
+@SECTIONS.named("kalman")
+def kalman_sections(module: StateSpaceModule, splits: Splits) -> Iterator[Section]:
     assert splits.train.sequences and module.schema.timing
     steps, timing = module._steps(splits.train.sequences)[0], module.schema.timing
     length = steps.lengths[0]
@@ -52,7 +52,7 @@ def kalman_exhibits(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibi
     if timing.inputs:
         caption = "What one unit of an input, or a category over its reference, adds to a column"
         caption += ", or to its logarithm where that is modelled." if _has_logarithms(module) else "."
-        yield Exhibit("coefficients", "Coefficients", caption, table=tasks.coefficients(module))
+        yield Section("coefficients", "Coefficients", caption, table=tasks.coefficients(module))
     yield _states(module, steps, times, shown, which)
     yield _parameters(module, steps)
     yield _autocorrelation(module, steps)
@@ -86,7 +86,7 @@ def _band(axes: Axes, times: np.ndarray, center: np.ndarray, bands: list, colour
 
 def _series(
     module: StateSpaceModule, times: np.ndarray, x: np.ndarray, signal: Predictive, ahead: Predictive | None, which: str
-) -> Exhibit:
+) -> Section:
     past = len(signal.location)
     figure, panels = _panels(module.schema.value_names[:_PANELS], 1.5)
     band = [signal.quantile(z).cpu().numpy() for z in (0, -1.96, 1.96)]
@@ -108,10 +108,10 @@ def _series(
         and (len(times) - past) * len(module.submodels.first.estimate.ends.mean) <= _LISTED_STEPS
     )
     table = tasks.forecast_table(module, len(times) - past) if is_listed else None
-    return Exhibit("forecast", "Series and forecasts", caption, figure, table, table_on_page=False)
+    return Section("forecast", "Series and forecasts", caption, figure, table, table_on_page=False)
 
 
-def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
+def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Section]:
     lines = []
     for name, part in splits.parts.items():
         if (record := rolling_record(module, name, part)) is not None:
@@ -125,13 +125,13 @@ def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Exhibit]:
         "training figures are of the series' later half, by one set of parameters that has seen it."
     )
     if lines:
-        yield Exhibit("rolling_origin", "Rolling-origin forecasts", caption, table=pd.concat(lines, ignore_index=True))
+        yield Section("rolling_origin", "Rolling-origin forecasts", caption, table=pd.concat(lines, ignore_index=True))
 
 
 def _views(module: StateSpaceModule) -> dict[str, np.ndarray]:
     """Return the sums of states to draw. A season's waves are shown as their sum."""
     views: dict[str, list[int]] = {}
-    names, start = module._latent_names(), 0
+    names, start = module.latent_names, 0
     for column, parts in zip(module.schema.value_names, module._parts, strict=False):
         for part in parts:
             for j in range(start, start + (1 if part.is_wave else len(part.states))):
@@ -140,8 +140,8 @@ def _views(module: StateSpaceModule) -> dict[str, np.ndarray]:
     return {name: np.array(at) for name, at in (views or {name: [j] for j, name in enumerate(names)}).items()}
 
 
-def _states(module: StateSpaceModule, steps: Steps, times: np.ndarray, shown: slice, which: str) -> Exhibit:
-    names, views = module._latent_names(), _views(module)
+def _states(module: StateSpaceModule, steps: Steps, times: np.ndarray, shown: slice, which: str) -> Section:
+    names, views = module.latent_names, _views(module)
     states = [
         part.states(partial(Fitted.states, steps=own, smooths=True), True)
         for part, own in module.submodels.with_columns(steps)
@@ -160,25 +160,25 @@ def _states(module: StateSpaceModule, steps: Steps, times: np.ndarray, shown: sl
         table = tasks.beside(tasks.beside(keys, means), stds.add_suffix("_std"))
     which += " The states are those of the logarithm, where that is modelled." * _has_logarithms(module)
     which += " They are for inputs at their training mean." * bool(module.coding.inputs)
-    return Exhibit("states", "States", f"Smoothed, with 95% bands.{which}", figure, table, table_on_page=False)
+    return Section("states", "States", f"Smoothed, with 95% bands.{which}", figure, table, table_on_page=False)
 
 
 def _series_of(steps: Steps) -> np.ndarray:
     return np.repeat(np.arange(len(steps.lengths)), steps.lengths)
 
 
-def _parameters(module: StateSpaceModule, steps: Steps) -> Exhibit:
+def _parameters(module: StateSpaceModule, steps: Steps) -> Section:
     system, columns = joined([model.system for model in module.submodels.estimates()]), module.schema.value_names
-    C, noise, states = system.C.cpu().numpy(), system.R.diagonal().cpu().numpy(), module._latent_names()
+    C, noise, states = system.C.cpu().numpy(), system.R.diagonal().cpu().numpy(), module.latent_names
     if module.structures:
         names = [f"{column} noise" for column in columns] + states
         table = pd.DataFrame({"of": names, "variance": np.append(noise, system.Q.diagonal().cpu().numpy())})
-        return Exhibit("variances", "Variances", "Of the observation noise, and of each state's step.", table=table)
+        return Section("variances", "Variances", "Of the observation noise, and of each state's step.", table=table)
     table = pd.DataFrame(C, columns=states).assign(offset=system.offset.cpu().numpy(), noise_variance=noise)
     table.insert(0, "column", columns)
     scaled = C / np.nanstd(steps.on_scale(module.submodels.log_range()).x.cpu().numpy(), 0).clip(1e-300)[:, None]
     caption = "How far a state moves each column: drawn in the column's standard deviations, listed in its own units."
-    return Exhibit("loadings", "Loadings", caption, hinton(scaled, columns, states), table)
+    return Section("loadings", "Loadings", caption, hinton(scaled, columns, states), table)
 
 
 def _one_step_errors(model: Fitted, steps: Steps) -> np.ndarray:
@@ -189,7 +189,7 @@ def _one_step_errors(model: Fitted, steps: Steps) -> np.ndarray:
     return errors.where(~is_vague, np.nan).cpu().numpy()
 
 
-def _autocorrelation(module: StateSpaceModule, steps: Steps) -> Exhibit:
+def _autocorrelation(module: StateSpaceModule, steps: Steps) -> Section:
     errors = np.hstack([_one_step_errors(part.estimate, own) for part, own in module.submodels.with_columns(steps)])
     series, season = _series_of(steps), max((own.season or 0 for own in module.structures), default=0)
     counts = np.isfinite(errors).sum(0).clip(1)
@@ -204,4 +204,4 @@ def _autocorrelation(module: StateSpaceModule, steps: Steps) -> Exhibit:
     panels[-1].set_xlabel("lag, in steps")
     caption = "Of the one-step errors. Bars well outside the grey band show structure that the model misses."
     table = tasks.beside(pd.DataFrame({"lag": lags}), table)
-    return Exhibit("autocorrelation", "Autocorrelation", caption, figure, table, table_on_page=False)
+    return Section("autocorrelation", "Autocorrelation", caption, figure, table, table_on_page=False)

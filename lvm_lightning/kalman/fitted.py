@@ -22,7 +22,7 @@ class Fitted:
     """Its methods take steps in the data's units, and answer on its own scale, which may be the logarithm."""
 
     system: System
-    log_range: Tensor  # (2, columns), as in functional/logarithms.py
+    log_range: Tensor  # (2, columns), as in data/statistics/logarithms.py
     coefficients: Coefficients
     ends: Gaussian  # of the training series. The mean has a column more for each coefficient's uncertainty
 

@@ -13,8 +13,10 @@ from lvm_lightning._options import checked
 from lvm_lightning.core.numerics import threads
 from lvm_lightning.core.numerics.memory import require_matrices
 from lvm_lightning.core.numerics.tracing import shows_any
-from lvm_lightning.core.training.em import has_levelled_off
-from lvm_lightning.core.training.passes import FitState
+from lvm_lightning.core.tasks import latent_names
+from lvm_lightning.core.training import processes
+from lvm_lightning.core.training.inference import FitState, Inference
+from lvm_lightning.core.training.passes import has_levelled_off
 from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.data.splits.parts import Part
@@ -30,7 +32,7 @@ from lvm_lightning.kalman.inference import Gaussian, Posterior, System
 from lvm_lightning.kalman.learning import Learnable
 from lvm_lightning.kalman.likelihood import Likelihood, Steps
 from lvm_lightning.kalman.search import Found, factors_in, search
-from lvm_lightning.kalman.series import SeriesModule
+from lvm_lightning.kalman.series import AllSeries, SeriesModule
 from lvm_lightning.kalman.starts import TRENDS, Structure
 from lvm_lightning.kalman.state_space import OPTIONS, Matrix, implied_states, starting_point
 from lvm_lightning.kalman.submodels import Submodel, Submodels, side_by_side
@@ -46,6 +48,10 @@ _MATRICES = tuple(option for option, _ in OPTIONS.values())
 class KalmanState(FitState):
     uses_lbfgs: bool = False
     noise_floor: Tensor | None = None
+
+
+class _Rounds(AllSeries):
+    state_type = KalmanState
 
 
 class StateSpaceModule(SeriesModule):
@@ -103,12 +109,11 @@ class StateSpaceModule(SeriesModule):
     torch.Size([1, 12, 1])
     """
 
-    exhibits = ("kalman",)
+    report_sections = ("kalman",)
     name = "kalman"
     title = "State-space model"
-    _latent_title = "states"
-    _state: KalmanState
-    _state_type = KalmanState
+    latent_title = "states"
+    inference: Any
     choice: Tensor  # of a search, for each column: its trend's place in TRENDS, its season or 0, and 1 for a deviation
 
     @checked
@@ -132,8 +137,7 @@ class StateSpaceModule(SeriesModule):
         max_iter: PositiveInt = 2000,
         tol: NonNegativeFloat = 1e-7,
     ) -> None:
-        super().__init__()
-        self.max_iter, self.tol = max_iter, tol
+        super().__init__(max_iter, tol)
         self.save_hyperparameters()
         self._require_options_to_agree()
 
@@ -197,7 +201,12 @@ class StateSpaceModule(SeriesModule):
 
     def _initialize(self, rows: Tensor) -> None:
         what = f"The noise of {self.schema.width:,} columns"
-        require_matrices(20, self.schema.width, self.device, what, "fit fewer, or their first components")
+        require_matrices(
+            20, self.schema.width, self.trainer.strategy.root_device, what, "fit fewer, or their first components"
+        )
+
+    def _new_inference(self) -> Inference:
+        return _Rounds(self)
 
     def _fit(self, series: Sequences) -> None:
         if not self._in_first_pass:
@@ -225,7 +234,9 @@ class StateSpaceModule(SeriesModule):
     def _take_round(self, steps: Steps, found: Found) -> None:
         """Take a round of iterations. In each, the processes smooth their own shares of the series."""
         scaled = steps.on_scale(found.log_range)
-        likelihood = Likelihood(scaled, self.trainer.global_rank, self.trainer.world_size, self._gathered)
+        likelihood = Likelihood(
+            scaled, self.trainer.global_rank, self.trainer.world_size, partial(processes.gathered, trainer=self.trainer)
+        )
         self._jacobian = (
             float(torch.as_tensor(logarithms.log_jacobian(steps.x, found.log_range)).sum()) / likelihood.rows
         )
@@ -236,7 +247,9 @@ class StateSpaceModule(SeriesModule):
                 self._log_per_step(likelihood.e_step(system).log_likelihood.item() / likelihood.rows)
                 self.converged = True
             else:
-                system = (self._run_lbfgs if self._state.uses_lbfgs else self._run_em)(system, likelihood, learnable)
+                system = (self._run_lbfgs if self.inference.state.uses_lbfgs else self._run_em)(
+                    system, likelihood, learnable
+                )
                 draws = self._draws(system, start, likelihood, learnable) if self._is_finished() else []
             estimate, *drawn = (Fitted.to(own, found.log_range, likelihood) for own in (system, *draws))
         self.submodels = Submodels([Submodel(estimate, drawn)])
@@ -249,8 +262,8 @@ class StateSpaceModule(SeriesModule):
             self.converged = has_levelled_off(curve := self._curve(), self.tol)
             is_slow = len(curve) >= 10 and curve[-1] - curve[-2] > _SLOW * (curve[-2] - curve[-3])
             if self.hparams["quasi_newton"] and (is_slow or self._is_finished()):
-                self._state.uses_lbfgs, self.converged = True, False
-            if self._state.uses_lbfgs or self._is_finished():
+                self.inference.state.uses_lbfgs, self.converged = True, False
+            if self.inference.state.uses_lbfgs or self._is_finished():
                 break
             parts = zip(learning.regressions(system), expected.each(), learnable, strict=True)
             system = learning.with_regressions(system, [learning.m_step(*part) for part in parts])
@@ -276,9 +289,6 @@ class StateSpaceModule(SeriesModule):
     def _log_per_step(self, log_likelihood: float) -> None:
         self._log_iteration(log_likelihood + self._jacobian)
 
-    def _is_finished(self) -> bool:
-        return self.converged or len(self._curve()) >= self.max_iter
-
     def _start(self, likelihood: Likelihood, size: int | None) -> tuple[System, list[Learnable]]:
         steps, parts = likelihood.steps, self._parts
         size = size or sum(len(starts.state_names(own)) for own in parts) or self._suggested_size()
@@ -287,7 +297,7 @@ class StateSpaceModule(SeriesModule):
         start, learnable = starting_point(self.hparams, parts, size, data, len(steps.lengths))
         if self._in_first_pass:
             self._require_determined(likelihood, start)
-            self._state.noise_floor = starts.NOISE_FLOOR * data.change
+            self.inference.state.noise_floor = starts.NOISE_FLOOR * data.change
         return start, learnable
 
     def _suggested_size(self) -> int:
@@ -307,7 +317,10 @@ class StateSpaceModule(SeriesModule):
 
     def _finish(self) -> None:
         self.fit_statistics = {"n_components": self.latent_dim}
-        self.notes += [*diagnostics.on_seasons(self), *diagnostics.on_parameters(self, self._state.noise_floor)]
+        self.notes += [
+            *diagnostics.on_seasons(self),
+            *diagnostics.on_parameters(self, self.inference.state.noise_floor),
+        ]
 
     def _choices(self) -> list[str]:
         return list(diagnostics.choices(self)) if self._searches and self.hparams["structure"] == "auto" else []
@@ -439,11 +452,12 @@ class StateSpaceModule(SeriesModule):
         mean, std = map(torch.cat, zip(*(part.coefficients() for part in self.submodels), strict=True))
         return mean / self.coding.scale, std / self.coding.scale
 
-    def _latent_names(self) -> list[str]:
+    @property
+    def latent_names(self) -> list[str]:
         columns = zip(self.schema.value_names, self._parts, strict=False)
-        return [
-            f"{column} {name}" for column, own in columns for name in starts.state_names(own)
-        ] or super()._latent_names()
+        return [f"{column} {name}" for column, own in columns for name in starts.state_names(own)] or latent_names(
+            self.latent_dim
+        )
 
 
 def _pool(steps: Steps, states: int) -> threads.Pool:

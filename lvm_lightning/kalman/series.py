@@ -9,6 +9,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from lvm_lightning.core.numerics.statistics import Statistics
 from lvm_lightning.core.training import processes
+from lvm_lightning.core.training.inference import Inference
 from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Needs, Schema, Timing
@@ -23,8 +24,30 @@ class _Gathered(Statistics):
     batches: list[Sequences]
 
 
+class AllSeries(Inference):
+    """A series may span batches, so in each epoch every process gathers all of them for the model's `_fit`."""
+
+    def statistics(self, batch: Any) -> _Gathered:
+        return _Gathered([batch])
+
+    def total(self, own: list[Statistics]) -> Statistics:
+        return own[0]
+
+    def update(self, statistics: _Gathered) -> None:
+        x = torch.cat([batch.steps for batch in statistics.batches]).double()
+        starts = torch.cat([batch.starts for batch in statistics.batches])
+        self.model.schema.require_values(x.isnan().all(0))
+        self.model._fit(series := Sequences(x, starts, starts, statistics.batches[0].inputs))
+        if (
+            self.model.schema.timing is not None and not self.model.schema.timing.ends
+        ):  # the series came from a DataLoader
+            ends = tuple(map(float, series.lengths()))
+            group, names = ("series", tuple(map(str, range(len(ends))))) if len(ends) > 1 else (None, ("",))
+            self.model.schema = replace(self.model.schema, timing=Timing(None, group, groups=names, ends=ends))
+
+
 class SeriesModule(PassModule):
-    """A series may span batches, so in each epoch every process gathers all of them and calls `_fit`."""
+    """It takes its batches as steps of series."""
 
     needs = Needs(time=True, all_rows=True)
     _has_few_factors = False
@@ -32,22 +55,6 @@ class SeriesModule(PassModule):
     def _fit(self, series: Sequences) -> None:
         """Fit the model to all training series, or take the next round of that fit."""
         raise NotImplementedError
-
-    def _summarize(self, batch: Any) -> _Gathered:
-        return _Gathered([batch])
-
-    def _total(self, own: list[Statistics]) -> Statistics:
-        return own[0]
-
-    def _update(self, statistics: _Gathered) -> None:
-        x = torch.cat([batch.steps for batch in statistics.batches]).double()
-        starts = torch.cat([batch.starts for batch in statistics.batches])
-        self.schema.require_values(x.isnan().all(0))
-        self._fit(series := Sequences(x, starts, starts, statistics.batches[0].inputs))
-        if self.schema.timing is not None and not self.schema.timing.ends:  # the series came from a DataLoader
-            ends = tuple(map(float, series.lengths()))
-            group, names = ("series", tuple(map(str, range(len(ends))))) if len(ends) > 1 else (None, ("",))
-            self.schema = replace(self.schema, timing=Timing(None, group, groups=names, ends=ends))
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return n_rows

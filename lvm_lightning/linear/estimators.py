@@ -11,14 +11,19 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from lvm_lightning import models
 from lvm_lightning.core.estimators.base import estimator
 from lvm_lightning.core.estimators.verbs import Embeds, Generates, Imputes
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.errors import InputError
+from lvm_lightning.linear.amortized import AmortizedFactorAnalysisModule, AmortizedPPCAModule
+from lvm_lightning.linear.base import scales_by_column
+from lvm_lightning.linear.bayesian_pca import BayesianPCAModule
 from lvm_lightning.linear.diagnostics import reliability_table
+from lvm_lightning.linear.factor_analysis import FactorAnalysisModule
 from lvm_lightning.linear.item_factors import ItemFactors
 from lvm_lightning.linear.parallel_analysis import parallel_analysis
+from lvm_lightning.linear.pca import PCAModule, PPCAModule
+from lvm_lightning.linear.sizing import sample_of
 
 
 class _Linear(Embeds):
@@ -50,7 +55,7 @@ class _Linear(Embeds):
             self.mean_[schema.names.index(name)] = np.nan if isinstance(value, str) else value
         self.components_ = self._by_column(gaussian.unit[:, None] * gaussian.pattern()).T
         noise = gaussian.unit.square() * gaussian.noise
-        self.standardize_ = self.module_._scales_by_column()
+        self.standardize_ = scales_by_column(self.module_)
         self.noise_variance_ = self._by_column(noise) if self.standardize_ else float(noise[0])
         self.n_iter_ = max(map(len, module.history.values()), default=1)
 
@@ -127,7 +132,7 @@ class PCA(_Linear, Imputes):
     array([0.925, 0.053])
     """
 
-    _modules = (models.PCAModule,)
+    _modules = (PCAModule,)
 
     n_components: int | None = None
     _: KW_ONLY
@@ -157,7 +162,7 @@ class PPCA(_ExactOrAmortized):
     array([[5. , 3.5, 1.5, 0.2]])
     """
 
-    _modules = (models.PPCAModule, models.AmortizedPPCAModule)
+    _modules = (PPCAModule, AmortizedPPCAModule)
 
     n_components: int | None = None
     _: KW_ONLY
@@ -196,17 +201,20 @@ class FactorAnalysis(_ExactOrAmortized):
     ((13, 3), 42)
     """
 
-    _modules = (models.FactorAnalysisModule, models.AmortizedFactorAnalysisModule)
+    _modules = (FactorAnalysisModule, AmortizedFactorAnalysisModule)
 
     n_components: int | None = None
     _: KW_ONLY
     rotation: str | None = None
     pattern: Mapping[str, Sequence[str]] | None = None
+    likelihood: str = "gaussian"
     max_iter: int = 2000
 
     def _module_class(self) -> type[LatentModule]:
         if self.pattern is not None and self.inference == "amortized":
             raise InputError("pattern needs inference='exact'; leave one of them out.")
+        if self.likelihood != "gaussian" and self.inference == "amortized":
+            raise InputError(f"likelihood={self.likelihood} needs inference='exact'; leave one of them out.")
         return super()._module_class()
 
     @property
@@ -218,17 +226,17 @@ class FactorAnalysis(_ExactOrAmortized):
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.loadings_ = self._by_column(self.module_.loadings)
-        self.uniquenesses_ = self._by_column(self.module_.uniquenesses, 1.0)
-        self.factor_correlation_ = self.module_.factor_correlation.cpu().numpy()
-        self.explained_variance_ratio_ = self.module_.explained_variance_ratio.cpu().numpy()
+        self.uniquenesses_ = self._by_column(self.module_.solution.uniquenesses, 1.0)
+        self.factor_correlation_ = self.module_.solution.factor_correlation.cpu().numpy()
+        self.explained_variance_ratio_ = self.module_.solution.explained_variance_ratio.cpu().numpy()
         self.fit_statistics_ = dict(module.fit_statistics)
         for name in ("components_std_", "discriminations_", "intercepts_", "thresholds_"):
             self.__dict__.pop(name, None)
-        if isinstance(part := self.module_.gaussian, ItemFactors):
+        if isinstance(part := self.module_.gaussian, ItemFactors) and len(part.ordinal):
             slopes = part.pattern().index_fill(0, part.real, np.nan)
             tables = (self._by_column(own, np.nan) for own in (slopes, part.intercept_table(), part.thresholds()))
             self.discriminations_, self.intercepts_, self.thresholds_ = tables
-        if (mask := self.module_._mask) is not None:
+        if (mask := self.module_.solution.mask) is not None:
             self.components_ = np.where(self._by_column(mask).T > 0, self.components_, 0)
         if len(errors := getattr(module, "weight_std", ())):
             self.components_std_ = self._by_column(self.module_.gaussian.unit[:, None] * errors).T
@@ -236,7 +244,7 @@ class FactorAnalysis(_ExactOrAmortized):
     def parallel_analysis(self, X: Any) -> pd.DataFrame:
         """Return each eigenvalue of X's correlation matrix, its 95% point for noise, and whether to keep its factor."""
         rows = self._read(X)[1]
-        count, observed, chance = parallel_analysis(self.module_.schema.modelled(self.module_._sample_of(rows)))
+        count, observed, chance = parallel_analysis(self.module_.schema.modelled(sample_of(rows)))
         columns = {"eigenvalue": observed, "noise": chance, "keep": torch.arange(len(observed)) < count}
         return pd.DataFrame({name: values.numpy() for name, values in columns.items()}, range(1, len(observed) + 1))
 
@@ -261,7 +269,7 @@ class BayesianPCA(_Linear, Generates):
     3
     """
 
-    _modules = (models.BayesianPCAModule,)
+    _modules = (BayesianPCAModule,)
 
     n_components: int | None = None
     _: KW_ONLY

@@ -1,146 +1,178 @@
-"""Figures and tables of the linear family."""
+"""The report of a factor analysis: what was found, the loadings, the fit and the scales."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from matplotlib import colormaps
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from lvm_lightning.core.reports.common import scatter
-from lvm_lightning.core.reports.images import picture_grid
-from lvm_lightning.core.reports.section import COLOURS, EXHIBITS, Exhibit, short
-from lvm_lightning.core.tasks import beside, latent_names, latent_names_of
+from lvm_lightning.core.reports.section import SECTIONS, Rounded, Section, rounded, short
+from lvm_lightning.core.tasks import beside, latent_names_of
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.data.statistics.sampling import thin
-from lvm_lightning.linear.base import LinearModel
-from lvm_lightning.models import BayesianPCAModule, PCAModule
+from lvm_lightning.data.text import listed
+from lvm_lightning.linear.component_figures import by_column, weights_section
+from lvm_lightning.linear.diagnostics import FactorModel, reliability_table
+from lvm_lightning.linear.item_factors import ItemFactors
+from lvm_lightning.linear.parallel_analysis import parallel_analysis
+from lvm_lightning.linear.sizing import sample_of
+from lvm_lightning.parts import graded
 
-_NAMED_ROWS = 60  # more columns than this are drawn without their names
-_SHOWN = 30  # components
+_SMALL, _WIDEST, _CURVES = 0.3, 10, 30  # a loading; factors in a table; items
+_ROTATIONS = {
+    None: "not rotated",
+    "varimax": "varimax, with Kaiser normalisation",
+    "promax": "promax (power 4, from Kaiser-normalised varimax); the pattern matrix",
+    "oblimin": "direct oblimin, without normalisation; the pattern matrix",
+    "oblimin_kaiser": "direct oblimin, with Kaiser normalisation; the pattern matrix",
+}
+_INDICES = {"chi_square": "chi-square", "dof": "df", "p_value": "p", "rmsea": "RMSEA", "tli": "TLI", "bic": "BIC"}
+_INDICES |= {"rmsea_lower": "RMSEA from", "rmsea_upper": "RMSEA to", "cfi": "CFI", "srmr": "SRMR", "kmo": "KMO"}
 
 
-@EXHIBITS.named("principal_components")
-def principal_components(module: PCAModule, splits: Splits) -> Iterator[Exhibit]:
-    yield _explained_variance(module.variances, module.total_variance)
-    if module.latent_dim > 1 and not module.schema.is_image:
-        yield _biplot(module, splits)
-    yield weights_exhibit(module, module.directions, "components", "Components", "The direction of each component.")
+@SECTIONS.named("factors")
+def factors(module: FactorModel, splits: Splits) -> Iterator[Section]:
+    yield _loadings(module)
+    yield _fit(module)
+    yield _factors(module)
+    if len(getattr(module, "weight_std", ())):
+        yield _estimates(module)
+    yield _scree(module.schema.modelled(sample_of(splits.train.rows)), module)
 
 
-@EXHIBITS.named("weights")
-def weights(module: LinearModel, splits: Splits) -> Iterator[Exhibit]:
-    gaussian, variances = module.gaussian, module.gaussian.weight.square().sum(0)
-    if len(variances):
-        yield _explained_variance(variances, variances.sum() + gaussian.noise.sum())
-        exhibit = weights_exhibit(
-            module, gaussian.weight, "weights", "Weights", "W: how each component moves each column."
+def _order(module: FactorModel) -> np.ndarray:
+    """Sort the columns by their factor, and within it by the size of their loading."""
+    sizes = module.loadings.abs().cpu().numpy()
+    return np.lexsort((-sizes.max(1), sizes.argmax(1)))
+
+
+def _loadings(module: FactorModel) -> Section:
+    how = (
+        _ROTATIONS[module.hparams["rotation"]]
+        if module.solution.mask is None
+        else "those outside the pattern are fixed at 0"
+    )
+    caption, order = f"Standardised; {how}. Those under {_SMALL} are grey.", _order(module)
+    section = weights_section(module, module.loadings, "loadings", "Loadings", caption, order)
+    uniqueness = pd.DataFrame({"uniqueness": module.solution.uniquenesses.cpu().numpy()})
+    section.table = beside(table := by_column(module, module.loadings), uniqueness)
+    if section.table_on_page:
+        table = table if module.solution.mask is None else table.mask(table.eq(0))
+        section.shown = beside(rounded(table, muted_under=_SMALL), rounded(uniqueness)).iloc[order]
+    count, share = len(latent_names_of(module)), float(module.solution.explained_variance_ratio.sum())
+    what = "One factor accounts" if count == 1 else f"{count} factors account"
+    section.finding = f"{what} for {share:.0%} of the variance of the {module.schema.width:,} columns."
+    if (weak := module.loadings.abs().amax(1) < _SMALL).any() and not module.schema.is_image:
+        section.finding += f" No factor has a loading of {_SMALL} or more on {module.schema.quoted(weak)}."
+    return section
+
+
+def _fit(module: FactorModel) -> Section:
+    found = module.fit_statistics
+    table = pd.DataFrame([{title: found[key] for key, title in _INDICES.items() if key in found}])
+    shown: dict[str, Any] = {}
+    caption, finding = "There is no chi-square test for this fit.", ""
+    if "rmsea" in found:
+        p = "< 0.001" if found["p_value"] < 0.001 else Rounded.of(found["p_value"], 3)
+        rmsea = "{rmsea:.3f} ({rmsea_lower:.3f} to {rmsea_upper:.3f})".format(**found)
+        shown = {"chi-square": Rounded.of(found["chi_square"], 1), "df": found["dof"], "p": p, "RMSEA (90%)": rmsea}
+        correction = ", with Bartlett's correction" * (module.solution.mask is None)
+        caption = (
+            f"Against any covariance{correction}. RMSEA under 0.06, CFI and TLI over 0.95 and SRMR under 0.08 are good."
         )
-        exhibit.table = by_column(module, gaussian.unit[:, None] * gaussian.weight)
-        exhibit.table["noise_sd"] = (gaussian.unit * gaussian.noise.sqrt()).cpu().numpy()
-        yield exhibit
+        is_good, is_fair = (
+            found["rmsea"] < most and found["cfi"] > least for most, least in ((0.06, 0.95), (0.08, 0.9))
+        )
+        verdict = "good" if is_good else "fair" if is_fair else "poor"
+        finding = f"By the usual limits the fit is {verdict}: RMSEA {found['rmsea']:.3f}, CFI {found['cfi']:.3f}."
+    digits = {"cfi": 3, "tli": 3, "srmr": 3, "kmo": 2, "bic": 0}
+    shown |= {key.upper(): Rounded.of(found[key], count) for key, count in digits.items() if key in found}
+    caption += " A KMO over 0.6 means that the columns suit a factor analysis." * ("kmo" in found)
+    caption += " A lower BIC is better."
+    return Section("fit", "Fit", caption, table=table, shown=pd.DataFrame([shown], dtype=object), finding=finding)
 
 
-def by_column(module: LinearModel, matrix: Tensor) -> pd.DataFrame:
-    table = pd.DataFrame(matrix.cpu().numpy(), columns=latent_names_of(module))
-    return beside(pd.DataFrame({"column": module.schema.modelled_names}), table)
+def _factors(module: FactorModel) -> Section:
+    shares, names = module.solution.explained_variance_ratio.cpu().numpy(), latent_names_of(module)
+    table = pd.DataFrame({"factor": names, "variance": shares * module.schema.width, "share": shares})
+    table["cumulative"], caption = shares.cumsum(), "The variance of the standardised columns that each factor explains"
+    if module.solution.mask is not None or module.hparams["rotation"] not in (None, "varimax"):
+        table = beside(table, pd.DataFrame(module.solution.factor_correlation.cpu().numpy(), columns=names))
+        caption += ", the factors' correlations"
+    scales = reliability_table(module).reset_index(drop=True)
+    caption += ", and the reliability of the sum of each factor's own items, with those that load negatively reversed."
+    table = beside(table, scales)
+    low = [name for name, omega in zip(names, scales["omega"], strict=True) if omega < 0.7]
+    finding = f"The sum of the items is not very reliable, with an omega under 0.7, for {listed(low)}." * bool(low)
+    shown = rounded(table.drop(columns=["variance", "cumulative"])) if len(names) <= _WIDEST else None
+    return Section("factors", "Factors", caption, table=table, table_on_page=False, shown=shown, finding=finding)
 
 
-def weights_exhibit(
-    module: LinearModel, matrix: Tensor, name: str, title: str, caption: str, order: Any = slice(None)
-) -> Exhibit:
-    """Draw weights as pictures for images, as curves for a spectrum's many columns, or else as a Hinton diagram."""
-    table, names, values = by_column(module, matrix), module.schema.modelled_names, matrix[:, :_SHOWN].cpu()
-    if module.schema.is_image:
-        pictures = (0.5 + 0.5 * values / values.abs().amax(0).clamp(min=1e-300)).T.reshape(-1, *module.schema.shape)
-        return Exhibit(name, title, f"{caption} Grey is 0.", picture_grid(pictures, 10), table, table_on_page=False)
-    if len(names) > _NAMED_ROWS:
-        figure = Figure((7.5, 3.2))
-        axes = figure.subplots()
-        axes.plot(values[:, :5], linewidth=1, label=latent_names(min(5, values.shape[1])))
-        ticks = np.linspace(0, len(names) - 1, 6).astype(int)
-        axes.set_xticks(ticks, [short(names[j], 14) for j in ticks])
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-        return Exhibit(name, title, caption, figure, table, table_on_page=False)
-    caption += " In this Hinton diagram a square's area is the size; blue is positive, orange negative."
-    figure = hinton(values.numpy()[order], np.array(names)[order].tolist(), latent_names_of(module)[:_SHOWN])
-    return Exhibit(name, title, caption, figure, table, table_on_page=matrix.shape[1] <= 10)
+def _estimates(module: Any) -> Section:
+    names, unit = np.array(latent_names_of(module)), module.gaussian.unit[:, None]
+    own, columns = module.solution.mask.T.nonzero().T  # in the order of the factors
+    parts = unit * module.gaussian.pattern(), unit * module.weight_std, module.loadings, module.loadings_std
+    lines = [np.array(module.schema.value_names)[columns], *(part.cpu()[columns, own] for part in parts)]
+    first, second = np.triu_indices(len(names), 1)
+    correlations = [
+        part.cpu()[first, second] for part in (module.solution.factor_correlation, module.factor_correlation_std)
+    ]
+    titles = ["factor", "with", "estimate", "standard_error", "standardised", "its_standard_error"]
+    blocks = [names[own], *lines], [names[first], names[second], *correlations * 2]
+    table = pd.concat([pd.DataFrame(dict(zip(titles, block, strict=True))) for block in blocks])
+    caption = (
+        "The loadings in the columns' own units, then the factors' correlations. Standard errors are from the observed "
+        "information."
+    )
+    shown = rounded(table, 3).rename(columns=lambda title: title.replace("_", " "))
+    return Section("estimates", "Estimates", caption, table=table, shown=shown)
 
 
-def hinton(values: np.ndarray, names: list[str], latent: list[str]) -> Figure:
-    """Draw the table's columns across the page where they are many, since squares that fit its height are tiny."""
-    down, across = list(map(short, names)), [short(name, 14) for name in latent]
-    if len(across) < len(down) and 12 < len(down) <= 32:
-        values, down, across = values.T, across, down
-    rows, columns = values.shape
-    cell = min(0.5, 6.6 / columns, max(0.24, 6 / rows))
-    figure = Figure((cell * columns, cell * rows))
-    figure.set_layout_engine("none")  # the names widen it as it is rendered
-    axes, side = figure.add_axes((0, 0, 1, 1)), 0.92 * np.sqrt(np.abs(values) / (np.abs(values).max() or 1)).ravel()
-    y, x = (place.ravel() for place in np.indices(values.shape))
-    axes.bar(x, side, side, y - side / 2, color=np.where(values.ravel() > 0, *COLOURS[:2]))
-    axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5), aspect="equal")
-    axes.set_yticks(range(rows), down)
-    axes.set_xticks(range(columns), across, rotation=90 * (0.085 * max(map(len, across)) > cell))
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.spines[:].set_visible(False)
-    return figure
-
-
-def _explained_variance(variances: Tensor, total: Tensor) -> Exhibit:
-    shares = (variances / total).cpu().numpy()
-    table = pd.DataFrame({"component": latent_names(len(shares)), "share": shares, "cumulative": shares.cumsum()})
-    figure, shown = Figure((7.5, 2.6)), table.head(50)
+def _scree(rows: Tensor, module: FactorModel) -> Section:
+    count, observed, chance = parallel_analysis(rows)
+    table = pd.DataFrame({"number": torch.arange(len(observed)) + 1, "eigenvalue": observed, "noise": chance})
+    figure, shown = Figure((7.5, 2.8)), table.head(max(30, count + 5))
     axes = figure.subplots()
-    axes.bar(shown.index + 1, shown["share"], label="each")
-    axes.plot(shown.index + 1, shown["cumulative"], ".-", color=COLOURS[1], label="together")
-    axes.set(xlabel="component", ylim=(0, 1.03))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    caption = "The share of the total variance that the components account for."
-    return Exhibit("explained_variance", "Explained variance", caption, figure, table, table_on_page=len(table) <= 10)
-
-
-def _biplot(module: PCAModule, splits: Splits) -> Exhibit:
-    rows, labels = thin(splits.train.rows, 2000), splits.train.labels
-    scores = module(rows)[:, :2].cpu().numpy()
-    arrows = (module.directions[:, :2] * module.variances[:2].sqrt()).cpu().numpy()
-    lengths = np.linalg.norm(arrows, axis=1)
-    arrows = arrows * 0.9 * np.abs(scores).max() / lengths.max()
-    figure = Figure((7.5, 5))
-    axes = figure.subplots()
-    scatter(axes, scores, None if labels is None else thin(labels, 2000))
-    for j in np.argsort(-lengths)[:12]:
-        if lengths[j] > 0.05 * lengths.max():
-            x, y = arrows[j]
-            axes.annotate("", (x, y), (0, 0), arrowprops={"arrowstyle": "->", "color": "#1f2933", "shrinkA": 0})
-            place: dict[str, Any] = {"ha": "left" if x > 0 else "right", "va": "bottom" if y > 0 else "top"}
-            axes.text(x, y, short(module.schema.value_names[j], 20), fontsize=8, **place)
-            axes.update_datalim([(1.5 * x, 1.1 * y)])
-    axes.autoscale_view()
-    shares = (module.variances / module.total_variance).tolist()
-    axes.set(xlabel=f"z1 ({shares[0]:.1%})", ylabel=f"z2 ({shares[1]:.1%})")
-    caption = "The rows on the first two components. An arrow shows the way in which a column grows, for the longest."
-    return Exhibit("biplot", "Biplot", caption, figure)
-
-
-@EXHIBITS.named("relevance")
-def relevance(module: BayesianPCAModule, splits: Splits) -> Iterator[Exhibit]:
-    figure = Figure((7.5, 3.2))
-    axes, curves = figure.subplots(), [curve for key, curve in module.history.items() if key.startswith("relevance/")]
-    for j, curve in enumerate(curves):
-        kept = j < module.latent_dim
-        look = {"color": COLOURS[0]} if kept else {"color": "#9aa5b1", "marker": "x", "markevery": [-1]}
-        label = {0: "kept", module.latent_dim: "switched off"}.get(j)
-        axes.plot(range(1, len(curve) + 1), curve, linewidth=1, label=label, **look)  # type: ignore[arg-type]
-    axes.set(xlabel="iteration", ylabel="1 / alpha", yscale="log")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter("")
+    axes.plot(shown["number"], shown["eigenvalue"], "o-", markersize=4, label="the data")
+    axes.plot(shown["number"], shown["noise"], "--", label="noise, 95% point")
+    axes.set(xlabel="number", ylabel="eigenvalue")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if curves:
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    caption = f"The prior variance of each component's weights. Components that remain: {module.latent_dim}."
-    yield Exhibit("relevance", "Relevance", caption, figure)
+    axes.legend()
+    caption = f"Eigenvalues of the correlation matrix. The number above noise, and so of factors suggested, is {count}."
+    finding = f"Parallel analysis suggests {count} factor(s)." * (count != len(latent_names_of(module)))
+    return Section("parallel_analysis", "Parallel analysis", caption, figure, table, False, finding=finding)
+
+
+@SECTIONS.named("item_curves")
+def item_curves(module: FactorModel, splits: Splits) -> Iterator[Section]:
+    if not isinstance(part := module.gaussian, ItemFactors) or not len(part.ordinal):
+        return
+    slopes, ordinal, names = part.pattern().cpu(), part.ordinal.tolist(), latent_names_of(module)
+    drawn, z = [j for j in _order(module).tolist() if j in ordinal][:_CURVES], torch.linspace(-3.5, 3.5, 71).double()
+    across = min(5, len(drawn))
+    figure = Figure((7.5, 0.3 + 1.45 * math.ceil(len(drawn) / across)))
+    for place, j in enumerate(drawn):
+        factor, column = int(slopes[j].abs().argmax()), module.schema.columns[j]
+        intercepts = part.intercepts[[ordinal.index(j)]].cpu()
+        chances = graded.log_chances(z[:, None] * slopes[j, factor], intercepts)[:, 0].exp()
+        axes = figure.add_subplot(math.ceil(len(drawn) / across), across, place + 1)
+        for level, shade in enumerate(np.linspace(0, 0.9, len(column.categories))):
+            axes.plot(z, chances[:, level], color=colormaps["viridis"](shade), linewidth=1.2)
+        axes.set(title=f"{short(column.name, 12)} on {short(names[factor], 8)}", ylim=(0, 1), xticks=[-2, 0, 2])
+        axes.set_yticks([0, 1] if place % across == 0 else [])
+    tables = {"intercept": part.intercept_table(), "threshold": part.thresholds()}
+    table = by_column(module, slopes)
+    for title, values in tables.items():
+        table = beside(
+            table, pd.DataFrame(values.cpu().numpy(), columns=range(1, values.shape[1] + 1)).add_prefix(f"{title}_")
+        )
+    caption = (
+        "Each answer's probability along the item's own factor, with the others at 0. The lowest answer is violet, and "
+        "the highest yellow. Steep curves tell people apart well."
+    )
+    yield Section("items", "Item curves", caption, figure, table.iloc[ordinal], table_on_page=False)

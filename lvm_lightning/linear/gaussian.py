@@ -5,41 +5,44 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lvm_lightning.core.numerics.linalg import outer
-from lvm_lightning.core.training.internals import HoldsConstants
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.linear import em_steps, rotations
 from lvm_lightning.linear.factor_errors import Draws
-from lvm_lightning.parts.standardizer import require_finite
+from lvm_lightning.parts.standardizer import Standardizer, require_finite
 
 MeanAndVariance = tuple[Tensor, Tensor]  # of standardized cells
 
 
-class LinearGaussian(HoldsConstants):
+class LinearGaussian(nn.Module):
     """(x - center) / unit ~ N(mean, W W' + diag noise). Latent points are reported as z @ axes.
 
     A Bayesian model also has `weight_cov` and `mean_var`, which are otherwise empty.
     """
 
-    center: Tensor
-    unit: Tensor
     mean: Tensor
     weight: Tensor
     noise: Tensor
     axes: Tensor
     weight_cov: Tensor
     mean_var: Tensor
-    log_ranges: Tensor  # of the columns for which x is the logarithm
+    has_sampler = True  # for the posterior of its parameters
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.schema = schema
-        self.hold(log_ranges=schema.log_ranges())
-        for name in ("center", "unit", "mean", "weight", "noise", "axes", "weight_cov", "mean_var"):
+        self.schema, self.standardizer = schema, Standardizer(schema)
+        for name in ("mean", "weight", "noise", "axes", "weight_cov", "mean_var"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+
+    @property
+    def center(self) -> Tensor:
+        return self.standardizer.center
+
+    @property
+    def unit(self) -> Tensor:
+        return self.standardizer.unit
 
     def get(self) -> em_steps.Parameters:
         return em_steps.Parameters(
@@ -69,29 +72,12 @@ class LinearGaussian(HoldsConstants):
         if len(self.weight_cov):
             self.weight_cov = orthogonal.T @ self.weight_cov @ orthogonal
 
-    def standardize(self, x: Tensor) -> Tensor:
-        return (logarithms.of(self._flat(x), self.log_ranges) - self.center).div_(self.unit)
-
-    def _flat(self, x: Tensor) -> Tensor:
-        return self.schema.flatten(x.to(self.center.device), torch.float64)
-
-    def log_jacobian(self, x: Tensor) -> Tensor | float:
-        """Return what the logarithms add to each row's log density."""
-        return logarithms.log_jacobian(x.to(self.center.device), self.log_ranges)
-
-    def moments_in_own_units(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        return logarithms.moments(torch.addcmul(self.center, self.unit, mean), self.unit * std, self.log_ranges)
-
-    def in_own_units(self, standardized: Tensor) -> Tensor:
-        rows = logarithms.undo(torch.addcmul(self.center, self.unit, standardized), self.log_ranges)
-        return rows.view(-1, *self.schema.shape)
-
     def by_rows(self, x: Tensor, answer: Callable[[Tensor, bool], tuple[Tensor, ...]]) -> list[Tensor]:
         """Apply `answer` to chunks of standardized rows, with and without gaps, and restore the rows' order."""
         results: list[Tensor] = []
         size = max(1, 2**20 // self.schema.width)
         for start in range(0, len(x), size):
-            rows = require_finite(self.standardize(x[start : start + size]))
+            rows = require_finite(self.standardizer(x[start : start + size]))
             for index, has_gaps in em_steps.groups(rows, self.weight.shape[1]):
                 parts = answer(rows if len(index) == len(rows) else rows[index], has_gaps)
                 results = results or [part.new_empty((len(x), *part.shape[1:])) for part in parts]
@@ -106,7 +92,7 @@ class LinearGaussian(HoldsConstants):
             jacobian = log_unit.where(~rows.isnan(), 0).sum(1) if has_gaps else log_unit.sum()
             return (em_steps.log_likelihood(rows, model, em_steps.posterior(rows, model, has_gaps)) - jacobian,)
 
-        return self.by_rows(x, answer)[0] + self.log_jacobian(x)
+        return self.by_rows(x, answer)[0] + self.standardizer.of_logarithms(x)
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         def answer(rows: Tensor, has_gaps: bool) -> tuple[Tensor, Tensor]:
@@ -126,14 +112,14 @@ class LinearGaussian(HoldsConstants):
         return rotations.pattern(self.weight, self.axes)
 
     def decode(self, z: Tensor) -> Tensor:
-        return self.in_own_units(self.mean + z.to(self.mean) @ self.pattern().T)
+        return self.standardizer.undo(self.mean + z.to(self.mean) @ self.pattern().T)
 
     def sample_latent(self, n: int) -> Tensor:
         return self.mean.new_empty(n, len(self.axes)).normal_() @ self.axes
 
     def sample(self, n: int) -> Tensor:
         rows = self.mean + self.sample_latent(n) @ self.pattern().T
-        return self.in_own_units(rows + self.noise.sqrt() * torch.randn_like(rows))
+        return self.standardizer.undo(rows + self.noise.sqrt() * torch.randn_like(rows))
 
     def predict_gaps(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of each standardized cell, were it missing, given its row's observed cells."""
@@ -154,14 +140,14 @@ class LinearGaussian(HoldsConstants):
             drawn = z.mean + (torch.linalg.cholesky_ex(z.cov).L @ torch.randn_like(z.mean)[..., None])[..., 0]
             return (self.mean + drawn @ self.weight.T + self.noise.sqrt() * torch.randn_like(rows),)
 
-        return self.in_own_units(self.by_rows(x, answer)[0])
+        return self.standardizer.undo(self.by_rows(x, answer)[0])
 
     def impute(self, x: Tensor, inflation: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
         """Return the filled rows and each cell's standard deviation. `inflation` multiplies each column's variance."""
         mean, variance = self.by_rows(x, lambda rows, has_gaps: self.predict_gaps(rows) if has_gaps else (rows, rows))
-        if self.log_ranges.numel():
+        if self.standardizer.log_ranges.numel():
             return self._filled(x, *self.value_and_error((mean, variance), (mean, variance * inflation)))
-        return self._filled(x, *self.moments_in_own_units(mean, (variance * inflation).sqrt()))
+        return self._filled(x, *self.standardizer.moments(mean, (variance * inflation).sqrt()))
 
     def impute_under(self, draws: Draws, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the same values, and their root mean squared errors over draws of the parameters."""
@@ -173,11 +159,11 @@ class LinearGaussian(HoldsConstants):
         return self._filled(x, *self.value_and_error((mean, variance), (true_mean, true_variance)))
 
     def _filled(self, x: Tensor, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._flat(x)
+        x = self.standardizer.flat(x)
         return mean.where(x.isnan(), x), std.where(x.isnan(), 0)
 
     def value_and_error(self, stated: MeanAndVariance, truth: MeanAndVariance) -> tuple[Tensor, Tensor]:
         """Return the mean of the `stated` cells in their own units, and its root mean squared distance from `truth`."""
-        value = self.moments_in_own_units(stated[0], stated[1].sqrt())[0]
-        center, std = self.moments_in_own_units(truth[0], truth[1].sqrt())
+        value = self.standardizer.moments(stated[0], stated[1].sqrt())[0]
+        center, std = self.standardizer.moments(truth[0], truth[1].sqrt())
         return value, std.hypot(center - value)

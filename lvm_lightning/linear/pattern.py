@@ -53,7 +53,7 @@ class Pattern:
     def standard_errors(self, blocks: Iterable[Tensor], moments: Moments | None, held: Tensor) -> list[Tensor] | None:
         """Return those of `confirmatory.standard_errors`, from the rows' moments if they are complete."""
         part, free = self.gaussian, confirmatory.Free(self.mask.to(self.gaussian.weight))
-        e_steps: Iterable = (partial(Expected.of_rows, part.standardize(rows)) for rows in blocks)
+        e_steps: Iterable = (partial(Expected.of_rows, part.standardizer(rows)) for rows in blocks)
         if moments is not None and not moments.has_gaps:
             e_steps = [partial(Expected.of_covariance, Covariance(moments, part.center, part.unit))]
         information = confirmatory.observed_information(free, point := free.vector(self._get()), e_steps)

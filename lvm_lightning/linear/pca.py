@@ -1,25 +1,26 @@
 """Principal components, plain and probabilistic."""
 
+from typing import Any
+
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.core.training.em import Iteration
+from lvm_lightning.core.training.inference import Inference
+from lvm_lightning.core.training.passes import Iteration, PassModule
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.linear import em_steps
-from lvm_lightning.linear.base import LinearDensity, LinearEM
+from lvm_lightning.linear.base import LinearModule, sample_size_for, scales_by_column, with_known_parameters
+from lvm_lightning.linear.gaussian import LinearGaussian
+from lvm_lightning.linear.gaussian_em import GaussianEM
 from lvm_lightning.linear.moments import LARGEST_SIDE, Covariance
+from lvm_lightning.linear.parameter_posterior import ParameterPosterior
 from lvm_lightning.parts import standardizing
 
 
-class _IsotropicEM(LinearEM):
-    def _maximize(self, expected: em_steps.Expected) -> em_steps.Parameters:
-        return em_steps.m_step(expected, isotropic=True, floor=self._noise_floor)
-
-
-class PPCAModule(LinearDensity, _IsotropicEM):
+class PPCAModule(LinearModule):
     """Probabilistic PCA: z ~ N(0, I) and x | z ~ N(W z + mu, sigma^2 I), by maximum likelihood.
 
     For complete data W = U (Lambda - sigma^2 I)^(1/2), from the covariance's leading eigenpairs, and sigma^2 is the
@@ -52,8 +53,39 @@ class PPCAModule(LinearDensity, _IsotropicEM):
         self.save_hyperparameters()
         self.needs = standardizing.needs_of(standardize)
 
+    def _new_inference(self) -> Inference:
+        return GaussianEM(self)
 
-class PCAModule(_IsotropicEM):
+
+class _PrincipalEM(GaussianEM):
+    """It also keeps the directions and their variances."""
+
+    def _choose_size(self, sample: Tensor, n_rows: int) -> int:
+        if self.model.hparams["latent_dim"] is not None or self.state.has_gaps:
+            return super()._choose_size(sample, n_rows)
+        if (size := min(n_rows, self.model.schema.width)) > LARGEST_SIDE:
+            raise InputError(f"This table has {size:,} components, too many to compute them all; set latent_dim.")
+        return size
+
+    def _start(self, data: Covariance, size: int) -> None:
+        values, vectors = data.principal(size)
+        self.gaussian.set(em_steps.ppca(data, values, vectors, self.model._noise_floor)[0])
+        self.model.fit_statistics, self.model.converged = {"rows": data.rows}, not self.state.has_gaps
+        self._set_components(values, vectors, data.variance.sum())
+
+    def m_step(self, statistics: em_steps.Expected) -> float | Iteration:
+        bound = super().m_step(statistics)
+        (vectors, lengths, _), noise = torch.linalg.svd(self.gaussian.weight, full_matrices=False), self.gaussian.noise
+        self._set_components(lengths.square() + noise[0], vectors, lengths.square().sum() + noise.sum())
+        return bound
+
+    def _set_components(self, values: Tensor, vectors: Tensor, total: Tensor) -> None:
+        factor = self.model._score_unit().square() / (1 - 1 / self.model.fit_statistics["rows"])
+        self.model.directions = vectors * em_steps.signs_of_largest(vectors)
+        self.model.variances, self.model.total_variance = factor * values, factor * total
+
+
+class PCAModule(PassModule, described_by=(LinearModule,)):
     """Principal component analysis: the covariance's leading eigenvectors.
 
     It is PPCA's limit as sigma -> 0, so it has no likelihood. Where cells are missing, PPCA supplies the covariance and
@@ -65,6 +97,11 @@ class PCAModule(_IsotropicEM):
         The number of components. None takes all; with gaps, as many as parallel analysis finds.
     standardize : bool
         Whether each column is measured by its own standard deviation, which gives the correlations' components.
+
+    Attributes
+    ----------
+    latent_dim : int
+        The number of components in the fitted model.
 
     Examples
     --------
@@ -78,9 +115,11 @@ class PCAModule(_IsotropicEM):
 
     name = "pca"
     title = "Principal component analysis"
-    exhibits = ("principal_components",)
-    _refits = False  # it has no rows of its own to draw
+    report_sections = ("principal_components",)
+    latent_title = "components"
+    _isotropic, _noise_floor = True, LinearModule._noise_floor
 
+    inference: Any
     directions: Tensor  # (d, k), orthonormal
     variances: Tensor  # along them, with n - 1 as the divisor
     total_variance: Tensor
@@ -100,42 +139,28 @@ class PCAModule(_IsotropicEM):
         self.needs = Needs(keeps_constant_columns=not standardize)
 
     def _build(self) -> None:
-        super()._build()
+        self.gaussian, self.uncertainty = LinearGaussian(self.schema), ParameterPosterior(isotropic=True)
         for name in ("directions", "variances", "total_variance"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
-    def _choose_size(self, sample: Tensor, n_rows: int) -> int:
-        if self.hparams["latent_dim"] is not None or self._state.has_gaps:
-            return super()._choose_size(sample, n_rows)
-        if (size := min(n_rows, self.schema.width)) > LARGEST_SIDE:
-            raise InputError(f"This table has {size:,} components, too many to compute them all; set latent_dim.")
-        return size
+    def _new_inference(self) -> Inference:
+        return _PrincipalEM(self)
 
-    def _start(self, data: Covariance, size: int) -> None:
-        values, vectors = data.principal(size)
-        self.gaussian.set(em_steps.ppca(data, values, vectors, self._noise_floor)[0])
-        self.fit_statistics, self.converged = {"rows": data.rows}, not self._state.has_gaps
-        self._set_components(values, vectors, data.variance.sum())
+    def _sample_size(self, width: int) -> int:
+        return sample_size_for(self.hparams["latent_dim"], width, super()._sample_size(width))
 
-    def m_step(self, statistics: em_steps.Expected) -> float | Iteration:
-        bound = super().m_step(statistics)
-        (vectors, lengths, _), noise = torch.linalg.svd(self.gaussian.weight, full_matrices=False), self.gaussian.noise
-        self._set_components(lengths.square() + noise[0], vectors, lengths.square().sum() + noise.sum())
-        return bound
-
-    def _set_components(self, values: Tensor, vectors: Tensor, total: Tensor) -> None:
-        factor = self._score_unit().square() / (1 - 1 / self.fit_statistics["rows"])
-        self.directions = vectors * em_steps.signs_of_largest(vectors)
-        self.variances, self.total_variance = factor * values, factor * total
+    @property
+    def latent_dim(self) -> int:
+        return self.gaussian.weight.shape[1]
 
     def _score_unit(self) -> Tensor:
         """Standardized scores are in sample standard deviations, so that each column's variance counts as 1."""
-        if self._scales_by_column():
+        if scales_by_column(self):
             return self.gaussian.unit.new_tensor(1 - 1 / self.fit_statistics["rows"]).sqrt()
         return self.gaussian.unit[0]
 
     def _finish(self) -> None:
-        if self._state.has_gaps:
+        if self.inference.state.has_gaps:
             self.notes.append("Cells are missing, so the components and their variances are those of PPCA.")
 
     def _completed(self, rows: Tensor, has_gaps: bool) -> Tensor:
@@ -149,7 +174,7 @@ class PCAModule(_IsotropicEM):
 
     def decode(self, z: Tensor) -> Tensor:
         mean = self.gaussian.mean
-        return self.gaussian.in_own_units(mean + z.to(mean) @ (self.directions.T / self._score_unit()))
+        return self.gaussian.standardizer.undo(mean + z.to(mean) @ (self.directions.T / self._score_unit()))
 
     def reconstruct(self, x: Tensor) -> Tensor:
         return self.decode(self.embed(x)[0])
@@ -157,6 +182,15 @@ class PCAModule(_IsotropicEM):
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows with their gaps filled by PPCA, and each cell's standard deviation."""
         return self.uncertainty.impute(self.gaussian, x)
+
+    _with_known_parameters = with_known_parameters
+
+    @property
+    def _draws_its_parameters(self) -> bool:
+        return not self.uncertainty.is_known
+
+    def _draw_gaps(self, x: Tensor) -> Tensor:
+        return self.uncertainty.drawn(self.gaussian).draw_gaps(x)
 
     def _row_scores(self, x: Tensor) -> dict[str, Tensor]:
         def sums(rows: Tensor, has_gaps: bool) -> tuple[Tensor]:

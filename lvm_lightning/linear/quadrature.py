@@ -1,78 +1,92 @@
-"""Factor analysis of ordinal columns by quadrature."""
+"""Factor analysis of cells that are not all Gaussian, by quadrature."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lvm_lightning.core.numerics.ascent import Ascent, value_and_gradient
+from lvm_lightning.core.numerics.statistics import Statistics
+from lvm_lightning.core.training.inference import FitState, Inference
 from lvm_lightning.errors import InputError
-from lvm_lightning.linear.base import LinearEM, LinearState
-from lvm_lightning.linear.item_factors import ItemFactors, factors_for
-from lvm_lightning.linear.items import GRIDS, Items, Tallies
-from lvm_lightning.linear.parameter_posterior import ParameterPosterior
+from lvm_lightning.linear import sizing
+from lvm_lightning.linear.item_factors import ItemFactors
+from lvm_lightning.linear.items import GRIDS, Items
+from lvm_lightning.parts.likelihoods import free_starts, of_free
+
+_LEAST_NOISE = 0.01  # of a standardized column; a narrower one would slip through the grid
 
 
 @dataclass
-class OrdinalState(LinearState):
+class QuadratureState(FitState):
     ascent: Ascent = field(default_factory=Ascent)
 
 
-class OrdinalEM(LinearEM):
-    """Where a column is ordinal, L-BFGS takes the M-step's place, as a pass's expected counts give the gradient."""
+@dataclass
+class Score(Statistics):
+    """The log-likelihood of some rows, and its gradient."""
 
-    _state: OrdinalState
-    _state_type = OrdinalState
+    rows: int
+    log_likelihood: Tensor
+    gradient: Tensor
 
-    def _build(self) -> None:
-        self.gaussian, self.uncertainty = factors_for(self.schema), ParameterPosterior(self._isotropic)
 
-    def _initialize(self, rows: Tensor) -> None:
-        if not isinstance(self.gaussian, ItemFactors):
-            return super()._initialize(rows)
-        if (factors := self._choose_size(rows, len(rows))) not in GRIDS:
+class Quadrature(Inference):
+    """L-BFGS takes the M-step's place, as a pass's expectations give the gradient.
+
+    Its point holds the weights, the raw intercepts, the means, the log noise scales and any further parameters.
+    """
+
+    state_type = QuadratureState
+    state: QuadratureState
+    moments = None  # no Gaussian test of the fit needs them
+
+    @property
+    def part(self) -> ItemFactors:
+        return self.model.gaussian
+
+    def start(self, sample: Tensor) -> None:
+        model, part = self.model, self.part
+        factors = sizing.factors_among(model.schema, model.hparams["latent_dim"], sample, len(sample))
+        if factors not in GRIDS and len(part.ordinal):
             raise InputError(
                 f"Ordinal columns with {factors} factors are beyond quadrature, which reaches {max(GRIDS)}; lower "
                 "latent_dim, or use model=amortized_fa, which in Python is inference='amortized'."
             )
-        weight, raw, noise = self.gaussian.start(rows.double(), factors)
-        self._first_point = torch.cat([weight.flatten(), raw.flatten(), 0 * noise, noise.log() / 2])
+        weight, raw, mean, noise = part.start(sample.double(), factors)
+        further = [mean.new_full(part.real.shape, start) for start in free_starts(part.kind).values()]
+        self.state.ascent = Ascent(torch.cat([weight.flatten(), raw.flatten(), mean, noise.log() / 2, *further]))
 
-    def _items_at(self, part: ItemFactors, point: Tensor) -> Items:
-        width, raws = self.schema.width, sum(bool(c.categories) for c in self.schema.columns)
-        raws *= max(len(column.categories) for column in self.schema.columns) - 1
-        weight, raw, mean, log_std = point.split([len(point) - raws - 2 * width, raws, width, width])
-        return part.items_of(weight.view(width, -1), raw.view(len(part.levels), -1), mean, (2 * log_std).exp() + 0.01)
-
-    def on_train_epoch_start(self) -> None:
-        if isinstance(self.gaussian, ItemFactors):
-            if self._in_first_pass:
-                self._state.ascent = Ascent(self._first_point.to(self.device))
-            self._proposal = self._state.ascent.proposal()
-
-    def _summarize(self, batch: Tensor) -> Any:
-        if not isinstance(part := self.gaussian, ItemFactors):
-            return super()._summarize(batch)
-        rows = part.standardize(batch)
-        tallies = self._items_at(part, self._proposal).e_step(rows)
-        tallies.log_likelihood -= (~rows.isnan()).sum(0).to(rows) @ part.unit.log() - torch.as_tensor(
-            part.log_jacobian(batch)
-        ).sum()
-        return tallies
-
-    def _update(self, statistics: Any) -> None:
-        if not (isinstance(part := self.gaussian, ItemFactors) and isinstance(statistics, Tallies)):
-            return super()._update(statistics)
-        ascent, point, rows = self._state.ascent, self._proposal, statistics.rows
-        if not ascent.gains(value := float(statistics.log_likelihood) / rows) and ascent.gradient is not None:
-            self.converged = not ascent.shorten()
-            return
-        _, gradient = value_and_gradient(
-            lambda at: (statistics.expected * self._items_at(part, at).table()).sum(), point
+    def _items_at(self, point: Tensor) -> Items:
+        part, columns, names = self.part, self.model.schema.columns, [*free_starts(self.part.kind)]
+        width, shape = (
+            self.model.schema.width,
+            (len(part.ordinal), max(2, *(len(c.categories) for c in columns), 2) - 1),
         )
-        ascent.move(point, value, gradient / rows)
-        part.set_items(self._items_at(part, point.clone()))
-        if self._in_first_pass:
-            self._observe(rows)
-        self._end_iteration(value)
+        sizes = [shape[0] * shape[1], width, width, *[len(part.real)] * len(names)]
+        weight, raw, mean, log_std, *free = point.split([len(point) - sum(sizes), *sizes])
+        noise, further = (2 * log_std).exp() + _LEAST_NOISE, of_free(part.kind, dict(zip(names, free, strict=True)))
+        return part.items_of(weight.view(width, -1), raw.view(shape), mean, noise, **further)
+
+    def begin_pass(self) -> None:
+        self.state.ascent.point = self.state.ascent.point.to(self.model.device)
+        self._proposal = self.state.ascent.proposal()
+
+    def statistics(self, batch: Tensor) -> Score:
+        standardizer, gradient = self.part.standardizer, torch.zeros_like(self._proposal)
+        total = standardizer.log_jacobian(batch).sum()
+        for log_likelihood, expected in self._items_at(self._proposal).expectations(standardizer(batch)):
+            total = total + log_likelihood
+            gradient += value_and_gradient(lambda at, of=expected: of(self._items_at(at)), self._proposal)[1]  # type: ignore[misc]
+        return Score(len(batch), total, gradient)
+
+    def update(self, statistics: Score) -> None:
+        model, ascent, value = self.model, self.state.ascent, float(statistics.log_likelihood) / statistics.rows
+        if not ascent.gains(value) and ascent.gradient is not None:
+            model.converged = not ascent.shorten()
+            return
+        ascent.move(self._proposal, value, statistics.gradient / statistics.rows)
+        self.part.set_items(self._items_at(self._proposal.clone()))
+        if model._in_first_pass:
+            sizing.observe(model, statistics.rows)
+        model._end_iteration(value)

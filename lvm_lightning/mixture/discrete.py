@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lvm_lightning.parts.counts import negative_binomial_log_prob
+from lvm_lightning.parts.likelihoods import NegativeBinomial
 
 _CONCENTRATION = 0.5  # Jeffreys' prior
 _FEATURES = WeakIdKeyDictionary()  # of each tensor of rows while it lives, as a search takes many steps on the same
@@ -93,7 +93,7 @@ class Discrete:
     def log_predictive(self, x: Tensor, tallies: Tensor) -> Tensor:
         """Return log p(observed cells | cluster) as (clusters, n). A count's is negative binomial."""
         (chances, rates), shape = self.expected(tallies), self._posterior(tallies)[2]
-        of_counts = negative_binomial_log_prob(x[:, list(self.counted)], rates.log()[:, None], shape[:, None])
+        of_counts = NegativeBinomial(shape[:, None]).log_prob(x[:, list(self.counted)], rates.log()[:, None])
         return chances.log() @ self.features(x)[:, : chances.shape[1]].T + of_counts.nansum(2)
 
     def sample(self, tallies: Tensor, clusters: Tensor) -> Tensor:

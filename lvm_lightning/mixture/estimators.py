@@ -1,4 +1,4 @@
-"""Mixtures and kernel densities as estimators."""
+"""The mixtures as estimators."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from lvm_lightning import models
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import estimator
 from lvm_lightning.core.estimators.verbs import Generates
 from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.mixture.module import DPMixtureModule, FiniteMixtureModule
 
 
 @estimator
@@ -85,7 +85,7 @@ class DPMixture(_Mixture):
     4
     """
 
-    _modules = (models.DPMixtureModule,)
+    _modules = (DPMixtureModule,)
 
     n_components: int | None = None
     _: KW_ONLY
@@ -105,35 +105,8 @@ class FiniteMixture(_Mixture):
     array([0.66, 0.34])
     """
 
-    _modules = (models.FiniteMixtureModule,)
+    _modules = (FiniteMixtureModule,)
 
     n_components: int = 3
     _: KW_ONLY
     alpha: float = 1.0
-
-
-@estimator
-class KernelDensity(Generates):
-    """A kernel density estimate with a Gaussian on each row: the baseline for the mixtures.
-
-    Attributes
-    ----------
-    bandwidth_ : array (modelled columns,)
-        The Gaussians' standard deviation in each column's own units.
-
-    Examples
-    --------
-    >>> from sklearn.datasets import load_iris
-    >>> KernelDensity().fit(load_iris().data).sample(3).shape
-    (3, 4)
-    """
-
-    _modules = (models.KDEModule,)
-
-    bandwidth: str | float = "leave_one_out"
-    _: KW_ONLY
-    column_types: Mapping[str, Any] | str | None = None
-
-    def _adopt(self, module: LatentModule) -> None:
-        super()._adopt(module)
-        self.bandwidth_ = module.fit_statistics["bandwidth"] * self.module_.standardizer.unit.cpu().numpy()

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lvm_lightning.core import tasks
 from lvm_lightning.core.reports.common import LISTED_ROWS, can_list, labels_of, listing
-from lvm_lightning.core.reports.section import COLOURS, EXHIBITS, Exhibit, rounded, short
+from lvm_lightning.core.reports.section import COLOURS, SECTIONS, Section, rounded, short
 from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.statistics.sampling import thin
@@ -25,8 +25,8 @@ _PROFILED_COLUMNS, _TRAITS, _LABELS = 48, 3, 20
 _DISTINCT = 0.25  # standard deviations
 
 
-@EXHIBITS.named("density")
-def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
+@SECTIONS.named("density")
+def density_sections(module: Any, splits: Splits) -> Iterator[Section]:
     if module.schema.width != 1 or module.schema.columns[0].kind not in ("real", "date"):
         return
     data, column = thin(splits.train.rows, 20_000)[:, 0].double().numpy(), module.schema.columns[0]
@@ -39,24 +39,24 @@ def density_exhibits(module: Any, splits: Splits) -> Iterator[Exhibit]:
     if column.kind == "date":
         axes.xaxis_date()
     axes.legend()
-    yield Exhibit("density", "Density", "The model's density over the training rows.", figure)
+    yield Section("density", "Density", "The model's density over the training rows.", figure)
 
 
-@EXHIBITS.named("mixture")
-def mixture_exhibits(module: MixtureModule, splits: Splits) -> Iterator[Exhibit | None]:
+@SECTIONS.named("mixture")
+def mixture_sections(module: MixtureModule, splits: Splits) -> Iterator[Section | None]:
     weights, means, covariances = (part.cpu().numpy() for part in module.clusters())
     contrasts = _contrasts(module, weights)
     yield _traits(module, contrasts, weights, thin(splits.train.rows, 2000))
     yield _profiles(module, contrasts, covariances)
     yield _by_label(module, splits)
-    yield from density_exhibits(module, splits)
+    yield from density_sections(module, splits)
     if means.shape[1] > 1:
         yield _ellipses(module, splits, weights, means, covariances)
     yield _weights(module, weights)
     if can_list(splits):
         table = listing(splits, tasks.clusters(module, torch.cat([part.rows for part in splits.parts.values()])))
         caption = "Every row's likeliest cluster, and its probability of each."
-        yield Exhibit("assignments", "Assignments", caption, table=table, table_on_page=False)
+        yield Section("assignments", "Assignments", caption, table=table, table_on_page=False)
 
 
 def _colour(cluster: int) -> str:
@@ -65,7 +65,7 @@ def _colour(cluster: int) -> str:
 
 def _ellipses(
     module: MixtureModule, splits: Splits, weights: np.ndarray, means: np.ndarray, covariances: np.ndarray
-) -> Exhibit:
+) -> Section:
     rows, unit = thin(splits.train.rows, 2000), module.mixture.reals(module.standardizer.unit[None])[0].cpu().numpy()
     labels = tasks.clusters(module, rows)["cluster"].to_numpy()
     filled = module.impute(module.schema.flatten(rows, torch.float64))[0]
@@ -94,10 +94,10 @@ def _ellipses(
         axes.annotate(str(k), center, ha="center", va="center", bbox=badge)
     axes.autoscale_view()
     axes.set(xlabel=names[0], ylabel=names[1])
-    return Exhibit("clusters", "Clusters", caption, figure)
+    return Section("clusters", "Clusters", caption, figure)
 
 
-def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
+def _weights(module: MixtureModule, weights: np.ndarray) -> Section:
     table = pd.DataFrame({"cluster": range(len(weights)), "weight": weights, "rows": module.sizes.cpu().numpy()})
     figure = Figure((7.5, 2.3))
     axes = figure.subplots()
@@ -105,7 +105,7 @@ def _weights(module: MixtureModule, weights: np.ndarray) -> Exhibit:
     axes.set(xlabel="cluster", ylabel="weight", xlim=(-0.6, max(len(weights), 8) - 0.4))
     axes.set_xticks(range(0, len(weights), 1 + len(weights) // 31))
     caption = f"{max(0, 1 - weights.sum()):.2%} is left for clusters that have no row yet."
-    return Exhibit("weights", module._weights_title, caption, figure, table)
+    return Section("weights", module._weights_title, caption, figure, table)
 
 
 def _reals(module: MixtureModule) -> list[int]:
@@ -120,7 +120,7 @@ class _Contrasts(NamedTuple):
 
 
 def _contrasts(module: MixtureModule, weights: np.ndarray) -> _Contrasts:
-    profiles, places, units = tasks.profiles(module), module._profiles()[0], module.standardizer.unit.tolist()
+    profiles, places, units = tasks.profiles(module), module.posterior.profiles()[0], module.standardizer.unit.tolist()
     for j, column in enumerate(module.schema.columns):
         if column.kind == "count":
             units[j] = column.scale
@@ -137,7 +137,7 @@ def _spelled(column: Column, value: float) -> str:
     return column.spell(value) if column.kind == "date" else f"{float(f'{float(column.spell(value)):.4g}'):,.10g}"
 
 
-def _traits(module: MixtureModule, contrasts: _Contrasts, weights: np.ndarray, rows: torch.Tensor) -> Exhibit:
+def _traits(module: MixtureModule, contrasts: _Contrasts, weights: np.ndarray, rows: torch.Tensor) -> Section:
     (profiles, places, overall, scores), lines = contrasts, []
     for k, weight in enumerate(weights):
         traits: dict[int, str] = {}
@@ -161,10 +161,10 @@ def _traits(module: MixtureModule, contrasts: _Contrasts, weights: np.ndarray, r
     finding += f" For {sure:.0%} of the rows, one cluster has a probability over 0.9."
     finding = finding if len(weights) > 1 else "The rows form one cluster: the model finds no groups among them."
     caption = "Each cluster's most distinctive columns, against their value over all rows."
-    return Exhibit("traits", "What sets each cluster apart", caption, table=table, finding=finding)
+    return Section("traits", "What sets each cluster apart", caption, table=table, finding=finding)
 
 
-def _by_label(module: MixtureModule, splits: Splits) -> Exhibit | None:
+def _by_label(module: MixtureModule, splits: Splits) -> Section | None:
     parts = [part.thinned(LISTED_ROWS) for part in splits.parts.values()]
     if (labels := labels_of(parts)) is None or len(set(labels.tolist())) > _LABELS:
         return None
@@ -176,10 +176,10 @@ def _by_label(module: MixtureModule, splits: Splits) -> Exhibit | None:
         f"clusters it would be {counts.sum().max() / len(labels):.0%}."
     )
     caption = "The number of rows with each label, which the fit did not see."
-    return Exhibit("labels", "Clusters and labels", caption, table=table, finding=finding)
+    return Section("labels", "Clusters and labels", caption, table=table, finding=finding)
 
 
-def _profiles(module: MixtureModule, contrasts: _Contrasts, covariances: np.ndarray) -> Exhibit:
+def _profiles(module: MixtureModule, contrasts: _Contrasts, covariances: np.ndarray) -> Section:
     profiles, places, _, scores = contrasts
     spreads = np.sqrt(covariances if covariances.ndim == 2 else covariances.diagonal(axis1=1, axis2=2))
     table, owners = pd.DataFrame({"column": profiles.index}), [j for j, _ in places]
@@ -196,4 +196,4 @@ def _profiles(module: MixtureModule, contrasts: _Contrasts, covariances: np.ndar
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     caption = "Colours are a cluster's mean, or its share of a category, in standard deviations from that of all rows."
     means = rounded(profiles.add_prefix("cluster ").reset_index(names="mean or share")) if len(table) <= 20 else None
-    return Exhibit("profiles", "Profiles", caption, figure, table, table_on_page=False, shown=means)
+    return Section("profiles", "Profiles", caption, figure, table, table_on_page=False, shown=means)

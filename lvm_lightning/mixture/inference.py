@@ -102,7 +102,7 @@ class Mixture:
         order = count.argsort(descending=True, stable=True)
         weights = count.new_tensor(self.weights(count).expected)[order]
         left_over = (1 - weights.sum()).clamp(min=0)[None]
-        with_empty = F.pad(moments[order], (0, 0, 0, 0, 0, 0, 0, 1))
+        with_empty = torch.cat([moments[order], moments.new_zeros(1, *moments.shape[1:])])  # torch 2.9 cannot pad it
         return torch.cat([weights, left_over]), Components.given(with_empty, self.prior)
 
     def sums_of(self, x: Tensor, labels: Tensor) -> Sums:

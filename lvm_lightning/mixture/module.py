@@ -1,6 +1,6 @@
 """Mixtures by variational inference, with moves that find the number of clusters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import torch
@@ -8,49 +8,26 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.core.numerics import threads
 from lvm_lightning.core.numerics.memory import require_matrices
-from lvm_lightning.core.numerics.statistics import Statistics
-from lvm_lightning.core.training.em import Iteration
-from lvm_lightning.core.training.passes import FitState
+from lvm_lightning.core.training.inference import Inference
+from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.statistics.sampling import thin
-from lvm_lightning.mixture import moves, restating
 from lvm_lightning.mixture.components import VARIANCE_RANGE, Prior
 from lvm_lightning.mixture.diagnostics import on_discrete_columns, on_outliers
 from lvm_lightning.mixture.discrete import Discrete
-from lvm_lightning.mixture.inference import Mixture, Sums
-from lvm_lightning.mixture.posterior import MixtureAnswers
-from lvm_lightning.mixture.search import MoveKind, Search, Setting
+from lvm_lightning.mixture.fitting import FIRST_COMPONENTS, FiniteAscent, StickBreakingAscent
+from lvm_lightning.mixture.inference import Mixture
+from lvm_lightning.mixture.posterior import MixturePosterior
 from lvm_lightning.mixture.weights import Dirichlet, Sticks
 from lvm_lightning.parts.standardizer import Standardizer
 
 Covariance = Literal["full", "diagonal"]
 
 _SAMPLE_CELLS = 2**22
-_FIRST_COMPONENTS, _MOST_COMPONENTS = 30, 200  # where their number is not given
+_MOST_COMPONENTS = 200  # where their number is not given
 FEWEST_SHOWN = 3  # rows of a cluster whose profile a report shows
-
-
-@dataclass
-class _Census(Statistics):
-    rows: int
-    has_gaps: Tensor
-    log_jacobian: Tensor
-
-
-@dataclass
-class MixtureState(FitState):
-    rows: int = 0
-    log_jacobian: float = 0.0  # what standardizing adds to the ELBO
-    is_complete: bool = False
-    search: Search | None = None  # None in the first pass
-
-
-def _pool(rows: Tensor, must_fill: bool) -> threads.Pool:
-    """An E-step's time goes into large products, or where it fills gaps into torch's batched ones."""
-    return "none" if rows.numel() <= 50_000 or not rows.is_cpu else "torch" if must_fill else "scipy"
 
 
 def _discrete_columns(schema: Schema) -> Discrete | None:
@@ -61,15 +38,15 @@ def _discrete_columns(schema: Schema) -> Discrete | None:
     return Discrete(real, (*levels,), (*levels.values(),), (*means,), (*means.values(),)) if levels or means else None
 
 
-class MixtureModule(MixtureAnswers):
+class MixtureModule(PassModule):
     """A Gaussian mixture by coordinate-ascent variational inference. A subclass chooses the prior on the weights pi.
 
     Row x of cluster k is N(mu_k, Sigma_k), with a Normal-Wishart prior on each cluster, in standardized units.
 
         E-step  r_k = softmax_k(E log pi_k + E log N(x; mu_k, Sigma_k)), summed into each cluster's count and moments
-        M-step  q(pi) from the counts (functional/mixture/weights.py), q(mu, Sigma) from the moments (components.py)
+        M-step  q(pi) from the counts (weights.py), q(mu, Sigma) from the moments (components.py)
 
-    Both posteriors are closed forms of those sums. So `m_step` only stores the sums, and the posteriors are computed
+    Both posteriors are closed forms of those sums. So the M-step only stores the sums, and the posteriors are computed
     from them for each E-step, ELBO and prediction. Between the steps it tries to merge, split or delete clusters, and
     keeps a move that raises the ELBO (search.py).
 
@@ -94,13 +71,16 @@ class MixtureModule(MixtureAnswers):
         The fit has converged when a pass gains less than this, in nats per row, and no move helps.
     """
 
-    exhibits = ("mixture",)
+    report_sections = ("mixture",)
     _objective_name = "elbo"
-    _scored_training_rows = 200_000
+    scored_training_rows = 200_000
     _refits = True
-    _state: MixtureState
-    _state_type = MixtureState
     _weights_title: ClassVar[str] = "Weights"
+
+    count: Tensor
+    moments: Tensor
+    tallies: Tensor  # only with discrete columns, as is the next
+    cluster_of: Tensor
 
     def _configure(self, weights: Sticks | Dirichlet) -> None:
         self.needs = Needs(categories=self.hparams["categories"], ordinal=True, classes=True, logarithms=True)
@@ -108,7 +88,6 @@ class MixtureModule(MixtureAnswers):
         self._learned = tuple(name for name, value in given.items() if value is None)
         prior = Prior(given["variance"] or 0.15, given["kappa"] or 0.05)
         self._at_start = Mixture(prior, weights, self.hparams["covariance"] == "diagonal")
-        self._memory: list[Sums] = []  # each batch's sums in the last pass
 
     def _build(self) -> None:
         self.standardizer = Standardizer(self.schema)
@@ -124,20 +103,11 @@ class MixtureModule(MixtureAnswers):
     def _most(self) -> int:
         return self.hparams["n_components"] or _MOST_COMPONENTS
 
-    @property
-    def _may_restate(self) -> bool:
-        """Whether components might restate a category, which takes real columns for that to shift."""
-        discrete = self._at_start.discrete
-        return self.schema.inferred and discrete is not None and bool(discrete.real and discrete.categorical)
-
-    def _find_clusters(self, search: Search) -> None:
-        """Once the search is done, join the components that are one cluster."""
-
     def _initialize(self, rows: Tensor) -> None:
         if not self.mixture.diagonal:
-            count, width = min(self.hparams["n_components"] or _FIRST_COMPONENTS, len(rows)), self.schema.width
+            count, width = min(self.hparams["n_components"] or FIRST_COMPONENTS, len(rows)), self.schema.width
             what = f"Full covariances of {width:,} columns"
-            require_matrices(12 * count, width, rows.device, what, "use covariance=diagonal")
+            require_matrices(12 * count, width, self.trainer.strategy.root_device, what, "use covariance=diagonal")
         self.standardizer.measure(rows)
 
     def _sample_size(self, width: int) -> int:
@@ -148,102 +118,8 @@ class MixtureModule(MixtureAnswers):
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return max(256, 2**20 // width)
 
-    def on_train_epoch_start(self) -> None:
-        if self._state.search is not None:
-            self._batch, self._current = 0, self._state.search.current
-            self._assigner, count = self.mixture.assigner(self._current), self._current.count
-            # Learning alpha after each memoized batch would make a GPU wait, so there it is held for the pass.
-            self._alpha = None if count.is_cpu else self.mixture.weights(count).alpha
-
-    def e_step(self, batch: Tensor) -> Sums:
-        may_fill = not (self._state.is_complete or self.mixture.diagonal)
-        must_fill = may_fill and (not batch.is_cpu or self.mixture.must_fill(batch))
-        with threads.only(_pool(batch, must_fill)):
-            sums = self._assigner.sums(self.standardizer(batch), must_fill)
-        if self.hparams["memoized"] and self._state.search and not self._state.search.on_trial:
-            self._swap_in(sums)
-        return sums
-
-    def _swap_in(self, sums: Sums) -> None:
-        """The batch's new sums replace its old ones at once, so the next batch meets better clusters."""
-        if self._batch < len(self._memory):
-            self._current += sums + self._memory[self._batch].times(-1)
-            self._assigner = self.mixture.assigner(self._current, self._alpha)
-        self._memory[self._batch : self._batch + 1], self._batch = [sums], self._batch + 1
-
-    def m_step(self, statistics: Sums) -> Iteration:
-        search = self._state.search
-        assert search is not None
-        kept = search.observe(statistics, self._setting())
-        if search.current is not statistics:  # the clusters have changed places
-            self._memory = []
-        return self._report(search, kept)
-
-    def _setting(self) -> Setting:
-        sample = self.standardizer(self._sample)
-        return Setting(self._at_start, self._learned * self._has_reals, self._most, sample, self.tol)
-
-    def _adopt_best(self, search: Search) -> None:
-        self.count, self.moments = search.best.count, search.best.moments
-        if self._at_start.discrete is not None:
-            self.tallies, self.cluster_of = search.best.tallies, self.cluster_of[:0]
-        self.fit_statistics = {"prior_variance": search.prior.variance, "mean_precision": search.prior.kappa}
-
-    def _report(self, search: Search, kept: MoveKind | None) -> Iteration:
-        self._adopt_best(search)
-        if search.done and self._may_restate:
-            self._find_clusters(search)
-        self.fit_statistics["elbo"] = (search.bound + self._state.log_jacobian) / self._state.rows
-        if kept:
-            self.history.setdefault(f"moves/{kept}", []).append(len(self._curve()) + 1)
-        return Iteration(self.fit_statistics["elbo"], {"clusters": self.n_clusters}, search.done)
-
-    # The first pass counts the rows, and ends with a whole search on a sample of them.
-
-    def _summarize(self, batch: Tensor) -> Statistics:
-        if self._state.search is None:
-            constant, discrete = self.standardizer.log_jacobian(batch).sum(), self._at_start.discrete
-            return _Census(
-                len(batch), batch.sum().isnan(), constant + (discrete.log_constant(batch).sum() if discrete else 0)
-            )
-        return self.e_step(batch)
-
-    def _update(self, statistics: Sums | _Census) -> None:
-        sample = self._sample.flatten(1).to(self.device)
-        with threads.only(_pool(sample, self.mixture.must_fill(sample))):
-            if isinstance(statistics, Sums):
-                return super()._update(statistics)
-            self._state = MixtureState(False, statistics.rows, statistics.log_jacobian.item(), not statistics.has_gaps)
-            self._state.search = self._search_the_sample(self._setting())
-
-    def _search_the_sample(self, setting: Setting) -> Search:
-        search = self._converge(self._first_search(setting), setting, is_logged=len(setting.sample) == self._state.rows)
-        if len(setting.sample) != self._state.rows:
-            self._adopt_best(search := search.carried_to(self._state.rows))
-        return search
-
-    def _first_search(self, setting: Setting) -> Search:
-        """A large sample is first searched in part, as the search begins with many clusters and takes many steps."""
-        seed = self.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ())))
-        few = Part(setting.sample).sample(super()._sample_size(self.schema.width))
-        first = moves.start(self.mixture, few, self.hparams["n_components"] or _FIRST_COMPONENTS, seed)
-        search = Search(first, first, self._at_start.prior)
-        if len(few) < len(setting.sample):
-            search = self._converge(search, replace(setting, sample=few)).carried_to(len(setting.sample))
-        return search
-
-    def _converge(self, search: Search, setting: Setting, is_logged: bool = False) -> Search:
-        for _ in range(self.max_iter):
-            kept = search.observe(search.model(setting).e_step(setting.sample, search.current), setting)
-            if is_logged:
-                self._end_iteration(self._report(search, kept))
-            if search.done:
-                break
-        return search
-
     def _finish(self) -> None:
         self.fit_statistics |= {"n_clusters": self.n_clusters, "alpha": self.mixture.weights(self.count).alpha}
-        self._memory = []
         if "variance" in self._learned and self.mixture.prior.variance <= VARIANCE_RANGE[0]:
             self.notes.append(
                 "Some clusters are flat or all but points, as repeated values or dependent columns make them, so "
@@ -259,8 +135,53 @@ class MixtureModule(MixtureAnswers):
 
     def _review(self, train: Part) -> None:
         if self.n_clusters > 1:
-            self.notes += on_outliers(self, train)
-            self.notes += [] if self.schema.is_image else on_discrete_columns(self, thin(train.rows, 2000))
+            self.notes += on_outliers(self.posterior, train)
+            self.notes += [] if self.schema.is_image else on_discrete_columns(self.posterior, thin(train.rows, 2000))
+
+    # Its answers
+
+    @property
+    def mixture(self) -> Mixture:
+        if not self.fit_statistics:
+            return self._at_start
+        prior = Prior(self.fit_statistics["prior_variance"], self.fit_statistics["mean_precision"])
+        return replace(self._at_start, prior=prior)
+
+    @property
+    def posterior(self) -> MixturePosterior:
+        of_discrete = (getattr(self, name, self.count[:0]) for name in ("tallies", "cluster_of"))
+        return MixturePosterior(self.mixture, self.standardizer, self.count, self.moments, *of_discrete)
+
+    @property
+    def n_clusters(self) -> int:
+        return self.posterior.n_clusters
+
+    @property
+    def sizes(self) -> Tensor:
+        """The expected number of rows in each cluster."""
+        return self.posterior.sizes
+
+    def clusters(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the expected weights, and the real columns' means and covariances. Diagonal ones are (clusters, d)."""
+        return self.posterior.clusters()
+
+    def log_likelihood(self, x: Tensor) -> Tensor:
+        """Return the log posterior predictive density of each row's observed cells, a mixture of Student-t's."""
+        return self.posterior.log_likelihood(x)
+
+    def cluster_probabilities(self, x: Tensor) -> Tensor:
+        """Return each row's probability of each cluster: (n, d) -> (n, n_clusters)."""
+        return self.posterior.cluster_probabilities(x)
+
+    def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rows with their gaps filled, and each cell's standard deviation or probability."""
+        return self.posterior.impute(x)
+
+    def sample(self, n: int) -> Tensor:
+        return self.posterior.sample(n)
+
+    def _draw_gaps(self, x: Tensor) -> Tensor:
+        return self.posterior.draw_gaps(x)
 
 
 class DPMixtureModule(MixtureModule):
@@ -314,21 +235,20 @@ class DPMixtureModule(MixtureModule):
         self.save_hyperparameters()
         self._configure(Sticks(alpha, alpha_shape, alpha_rate))
 
+    def _new_inference(self) -> Inference:
+        return StickBreakingAscent(self)
+
     def _idle_options(self) -> dict[str, str]:
         idle = ("alpha_shape", "alpha_rate") if self.hparams["alpha"] else ()
         return super()._idle_options() | dict.fromkeys(idle, "where alpha is learned")
 
     def _finish(self) -> None:
         super()._finish()
-        if self._components_in_use == self._most:
+        if self.posterior.components_in_use == self._most:
             self.notes.append(f"The truncation is reached: all {self._most} clusters are in use; raise n_components.")
 
-    def _find_clusters(self, search: Search) -> None:
-        setting = self._setting()
-        self.cluster_of = restating.clusters_of(search.model(setting), search.best, setting.sample)
-
     def _choices(self) -> list[str]:
-        if (count := self._components_in_use) == self.n_clusters:
+        if (count := self.posterior.components_in_use) == self.n_clusters:
             return []
         return [f"components that only a category parts are joined, so {count} of them form {self.n_clusters} clusters"]
 
@@ -374,22 +294,8 @@ class FiniteMixtureModule(MixtureModule):
         self.save_hyperparameters()
         self._configure(Dirichlet(alpha, n_components))
 
-    def _first_search(self, setting: Setting) -> Search:
-        """Where components would be spent on restating a category, keep those that the other columns give instead."""
-        search, discrete, hidden = super()._first_search(setting), self._at_start.discrete, set[int]()
-        if discrete is None or not self._may_restate:
-            return search
-        sample, search = setting.sample, self._converge(search, setting)
-        sums, prior, tries_moves = search.best, search.prior, True
-        while parting := restating.parting_columns(discrete, sums) - hidden:
-            hidden |= parting
-            blind = replace(setting, sample=sample.index_fill(1, sample.new_tensor([*hidden]).long(), torch.nan))
-            found, labels = self._converge(super()._first_search(blind), blind), sample.new_zeros(len(sample)).long()
-            found.model(blind).e_step(blind.sample, found.best, labels)
-            other = self._at_start.sums_of(self._at_start.filled(sample, sample.new_zeros(len(discrete.real))), labels)
-            if len(other.count) > 1 and not parting <= restating.parting_columns(discrete, other):
-                sums, prior, tries_moves = other, found.prior, False
-        return Search(sums, sums, prior, learns_prior=search.learns_prior, tries_moves=tries_moves)
+    def _new_inference(self) -> Inference:
+        return FiniteAscent(self)
 
     def _finish(self) -> None:
         super()._finish()

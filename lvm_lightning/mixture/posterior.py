@@ -1,15 +1,14 @@
 """What a fitted mixture answers, all from its posterior predictive distribution."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lvm_lightning.core.training.em import EMModule
 from lvm_lightning.data.schema import Column
 from lvm_lightning.mixture import predictive
-from lvm_lightning.mixture.components import Components, Prior
+from lvm_lightning.mixture.components import Components
 from lvm_lightning.mixture.discrete import Discrete
 from lvm_lightning.mixture.inference import Mixture
 from lvm_lightning.parts.graded import median_and_chance
@@ -19,32 +18,26 @@ _LEAST_ROWS = 0.5  # a component with fewer is no cluster
 _CHUNK = 65_536
 
 
-class MixtureAnswers(EMModule):
-    """Holds the clusters' sums, from which their posteriors follow. Clusters come in order of size.
+@dataclass(frozen=True)
+class MixturePosterior:
+    """The clusters' posteriors, which follow from their sums. Clusters come in order of size.
 
-    A cluster is one component, or several that a single category parts (functional/mixture/restating.py).
+    A cluster is one component, or several that a single category parts (restating.py).
     """
 
+    mixture: Mixture
+    standardizer: Standardizer
     count: Tensor
     moments: Tensor
-    tallies: Tensor  # only with discrete columns
-    cluster_of: Tensor  # each component's; only with discrete columns, and empty where each is its own
-    standardizer: Standardizer
-    _at_start: Mixture
-
-    @property
-    def mixture(self) -> Mixture:
-        if not self.fit_statistics:
-            return self._at_start
-        prior = Prior(self.fit_statistics["prior_variance"], self.fit_statistics["mean_precision"])
-        return replace(self._at_start, prior=prior)
+    tallies: Tensor  # empty without discrete columns
+    cluster_of: Tensor  # each component's; empty where each is its own
 
     @property
     def n_clusters(self) -> int:
-        return len(self.sizes) if len(getattr(self, "cluster_of", ())) else self._components_in_use
+        return len(self.sizes) if len(self.cluster_of) else self.components_in_use
 
     @property
-    def _components_in_use(self) -> int:
+    def components_in_use(self) -> int:
         return max(1, int((self.count >= _LEAST_ROWS).sum()))
 
     @property
@@ -57,8 +50,8 @@ class MixtureAnswers(EMModule):
 
     def _by_cluster(self, values: Tensor) -> Tensor:
         """Add up the values of each cluster's components, which come in order of size."""
-        values = values[: self._components_in_use]
-        if not len(getattr(self, "cluster_of", ())):
+        values = values[: self.components_in_use]
+        if not len(self.cluster_of):
             return values
         cluster, count = (self._in_order(own)[: len(values)] for own in (self.cluster_of, self.count))
         members = (cluster.unique()[:, None] == cluster).to(values)
@@ -69,14 +62,14 @@ class MixtureAnswers(EMModule):
 
     def _ordered_tallies(self) -> Tensor:
         """Return those of the predictive's components."""
-        return torch.nn.functional.pad(self._in_order(self.tallies), (0, 0, 0, 1))
+        return torch.cat([self._in_order(self.tallies), self.tallies.new_zeros(1, self.tallies.shape[1])])
 
     def _joint(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, predictive.Predicted]]:
         """Yield positions of rows, and their log p(row, cluster) as (clusters, n), in standardized units."""
-        (weights, components), discrete = self._predictive(), self._at_start.discrete
+        (weights, components), discrete = self._predictive(), self.mixture.discrete
         for start in range(0, len(x), _CHUNK):
             rows = self.standardizer(x[start : start + _CHUNK])
-            for part in predictive.predicted(self._at_start.reals(rows), components):
+            for part in predictive.predicted(self.mixture.reals(rows), components):
                 joint = part.log_density + weights.log()[:, None]
                 if discrete is not None:
                     joint += discrete.log_predictive(rows[part.rows], self._ordered_tallies())
@@ -93,12 +86,12 @@ class MixtureAnswers(EMModule):
         """Return each row's probability of each cluster: (n, d) -> (n, n_clusters)."""
         probabilities = x.to(self.count).new_empty((len(x), self.n_clusters))
         for rows, joint, _ in self._joint(x):
-            probabilities[rows] = self._by_cluster(joint[: self._components_in_use].softmax(0)).T
+            probabilities[rows] = self._by_cluster(joint[: self.components_in_use].softmax(0)).T
         return probabilities
 
     def impute(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows with their gaps filled, and each cell's standard deviation or probability."""
-        x, discrete = x.to(self.count), self._at_start.discrete
+        x, discrete = x.to(self.count), self.mixture.discrete
         mean, variance = torch.empty_like(x), torch.empty_like(x)
         for rows, joint, part in self._joint(x):
             responsibility = joint.softmax(0)[..., None]
@@ -120,7 +113,7 @@ class MixtureAnswers(EMModule):
         for j, own in zip(
             discrete.categorical, (responsibility @ chances).split(list(discrete.sizes) or 1, 1), strict=False
         ):
-            pairs.append(_best_level(self.schema.columns[j], own))
+            pairs.append(_best_level(self.standardizer.schema.columns[j], own))
         mean = responsibility @ rates
         variance = responsibility @ (discrete.count_variances(tallies) + rates.square()) - mean.square()
         values, spreads = zip(*pairs, (mean.round(), variance.sqrt()), strict=True)
@@ -131,24 +124,24 @@ class MixtureAnswers(EMModule):
         clusters = weights.multinomial(n, replacement=True)
         return self._with_discrete(predictive.sample(components, clusters), clusters)
 
-    def _draw_gaps(self, x: Tensor) -> Tensor:
+    def draw_gaps(self, x: Tensor) -> Tensor:
         clusters = self.count.new_empty(len(x), dtype=torch.int64)
         for rows, joint, _ in self._joint(x):
             clusters[rows] = joint.softmax(0).T.multinomial(1)[:, 0]
-        reals = self._at_start.reals(self.standardizer(x))
+        reals = self.mixture.reals(self.standardizer(x))
         return self._with_discrete(predictive.sample_given(reals, self._predictive()[1], clusters), clusters)
 
     def _with_discrete(self, rows: Tensor, clusters: Tensor) -> Tensor:
         """Draw the other columns beside standardized real ones, and return the rows in their own units."""
-        if (discrete := self._at_start.discrete) is not None:
+        if (discrete := self.mixture.discrete) is not None:
             rows = discrete.in_order(rows, discrete.sample(self._ordered_tallies(), clusters))
         return self.standardizer.undo(rows)
 
-    def _profiles(self) -> tuple[list[tuple[int, int | None]], Tensor]:
+    def profiles(self) -> tuple[list[tuple[int, int | None]], Tensor]:
         """Return each column, with its level if it has any, and the clusters' means or probabilities of those."""
-        means, discrete = self.clusters()[1], self._at_start.discrete
+        means, discrete = self.clusters()[1], self.mixture.discrete
         if discrete is None:
-            return [(j, None) for j in range(self.schema.width)], means
+            return [(j, None) for j in range(self.standardizer.schema.width)], means
         levels = [(j, k) for j, size in zip(discrete.categorical, discrete.sizes, strict=True) for k in range(size)]
         places = [*((j, None) for j in discrete.real), *levels, *((j, None) for j in discrete.counted)]
         values = torch.cat([means, *discrete.expected(self._by_cluster(self._ordered_tallies()))], 1)
@@ -159,7 +152,7 @@ class MixtureAnswers(EMModule):
         """Return the expected weights, and the real columns' means and covariances. Diagonal ones are (clusters, d)."""
         weights = self._by_cluster(self._predictive()[0])
         components = Components.given(self._by_cluster(self._in_order(self.moments)), self.mixture.prior)
-        center, unit = self._at_start.reals(torch.stack([self.standardizer.center, self.standardizer.unit]))
+        center, unit = self.mixture.reals(torch.stack([self.standardizer.center, self.standardizer.unit]))
         full = components.covariance()
         covariance = full.flatten(1) * unit**2 if self.mixture.diagonal else full[:, 0] * unit * unit[:, None]
         return weights, center + unit * components.mean.flatten(1), covariance

@@ -11,15 +11,6 @@ from torch import Tensor
 from lvm_lightning.core.numerics.densities import LOG_2PI
 
 
-def poisson_log_prob(y: Tensor, log_mean: Tensor) -> Tensor:
-    return saturated_log_prob(y) - poisson_half_deviance(y, log_mean)
-
-
-def negative_binomial_log_prob(y: Tensor, log_mean: Tensor, shape: Tensor) -> Tensor:
-    """Return the log mass of a Poisson count with a Gamma rate, whose variance is mean + mean^2 / shape."""
-    return saturated_log_prob(y, shape) - negative_binomial_half_deviance(y, log_mean, shape)
-
-
 def saturated_log_prob(y: Tensor, shape: Tensor | None = None) -> Tensor:
     """Return the log mass of y at a mean of y: a negative binomial's, or without a `shape` a Poisson's."""
     some = y.clamp(min=1)
@@ -39,8 +30,9 @@ def negative_binomial_half_deviance(y: Tensor, log_mean: Tensor, shape: Tensor) 
     """The formula is symmetric in y and the shape, and leads with the less."""
     some, total, is_less = y.clamp(min=1), y + shape, y <= shape
     ratio = (log_mean - some.log()) * (2 * is_less - 1)
-    held = ratio.clamp(max=_largest_exponent(ratio))
-    growth = (some.where(is_less, shape) / total * (held.expm1() + (some - y))).log1p() + (ratio - held)
+    # As a difference of the two, what lies beyond would round the gradient away where the shape is large.
+    held, beyond = ratio.clamp(max=_largest_exponent(ratio)), (ratio - _largest_exponent(ratio)).relu()
+    growth = (some.where(is_less, shape) / total * (held.expm1() + (some - y))).log1p() + beyond
     return total * growth - y.where(is_less, shape) * ratio
 
 

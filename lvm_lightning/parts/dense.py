@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm_lightning.core.numerics.tracing import is_concrete
-from lvm_lightning.core.training.internals import has_onednn_product, onednn_product
+from lvm_lightning.core.training.private_api import has_onednn_product, onednn_product
 
 _LARGE = 100_000  # weights
 

@@ -27,7 +27,8 @@ def raw_for(cells: Tensor, levels: Tensor, stretch: Tensor | float = 1.0) -> Ten
 
 
 def _edges(intercepts: Tensor) -> Tensor:
-    return F.pad(F.pad(intercepts, (1, 0), value=FAR), (0, 1), value=-FAR)
+    far = intercepts.new_full((len(intercepts), 1), FAR)
+    return torch.cat([far, intercepts, -far], 1)
 
 
 def _between(upper: Tensor, lower: Tensor, eta: Tensor) -> Tensor:

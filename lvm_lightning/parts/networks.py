@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lvm_lightning.parts.conditions import WithCondition
-from lvm_lightning.parts.convolutions import Doubling, Halving, channels_last
+from lvm_lightning.parts.convolutions import Halving, channels_last
 from lvm_lightning.parts.dense import Dense
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"silu": nn.SiLU, "relu": nn.ReLU, "tanh": nn.Tanh}
@@ -80,7 +80,7 @@ class ConvDecoder(nn.Module):
         self.start = nn.Sequential(Dense(n_inputs, math.prod(coarsest)), nn.Unflatten(1, coarsest))
         self.layers = nn.Sequential()
         for c_in, c_out in pairwise([*reversed(channels), shape[0]]):
-            self.layers.extend([ACTIVATIONS[activation](), Doubling(c_in, c_out)])
+            self.layers.extend([ACTIVATIONS[activation](), nn.ConvTranspose2d(c_in, c_out, 4, stride=2, padding=1)])
         self.bias = nn.Parameter(torch.zeros(self.shape))
         self.widest = math.prod(_coarsest(shape, channels[:1]))  # the values of one image in the last hidden layer
         self.is_flat = False

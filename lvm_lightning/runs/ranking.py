@@ -20,7 +20,6 @@ from lvm_lightning.runs.record import (
     Record,
     digest,
     flat_settings,
-    is_later_default,
     named_settings,
     read_scores,
 )
@@ -206,7 +205,7 @@ def _with_absent_options(flats: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Give a run None for each option that it lacks, and that another run has set on the same model or part."""
     is_set: dict[str, set[Any]] = defaultdict(set)
     for flat in flats:
-        for key in (key for key, value in flat.items() if value is not None and not is_later_default(key, value)):
+        for key in (key for key, value in flat.items() if value is not None):
             is_set[key].add(flat.get(key.rpartition(".")[0]))
     return [
         {key: None for key, owners in is_set.items() if flat.get(key.rpartition(".")[0]) in owners} | flat

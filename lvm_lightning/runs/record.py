@@ -11,26 +11,10 @@ from pydantic import TypeAdapter
 
 from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.errors import InputError
+from lvm_lightning.runs.upgrades import FORMAT_VERSION, upgraded_record
 
-FORMAT_VERSION = 1
 RECORD, METRICS, _SCORES = "run.json", "metrics.json", "scores.npz"
 WITHOUT_EFFECT = ("trainer.enable_progress_bar",)
-# The first release lacked these, so unset they must not tell its runs from ours.
-_LATER_KEYS = (
-    *(f"data.{key}" for key in ("first_year", "condition", "transpose", "row_table", "target", "ordinal", "positive")),
-    "callbacks",
-    "data.wild_cells",
-    "data.skip_rows",
-    "data.layer",
-    *(f"model.{key}" for key in ("encoder", "decoder", "optimizer", "scheduler")),
-    *(f"model.{key}" for key in ("inducing", "target_transform", "network", "pattern", "categories")),
-    "model.parameter_uncertainty",
-)
-_LATER_DEFAULTS = {  # the same, where what it did has a name
-    "GPModule": {"model.likelihood": "gaussian", "model.hyperparameters": "maximum_likelihood"},
-    "VAEModule": {"model.proposal": "encoder"},
-    "GPClassifierModule": {"model.hyperparameters": "maximum_likelihood"},
-}
 
 
 @dataclass
@@ -43,7 +27,7 @@ class Record:
     threads: int | None = None
     data: str | None = None  # a fingerprint of all rows
     measure: str | None = None  # what the likelihood is of
-    measure_is_known: bool | None = None  # False where it is a guess about a user's model; None in older records
+    measure_is_known: bool | None = None  # False where it is a guess about a user's model; None where nobody asked
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each held-out part
     format_version: int = FORMAT_VERSION
 
@@ -56,7 +40,7 @@ class Record:
             stored = json.loads(path.read_bytes())
             version = int(stored["format_version"])
             if version <= FORMAT_VERSION:
-                return TypeAdapter(cls).validate_python(stored)
+                return TypeAdapter(cls).validate_python(upgraded_record(stored))
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"{path} is unreadable or is not a run's record; move its folder away.") from error
         raise InputError(newer_format(path, version))
@@ -122,18 +106,9 @@ def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: v for key, v in flat.items() if v is not None and key not in ("model", "data") and key[-1] != "_"}
 
 
-def is_later_default(key: str, value: Any) -> bool:
-    """Say whether a setting only states what the first release did without it."""
-    is_named = any(defaults.get(key) == value for defaults in _LATER_DEFAULTS.values() if key in defaults)
-    return is_named or (key in _LATER_KEYS and value in (None, False))
-
-
 def digest(settings: dict[str, Any], ignored: tuple[str, ...] = WITHOUT_EFFECT) -> str:
     kept = {key: value for key, value in flat_settings(settings).items() if key not in ignored}
     kept = {key: value for key, value in kept.items() if key.split(".")[0] != "logger" and not key.endswith(".dirpath")}
-    kept = {key: value for key, value in kept.items() if value not in (None, False) or key not in _LATER_KEYS}
-    defaults = _LATER_DEFAULTS.get(str(kept.get("model._target_")).rpartition(".")[2], {})
-    kept = {key: value for key, value in kept.items() if (key, value) not in defaults.items()}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:12]
 
 

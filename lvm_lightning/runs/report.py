@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from lvm_lightning.core.abilities import choices_of
 from lvm_lightning.core.reports import summary
 from lvm_lightning.core.reports.page import write_page
-from lvm_lightning.core.reports.section import Exhibit
+from lvm_lightning.core.reports.section import Section
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.files.write import write_table
 from lvm_lightning.data.splits.parts import Splits
@@ -23,10 +24,10 @@ def write_report(
     splits: Splits,
     settings: dict[str, Any],
     metrics: dict[str, Any],
-    shown: list[Exhibit],
+    shown: list[Section],
 ) -> None:
     columns = None if splits.schema.is_image else summary.column_table(splits)
-    for name, table in {"columns": columns, **{exhibit.name: exhibit.table for exhibit in shown}}.items():
+    for name, table in {"columns": columns, **{section.name: section.table for section in shown}}.items():
         if table is not None:
             write_table(table, folder / "results" / f"{name}.csv")
     write_page(
@@ -36,14 +37,14 @@ def write_report(
         source=Path(splits.source).name or splits.source,
         size=summary.size_of(splits),
         ending=summary.ending_of(module, metrics),
-        findings=[exhibit.finding for exhibit in shown if exhibit.finding] or summary.scores_in_words(module, metrics),
+        findings=[section.finding for section in shown if section.finding] or summary.scores_in_words(module, metrics),
         found=summary.found_by(module, metrics),
         scores=_score_table(splits, metrics),
         has_likelihood="train/log_likelihood" in metrics,
         notes=shareable(module.notes),
-        facts=[*summary.data_facts(splits), *module._choices(), *summary.held_by(module)],
+        facts=[*summary.data_facts(splits), *choices_of(module), *summary.held_by(module)],
         columns=columns,
-        exhibits=shown,
+        sections=shown,
         settings=shown_settings(settings),
     )
 

@@ -12,9 +12,9 @@ from torch.utils.tensorboard.summary import hparams
 
 from lvm_lightning.core import tasks
 from lvm_lightning.core.reports.common import embedded, labels_of
-from lvm_lightning.core.reports.section import Exhibit, as_pixels
+from lvm_lightning.core.reports.section import Section, as_pixels
 from lvm_lightning.core.reports.summary import PARTS
-from lvm_lightning.core.training import internals
+from lvm_lightning.core.training import private_api
 from lvm_lightning.data.splits.parts import Splits
 
 _PROJECTED_ROWS = 2000
@@ -36,10 +36,10 @@ class RunLogger(TensorBoardLogger):
         """Write no hparams.yaml, as Hydra has stored the config."""
 
 
-def log_exhibits(writer: Any, shown: list[Exhibit], step: int | None) -> None:
-    for exhibit in shown:
-        if exhibit.picture is not None:
-            writer.add_image(exhibit.name, as_pixels(exhibit.picture), step, dataformats="HWC")
+def log_sections(writer: Any, shown: list[Section], step: int | None) -> None:
+    for section in shown:
+        if section.picture is not None:
+            writer.add_image(section.name, as_pixels(section.picture), step, dataformats="HWC")
 
 
 def log_hparams(writer: Any, settings: dict[str, Any], final: dict[str, float], step: int | None) -> None:
@@ -49,7 +49,7 @@ def log_hparams(writer: Any, settings: dict[str, Any], final: dict[str, float], 
     # Without the first summary TensorBoard takes its columns from all runs, and not from one of them.
     _, start, end = hparams(settings, final)
     for summary in (start, end):
-        internals.write_summary(writer, summary)
+        private_api.write_summary(writer, summary)
     for key, value in final.items():
         if not key.startswith("final/kl/"):
             writer.add_scalar(key, value, step)

@@ -7,10 +7,10 @@ import lightning
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lvm_lightning.core.reports import common, images
-from lvm_lightning.core.reports.section import Exhibit, style
+from lvm_lightning.core.reports.section import Section, style
 from lvm_lightning.core.training.global_state import evaluating
 from lvm_lightning.data.splits.parts import Part, Splits
-from lvm_lightning.runs.tensorboard import log_exhibits
+from lvm_lightning.runs.tensorboard import log_sections
 
 _SHARE = 0.03  # of the time
 _ROWS = 256
@@ -42,11 +42,11 @@ class Watch(lightning.Callback):
         for logger in trainer.loggers if figures else ():
             logger.log_metrics(figures, trainer.global_step)
         for board in boards:
-            log_exhibits(board.experiment, shown, trainer.global_step)
+            log_sections(board.experiment, shown, trainer.global_step)
         self.last_cost = time.perf_counter() - now
         self.spent += self.last_cost
 
-    def _pictures(self, module: Any, elapsed: float) -> list[Exhibit]:
+    def _pictures(self, module: Any, elapsed: float) -> list[Section]:
         if self.splits.schema.can_be_drawn:
             return list(images.reconstructions_and_samples(module, self.splits.train))
         if elapsed < _FIRST_FIGURE or not hasattr(module, "sample") or self.splits.schema.is_image:

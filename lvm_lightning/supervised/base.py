@@ -15,9 +15,10 @@ from lvm_lightning._docstrings import is_ours
 from lvm_lightning._options import checked
 from lvm_lightning.core.numerics.densities import log_mean_exp
 from lvm_lightning.core.numerics.tracing import shows_any
-from lvm_lightning.core.training.base import LatentModule
-from lvm_lightning.core.training.internals import trainer_of
 from lvm_lightning.core.training.means import means_of, prefixed
+from lvm_lightning.core.training.passes import PassModule
+from lvm_lightning.core.training.private_api import trainer_of
+from lvm_lightning.core.training.storage import options_of
 from lvm_lightning.data.columns.targets import of_pictures
 from lvm_lightning.data.loaders import as_tuple
 from lvm_lightning.data.schema import Column, Needs, Schema, bounds_of
@@ -25,17 +26,20 @@ from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.data.statistics.copies import distinct_rows, joined
 from lvm_lightning.data.statistics.scaling import center_and_scale
 from lvm_lightning.errors import InputError
+from lvm_lightning.parts.likelihoods import Gaussian
 from lvm_lightning.supervised import target_scale
 from lvm_lightning.supervised.gaps import Gaps
 from lvm_lightning.supervised.mixture import AnyPredictive
-from lvm_lightning.supervised.predictive import Gaussian, Likelihood, LogGaussian, Predictive
+from lvm_lightning.supervised.outcomes import GaussianOutcome, LogGaussianOutcome, Outcome
+from lvm_lightning.supervised.predictive import Predictive
 
+BOUND = "log_marginal_likelihood_lower_bound"  # the fit statistic that an approximate fit has for its evidence
 TargetTransform = Literal["auto", "log"] | None
 _SORTED_ROWS = 20_000
 Level = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Supervised(LatentModule):
+class Supervised(PassModule):
     gaps: Gaps
     _batch_layout: tuple[tuple[int, ...], int] = ((), 1)  # a DataLoader's images' shape, and its number of targets
 
@@ -138,7 +142,7 @@ class Regressor(Supervised):
         that for a target that spans orders of magnitude, if it predicts left-out rows better.
     """
 
-    exhibits: ClassVar[tuple[str, ...]] = ("regression", "predictions")
+    report_sections: ClassVar[tuple[str, ...]] = ("regression", "predictions")
     needs = Needs(categories=True, keeps_constant_columns=True, target="real")
     _trial_rows: ClassVar[int] = 300  # of the fits that choose the target's scale
 
@@ -146,7 +150,7 @@ class Regressor(Supervised):
         """Return the latent function's mean (n, targets) and covariance (n, targets, targets) at complete rows."""
         raise NotImplementedError
 
-    def _likelihood(self, known_noise: Tensor | float = 0.0) -> Likelihood:
+    def _outcome(self) -> Outcome:
         raise NotImplementedError
 
     def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, AnyPredictive]:
@@ -168,9 +172,8 @@ class Regressor(Supervised):
         is_open = self.hparams.get("target_transform") == "auto" and self.needs.target_logarithm and is_ours(type(self))
         if not is_open or (options := self._trial_options()) is None:
             return splits
-        return target_scale.chosen(
-            splits, partial(type(self), **self._options() | options | {"target_transform": None}), self._trial_rows
-        )
+        trial: dict[str, Any] = options_of(self) | options | {"target_transform": None}
+        return target_scale.chosen(splits, partial(type(self), **trial), self._trial_rows)
 
     def _choices(self) -> list[str]:
         is_chosen = self._takes_logs and self.hparams["target_transform"] == "auto"
@@ -184,14 +187,13 @@ class Regressor(Supervised):
         y = self._targets_of(rows).to(self.gaps.mean)
         return y.log() if self._takes_logs else y
 
-    def _in_own_units(self, likelihood: Likelihood) -> Likelihood:
-        if self._takes_logs and isinstance(likelihood, Gaussian):
-            return LogGaussian(likelihood.noise, likelihood.heavy_tail_share)
-        return likelihood
+    def _gaussian_outcome(self, noise_variance: Tensor, heavy_tail_share: float = 0.0) -> Outcome:
+        """Return that of a target which is Gaussian in the modelled units."""
+        return (LogGaussianOutcome if self._takes_logs else GaussianOutcome)(Gaussian(noise_variance), heavy_tail_share)
 
     def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> AnyPredictive:
         mean, covariance = self.gaps.moments(self._latent, self._flat(x))
-        return Predictive(self._likelihood(known_noise), mean, covariance, bounds_of(self.schema.targets).to(mean))
+        return Predictive(self._outcome(), mean, covariance, bounds_of(self.schema.targets).to(mean))
 
     def _observations(self, rows: Tensor) -> tuple[Tensor, AnyPredictive]:
         """Return the targets of whole rows, and their distribution."""
@@ -255,7 +257,7 @@ def _regression_scores(y: Tensor, predictive: AnyPredictive) -> dict[str, Tensor
 class Classifier(Supervised):
     """A subclass gives `_log_proba` of complete rows. A class is its position among the target's categories."""
 
-    exhibits: ClassVar[tuple[str, ...]] = ("classification", "predictions")
+    report_sections: ClassVar[tuple[str, ...]] = ("classification", "predictions")
     needs = Needs(categories=True, keeps_constant_columns=True, target="categorical")
 
     def _log_proba(self, x: Tensor) -> Tensor:

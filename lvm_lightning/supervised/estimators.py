@@ -18,14 +18,13 @@ from torch import Tensor
 from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import Estimator, as_data, estimator
+from lvm_lightning.core.estimators.pairing import require_same_rows
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.columns.encoding import encode
 from lvm_lightning.data.files.header import column_names
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.pairing import require_same_rows
-from lvm_lightning.gp.inference import BOUND
-from lvm_lightning.supervised.base import Level
+from lvm_lightning.supervised.base import BOUND, Level
 
 
 @estimator

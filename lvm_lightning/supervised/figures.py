@@ -10,15 +10,14 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lvm_lightning.core import tasks
+from lvm_lightning.core.abilities import most_scored_training_rows
 from lvm_lightning.core.reports.common import LISTED_ROWS, PLOTTED_ROWS, can_list, listing
-from lvm_lightning.core.reports.section import COLOURS, EXHIBITS, Exhibit, short
+from lvm_lightning.core.reports.section import COLOURS, SECTIONS, Section, short
 from lvm_lightning.core.reports.summary import PARTS
 from lvm_lightning.data.columns.encoding import decode
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.statistics.sampling import thin
-from lvm_lightning.gp.inference import KernelModel
-from lvm_lightning.models import BayesianLinearModule, GPModule, KNNModule
 from lvm_lightning.supervised.base import Classifier, Regressor
 from lvm_lightning.supervised.mixture import AnyPredictive
 
@@ -29,8 +28,8 @@ _SHUFFLED_INPUTS = 100
 _FLATTERING = "Training rows, which flatter the model; set data.test_fraction."
 
 
-@EXHIBITS.named("regression")
-def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
+@SECTIONS.named("regression")
+def regression_sections(module: Regressor, splits: Splits) -> Iterator[Section]:
     inputs = module.schema.inputs.columns
     if len(inputs) == 1 and not inputs[0].categories:
         yield _curve(module, splits)
@@ -47,18 +46,9 @@ def regression_exhibits(module: Regressor, splits: Splits) -> Iterator[Exhibit]:
     yield from _relevance(module, splits)
 
 
-@EXHIBITS.named("target_correlations")
-def target_correlations(module: GPModule, splits: Splits) -> Iterator[Exhibit]:
-    if len(names := [target.name for target in module.schema.targets]) > 1:
-        matrix = pd.DataFrame(module._target_correlation().cpu().numpy(), columns=names)
-        caption = "How the targets' functions move together, noise aside. Near 1 or -1, one stands in for another."
-        table = tasks.beside(pd.DataFrame({"target": names}), matrix)
-        yield Exhibit("target_correlations", "Correlations of the targets", caption, table=table)
-
-
-@EXHIBITS.named("classification")
-def classification_exhibits(module: Classifier, splits: Splits) -> Iterator[Exhibit]:
-    rows, classes = thin(splits.shown.rows, module._scored_training_rows), module.schema.columns[-1].categories
+@SECTIONS.named("classification")
+def classification_sections(module: Classifier, splits: Splits) -> Iterator[Section]:
+    rows, classes = thin(splits.shown.rows, most_scored_training_rows(module)), module.schema.columns[-1].categories
     chances, truth = tasks.probabilities(module, rows[:, :-1]), rows[:, -1].long().numpy()
     which = _FLATTERING if splits.shown is splits.train else "Held-out rows."
     yield _reliability(chances, truth, which)
@@ -66,51 +56,25 @@ def classification_exhibits(module: Classifier, splits: Splits) -> Iterator[Exhi
     yield from _relevance(module, splits)
 
 
-@EXHIBITS.named("neighbours")
-def neighbours(module: KNNModule, splits: Splits) -> Iterator[Exhibit]:
-    if len(accuracy := module.history["leave_one_out/accuracy"]) > 1:
-        figure = Figure((7.5, 2.6))
-        axes = figure.subplots()
-        axes.plot(range(1, len(accuracy) + 1), accuracy, marker=".")
-        axes.axvline(module.k, color=COLOURS[1])
-        axes.set(xlabel="k", ylabel="leave-one-out accuracy")
-        yield Exhibit("neighbours", "The number of neighbours", f"k = {module.k} was chosen.", figure)
-
-
-@EXHIBITS.named("feature_weights")
-def feature_weights(module: BayesianLinearModule, splits: Splits) -> Iterator[Exhibit]:
-    intercept, weights, covariance = (part.cpu().numpy() for part in module.coefficients())
-    table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
-    unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
-    caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module._contrasts()
-    caption += " They are for the target's logarithm." * module._takes_logs
-    if len(contrasts):
-        caption += " The data decide only the differences between an input's categories: see Contrasts."
-    yield Exhibit("weights", "Weights", caption, table=table)
-    if len(contrasts):
-        caption = "What a category adds to the target over its reference, with the other inputs held."
-        yield Exhibit("contrasts", "Contrasts", caption, table=contrasts)
-
-
-@EXHIBITS.named("predictions")
-def predictions(module: Any, splits: Splits) -> Iterator[Exhibit]:
-    if can_list(splits) and len(splits.train) <= (module._scored_training_rows or LISTED_ROWS):
+@SECTIONS.named("predictions")
+def predictions(module: Any, splits: Splits) -> Iterator[Section]:
+    if can_list(splits) and len(splits.train) <= (most_scored_training_rows(module) or LISTED_ROWS):
         rows, targets = torch.cat([part.rows for part in splits.parts.values()]), module.schema.targets
         observed = decode(Schema((len(targets),), targets), module._targets_of(rows))
         table = tasks.beside(observed, tasks.predictions(module, module._inputs_of(rows)))
         caption = "Every row's target beside the model's prediction."
-        yield Exhibit("predictions", "Predictions", caption, table=listing(splits, table), table_on_page=False)
+        yield Section("predictions", "Predictions", caption, table=listing(splits, table), table_on_page=False)
 
 
-def _curve(module: Regressor, splits: Splits) -> Exhibit:
+def _curve(module: Regressor, splits: Splits) -> Section:
     column, targets = module.schema.columns[0], module.schema.targets[:_PANELS]
     inputs = torch.cat([part.rows[:, 0] for part in splits.parts.values()]).numpy()
     low, high = float(np.nanmin(inputs)), float(np.nanmax(inputs))
     span, is_time = high - low or 1.0, column.kind == "date" or column.name in module.schema.keys
     grid = np.linspace(low - (0.01 if is_time else 0.1) * span, high + (0.25 if is_time else 0.1) * span, 1200)
     predictive = module._predictive(torch.tensor(grid)[:, None])
-    reach, likelihood = 1.96 * predictive.variance.sqrt(), predictive.likelihood
-    function = [likelihood.moments(predictive.mean + side * reach, 0 * reach)[0] for side in (-1, 1)]
+    reach, outcome = 1.96 * predictive.variance.sqrt(), predictive.outcome
+    function = [outcome.moments(predictive.mean + side * reach, 0 * reach)[0] for side in (-1, 1)]
     bands = (predictive.interval(0.95), "#dbe7f3", "a new observation"), (function, "#a9c6e4", "the function")
     figure = Figure((7.5, 2 + 2 * len(targets)))
     for j, axes in enumerate(figure.subplots(len(targets), sharex=True, squeeze=False)[:, 0]):
@@ -128,13 +92,13 @@ def _curve(module: Regressor, splits: Splits) -> Exhibit:
     if column.kind == "date":
         axes.xaxis_date()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
-    return Exhibit("fit", "The fit", "The posterior mean with its 95% bands, carried on beyond the data.", figure)
+    return Section("fit", "The fit", "The posterior mean with its 95% bands, carried on beyond the data.", figure)
 
 
-def _agreement(module: Regressor, y: Tensor, predictive: AnyPredictive, which: str) -> Exhibit:
+def _agreement(module: Regressor, y: Tensor, predictive: AnyPredictive, which: str) -> Section:
     targets, levels = module.schema.targets[:_PANELS], np.linspace(0.05, 0.95, 19).round(2)
     below = predictive.cdf(y)
-    if predictive.likelihood.is_discrete:  # a count takes up a stretch of the scale, and is placed at random within it
+    if predictive.outcome.is_discrete:  # a count takes up a stretch of the scale, and is placed at random within it
         place = torch.rand(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
         below = below - place * predictive.log_prob(y).exp()[:, None]
     columns = [y, predictive.mean_and_std()[0], below, *(predictive.interval(0.95) if len(y) <= 300 else ())]
@@ -156,10 +120,10 @@ def _agreement(module: Regressor, y: Tensor, predictive: AnyPredictive, which: s
         right.set(xlabel="an interval's probability", ylabel="share of rows inside it", xlim=(0, 1), ylim=(0, 1.02))
         table["share_inside" + f"_{targets[j].name}" * (len(targets) > 1)] = held
     caption = f"{which} Calibration above the diagonal means intervals that are too wide; below it, too narrow."
-    return Exhibit("calibration", "Predicted against observed, and calibration", caption, figure, table, False)
+    return Section("calibration", "Predicted against observed, and calibration", caption, figure, table, False)
 
 
-def _relevance(module: Any, splits: Splits) -> Iterator[Exhibit]:
+def _relevance(module: Any, splits: Splits) -> Iterator[Section]:
     x, classifies = module._inputs_of(thin(splits.train.rows, 400)), module.needs.target == "categorical"
     if x.shape[1] == 1 or module.schema.picture:
         return
@@ -190,28 +154,10 @@ def _relevance(module: Any, splits: Splits) -> Iterator[Exhibit]:
     axes.set_xlabel(f"change in {'probability' if classifies else changing}")
     caption = "How far predictions move, as a root mean square, when one input is shuffled among the rows."
     caption += f" Only the {len(tried)} inputs that correlate most with them are tried." * (len(tried) < len(names))
-    yield Exhibit("relevance", "Relevance of the inputs", caption, figure, table, table_on_page=False)
+    yield Section("relevance", "Relevance of the inputs", caption, figure, table, table_on_page=False)
 
 
-@EXHIBITS.named("hyperparameters")
-def hyperparameters(module: KernelModel, splits: Splits) -> Iterator[Exhibit]:
-    vector = module.process.hyperparameters
-    lines = [
-        (slot.term, slot.name, column, value, "learned" if slot.learned else "held")
-        for slot in vector.slots
-        for column, value in zip(slot.columns or [""], vector()[slot.at].tolist(), strict=True)
-    ]
-    table = pd.DataFrame(lines, columns=["term", "name", "input", "value", "how"])
-    caption = "In the data's own units; a date's is the day. The function hardly changes within a lengthscale."
-    if len(drawn := module.process.drawn_theta):
-        values = torch.stack([vector(theta)[: len(table)] for theta in drawn]).cpu().numpy()
-        table["lower_80"], table["upper_80"] = np.quantile(values, [0.1, 0.9], axis=0)
-        caption += f" Each value is the mode. Answers average over {len(drawn)} draws, 80% of them within the limits."
-    caption += " Variances are on the scale of the target's logarithm." * bool(module.schema.log_scales)
-    yield Exhibit("hyperparameters", "Hyperparameters", caption, table=table)
-
-
-def _reliability(chances: np.ndarray, truth: np.ndarray, which: str) -> Exhibit:
+def _reliability(chances: np.ndarray, truth: np.ndarray, which: str) -> Section:
     happened = np.eye(chances.shape[1])[truth]
     first = int(chances.shape[1] == 2)  # the other class would only mirror it
     cases = pd.DataFrame({"predicted": chances[:, first:].ravel(), "observed": happened[:, first:].ravel()})
@@ -224,10 +170,10 @@ def _reliability(chances: np.ndarray, truth: np.ndarray, which: str) -> Exhibit:
     axes.errorbar(table["predicted"], table["observed"], chance, marker="o", markersize=4, elinewidth=0.8)
     axes.set(xlabel="predicted probability", ylabel="observed share", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     caption = f"{which} Reliable probabilities lie on the diagonal, give or take the bars of one standard error."
-    return Exhibit("reliability", "Reliability", caption, figure, table, table_on_page=False)
+    return Section("reliability", "Reliability", caption, figure, table, table_on_page=False)
 
 
-def _confusion(predicted: np.ndarray, truth: np.ndarray, classes: list[str], which: str) -> Exhibit:
+def _confusion(predicted: np.ndarray, truth: np.ndarray, classes: list[str], which: str) -> Section:
     size = len(classes)
     counts = np.bincount(truth * size + predicted, minlength=size**2).reshape(size, size)
     figure = Figure((min(7.5, 3.2 + 0.4 * size), min(7, 2.2 + 0.4 * size)))
@@ -242,4 +188,4 @@ def _confusion(predicted: np.ndarray, truth: np.ndarray, classes: list[str], whi
     axes.set(xlabel="predicted", ylabel="observed")
     table = pd.DataFrame(counts, columns=classes).add_prefix("predicted_")
     table = tasks.beside(pd.DataFrame({"observed": classes}), table)
-    return Exhibit("confusion", "Confusion matrix", which, figure, table, table_on_page=False)
+    return Section("confusion", "Confusion matrix", which, figure, table, table_on_page=False)

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lvm_lightning.supervised.predictive import Likelihood, Predictive, bounded, least_count
+from lvm_lightning.supervised.outcomes import LevelOutcome, Outcome, least_count
+from lvm_lightning.supervised.predictive import Predictive, bounded
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class PredictiveMixture:
         return cls(components, log_weights.exp().clamp(max=len(components) ** -0.5).log().log_softmax(0))
 
     @property
-    def likelihood(self) -> Likelihood:
+    def outcome(self) -> Outcome:
         """One component's, which shows the kind."""
-        return self.components[0].likelihood
+        return self.components[0].outcome
 
     @property
     def mean(self) -> Tensor:
@@ -79,12 +80,15 @@ class PredictiveMixture:
 
     def _quantile(self, p: float) -> Tensor:
         """It lies between the least and the greatest of the components' own."""
-        brackets = (each.likelihood.bracket(p, each.mean, each.variance) for each in self.components)
+        if isinstance(self.outcome, LevelOutcome):
+            values = self.outcome.values
+            return values[torch.stack([self.cdf(value.expand_as(self.mean)) < p for value in values[:-1]]).sum(0)]
+        brackets = (each.outcome.bracket(p, each.mean, each.variance) for each in self.components)
         lows, highs = map(torch.stack, zip(*brackets, strict=True))
         low, high = lows.amin(0), highs.amax(0)
-        if self.likelihood.is_discrete:
+        if self.outcome.is_discrete:
             return least_count(self.cdf, p, low, high)
-        if self.likelihood.is_positive:
+        if self.outcome.is_positive:
             return _crossing(
                 lambda log_y: self.cdf(log_y.exp()), p, *(end.log().clamp(-700, 700) for end in (low, high))
             ).exp()

@@ -12,21 +12,20 @@ from lvm_lightning.core.numerics.distributions import described
 from lvm_lightning.core.numerics.noise import keyed_normal, row_keys
 from lvm_lightning.core.numerics.tracing import is_concrete
 from lvm_lightning.core.training.gradient import GradientModule
-from lvm_lightning.core.training.internals import HoldsConstants
+from lvm_lightning.core.training.private_api import HoldsConstants
 from lvm_lightning.core.training.steps import Backpropagation
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import conditions
 from lvm_lightning.parts.networks import ConvDecoder
 from lvm_lightning.parts.posteriors import DiagonalNormal, as_posterior, divergence, draw, log_density, mean_and_std
 from lvm_lightning.vae.backpropagation import TextbookVAE
-from lvm_lightning.vae.observation import Likelihood
-from lvm_lightning.vae.uncertainty import ParameterUncertainty
+from lvm_lightning.vae.observation import ObservationModel
 
 _VALUES_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # decoder outputs held while scoring
 _MASKING_WEIGHT = 0.1
 
 
-class AutoencoderModule(GradientModule, HoldsConstants):
+class AutoencoderModule(GradientModule):
     """z ~ prior(), x ~ likelihood(decoder(z)), and q(z | x) from the encoder. A subclass builds those four parts.
 
     In a conditional model both networks also get `c`, the coded condition. Otherwise that is None.
@@ -38,7 +37,6 @@ class AutoencoderModule(GradientModule, HoldsConstants):
     likelihood: nn.Module
     prior: nn.Module
     idle_units: conditions.IdleUnits  # of a conditional model
-    kl_weight: Tensor
     free_bits = 0.0
     importance_samples = 1
     eval_samples = 200
@@ -46,17 +44,18 @@ class AutoencoderModule(GradientModule, HoldsConstants):
 
     def __init__(self, **training: Any) -> None:
         super().__init__(**training)
-        self.hold(kl_weight=torch.ones(()))  # a tensor, for a CUDA graph to read
+        self._schedule = HoldsConstants()
+        self._schedule.hold(kl_weight=torch.ones(()))
 
     @property
-    def _uncertainty(self) -> ParameterUncertainty | None:
-        """The part that widens the answers by what is unknown about the parameters, if there is one."""
-        return None
+    def kl_weight(self) -> Tensor:
+        """A tensor, for a CUDA graph to read."""
+        return self._schedule.kl_weight  # type: ignore[return-value]
 
     @property
-    def _link(self) -> Likelihood:
+    def observation_model(self) -> ObservationModel:
         """The likelihood, with the methods that link rows to the networks."""
-        raise NotImplementedError
+        return self.likelihood  # type: ignore[return-value]
 
     def _coded(self, condition: Any, rows: int) -> Tensor | None:
         if not (columns := self.schema.conditions):
@@ -86,7 +85,7 @@ class AutoencoderModule(GradientModule, HoldsConstants):
 
     def _decode(self, z: Tensor, c: Tensor | None = None) -> Any:
         """Return the likelihood's parameters at each z: (..., n, latent) -> (..., n, parameters)."""
-        return self._link.output_of(self._run_decoder(z, c), z.shape[:-1], self.dtype)
+        return self.observation_model.output_of(self._run_decoder(z, c), z.shape[:-1], self.dtype)
 
     def _prior(self) -> Distribution:
         prior, shape = self.prior(), (self.latent_dim,)
@@ -106,20 +105,22 @@ class AutoencoderModule(GradientModule, HoldsConstants):
 
     def _draws_at_once(self) -> int:
         hidden = (part.widest for part in self.decoder.modules() if isinstance(part, ConvDecoder))
-        return max(1, _VALUES_AT_ONCE.get(self.device.type, 2**20) // max(512, self._link.n_outputs, *hidden))
+        return max(
+            1, _VALUES_AT_ONCE.get(self.device.type, 2**20) // max(512, self.observation_model.n_outputs, *hidden)
+        )
 
     # Training
 
     def objective(self, x: Tensor, condition: Any = None) -> dict[str, Tensor]:
         """Return the batch's mean "objective", which is maximized, with its "elbo", "reconstruction" and "kl"."""
-        link, c = self._link, self._coded(condition, len(x))
-        observed = link.learned_from(link.observe(x, self.dtype))
+        model, c = self.observation_model, self._coded(condition, len(x))
+        observed = model.learned_from(model.observe(x, self.dtype))
         q, masking_term = self._encode_with_masking(observed, c)
         if c is not None and self.training and isinstance(q, DiagonalNormal):
             self.idle_units.watch(q)
         noise, prior = self._noise(observed, self.importance_samples), self._prior()
         z = draw(q, noise)
-        log_px = link.log_prob(observed, output := self._decode(z, c))
+        log_px = model.log_prob(observed, output := self._decode(z, c))
         kl_by_dimension = divergence(q, prior, z, by_dimension=self.free_bits > 0).mean(0)
         reconstruction, kl = log_px.mean(), kl_by_dimension.sum()
 
@@ -157,11 +158,11 @@ class AutoencoderModule(GradientModule, HoldsConstants):
         New rows may have gaps where the training rows had none. This term teaches the encoder alone to give
         them a posterior that is wide enough to importance-sample from.
         """
-        link, n = self._link, len(observed)
+        model, n = self.observation_model, len(observed)
         if not (self.training and self._masks_cells):
-            return self._encode(link.features(observed), c), None
+            return self._encode(model.features(observed), c), None
         hidden = torch.rand_like(observed) < torch.rand_like(observed[:, :1]).square()
-        features = link.features(torch.cat([observed, observed.masked_fill(hidden, math.nan)]))
+        features = model.features(torch.cat([observed, observed.masked_fill(hidden, math.nan)]))
         if self._has_gaussian_posterior:  # then one call serves both halves
             both: Any = self._encode(features, None if c is None else c.repeat(2, 1))
             (mean, gappy_mean), (log_var, gappy_log_var) = both.mean.chunk(2), both.log_var.chunk(2)
@@ -175,7 +176,10 @@ class AutoencoderModule(GradientModule, HoldsConstants):
     def _try_posterior(self, features: Tensor) -> None:
         """Find out what kind of posterior the encoder gives. A flow without an inverse scores only its own draws."""
         q = self._encode(features)
-        self._has_gaussian_posterior, self._masks_cells = isinstance(q, DiagonalNormal), self._link.flags_gaps
+        self._has_gaussian_posterior, self._masks_cells = (
+            isinstance(q, DiagonalNormal),
+            self.observation_model.flags_gaps,
+        )
         try:
             q.log_prob(draw(q, features.new_zeros(1, len(features), self.latent_dim)).clone())
         except NotImplementedError:
@@ -188,12 +192,12 @@ class AutoencoderModule(GradientModule, HoldsConstants):
 
     def _observe(self, x: Tensor) -> Tensor:
         if is_concrete(x):
-            self._link.check(x)
-        return self._link.observe(x.to(self.device), self.dtype)
+            self.observation_model.check(x)
+        return self.observation_model.observe(x.to(self.device), self.dtype)
 
     def posterior(self, x: Tensor, condition: Any = None) -> Distribution:
         """Return the encoder's q(z | x), with batch_shape (n,) and event_shape (latent,)."""
-        return self._encode(self._link.features(self._observe(x)), self._coded(condition, len(x)))
+        return self._encode(self.observation_model.features(self._observe(x)), self._coded(condition, len(x)))
 
     def observation(self, z: Tensor, condition: Any = None) -> Distribution:
         """Return p(x | z) for z (n, latent), as a distribution over whole rows in the data's own units."""
@@ -205,15 +209,17 @@ class AutoencoderModule(GradientModule, HoldsConstants):
         The expectation takes `samples` draws: by default one in training mode, and else `eval_samples`.
         """
         observed, c = self._observe(x), self._coded(condition, len(x))
-        q, prior, terms = self._encode(self._link.features(observed), c), self._prior(), []
+        q, prior, terms = self._encode(self.observation_model.features(observed), c), self._prior(), []
         noise = self._noise(observed, samples or (1 if self.training else self.eval_samples))
         for part in noise.split(max(1, self._draws_at_once() // len(x))):
             z = draw(q, part)
-            terms.append(self._link.log_prob(observed, self._decode(z, c)) - divergence(q, prior, z, False).sum(1))
+            terms.append(
+                self.observation_model.log_prob(observed, self._decode(z, c)) - divergence(q, prior, z, False).sum(1)
+            )
         return torch.cat(terms).mean(0)
 
     def forward(self, x: Tensor, condition: Any = None) -> Tensor:
         """Return the mean of the encoder's q(z | x): (n, ...) -> (n, latent)."""
         observed = self._observe(x)
-        q = self._encode(self._link.features(observed), self._coded(condition, x.shape[0]))
+        q = self._encode(self.observation_model.features(observed), self._coded(condition, x.shape[0]))
         return q.mean if isinstance(q, DiagonalNormal) else mean_and_std(q, row_keys(observed))[0]

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from lvm_lightning.core.numerics.densities import LOG_2PI, summed_log_sigmoid
 from lvm_lightning.core.numerics.tracing import may_have_gaps
-from lvm_lightning.core.training.internals import is_hooked, relu_backward, silu_backward, tanh_backward
+from lvm_lightning.core.training.private_api import is_hooked, relu_backward, silu_backward, tanh_backward
 from lvm_lightning.parts.dense import Dense
+from lvm_lightning.parts.likelihoods import Gaussian
 from lvm_lightning.parts.networks import Centre
 from lvm_lightning.parts.posteriors import LOG_VAR_RANGE
 from lvm_lightning.parts.priors import Prior
-from lvm_lightning.vae.observation import MIN_STD, Bernoulli, Gaussian, Likelihood
-from lvm_lightning.vae.pixels import Censored
+from lvm_lightning.vae.observation import MIN_STD, ObservationModel
+from lvm_lightning.vae.pixels import BinaryPixels, CensoredPixels, RealPixels
 
 _MINUS_ONE = torch.tensor(-1.0)
 # Each activation, and its derivative times a gradient. One that works in place takes that from its output.
@@ -60,7 +61,7 @@ class _Perceptron:
         return gradient
 
 
-def _bernoulli(_: Bernoulli, x: Tensor, logits: Tensor) -> tuple[float, Tensor]:
+def _bernoulli(_: BinaryPixels, x: Tensor, logits: Tensor) -> tuple[float, Tensor]:
     """Return the rows' mean log p(x | z), and the gradient of its negative at the decoder's output."""
     signs = torch.add(_MINUS_ONE, x, alpha=2)
     by_row, chances = summed_log_sigmoid(logits.mul_(signs))
@@ -93,9 +94,9 @@ def _censored(likelihood: Any, x: Tensor, location: Tensor) -> tuple[float, Tens
 
 
 _LIKELIHOODS: dict[type, Callable[..., tuple[float, Tensor]]] = {
-    Bernoulli: _bernoulli,
-    Gaussian: _gaussian,
-    Censored: _censored,
+    BinaryPixels: _bernoulli,
+    RealPixels: _gaussian,
+    CensoredPixels: _censored,
 }
 
 
@@ -109,7 +110,7 @@ class TextbookVAE:
     centre: Tensor
     encoder: _Perceptron
     decoder: _Perceptron
-    likelihood: Likelihood
+    likelihood: ObservationModel
     kl_weight: Tensor
 
     @classmethod
@@ -123,6 +124,7 @@ class TextbookVAE:
             list(map(type, first[:2])) == [Centre, nn.Flatten]
             and all(map(_Perceptron.describes, (first[2:], last)))
             and likelihood.outputs_per_value == 1
+            and getattr(likelihood, "kind", Gaussian) is Gaussian
             and all(weight.requires_grad for weight in weights)
             # There are as many parts as weights and biases, unless one is shared or another was added.
             and len(weights) == len(first) + len(last) + len(list(likelihood.parameters()))

@@ -1,37 +1,39 @@
-"""The likelihood of a table's row: one factor for each column, by its type, and none for a missing cell."""
+"""The observation model of a table's row: one factor for each column, by its type, and none for a missing cell."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lvm_lightning.core.numerics.densities import normal_log_prob
-from lvm_lightning.core.training.internals import HoldsConstants
-from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.data.statistics import logarithms
+from lvm_lightning.core.training.private_api import HoldsConstants
+from lvm_lightning.data.schema import Schema
 from lvm_lightning.parts import graded
-from lvm_lightning.parts.counts import negative_binomial_log_prob
-from lvm_lightning.vae.observation import MIN_STD, Likelihood, floored
+from lvm_lightning.parts.likelihoods import Categorical, Gaussian, Likelihood, NegativeBinomial, Ordinal
+from lvm_lightning.parts.standardizer import Standardizer
+from lvm_lightning.vae.observation import MIN_STD, ObservationModel, add_parameters, floored, learned_by
 
 _MOST_NOISE = 10.0  # a rare outcome says next to nothing of its logit, which other rows and the prior then hold
 
 
 class _Block(HoldsConstants):
-    """All columns of one type. Cells are (n, columns), with 0 in the gaps; output is (..., n, n_outputs)."""
+    """All columns of one type, and their coding for the networks.
+
+    Cells are (n, columns), with 0 in the gaps; output is (..., n, n_outputs).
+    """
 
     positions: Tensor
-    center: Tensor
-    scale: Tensor
 
-    def __init__(self, schema: Schema, positions: list[int]) -> None:
+    def __init__(self, schema: Schema, positions: list[int], kind: type[Likelihood]) -> None:
         super().__init__()
-        self.columns: list[Column] = [schema.columns[j] for j in positions]
-        self.n_outputs = len(positions)
-        units = [(column.robust.center, column.robust.scale) for column in self.columns]
-        center, scale = torch.tensor(units, dtype=torch.float64).T.contiguous()
-        self.hold(positions=torch.tensor(positions), center=center, scale=scale)
+        self.columns, self.kind, self.n_outputs = [schema.columns[j] for j in positions], kind, len(positions)
+        self.standardizer = Standardizer(Schema((len(positions),), tuple(self.columns)), is_measured=False)
+        self.hold(positions=torch.tensor(positions))
+
+    def cells(self, output: Tensor) -> tuple[Likelihood, Tensor]:
+        """Return the columns' likelihood, and its latent predictor."""
+        raise NotImplementedError
 
     def observe(self, x: Tensor) -> Tensor:
         """Return the cells in the units that the networks use, such as standardized ones."""
@@ -47,27 +49,28 @@ class _Block(HoldsConstants):
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
         """Return log p(cell | z) of each cell, in the data's own units and not summed: (..., n, columns)."""
-        raise NotImplementedError
+        likelihood, f = self.cells(output)
+        return likelihood.log_prob(cells, f)
 
-    def sample(self, output: Tensor) -> Tensor:
-        """Draw cells in the data's own units: (..., n, columns)."""
-        raise NotImplementedError
-
-    def sample_stretched(self, output: Tensor, stretch: Tensor) -> Tensor:
-        """Draw cells with each column's noise widened by a factor, if its mean does not decide its spread."""
-        return self.sample(output)
+    def sample(self, output: Tensor, stretch: Tensor | float = 1.0) -> Tensor:
+        """Draw cells in the data's own units. Noise that the mean does not decide is widened by `stretch`."""
+        likelihood, f = self.cells(output)
+        return likelihood.sample(f).double()
 
     def output_columns(self) -> Tensor:
         """Return the position in the table of the column that each output is for."""
-        return self.positions
+        return self.positions.repeat_interleave(self.n_outputs // len(self.columns))
 
     def noise_variance(self, output: Tensor) -> Tensor:
-        """Return the variance with which one cell measures each output: the inverse of its Fisher information."""
-        raise NotImplementedError
+        """Return the variance with which one cell measures each output."""
+        likelihood, f = self.cells(output)
+        return likelihood.inverse_information(f).clamp(max=_MOST_NOISE).reshape_as(output)
 
     def moments(self, output: Tensor) -> Tensor:
         """Return the expectations that `summary` needs. A mixture's are the weighted mean of its parts'."""
-        raise NotImplementedError
+        likelihood, f = self.cells(output.double())
+        mean, variance = likelihood.moments(f)
+        return torch.cat([mean, mean.square() + variance], -1)
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         """Return each cell's best value in the user's units, and its standard deviation or probability."""
@@ -76,22 +79,24 @@ class _Block(HoldsConstants):
 
 
 class _Reals(_Block):
-    """Gaussian, on standardized cells. Outputs: means, then log standard deviations unless those are `shared`."""
+    """Standardized numbers. Outputs: locations, then log scales unless those are `shared`."""
 
-    log_ranges: Tensor  # of the columns whose logarithms are standardized
-
-    def __init__(self, schema: Schema, positions: list[int], shared: bool) -> None:
-        super().__init__(schema, positions)
+    def __init__(self, schema: Schema, positions: list[int], kind: type[Likelihood], shared: bool) -> None:
+        super().__init__(schema, positions, kind)
         self.raw_log_std = nn.Parameter(torch.full((len(positions),), -1.0)) if shared else None
         self.n_outputs *= 1 if shared else 2
-        self.hold(log_ranges=schema.log_ranges(positions))
+        add_parameters(self, kind, (len(positions),))
 
-    def gaussian(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        mean, raw = output.chunk(2, -1) if self.raw_log_std is None else (output, self.raw_log_std)
-        return mean, floored(raw)
+    def location_and_log_scale(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        location, raw = output.chunk(2, -1) if self.raw_log_std is None else (output, self.raw_log_std)
+        return location, floored(raw).to(output.dtype)
+
+    def cells(self, output: Tensor) -> tuple[Likelihood, Tensor]:
+        f, log_scale = self.location_and_log_scale(output)
+        return self.kind(noise_variance=torch.exp(2 * log_scale), **learned_by(self, self.kind, f.dtype)), f
 
     def observe(self, x: Tensor) -> Tensor:
-        return (logarithms.of(x, self.log_ranges) - self.center) / self.scale
+        return self.standardizer(x)
 
     def features(self, cells: Tensor) -> Tensor:
         return cells
@@ -100,62 +105,42 @@ class _Reals(_Block):
         return F.pad(cells.new_zeros(len(self.columns)), (0, self.n_outputs - len(self.columns)), value=-1.0)
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
-        jacobian = -self.scale.log()
-        if self.log_ranges.numel():
-            jacobian = jacobian + logarithms.log_slopes(self.center + self.scale * cells, self.log_ranges)
-        return normal_log_prob(cells, *self.gaussian(output)) + jacobian.to(cells.dtype)
+        return super().log_prob(cells, output) + self.standardizer.log_slopes(cells).to(cells.dtype)
 
-    def sample(self, output: Tensor) -> Tensor:
-        return self.sample_stretched(output, output.new_ones(()))
-
-    def sample_stretched(self, output: Tensor, stretch: Tensor) -> Tensor:
-        mean, log_std = self.gaussian(output)
-        drawn = self.center + self.scale * (mean + stretch * log_std.exp() * torch.randn_like(mean))
-        return logarithms.undo(drawn, self.log_ranges)
+    def sample(self, output: Tensor, stretch: Tensor | float = 1.0) -> Tensor:
+        likelihood, f = self.cells(output)
+        return self.standardizer.undo(f + stretch * likelihood.sample(torch.zeros_like(f)))
 
     def output_columns(self) -> Tensor:
         return self.positions.repeat(self.n_outputs // len(self.columns))
 
     def noise_variance(self, output: Tensor) -> Tensor:
-        mean, log_std = self.gaussian(output)
-        return F.pad(torch.exp(2 * log_std).expand_as(mean), (0, self.n_outputs - len(self.columns)))
-
-    def moments(self, output: Tensor) -> Tensor:
-        mean, log_std = (part.double() for part in self.gaussian(output))
-        return torch.cat([mean, mean.square() + torch.exp(2 * log_std)], -1)
+        likelihood, f = self.cells(output)
+        return F.pad(likelihood.inverse_information(f), (0, self.n_outputs - len(self.columns)))
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
-        mean, std = super().summary(moments)
-        return logarithms.moments(self.center + self.scale * mean, self.scale * std, self.log_ranges)
+        return self.standardizer.moments(*super().summary(moments))
 
 
 class _Counts(_Block):
-    """Negative binomial with a learned shape for each column. Outputs: log means."""
+    """Outputs: log means."""
 
     def __init__(self, schema: Schema, positions: list[int]) -> None:
-        super().__init__(schema, positions)
-        self.log_shape = nn.Parameter(torch.full((len(positions),), 2.0))
+        super().__init__(schema, positions, NegativeBinomial)
+        add_parameters(self, self.kind, (len(positions),), log_shape=2.0)
+
+    def cells(self, output: Tensor) -> tuple[Likelihood, Tensor]:
+        return self.kind(**learned_by(self, self.kind, output.dtype)), output
 
     def features(self, cells: Tensor) -> Tensor:
-        return ((cells.log1p() - self.center.log1p()) / (self.scale / (1 + self.center)).log1p()).to(cells.dtype)
+        center, scale = self.standardizer.center, self.standardizer.unit
+        return ((cells.log1p() - center.log1p()) / (scale / (1 + center)).log1p()).to(cells.dtype)
 
     def initialize(self, cells: Tensor, seen: Tensor) -> Tensor:
-        return (self.center + 0.01).log().to(cells.dtype)
+        return (self.standardizer.center + 0.01).log().to(cells.dtype)
 
     def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
-        shape = self.log_shape.double().exp()
-        return negative_binomial_log_prob(cells.double(), output.double(), shape).to(output.dtype)
-
-    def sample(self, output: Tensor) -> Tensor:
-        shape = self.log_shape.exp()
-        return torch.poisson(torch.distributions.Gamma(shape, shape / output.exp()).sample()).double()
-
-    def noise_variance(self, output: Tensor) -> Tensor:
-        return torch.exp(-output).clamp(max=_MOST_NOISE) + torch.exp(-self.log_shape)
-
-    def moments(self, output: Tensor) -> Tensor:
-        mean = output.double().exp()
-        return torch.cat([mean, mean + mean.square() * (1 + torch.exp(-self.log_shape))], -1)
+        return super().log_prob(cells.double(), output.double()).to(output.dtype)
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         mean, std = super().summary(moments)
@@ -163,18 +148,18 @@ class _Counts(_Block):
 
 
 class _Categories(_Block):
-    """Columns with equally many categories: a softmax each, which for two is a Bernoulli. Outputs: logits."""
+    """Columns with equally many categories. Outputs: a logit for each."""
 
     def __init__(self, schema: Schema, positions: list[int]) -> None:
-        super().__init__(schema, positions)
+        super().__init__(schema, positions, Categorical)
         self.size = len(self.columns[0].categories)
         self.n_outputs = self.size * len(positions)
 
+    def cells(self, output: Tensor) -> tuple[Likelihood, Tensor]:
+        return Categorical(), output.unflatten(-1, (-1, self.size))
+
     def _one_hot(self, cells: Tensor) -> Tensor:
         return (cells[..., None] == torch.arange(self.size, device=cells.device)).to(cells.dtype)
-
-    def _log_chances(self, output: Tensor) -> Tensor:
-        return output.unflatten(-1, (-1, self.size)).log_softmax(-1)
 
     def features(self, cells: Tensor) -> Tensor:
         return self._one_hot(cells).flatten(1)
@@ -182,20 +167,9 @@ class _Categories(_Block):
     def initialize(self, cells: Tensor, seen: Tensor) -> Tensor:
         return ((self._one_hot(cells) * seen[..., None]).sum(0) + 1).log().log_softmax(-1).flatten()
 
-    def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
-        return (self._log_chances(output) * self._one_hot(cells)).sum(-1)
-
-    def sample(self, output: Tensor) -> Tensor:
-        return torch.distributions.Categorical(logits=self._log_chances(output)).sample().double()
-
-    def output_columns(self) -> Tensor:
-        return self.positions.repeat_interleave(self.n_outputs // len(self.columns))
-
-    def noise_variance(self, output: Tensor) -> Tensor:
-        return torch.exp(-self._log_chances(output)).clamp(max=_MOST_NOISE).flatten(-2)
-
     def moments(self, output: Tensor) -> Tensor:
-        return self._log_chances(output).flatten(-2).double().exp()
+        likelihood, f = self.cells(output)
+        return likelihood.log_chances(f).flatten(-2).double().exp()
 
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         chance, category = moments.unflatten(-1, (-1, self.size)).max(-1)
@@ -203,7 +177,7 @@ class _Categories(_Block):
 
 
 class _Ordinals(_Categories):
-    """Graded responses with equally many levels. Outputs: one logit each, beside the column's learned intercepts."""
+    """Ordered answers with equally many levels. Outputs: one logit each, beside the column's learned intercepts."""
 
     levels: Tensor
 
@@ -212,30 +186,22 @@ class _Ordinals(_Categories):
         self.n_outputs, self.raw_intercepts = len(positions), nn.Parameter(torch.zeros(len(positions), self.size - 1))
         self.hold(levels=torch.full((len(positions),), self.size))
 
-    def _log_chances(self, output: Tensor) -> Tensor:
-        return graded.log_chances(output, graded.intercepts_of(self.raw_intercepts, self.levels))
+    def cells(self, output: Tensor) -> tuple[Likelihood, Tensor]:
+        return Ordinal(graded.intercepts_of(self.raw_intercepts, self.levels)), output
 
     def features(self, cells: Tensor) -> Tensor:
-        return ((cells - self.center) / self.scale).to(cells.dtype)
+        return self.standardizer(cells).to(cells.dtype)
 
     def initialize(self, cells: Tensor, seen: Tensor) -> Tensor:
         if hasattr(self, "raw_intercepts"):
             self.raw_intercepts.data.copy_(graded.raw_for(cells.where(seen, math.nan), self.levels))
         return cells.new_zeros(self.n_outputs)
 
-    def log_prob(self, cells: Tensor, output: Tensor) -> Tensor:
-        return graded.log_prob(cells, output, graded.intercepts_of(self.raw_intercepts, self.levels))
-
-    def noise_variance(self, output: Tensor) -> Tensor:
-        """McCullagh's (1980) information about the location of a logistic that is cut into levels."""
-        information = (1 - torch.exp(3 * self._log_chances(output)).sum(-1)) / 3
-        return 1 / information.clamp(min=1 / _MOST_NOISE)
-
     def summary(self, moments: Tensor) -> tuple[Tensor, Tensor]:
         return graded.median_and_chance(moments.unflatten(-1, (-1, self.size)))
 
 
-class Columns(Likelihood, HoldsConstants):
+class Columns(ObservationModel, HoldsConstants):
     """Observed rows keep NaN in their gaps, and list their columns block by block."""
 
     flags_gaps = True
@@ -244,14 +210,15 @@ class Columns(Likelihood, HoldsConstants):
     feature_column: Tensor
     fences: Tensor  # (2, columns): the observed values below and above which a cell is wild
 
-    def __init__(self, schema: Schema, shared: bool) -> None:
+    def __init__(self, schema: Schema, shared: bool, of_reals: type[Likelihood] = Gaussian) -> None:
         super().__init__(schema)
-        groups: dict[tuple[type[_Block] | None, int], list[int]] = {}
+        groups: dict[tuple[Any, int], list[int]] = {}
         for j, column in enumerate(schema.columns):
             kind = {"count": _Counts, "ordinal": _Ordinals}.get(column.kind, _Categories if column.categories else None)
             groups.setdefault((kind, len(column.categories)), []).append(j)
         self.blocks: list[_Block] = nn.ModuleList(  # type: ignore[assignment]
-            _Reals(schema, at, shared) if kind is None else kind(schema, at) for (kind, _), at in groups.items()
+            _Reals(schema, at, of_reals, shared) if kind is None else kind(schema, at)
+            for (kind, _), at in groups.items()
         )
         self.hold(restore=torch.cat([b.positions for b in self.blocks]).argsort())
         sizes = torch.tensor([b.size if type(b) is _Categories else 1 for b in self.blocks for _ in b.columns])
@@ -320,13 +287,13 @@ class Columns(Likelihood, HoldsConstants):
         noise = torch.cat([block.noise_variance(part) for block, part in self._outputs(mean)], -1)
         variance = (weights[..., None] * (outputs - mean).square()).sum(0) + noise
         output = mean + stretch[self.output_columns()] * (output - mean) + shifts * variance.sqrt()
-        return self._in_order([b.sample_stretched(part, stretch[b.positions]) for b, part in self._outputs(output)])
+        return self._in_order([b.sample(part, stretch[b.positions]) for b, part in self._outputs(output)])
 
     def log_stds(self, output: Tensor) -> Tensor:
         """Return the mean log standard deviation of each Gaussian column's noise, in units of the column's."""
         for block, part in self._outputs(output):
             if isinstance(block, _Reals):
-                return block.gaussian(part)[1].reshape(-1, len(block.columns)).mean(0)
+                return block.location_and_log_scale(part)[1].reshape(-1, len(block.columns)).mean(0)
         return output.new_zeros(0)
 
     def quick_parameters(self) -> list[Tensor]:
@@ -344,6 +311,10 @@ class Columns(Likelihood, HoldsConstants):
         floored_columns = []
         for block, part in self._outputs(output):
             if isinstance(block, _Reals):
-                low = (block.gaussian(part)[1].expand(len(part), -1) < math.log(2 * MIN_STD)).any(0).tolist()
+                low = (
+                    (block.location_and_log_scale(part)[1].expand(len(part), -1) < math.log(2 * MIN_STD))
+                    .any(0)
+                    .tolist()
+                )
                 floored_columns += [repr(column.name) for column, at in zip(block.columns, low, strict=True) if at]
         return floored_columns

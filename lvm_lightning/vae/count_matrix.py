@@ -1,19 +1,22 @@
 """The likelihood of a count matrix, such as cells by genes or documents by words."""
 
+import math
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lvm_lightning.core.numerics.tracing import is_concrete, may_have_gaps
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import counts
-from lvm_lightning.vae.observation import Likelihood
+from lvm_lightning.parts.likelihoods import GammaPoisson, Likelihood
+from lvm_lightning.vae.observation import ObservationModel, add_parameters, learned_by
 
-_MOST_LOG_SHAPE = 9.0  # by then it is a Poisson
+_MOST_SHAPE = math.exp(9)  # by then a negative binomial is a Poisson
 
 
-class Counts(Likelihood):
-    """Each count is Poisson or negative binomial, with the mean total * softmax(output).
+class CountMatrix(ObservationModel):
+    """Each count has the mean total * softmax(output).
 
     The row's total is its size factor, so z need not encode the depth. With gaps, both the total and the softmax are
     over the observed cells. As the total is taken as given, a score is a lower bound of log p(x | total).
@@ -22,9 +25,10 @@ class Counts(Likelihood):
     measure = "probability of counts given their total"
     log_totals: Tensor  # the mean and standard deviation of the training rows' log totals
 
-    def __init__(self, schema: Schema, overdispersed: bool) -> None:
+    def __init__(self, schema: Schema, kind: type[Likelihood]) -> None:
         super().__init__(schema)
-        self.log_shape = nn.Parameter(torch.ones(schema.width)) if overdispersed else None
+        self.kind = kind
+        add_parameters(self, kind, (schema.width,), log_shape=1.0)
         self.register_buffer("log_totals", torch.zeros(2))
 
     def check(self, x: Tensor) -> None:
@@ -56,21 +60,22 @@ class Counts(Likelihood):
         offset = total.clamp(min=1e-20).log() - seen.logsumexp(-1, keepdim=True)
         return output + offset.where(total > 0, -46)  # an empty row has means of about 0
 
-    def _shape(self) -> Tensor:
-        return self.log_shape.clamp(max=_MOST_LOG_SHAPE)  # type: ignore[union-attr]
+    def _likelihood(self, dtype: torch.dtype) -> Likelihood:
+        learned = learned_by(self, self.kind, dtype)
+        return self.kind(**learned | ({"shape": learned["shape"].clamp(max=_MOST_SHAPE)} if "shape" in learned else {}))
 
     def log_prob(self, observed: Tensor, output: Tensor) -> Tensor:
         log_mean, has_gaps = self._log_means(observed, output), may_have_gaps(observed)
         x, log_mean = (observed.nan_to_num(), log_mean.clamp(max=40)) if has_gaps else (observed, log_mean)
-        if self.log_shape is None:
-            misfit = counts.poisson_half_deviance(x, log_mean)
+        if isinstance(likelihood := self._likelihood(output.dtype), GammaPoisson):
+            by_row, misfit = self._saturated(x), likelihood.half_deviance(x, log_mean)
         else:
-            misfit = counts.negative_binomial_half_deviance(x, log_mean, self._shape().exp())
-        return self._saturated(x) - (misfit.masked_fill(observed.isnan(), 0) if has_gaps else misfit).sum(-1)
+            by_row, misfit = x.new_zeros(()), -likelihood.log_prob(x, log_mean)
+        return by_row - (misfit.masked_fill(observed.isnan(), 0) if has_gaps else misfit).sum(-1)
 
     def _saturated(self, x: Tensor) -> Tensor:
         """Sum the terms that are free of z, in float64. They are costly and vanish at 0, so a CPU skips the zeros."""
-        shape = None if self.log_shape is None else self._shape().double().exp()
+        shape = getattr(self._likelihood(torch.float64), "shape", None)
         if not (x.is_cpu and is_concrete(x)):
             return counts.saturated_log_prob(x.double(), shape).sum(-1).to(x.dtype)
         flat = x.reshape(-1, x.shape[-1])
@@ -86,10 +91,7 @@ class Counts(Likelihood):
         return self._log_means(observed, output).exp()
 
     def draw(self, mean: Tensor) -> Tensor:
-        if self.log_shape is not None:
-            shape = self._shape().exp().expand_as(mean)
-            mean = mean * torch.distributions.Gamma(shape, shape).sample()
-        return torch.poisson(mean).double()
+        return self._likelihood(mean.dtype).sample(mean.log()).double()
 
     def sample(self, output: Tensor) -> Tensor:
         """Draw rows whose depths are log-normal, as the training rows' are taken to be."""
@@ -101,7 +103,7 @@ class Counts(Likelihood):
         half_a_count = (0.5 / seen.sum(-1, keepdim=True)).where(seen, torch.nan).to(observed)
         observed = observed.where(observed.nansum(-1, keepdim=True) > 0, half_a_count)
         mean = self.reconstruction(observed, output).where(seen.any(-1, keepdim=True), self.mean(output))
-        return mean, mean if self.log_shape is None else mean + mean.square() * torch.exp(-self._shape())
+        return mean, self._likelihood(mean.dtype).moments(mean.log())[1]
 
     def sample_beside(self, observed: Tensor, output: Tensor) -> Tensor:
         """The observed cells give the depth."""

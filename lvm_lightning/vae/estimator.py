@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import as_data, estimator, seed_of
+from lvm_lightning.core.estimators.pairing import require_same_rows
 from lvm_lightning.core.estimators.verbs import Embeds, Generates
 from lvm_lightning.core.numerics.memory import require_memory
 from lvm_lightning.core.training.base import LatentModule
@@ -29,8 +30,7 @@ from lvm_lightning.data.splits.division import Holdout
 from lvm_lightning.data.splits.new_levels import with_untrained_levels
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
-from lvm_lightning.estimators.pairing import require_same_rows
-from lvm_lightning.models import VAEModule
+from lvm_lightning.vae.module import VAEModule
 
 
 def _has_clusters(model: "VAE") -> bool:

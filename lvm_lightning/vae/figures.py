@@ -11,17 +11,17 @@ from lvm_lightning.core import tasks
 from lvm_lightning.core.reports import common
 from lvm_lightning.core.reports.common import PLOTTED_ROWS
 from lvm_lightning.core.reports.images import picture_grid
-from lvm_lightning.core.reports.section import COLOURS, EXHIBITS, Exhibit, short
+from lvm_lightning.core.reports.section import COLOURS, SECTIONS, Section, short
 from lvm_lightning.core.tasks import latent_names
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.models import VAEModule
+from lvm_lightning.vae.module import VAEModule
 
 _LINES = 20  # of pictures
 
 
-@EXHIBITS.named("vae")
-def vae_exhibits(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
+@SECTIONS.named("vae")
+def vae_sections(module: VAEModule, splits: Splits) -> Iterator[Section]:
     if splits.schema.conditions:
         yield from _conditions(module, splits)
     if hasattr(module, "n_clusters"):
@@ -39,7 +39,7 @@ def _most_used_plane(z: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
     return (z - z.mean(0)) @ axes, {"xlabel": "first principal axis of z", "ylabel": "second principal axis of z"}
 
 
-def _conditions(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
+def _conditions(module: VAEModule, splits: Splits) -> Iterator[Section]:
     part, column = splits.train.thinned(PLOTTED_ROWS), splits.schema.conditions[0]
     assert part.conditions is not None
     values, figure = part.conditions[:, 0], Figure((7.5, 4.2))
@@ -48,7 +48,7 @@ def _conditions(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
     common.scatter(axes := figure.subplots(), points, labels)
     axes.set(**titles)
     caption = f"Rows coloured by {column.name}. The colours mix where z is free of it, as the model means it to be."
-    yield Exhibit("conditions", "Latent space by condition", caption, figure)
+    yield Section("conditions", "Latent space by condition", caption, figure)
     if splits.schema.can_be_drawn:
         levels = (
             torch.arange(len(column.categories))[:_LINES]
@@ -61,12 +61,12 @@ def _conditions(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
             images = module.decode(module.sample_latent(12).repeat(len(levels), 1), conditions)
         names = ", ".join(short(column.categories[int(v)]) if column.categories else f"{v:.3g}" for v in levels)
         caption = f"Each column is one draw of z. The lines have these values of {column.name}: {names}."
-        yield Exhibit(
+        yield Section(
             "samples_by_condition", "Samples by condition", caption, picture_grid(splits.schema.as_shown(images), 12)
         )
 
 
-def _clusters(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
+def _clusters(module: VAEModule, splits: Splits) -> Iterator[Section]:
     part, count = splits.train.thinned(PLOTTED_ROWS), module.n_clusters
     found = tasks.clusters(tasks.given(module, part.conditions), part.rows)["cluster"].to_numpy()
     rows = module.prior.get_buffer("count").sort(descending=True).values[:count].cpu().numpy()
@@ -83,12 +83,12 @@ def _clusters(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
         pd.DataFrame({"cluster": range(count), "rows": rows}),
         "Each row has its likeliest cluster's colour.",
     )
-    yield Exhibit("clusters", "Clusters", caption, figure, table, table_on_page=False)
+    yield Section("clusters", "Clusters", caption, figure, table, table_on_page=False)
     if splits.schema.can_be_drawn:
         with seeded(0, module.device):
             z = torch.cat([module.sample_latent(12, k) for k in range(min(count, _LINES))])
         images = splits.schema.as_shown(common.under_conditions_of(module, part, len(z)).decode(z))
-        yield Exhibit(
+        yield Section(
             "samples_by_cluster",
             "Samples by cluster",
             "Each line is drawn from one cluster, from 0 down.",
@@ -98,10 +98,10 @@ def _clusters(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
         by_part = [tasks.clusters(tasks.given(module, each.conditions), each.rows) for each in splits.parts.values()]
         table = common.listing(splits, pd.concat(by_part, ignore_index=True))
         caption = "Every row's likeliest cluster, and its probability of each."
-        yield Exhibit("assignments", "Assignments", caption, table=table, table_on_page=False)
+        yield Section("assignments", "Assignments", caption, table=table, table_on_page=False)
 
 
-def _counts(module: VAEModule, splits: Splits) -> Exhibit:
+def _counts(module: VAEModule, splits: Splits) -> Section:
     """Draw each row again at its own depth, and compare what the columns' means do not already decide."""
     part, figure = splits.shown.thinned(min(PLOTTED_ROWS, max(50, 2**22 // splits.schema.width))), Figure((7.5, 2.7))
     with seeded(0, module.device):
@@ -121,11 +121,11 @@ def _counts(module: VAEModule, splits: Splits) -> Exhibit:
     )
     depth.set(title="z against depth", xlabel="log10 of a row's total", ylabel=f"z{j + 1}")
     caption = "On the left each point is a column, which should lie near the line. On the right each is a row."
-    return Exhibit("counts", "The counts beside the model's", caption, figure)
+    return Section("counts", "The counts beside the model's", caption, figure)
 
 
-def _dimensions(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
-    part = splits.train.thinned(module._scored_training_rows)
+def _dimensions(module: VAEModule, splits: Splits) -> Iterator[Section]:
+    part = splits.train.thinned(module.scored_training_rows)
     kl = module.kl_by_dimension(part.rows, **part.given).cpu().numpy()
     if len(kl) != module.latent_dim:  # the user's prior or posterior does not split into dimensions
         return
@@ -136,4 +136,4 @@ def _dimensions(module: VAEModule, splits: Splits) -> Iterator[Exhibit]:
     axes.set_ylabel("KL divergence, nats")
     axes.set_xticks(range(0, len(kl), 1 + len(kl) // 21))
     caption = "How much each dimension tells about a row. The model does not use those near zero."
-    yield Exhibit("kl_by_dimension", "Use of the latent dimensions", caption, figure, table, table_on_page=False)
+    yield Section("kl_by_dimension", "Use of the latent dimensions", caption, figure, table, table_on_page=False)

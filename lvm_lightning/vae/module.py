@@ -1,11 +1,12 @@
 """The variational autoencoder."""
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -16,35 +17,37 @@ from lvm_lightning.core.training.global_state import evaluating
 from lvm_lightning.core.training.gradient import Patience
 from lvm_lightning.core.training.optimizers import Factory
 from lvm_lightning.core.training.own_parts import noting_calls
+from lvm_lightning.core.training.private_api import is_fitting
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.sparse import rows_held_dense
+from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import conditions, networks
+from lvm_lightning.parts.conditions import as_tensor
+from lvm_lightning.parts.posteriors import divergence, draw
 from lvm_lightning.parts.priors import PRIORS, Prior
 from lvm_lightning.vae.architecture import Networks
-from lvm_lightning.vae.clusters import Clustering
+from lvm_lightning.vae.autoencoder import AutoencoderModule
+from lvm_lightning.vae.choice import REASONS, observation_model_for, support_of
+from lvm_lightning.vae.clusters import PriorUpdates, updates_of
 from lvm_lightning.vae.columns import Columns
-from lvm_lightning.vae.count_matrix import Counts
-from lvm_lightning.vae.observation import Bernoulli, Discretized, Gaussian, Likelihood
-from lvm_lightning.vae.output_activations import BOUNDED, last_activation
+from lvm_lightning.vae.diagnostics import on_fit
+from lvm_lightning.vae.importance import ImportanceSampler
+from lvm_lightning.vae.observation import ObservationModel
+from lvm_lightning.vae.output_activations import BOUNDED
 from lvm_lightning.vae.own_likelihood import OwnLikelihood, decoder_shape, distribution_from, input_coding
-from lvm_lightning.vae.pixels import Censored, suited_likelihood
-from lvm_lightning.vae.uncertainty import FEW_ROWS, ParameterUncertainty, log_prior
+from lvm_lightning.vae.own_networks import decoder_activation, require_input
+from lvm_lightning.vae.pixels import BinaryPixels, CensoredPixels, DiscretizedPixels, RealPixels, suited_likelihood
+from lvm_lightning.vae.uncertainty import FEW_ROWS, Factors, ParameterUncertainty, log_prior
 
 _PARTS = ("encoder", "decoder", "likelihood", "prior")
-_OF_COUNTS = ("negative_binomial", "poisson")
+_ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
 _QUICKEST_NOISE = 10.0  # times the learning rate
 _ROWS_FOR_A_PLAIN_PACE = 400
 _STEPS_TO_SETTLE = 50  # at its quickest, the noise then can have grown from its start to a column's whole spread
-_OF_PIXELS = {
-    "bernoulli": "the pixels are black or white, so their likelihood is bernoulli",
-    "censored": "the pixels have a bounded range, so their likelihood is a censored logistic",
-    "discretized": "the pixels are 8-bit colours, so their likelihood is a discretized logistic",
-    "gaussian": "the pixels show no bounds that the decoder could pass, so their likelihood is gaussian",
-}
 
 
-class VAEModule(Clustering):
+class VAEModule(AutoencoderModule):
     """A variational autoencoder: z ~ p(z) and x ~ p(x | decoder(z)), with q(z | x) = N(mu(x), diag sigma^2(x)).
 
     Adam maximizes ELBO = E_q log p(x | z) - KL(q || p). The networks are sized from the data when the fit starts.
@@ -55,9 +58,9 @@ class VAEModule(Clustering):
         The number of latent dimensions. None takes one for each column or each 12 pixels, and at most 20.
     likelihood : str or torch.nn.Module
         The distribution p(x | z). "auto" gives each column of a table its own, and chooses for images among
-        "bernoulli", "censored", "discretized" and "gaussian". "negative_binomial" and "poisson" are for a count matrix,
-        with each row's total as its size factor. A module takes the decoder's output, and returns a torch distribution
-        over whole rows.
+        "bernoulli", "censored", "discretized" and "gaussian". "student_t" is for numbers with outliers.
+        "negative_binomial" and "poisson" are for a count matrix, with each row's total as its size factor. A module
+        takes the decoder's output, and returns a torch distribution over whole rows.
     variance : {"shared", "decoder"}
         Whether the variance of a Gaussian or censored likelihood is learned once (for each column of a table), or by
         the decoder.
@@ -109,13 +112,13 @@ class VAEModule(Clustering):
     torch.Size([100, 2])
     """
 
-    exhibits = ("vae",)
+    report_sections = ("vae",)
     name = "vae"
     title = "Variational autoencoder"
     needs = Needs(val_fraction=0.1, categories=True, ordinal=True, conditions=True)
     log_likelihood_kind = "importance estimate"
-    _scored_training_rows = 2000
-    _free_on_resume = (*Clustering._free_on_resume, "eval_samples", "proposal")
+    scored_training_rows = 2000
+    _free_on_resume = (*AutoencoderModule._free_on_resume, "eval_samples", "proposal")
     _free_on_load = ("lr", "beta", "warmup_epochs", "free_bits", "importance_samples")
 
     @checked
@@ -123,8 +126,7 @@ class VAEModule(Clustering):
         self,
         *,
         latent_dim: PositiveInt | None = None,
-        likelihood: Literal["auto", "bernoulli", "gaussian", "censored", "discretized", "negative_binomial", "poisson"]
-        | nn.Module = "auto",
+        likelihood: str | nn.Module = "auto",
         variance: Literal["shared", "decoder"] = "shared",
         parameter_uncertainty: bool = True,
         network: Literal["auto", "mlp", "conv"] = "auto",
@@ -153,9 +155,10 @@ class VAEModule(Clustering):
         self.beta, self.warmup_epochs, self.free_bits = beta, warmup_epochs, free_bits
         self.importance_samples, self.eval_samples, self.proposal = importance_samples, eval_samples, proposal
         self.kl_weight.fill_(beta)
-        if likelihood in _OF_COUNTS:
+        support = support_of(likelihood) if isinstance(likelihood, str) else None
+        if support == "count":
             self.needs = replace(self.needs, counts=True, categories=False, ordinal=False, keeps_constant_columns=True)
-        elif likelihood in ("auto", "gaussian") and decoder is None:  # a user's own part is written for the cells
+        elif support == "real" and decoder is None:  # a user's own part is written for the cells
             self.needs = replace(self.needs, logarithms=encoder is None)
         elif isinstance(likelihood, nn.Module):
             self.needs = replace(self.needs, wild_cells="warn")  # it may not take gaps
@@ -163,6 +166,8 @@ class VAEModule(Clustering):
         self._pixel_likelihood: str | None = None  # what "auto" chose for the training images
         self._gives_chances = False  # the user's decoder ends in a sigmoid
         self._is_uncertain = parameter_uncertainty  # unless a checkpoint was fitted without
+        self.uncertainty: ParameterUncertainty | None = None
+        self._updates = updates_of(None)
         self._prior_weight = 0.0  # of the parameters' log prior in a row's objective, during a fit
         for name, part in given.items():
             if isinstance(part, nn.Module):
@@ -176,35 +181,31 @@ class VAEModule(Clustering):
 
     def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
         self.schema, self._pixel_likelihood = schema, None
-        self._gives_chances = (activation := self._decoder_activation()) == "sigmoid"
+        self._gives_chances = (activation := decoder_activation(self, self._chosen_latent_dim())) == "sigmoid"
         if schema.is_image and self.hparams.get("likelihood") == "auto":
             self._pixel_likelihood = suited_likelihood(schema, rows, "decoder" in self._own_parts(), activation)
         super()._build_and_initialize(schema, rows)
-
-    def _decoder_activation(self) -> str | None:
-        """Name the bounded activation that a user's decoder ends in, where a built-in likelihood takes its outputs."""
-        if "decoder" not in (own := self._own_parts()) or "likelihood" in own:
-            return None
-        like = next(self.decoder.parameters(), self.kl_weight)
-        z, c = like.new_zeros(2, self.hparams["latent_dim"] or self._default_latent_dim()), self._neutral(2)
-        with suppress(RuntimeError, TypeError), evaluating(self):  # `_require_input` explains those
-            return last_activation(self.decoder if c is None else lambda z: self.decoder(z, c.to(z)), z)
-        return None
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
         if self.trainer.ckpt_path:  # a stored fit goes on as it was
             return
-        activation, link = self._decoder_activation(), self._link
-        if isinstance(link, Bernoulli):
-            link.takes_chances = self._gives_chances = activation == "sigmoid"
-        if activation is not None and not link.takes_outputs_within(*BOUNDED[activation], self._sample):
+        activation, model = decoder_activation(self, self.latent_dim), self.observation_model
+        if isinstance(model, BinaryPixels):
+            model.takes_chances = self._gives_chances = activation == "sigmoid"
+        if activation is not None and not model.takes_outputs_within(*BOUNDED[activation], self._sample):
             raise InputError(
                 f"The decoder ends in a {activation}, but its outputs must be free to take any value, as the "
-                f"likelihood takes them for {link.output_meaning}; leave the {activation} out."
+                f"likelihood takes them for {model.output_meaning}; leave the {activation} out."
             )
 
     def _description(self) -> dict[str, Any]:
+        """A part that was assigned after the fit has not been called yet."""
+        if (own := self._own_parts()).keys() & {*_PARTS} - self._calls.keys():
+            zeros = self.kl_weight.new_zeros
+            with evaluating(self), noting_calls(own, self._calls):
+                self._prior(), self._decode(zeros(2, self.latent_dim))
+                self._encode(zeros(2, *self.observation_model.input_shape, dtype=self.dtype))
         return super()._description() | {
             "pixel_likelihood": self._pixel_likelihood,
             "gives_chances": self._gives_chances,
@@ -213,33 +214,36 @@ class VAEModule(Clustering):
     def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
         chosen = stored.get("pixel_likelihood") if self.hparams.get("likelihood") == "auto" else None
         self._is_uncertain = any(key.startswith("uncertainty.") for key in weights)
-        built = self._pixel_likelihood, self._gives_chances, self._uncertainty is not None
+        built = self._pixel_likelihood, self._gives_chances, self.uncertainty is not None
         self._pixel_likelihood, self._gives_chances = chosen, stored.get("gives_chances", False)
         if built != (self._pixel_likelihood, self._gives_chances, self._is_uncertain):
             vars(self).pop("schema", None)  # so that it is built again
         super()._restore(stored, weights)
 
     def _choices(self) -> list[str]:
-        if isinstance(self.likelihood, Bernoulli) and self._gives_chances:
+        if isinstance(self.likelihood, BinaryPixels) and self._gives_chances:
             return ["the decoder ends in a sigmoid, so its outputs are the chances of a bernoulli likelihood"]
-        return [_OF_PIXELS[self._pixel_likelihood]] if self._pixel_likelihood and self.schema.inferred else []
+        return [REASONS[self._pixel_likelihood]] if self._pixel_likelihood and self.schema.inferred else []
 
     def _build(self) -> None:
         options, own = self.hparams, {name: part for name, part in self._own_parts().items() if name in _PARTS}
         for part in own.values():
             part.to("cpu")  # type: ignore[attr-defined]
-        self.latent_dim = options["latent_dim"] or self._default_latent_dim()
+        self.latent_dim = self._chosen_latent_dim()
         if self.schema.conditions:
             self.idle_units = conditions.IdleUnits(self.latent_dim)
         if "likelihood" not in own:
-            likelihood = self._add("likelihood", self._choose_likelihood())
+            name, shared = self._pixel_likelihood or options["likelihood"], options["variance"] == "shared"
+            chosen = observation_model_for(self.schema, name, shared, not self._has_own_network(), self._gives_chances)
+            likelihood = self._add("likelihood", chosen)
             shapes: tuple[tuple[int, ...], tuple[int, ...]] = likelihood.input_shape, (likelihood.n_outputs,)
         else:
             with evaluating(self):
                 outputs = self.schema.shape if "decoder" in own else decoder_shape(self.likelihood, self.schema)
             shapes = input_coding(self.schema).input_shape, outputs
+        device = self.trainer.strategy.root_device if is_fitting(self) else self.device  # it is built before it moves
         plan = Networks(options, self.schema, self.latent_dim, *shapes, keeps_shape="likelihood" in own)
-        plan.require_memory(options["prior_components"] if self._learns_built_in_prior() else 0, self._working_device)
+        plan.require_memory(options["prior_components"] if self._learns_built_in_prior() else 0, device)
         for name, network in zip(_PARTS, plan.make(), strict=False):
             if name not in own:
                 self._add(name, network)
@@ -248,47 +252,24 @@ class VAEModule(Clustering):
         if isinstance(self.prior, Prior):
             self.prior.encode = self._encode
         if "decoder" in own:
-            self._require_input("decoder", (self.latent_dim,), "the latent point")
+            require_input(self, "decoder", (self.latent_dim,), "the latent point")
         if "encoder" in own:
             table = "each standardized cell or one-hot category, then a flag for each column's gap"
-            self._require_input("encoder", shapes[0], "the image" if self.schema.is_image else table)
+            require_input(self, "encoder", shapes[0], "the image" if self.schema.is_image else table)
         if "likelihood" in own:
             self._adapt_likelihood()
-        self.uncertainty = ParameterUncertainty(self.schema) if self._is_uncertain and self._link.flags_gaps else None
-
-    def _require_input(self, name: str, shape: tuple[int, ...], meaning: str) -> None:
-        try:
-            with evaluating(self):
-                inputs = torch.full((2, *shape), 0.5, dtype=self.dtype), self._neutral(2)
-                self.get_submodule(name)(*(part for part in inputs if part is not None))
-        except TypeError as error:
-            if not self.schema.conditions:
-                raise
-            width = conditions.width_of(self.schema.conditions)
-            raise InputError(
-                f"The {name} must take the coded condition, (n, {width}), as a second argument: {error}."
-            ) from error
-        except RuntimeError as error:
-            if "shape" in str(error) or "size" in str(error):
-                raise InputError(
-                    f"The {name} must take the shape (n, {', '.join(map(str, shape))}): {meaning}. It fails: {error}"
-                ) from error
-
-    def _responses(self) -> dict[str, Any]:
-        """A part that was assigned after the fit has not been called yet."""
-        if (own := self._own_parts()).keys() & {*_PARTS} - self._calls.keys():
-            zeros = self.kl_weight.new_zeros
-            with evaluating(self), noting_calls(own, self._calls):
-                self._prior(), self._decode(zeros(2, self.latent_dim))
-                self._encode(zeros(2, *self._link.input_shape, dtype=self.dtype))
-        return super()._responses()
+        self.uncertainty = (
+            ParameterUncertainty(self.schema) if self._is_uncertain and self.observation_model.flags_gaps else None
+        )
 
     def _add(self, name: str, part: Any) -> Any:
         self.add_module(name, part)
         self._built[name] = part
         return part
 
-    def _default_latent_dim(self) -> int:
+    def _chosen_latent_dim(self) -> int:
+        if self.hparams["latent_dim"]:
+            return self.hparams["latent_dim"]
         if "prior" in self._own_parts() and len(getattr(prior := self.prior(), "event_shape", ())) == 1:
             return prior.event_shape[0]
         # Neighbouring pixels say much the same, and spare dimensions blur the samples.
@@ -299,16 +280,12 @@ class VAEModule(Clustering):
         return bool(self._own_parts().keys() & {"encoder", "decoder"})
 
     @property
-    def _link(self) -> Likelihood:
-        if isinstance(likelihood := self.likelihood, Likelihood):
+    def observation_model(self) -> ObservationModel:
+        if isinstance(likelihood := self.likelihood, ObservationModel):
             return likelihood
         if not hasattr(self, "adapter") or self.adapter.part is not likelihood:  # it was assigned after the fit
             self._adapt_likelihood()
         return self.adapter
-
-    @property
-    def _uncertainty(self) -> ParameterUncertainty | None:
-        return getattr(self, "uncertainty", None)
 
     def _adapt_likelihood(self) -> None:
         z = self.kl_weight.new_zeros(2, self.latent_dim, dtype=self.dtype)
@@ -318,19 +295,19 @@ class VAEModule(Clustering):
         self.adapter: OwnLikelihood = adapter.train(self.training)
 
     def _initialize(self, rows: Tensor) -> None:
-        link, own = self._link, self._own_parts()
-        link.check(rows)
-        if isinstance(link, Censored):
-            link.measure_ends(rows)
-        if self._uncertainty is not None:
-            self._uncertainty.count(rows, max(len(rows), self._fitted_with.get("rows", 0)))
-        observed = link.learned_from(link.observe(rows, self.dtype))
-        link.measure_rows(observed)
-        features = link.features(observed)
+        model, own = self.observation_model, self._own_parts()
+        model.check(rows)
+        if isinstance(model, CensoredPixels):
+            model.measure_ends(rows)
+        if self.uncertainty is not None:
+            self.uncertainty.count(rows, max(len(rows), self._fitted_with.get("rows", 0)))
+        observed = model.learned_from(model.observe(rows, self.dtype))
+        model.measure_rows(observed)
+        features = model.features(observed)
         if "encoder" not in own:
             networks.centre_encoder(self.encoder, features.mean(0), self._neutral(1))
         if "likelihood" not in own:
-            typical_output = link.initialize(observed)
+            typical_output = model.initialize(observed)
             if "decoder" not in own:
                 networks.bias_decoder(self.decoder, typical_output)
         if "prior" not in own:
@@ -340,40 +317,20 @@ class VAEModule(Clustering):
         most = super()._sample_size(width)
         return min(most, rows_held_dense(width)) if self.needs.counts else most
 
-    def _try_parts(self, rows: Tensor) -> None:
-        link, few = self._link, rows[:2].to(self.kl_weight.device)
-        self._try_posterior(link.features(link.observe(few, self.dtype)))
+    def _prepare_fit(self, rows: Tensor) -> None:
+        model, few = self.observation_model, rows[:2].to(self.kl_weight.device)
+        self._try_posterior(model.features(model.observe(few, self.dtype)))
         if self.proposal == "laplace" and not self._has_gaussian_posterior:
             raise InputError("proposal=laplace needs an encoder that gives a diagonal Gaussian; leave it out.")
-        if isinstance(link, OwnLikelihood):
-            observed = link.observe(rows[:1000].to(few.device), self.dtype)
-            link.require_support(observed, self._decode(observed.new_zeros(len(observed), self.latent_dim)))
+        if isinstance(model, OwnLikelihood):
+            observed = model.observe(rows[:1000].to(few.device), self.dtype)
+            model.require_support(observed, self._decode(observed.new_zeros(len(observed), self.latent_dim)))
         anywhere = [0.0] * len(self.schema.conditions) or None
-        if self._own_parts() and not Clustering.objective(self, few, anywhere)["kl"].isfinite():
+        if self._own_parts() and not AutoencoderModule.objective(self, few, anywhere)["kl"].isfinite():
             raise InputError(
                 f"The prior, {described(self._prior())}, gives no density to some z that the posterior can draw; give "
                 "the encoder a distribution on the prior's support."
             )
-
-    def _choose_likelihood(self) -> Likelihood:
-        schema, choice, shared = self.schema, self.hparams["likelihood"], self.hparams["variance"] == "shared"
-        if choice in _OF_COUNTS:
-            if schema.is_image:
-                raise InputError(
-                    f"likelihood={choice} takes a matrix of counts, and the data is images; use likelihood=auto."
-                )
-            return Counts(schema, overdispersed=choice == "negative_binomial")
-        if choice == "auto" and self._pixel_likelihood:
-            choice = self._pixel_likelihood
-        if choice == "censored":
-            if not schema.is_image:
-                raise InputError("likelihood=censored takes images, and the data is a table; use likelihood=auto.")
-            return Censored(schema, shared, not self._has_own_network())
-        if choice in ("auto", "gaussian"):
-            return Gaussian(schema, shared, not self._has_own_network()) if schema.is_image else Columns(schema, shared)
-        if other := [column.name for column in schema.columns if column.kind != "real" and column.categories != (0, 1)]:
-            raise InputError(f"likelihood={choice} cannot model the column {other[0]!r}; use likelihood=auto.")
-        return Bernoulli(schema, self._gives_chances) if choice == "bernoulli" else Discretized(schema)
 
     def _learns_built_in_prior(self) -> bool:
         return "prior" not in self._own_parts() and self.hparams["prior"] != "standard"
@@ -382,9 +339,9 @@ class VAEModule(Clustering):
         idle, own = super()._idle_options(), self._own_parts().keys()
         if not self._learns_built_in_prior():
             idle["prior_components"] = "to prior=mixture, vamp or stick_breaking"
-        if not isinstance(self.likelihood, Gaussian | Columns):
+        if not isinstance(self.likelihood, RealPixels | Columns):
             idle["variance"] = "to a built-in Gaussian or censored likelihood"
-        if not self._link.flags_gaps:
+        if not self.observation_model.flags_gaps:
             idle["parameter_uncertainty"] = "to a table whose likelihood is auto, gaussian or your own"
         if own >= {"encoder", "decoder"}:
             idle |= dict.fromkeys(("network", "hidden", "activation"), "without your own encoder and decoder")
@@ -402,33 +359,197 @@ class VAEModule(Clustering):
 
     def _quicker_parameters(self) -> tuple[list[Tensor], float]:
         """A noise that lags behind the networks makes them fit the rows' own noise, most of all where rows are few."""
-        link, uncertainty = self._link, self._uncertainty
-        if not isinstance(link, Columns):
-            return link.quick_parameters(), _QUICKEST_NOISE
+        model, uncertainty = self.observation_model, self.uncertainty
+        if not isinstance(model, Columns):
+            return model.quick_parameters(), _QUICKEST_NOISE
         pace = 1.0 if uncertainty is None else min(_QUICKEST_NOISE, _ROWS_FOR_A_PLAIN_PACE / uncertainty.rows.item())
-        return link.quick_parameters() if pace > 1 else [], pace
+        return model.quick_parameters() if pace > 1 else [], pace
 
     def _objective_is_final(self) -> bool:
         """A few validation rows can by chance favour a noise that is still on its way from its start."""
         is_settling = self._prior_weight > 0 and self.global_step < _STEPS_TO_SETTLE
-        return super()._objective_is_final() and not is_settling
+        return self.current_epoch >= self.warmup_epochs and self._prior_updates.is_settled and not is_settling
+
+    @property
+    def _prior_updates(self) -> PriorUpdates:
+        if self._updates.prior is not (prior := getattr(self, "prior", None)):  # it may be assigned at any time
+            self._updates = updates_of(prior)
+        return self._updates
+
+    def _shared_kl(self, z: Tensor) -> float:
+        return self._prior_updates.shared_kl(z, is_fitting(self))
+
+    def _can_capture(self) -> bool:
+        return super()._can_capture() and self._prior_updates.is_by_gradients
 
     def _log_prior_per_row(self, output: Any) -> Tensor | None:
         if not self._prior_weight:
             return None
-        log_stds = link.log_stds(output) if isinstance(link := self._link, Columns) else self.kl_weight.new_zeros(0)
+        log_stds = (
+            model.log_stds(output)
+            if isinstance(model := self.observation_model, Columns)
+            else self.kl_weight.new_zeros(0)
+        )
         built_in = [self._built[name] for name in _PARTS[:2] if getattr(self, name) is self._built.get(name)]
         return self._prior_weight * log_prior(built_in, log_stds)
 
     def on_train_start(self) -> None:
-        rows = math.inf if self._uncertainty is None else self._uncertainty.rows.item()
+        rows = math.inf if self.uncertainty is None else self.uncertainty.rows.item()
         self._prior_weight = 1 / rows if rows < FEW_ROWS else 0.0
         super().on_train_start()
 
     def on_fit_end(self) -> None:
         self._prior_weight = 0.0
+        self._prior_updates.end_training(self)
         super().on_fit_end()
+        self.notes += self._prior_updates.notes()
 
     def on_train_epoch_start(self) -> None:
-        super().on_train_epoch_start()
+        self._prior_updates.start_epoch(self)
         self.kl_weight.fill_(self.beta * min(1.0, (self.current_epoch + 1) / (self.warmup_epochs + 1)))
+
+    def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
+        self._prior_updates.end_epoch(self)
+
+    # Its answers. In a conditional model each takes `condition`: (n, conditions), or one line or value for all rows.
+
+    @property
+    def _sampler(self) -> ImportanceSampler:
+        return ImportanceSampler(self, self.proposal, self.uncertainty)
+
+    @torch.no_grad()
+    def log_likelihood(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Estimate log p(x) by importance sampling with `eval_samples` draws from the `proposal`: (n, ...) -> (n,)."""
+        return self._sampler.estimates(x, condition)[0]
+
+    @torch.no_grad()
+    def embed(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the mean and standard deviation of z, each (n, latent): q's, with any parameter uncertainty."""
+        mean, std = self._sampler.moments_of_q(x, condition)
+        if (uncertainty := self.uncertainty) is None:
+            return mean, std
+        cells = (~x.isnan()).flatten(1).sum(1, keepdim=True).to(mean)
+        return mean, (std.square() + uncertainty.latent_variance(Factors.of(mean, std, self._prior()), cells)).sqrt()
+
+    @torch.no_grad()
+    def decode(self, z: Tensor, condition: Any = None) -> Tensor:
+        """Return the expected row at each latent point: (n, latent) -> (n, ...)."""
+        chunks = self._sampler.chunks(z.to(self.device), condition, self._draws_at_once())
+        return torch.cat([self.observation_model.mean(self._decode(*chunk)) for chunk in chunks]).view(
+            -1, *self.schema.shape
+        )
+
+    @torch.no_grad()
+    def reconstruct(self, x: Tensor, condition: Any = None, new_condition: Any = None) -> Tensor:
+        """Return the expected row at each row's posterior mean. With `new_condition`, redraw it under that."""
+        z, size = self.embed(x, **_named(condition))[0], self._draws_at_once()
+        chunks = zip(
+            x.split(size),
+            self._sampler.chunks(z, condition if new_condition is None else new_condition, size),
+            strict=True,
+        )
+        rows = [
+            self.observation_model.reconstruction(self._observe(given), self._decode(*chunk)) for given, chunk in chunks
+        ]
+        return torch.cat(rows).view(-1, *self.schema.shape)
+
+    @torch.no_grad()
+    def sample_latent(self, n: int, cluster: int | None = None) -> Tensor:
+        """Draw from the prior, or from one of its clusters: (n, latent)."""
+        return self._prior().sample((n,)) if cluster is None else self._prior_updates.sample_of(cluster, n)
+
+    @torch.no_grad()
+    def sample(self, n: int, condition: Any = None, cluster: int | None = None) -> Tensor:
+        """Draw new rows, with the likelihood's own noise."""
+        z = self.sample_latent(n) if cluster is None else self.sample_latent(n, cluster)
+        chunks = self._sampler.chunks(z, condition, self._draws_at_once())
+        return torch.cat([self.observation_model.sample(self._decode(*chunk)) for chunk in chunks]).view(
+            n, *self.schema.shape
+        )
+
+    @torch.no_grad()
+    def impute(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
+        """Return the rows with their gaps filled, and each value's standard deviation or category's probability."""
+        return self._sampler.impute(x, condition)
+
+    def _draw_gaps(self, x: Tensor, condition: Any = None) -> Tensor:
+        return self._sampler.draw_gaps(x, condition)
+
+    @property
+    def _draws_its_parameters(self) -> bool:
+        return self.uncertainty is not None and isinstance(self.observation_model, Columns)
+
+    @torch.no_grad()
+    def kl_by_dimension(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Return each latent dimension's share of KL(q || p), averaged over the rows: (latent,).
+
+        With a prior or posterior of your own whose dimensions depend on each other, it is the whole, (1,).
+        """
+        prior, chunks = self._prior(), self._sampler.encoded(x, condition, 32)
+        return torch.cat([divergence(chunk.q, prior, draw(chunk.q, chunk.noise(8))) for chunk in chunks]).mean(0)
+
+    # These two exist only with a prior that has clusters, as a model's tasks follow from its methods.
+
+    @property
+    def n_clusters(self) -> int:
+        """The number of clusters that hold at least one row."""
+        return self._prior_updates.n_clusters
+
+    @property
+    def cluster_probabilities(self) -> Callable[..., Tensor]:
+        """The method that gives E_q p(cluster | z) for each row, as (n, n_clusters). The largest comes first."""
+        return partial(self._prior_updates.probabilities, self._sampler)
+
+    # A run's scores
+
+    @torch.no_grad()
+    def _row_scores(self, x: Tensor, condition: Any = None) -> dict[str, Tensor]:
+        log_likelihood, elbo = self._sampler.estimates(x, condition)
+        if type(self).log_likelihood is not VAEModule.log_likelihood:  # a subclass has its own
+            log_likelihood = self.log_likelihood(x, **_named(condition))
+        return {"log_likelihood": log_likelihood, "elbo": elbo}
+
+    @torch.no_grad()
+    def _rough_scores(self, x: Tensor, condition: Any = None) -> Tensor:
+        """Return each row's ELBO from two draws, which is cheap enough for all training rows."""
+        size = max(8, self._draws_at_once() // 2)
+        conditions = None if condition is None else as_tensor(condition, self.schema.conditions, len(x))
+        starts = range(0, len(x), size)
+        given = (_named(None if conditions is None else conditions[i : i + size]) for i in starts)
+        return torch.cat(
+            [AutoencoderModule.elbo(self, rows, 2, **own) for rows, own in zip(x.split(size), given, strict=True)]
+        )
+
+    def _summary(self, means: dict[str, float]) -> dict[str, float]:
+        if isinstance(self.likelihood, DiscretizedPixels):
+            return means | {"bits_per_dim": -means["log_likelihood"] / (self.schema.width * math.log(2))}
+        return means
+
+    def _measure(self) -> str:
+        given = ", ".join(sorted(column.name for column in self.schema.conditions))
+        return (self.observation_model.measure or super()._measure()) + (f", given {given}" if given else "")
+
+    @torch.no_grad()
+    def _review(self, train: Part) -> None:
+        self._try_posterior(
+            self.observation_model.features(self._observe(train.rows[:2]))
+        )  # the fit may have run elsewhere
+        few = train.take(np.arange(min(256, len(train))))
+        output = self._decode(self.embed(few.rows, **few.given)[0], self._coded(few.conditions, len(few)))
+        self.notes += on_fit(
+            self.observation_model, output, train.size, self._masks_cells, self.uncertainty is not None
+        )
+
+    @torch.no_grad()
+    def _figures(self, x: Tensor, condition: Any = None) -> dict[str, float]:
+        means, kls = self.embed(x, **_named(condition))[0], self.kl_by_dimension(x, condition).tolist()
+        figures = {
+            "active_units": int((means.var(0, correction=0) > _ACTIVE_VARIANCE).sum())
+        } | self._prior_updates.figures()
+        return figures | {f"kl/z{j + 1}": kl for j, kl in enumerate(kls) if len(kls) == self.latent_dim}
+
+
+def _named(condition: Any) -> dict[str, Any]:
+    """A subclass's methods need not take a condition."""
+    return {} if condition is None else {"condition": condition}

@@ -14,7 +14,8 @@ from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.vae.columns import Columns
-from lvm_lightning.vae.observation import Bernoulli, Gaussian, Likelihood
+from lvm_lightning.vae.observation import ObservationModel
+from lvm_lightning.vae.pixels import BinaryPixels, RealPixels
 
 _DRAWS_FOR_MOMENTS = 64
 
@@ -59,14 +60,14 @@ def decoder_shape(part: nn.Module, schema: Schema) -> tuple[int, ...]:
     ) from first
 
 
-def input_coding(schema: Schema, binary: bool = False, rescaled: bool = True) -> Likelihood:
+def input_coding(schema: Schema, binary: bool = False, rescaled: bool = True) -> ObservationModel:
     """Return the built-in likelihood whose `features` are the encoder's input beside a user's own."""
     if schema.is_image:
-        return Bernoulli(schema) if binary else Gaussian(schema, shared=False, rescaled=rescaled)
+        return BinaryPixels(schema) if binary else RealPixels(schema, shared=False, rescaled=rescaled)
     return Columns(schema, shared=False).without_parameters()
 
 
-class OwnLikelihood(Likelihood):
+class OwnLikelihood(ObservationModel):
     """Gives a user's likelihood the methods of a built-in one. It scores rows in the data's own units."""
 
     def __init__(self, schema: Schema, part: nn.Module, example: Distribution, rescaled: bool) -> None:
@@ -108,10 +109,10 @@ class OwnLikelihood(Likelihood):
             )
 
     def observe(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.inputs.observe(x, dtype) if isinstance(self.inputs, Bernoulli) else self.schema.flatten(x, dtype)
+        return self.inputs.observe(x, dtype) if isinstance(self.inputs, BinaryPixels) else self.schema.flatten(x, dtype)
 
     def features(self, observed: Tensor) -> Tensor:
-        is_coded = isinstance(self.inputs, Bernoulli)
+        is_coded = isinstance(self.inputs, BinaryPixels)
         return self.inputs.features(observed if is_coded else self.inputs.observe(observed, observed.dtype))
 
     def _cells(self, observed: Tensor, output: Output) -> Tensor:

@@ -17,7 +17,7 @@ from hydra import compose, initialize_config_dir
 from lvm_lightning.cli.assembly import data_from
 from lvm_lightning.cli.hydra_app import CONFIGS, plain
 from lvm_lightning.cli.run import train
-from lvm_lightning.core.training.internals import quicken
+from lvm_lightning.core.training.private_api import quicken
 from lvm_lightning.models import VAEModule
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from lvm_lightning.core.training.internals import quicken
+from lvm_lightning.core.training.private_api import quicken
 from lvm_lightning.parts.dense import Dense
 
 

@@ -169,7 +169,7 @@ def test_a_gpu_gives_a_stray_gap_a_second_pass_and_names_an_infinite_input(as_on
     look_at = BayesianLinearModule._look_at
     monkeypatch.setattr(BayesianLinearModule, "_look_at", lambda *given: ((own := look_at(*given))[0], own[1][:100]))
     expected = BayesianLinearRegression().fit(x, y)
-    as_on_a_gpu(BayesianLinearModule, "_update")
+    as_on_a_gpu(type(expected.module_.inference), "update")
     found = BayesianLinearRegression().fit(x, y)
     assert found.converged_ and not found.module_.schema.gappy
     without = BayesianLinearRegression().fit(np.delete(x, 150, 0), np.delete(y, 150))

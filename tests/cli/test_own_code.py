@@ -15,7 +15,6 @@ from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 from lvm_lightning.runs import watch
 from lvm_lightning.runs.ranking import compare
-from lvm_lightning.runs.record import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -81,15 +80,6 @@ def test_loggers_and_callbacks_are_groups(run):
     assert "model.name: vae" in (folder / "csv/version_0/hparams.yaml").read_text()
     assert len(list(folder.glob("checkpoints/*.ckpt"))) == 1 and list(folder.glob("events.*"))
     assert not list(run(*QUICK, "logger=none")[0].glob("events.*"))
-
-
-def test_the_new_keys_leave_an_older_sweeps_jobs_as_they_are(configure):
-    settings = configure("train")
-    older = {key: value for key, value in settings.items() if key not in ("logger", "callbacks")}
-    older["model"] = {
-        k: v for k, v in older["model"].items() if k not in ("encoder", "decoder", "optimizer", "scheduler")
-    }
-    assert digest(older) == digest(settings) != digest(configure("train", "callbacks=ema"))
 
 
 def test_a_transform_augments_the_training_images_alone(run):

@@ -8,7 +8,7 @@ from hydra.utils import get_object
 import lvm_lightning as lvm
 from lvm_lightning.cli.hydra_app import build
 from lvm_lightning.cli.prediction import predict
-from lvm_lightning.core.training.stored import MODULES
+from lvm_lightning.core.training.storage import MODULES
 from lvm_lightning.data.schema import COUNTS
 from lvm_lightning.errors import InputError
 

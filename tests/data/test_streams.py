@@ -171,7 +171,7 @@ def test_a_column_that_the_sample_misses_has_the_centre_and_scale_of_its_values(
     x[:, 2] = np.nan
     x[[1102, 1104, 1106, 1390], 2] = values
     np.save(tmp_path / "rare.npy", x)
-    for owner in ("data.streams", "training.base"):
+    for owner in ("data.streams", "core.training.base"):
         monkeypatch.setattr(f"lvm_lightning.{owner}.SAMPLE_ROWS", 30)
     data = "data=table", f"data.path={tmp_path}/rare.npy", f"data.stream={stream}", "data.val_fraction=0"
     for model in ("vae", "amortized_fa", "finite_mixture"):

@@ -55,7 +55,9 @@ def test_a_new_rows_score_is_a_close_bound_on_its_density_by_quadrature():
     model, (new, *_) = GPLVM(1, inducing=12, tol=1e-3).fit(curve(150)[0]), curve(30, seed=1, share=0.1)
     module, grid = model.module_, torch.linspace(-5, 5, 2001).double()[:, None]
     mean, variance = module.process.at(grid)
-    cells = stats.norm(module._in_own_units(mean), module.unit * (variance + module.process.noise_variance()).sqrt())
+    cells = stats.norm(
+        module.standardizer.undo(mean), module.standardizer.unit * (variance + module.process.noise_variance()).sqrt()
+    )
     logs = np.nansum(cells.logpdf(new[:, None]), 2) + stats.norm.logpdf(grid[:, 0]) + np.log(0.005)
     lost = special.logsumexp(logs, 1) - model.score_samples(new)
     assert lost.min() > 0 and np.median(lost) < 0.2

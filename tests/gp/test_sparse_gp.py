@@ -15,7 +15,7 @@ from lvm_lightning.core.numerics import memory, threads
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.save_last import SaveLast
 from lvm_lightning.errors import InputError
-from lvm_lightning.gp import inference
+from lvm_lightning.gp import exact_inference, sparse_inference
 from lvm_lightning.gp import sparse as sparse_gp
 from lvm_lightning.gp.inducing_search import InducingSearch, SparseState
 
@@ -98,11 +98,11 @@ def test_the_gradient_that_adds_over_rows_is_the_bounds(model, y):
     cells = module._cells(model._splits(x, module.needs, targets=model._targets(x, y))[0].train.rows)
     process.set_theta(0 * process.hyperparameters.theta)
     InducingSearch.prepare(process, state, process.z, moves_z=True)
-    search, point = InducingSearch(process, state, process.z, 1, 0, print), state.ascent.point
+    search, point = InducingSearch(process, state, process.z, 1, 0, 1, print), state.ascent.point
 
     def fitted(at):
-        return sparse_gp.on_cells(
-            sparse_gp.fit_posterior(search._projection(at), process.is_gaussian, None, 1e-13), cells
+        return sparse_gp.run_on(
+            cells, sparse_gp.PosteriorSearch(search._projection(at), process.is_gaussian, None, 1e-13)
         )
 
     posterior, step = fitted(point).posterior, 1e-4 * torch.randn_like(point)
@@ -162,7 +162,7 @@ def test_threads_sum_what_one_does():
 
 def test_it_takes_over_where_memory_would_not_hold_the_exact_fit(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1e8)
-    monkeypatch.setattr(inference, "DEFAULT_INDUCING", 30)
+    monkeypatch.setattr(sparse_inference, "DEFAULT_INDUCING", 30)
     x, y = wavy(3000, 1)
     with pytest.warns(UserWarning, match="0.2 GB of its memory, so inducing=30 took over.* lower bound"):
         model = GPRegressor(restarts=0).fit(x, y)
@@ -174,7 +174,7 @@ def test_it_takes_over_where_memory_would_not_hold_the_exact_fit(monkeypatch):
 
 
 def test_a_long_exact_fit_says_so_before_it_starts(monkeypatch):
-    monkeypatch.setattr(inference, "_LONG", 0)
+    monkeypatch.setattr(exact_inference, "_LONG", 0)
     with (
         warnings.catch_warnings(action="error"),
         pytest.raises(UserWarning, match="3,001 rows will take.*inducing=512"),

@@ -46,7 +46,7 @@ def test_the_elbo_and_the_imputations_match_draws_from_the_posterior(missing, no
     x = draw(1, 30, (6, 4, 1, 1, 1), missing)
     model = BayesianPCA(noise=noise, prior_shape=shape, prior_rate=rate, mean_precision=beta, tol=1e-10).fit(x)
     gaussian, k = model.module_.gaussian, model.n_components_
-    rows = gaussian.standardize(torch.tensor(x))
+    rows = gaussian.standardizer(torch.tensor(x))
     seen, posterior = ~rows.isnan(), em_steps.posterior(rows, gaussian.get(), True)
     counts = seen.sum(0) if noise == "column" else seen.sum()[None]
     norms = gaussian.weight.square().sum(0) + gaussian.weight_cov.expand(5, k, k).sum(0).diagonal()

@@ -158,3 +158,9 @@ def test_from_a_file_to_a_report_whole_and_streamed(survey, run, tmp_path, capsy
     )
     with pytest.raises(InputError, match="applies only to the columns that fa, vae and the mixtures model"):
         lvm.PPCA(1, column_types={"a": "ordinal"}).fit(table[["a", "c", "score"]])
+
+
+def test_a_threshold_is_the_normal_quantile_of_the_share_of_answers_below_it():
+    x = answers(3000, np.array([[1.5], [1.0], [2.0], [0.7]]))[1]
+    model = FactorAnalysis(1, column_types="ordinal", parameter_uncertainty=False).fit(x)
+    np.testing.assert_allclose(model.thresholds_, stats.norm.ppf((x[..., None] <= [1, 2, 3]).mean(0)), atol=0.04)

@@ -95,13 +95,13 @@ def test_a_standard_deviation_is_the_error_of_the_fitted_answer_over_the_draws(s
     for found, expected in zip((z, filled), (module(rows), module.gaussian.impute(rows)[0]), strict=True):
         torch.testing.assert_close(found, expected, atol=1e-12, rtol=0)
     part, squares = module.gaussian, []
-    stated = torch.cat([part.standardize(filled), z], 1).numpy()
+    stated = torch.cat([part.standardizer(filled), z], 1).numpy()
     target = (part.weight / (part.weight.square().sum(1) + part.noise).sqrt()[:, None]).numpy()
     for mean, weight, noise in zip(*(getattr(module.uncertainty, n).numpy() for n in Draws._fields[:3]), strict=True):
         cov = weight @ weight.T + np.diag(noise)
         axes = orthogonal_procrustes(weight / cov.diagonal()[:, None] ** 0.5, target)[0] @ part.axes.numpy()
         joint = np.block([[cov, weight @ axes], [axes.T @ weight.T, axes.T @ axes]])
-        for cells, own in zip(part.standardize(rows).numpy(), stated, strict=True):
+        for cells, own in zip(part.standardizer(rows).numpy(), stated, strict=True):
             seen = np.flatnonzero(~np.isnan(cells))
             gain = np.linalg.solve(cov[np.ix_(seen, seen)], joint[seen]).T
             error = np.r_[mean, 0, 0] + gain @ (cells - mean)[seen] - own

@@ -15,6 +15,7 @@ from lvm_lightning.core.training import base
 from lvm_lightning.errors import InputError
 from lvm_lightning.mixture import inference, predictive
 from lvm_lightning.mixture.components import Components, Prior
+from lvm_lightning.mixture.fitting import CoordinateAscent
 from lvm_lightning.mixture.inference import Mixture
 from lvm_lightning.mixture.module import MixtureModule
 from lvm_lightning.mixture.weights import Dirichlet, Sticks
@@ -172,14 +173,14 @@ def test_more_rows_than_the_sample_give_the_same_fit(covariance, monkeypatch):
 
 @pytest.mark.parametrize("seed", [0, 2])
 def test_a_cluster_that_only_all_rows_pay_for_is_found_and_no_pass_tries_a_fourth(seed, monkeypatch):
-    generator, passes, e_step = np.random.default_rng(seed), [], DPMixtureModule.e_step
+    generator, passes, e_step = np.random.default_rng(seed), [], CoordinateAscent._e_step
     y = generator.integers(3, size=30_000)
     x = (np.array([0, 3.2, 20])[y, None] * np.eye(12)[0] + generator.normal(size=(len(y), 12))) @ np.tri(12)
     monkeypatch.setattr(base, "SAMPLE_ROWS", 300)
     assert DPMixture(5, random_state=0).fit(x[::100]).n_clusters_ < 3
-    monkeypatch.setattr(DPMixtureModule, "e_step", lambda *given: passes.append(e_step(*given)) or passes[-1])
+    monkeypatch.setattr(CoordinateAscent, "_e_step", lambda *given: passes.append(e_step(*given)) or passes[-1])
     model = DPMixture(5, tol=1e-4, random_state=0).fit(x)
-    assert model.n_clusters_ == max(len(sums.count) for sums in passes[1:]) == 3
+    assert model.n_clusters_ == max(len(sums.count) for sums in passes) == 3
     assert adjusted_rand_score(y, model.predict(x)) > 0.85
 
 
@@ -191,7 +192,7 @@ def test_a_pass_on_a_gpu_reads_no_batch_back(covariance, missing, widest, as_on_
     x, model = blobs(missing=missing)[0], DPMixture(5, covariance=covariance, random_state=0)
     monkeypatch.setattr(base, "SAMPLE_ROWS", 60)
     monkeypatch.setattr(DPMixtureModule, "_sample_size", lambda *_: 60)
-    expected, reads = model.fit(x).score_samples(x), as_on_a_gpu(DPMixtureModule, "e_step")
+    expected, reads = model.fit(x).score_samples(x), as_on_a_gpu(CoordinateAscent, "statistics")
     np.testing.assert_allclose(model.fit(x).score_samples(x), expected, atol=1e-8, rtol=0)
     assert len(model.module_.history["train/elbo"]) > 1 and not reads
 
@@ -200,12 +201,12 @@ def test_a_pass_on_a_gpu_reads_no_batch_back(covariance, missing, widest, as_on_
     "model", [DPMixture(5, alpha=2.0), DPMixture(5), FiniteMixture(3)], ids=["held", "learned", "finite"]
 )
 def test_a_memoized_pass_on_a_gpu_reads_no_batch_back(model, as_on_a_gpu, monkeypatch):
-    x, swaps, swap = blobs(missing=0.1)[0], [], MixtureModule._swap_in
+    x, swaps, swap = blobs(missing=0.1)[0], [], CoordinateAscent._swap_in
     model.set_params(memoized=True, random_state=0, tol=1e-12)
     monkeypatch.setattr(MixtureModule, "_sample_size", lambda *_: 60)
     monkeypatch.setattr(MixtureModule, "_default_batch_size", lambda *_: 50)
-    expected, reads = model.fit(x).score_samples(x), as_on_a_gpu(MixtureModule, "e_step")
-    monkeypatch.setattr(MixtureModule, "_swap_in", lambda *given: swaps.append(given[0]._memory[:1]) or swap(*given))
+    expected, reads = model.fit(x).score_samples(x), as_on_a_gpu(CoordinateAscent, "statistics")
+    monkeypatch.setattr(CoordinateAscent, "_swap_in", lambda *given: swaps.append(given[0]._memory[:1]) or swap(*given))
     np.testing.assert_allclose(model.fit(x).score_samples(x), expected, atol=1e-5, rtol=0)
     assert any(swaps) and not reads
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lvm_lightning.parts import networks
-from lvm_lightning.parts.convolutions import Doubling, Halving
+from lvm_lightning.parts.convolutions import Halving
 from lvm_lightning.parts.dense import Dense
 
 
@@ -24,9 +24,9 @@ def test_onednn_gives_the_default_layers_values_and_leaves_it_the_derivatives():
         torch.testing.assert_close(torch.func.jvp(layer, (x,), (x,))[1], expected - layer.bias, atol=1e-4, rtol=0)
 
 
-@given(st.integers(1, 7), st.integers(1, 5), st.integers(1, 5), st.booleans())
-def test_the_convolutions_give_the_values_and_gradients_of_torchs_own(channels, height, width, halves):
-    layer, results = (Halving if halves else Doubling)(2, channels).double(), []
+@given(st.integers(1, 7), st.integers(1, 5), st.integers(1, 5))
+def test_the_convolution_gives_the_values_and_gradients_of_torchs_own(channels, height, width):
+    layer, results = Halving(2, channels).double(), []
     x = torch.randn(3, 2, height, width, dtype=torch.float64, requires_grad=True)
     for forward in (type(layer).forward, type(layer).__base__.forward):
         y = forward(layer, x)

@@ -186,7 +186,7 @@ def test_checkpoints(follow, row):
         r"\2",
     ),
     (f"{CONDITIONAL} input=clean.csv condition={{sort:low}}", r"conditions are \W*(\w+)", r"condition={\1:low}"),
-    (f"{CONDITIONAL} input=new_kind.csv", "use one of those", "input=mixed.csv"),
+    (f"{CONDITIONAL} input=new_kind.csv", "use one, or fit again with rows that have it", "input=mixed.csv"),
     (
         FILL,
         r"give (mask)=<picture or .npy>, or a .npy input with NaN",
@@ -196,7 +196,12 @@ def test_checkpoints(follow, row):
     ),
     (f"{FILL} mask=no_hole.npy", "make the holes white, or in a .npy 1", "mask=hole.png", "mask=hole.npy"),
     (f"{FILL} mask=small_hole.npy", r"it must be \(4, 4\)", "mask=hole.npy"),
-    (f"{OF_IMAGES} input=clean.csv", "is not a folder of them, or a .npy file", "input=pictures", "input=images.npy"),
+    (
+        f"{OF_IMAGES} input=clean.csv",
+        "is not a folder of them, a TIFF or a .npy file",
+        "input=pictures",
+        "input=images.npy",
+    ),
     (f"{OF_IMAGES} input=small.npy", r"the model takes \(images, 1, 4, 4\)", "input=images.npy"),
     ("predict checkpoint=deep_gp.ckpt task=score input=images.npy", r"use (task=predict)", r"\1"),
     (f"{DRIVEN} steps=3", "to predict.py as rows of the input file that have no target", "input=ahead.csv"),

@@ -105,7 +105,7 @@ def train(module, batches=(X,), **options):
 
 
 def reloaded(**parts):
-    vae(decoder=nn.Sequential(nn.Linear(1, 4), nn.Tanh()))().save("own.ckpt")
+    vae(decoder=nn.Sequential(nn.Linear(1, 4), nn.ELU()))().save("own.ckpt")
     return load("own.ckpt", **parts)
 
 
@@ -209,12 +209,12 @@ JOINT = Giving(lambda mean: D.MultivariateNormal(mean, torch.eye(4)))
     (
         partial(reloaded),
         r"In Python, pass decoder=\.\.\. again",
-        {"decoder": nn.Sequential(nn.Linear(1, 4), nn.Tanh())},
+        {"decoder": nn.Sequential(nn.Linear(1, 4), nn.ELU())},
     ),
     (
         partial(reloaded, decoder=nn.Sequential(nn.Linear(1, 4), nn.ReLU())),
         "Give it the code and the arguments that it had then",
-        {"decoder": nn.Sequential(nn.Linear(1, 4), nn.Tanh())},
+        {"decoder": nn.Sequential(nn.Linear(1, 4), nn.ELU())},
     ),
 )
 def test_own_parts(follow, row):

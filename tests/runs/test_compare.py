@@ -113,7 +113,7 @@ def test_what_cannot_be_ranked_is_named(fit, pair, tmp_path):
     for name in ("lost", "newer", "good"):
         shutil.copytree(pair[0], tmp_path / name)
     (tmp_path / "lost" / "scores.npz").write_bytes(b"PK")
-    (tmp_path / "newer" / "run.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "newer" / "run.json").write_text(json.dumps({"format_version": 3}))
     Record({"seed": 0}).write(tmp_path / "killed")
     comparison = compare([tmp_path])
     write_comparison(comparison, tmp_path)

@@ -111,6 +111,8 @@ def fitted(name):
 def answers(model, name):
     """Arrays of numbers, and of text for what is no number."""
     x, found, future = CASES[name][1][:6], {}, {}
+    if name in ("kalman-season", "kalman-auto"):  # six steps cannot locate thirteen diffuse states
+        x = CASES[name][1]
     if name == "kalman-inputs":
         x, future = x.join(CASES[name][2]), {"inputs": CASES[name][2][:6]}
     for verb in ("score_samples", "transform", "predict", "predict_proba"):

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 from torch.utils.data import DataLoader
 
 import lvm_lightning as lvm
 from lvm_lightning.core.training import checkpoints, upgrades
 from lvm_lightning.core.training.fit import fit
-from lvm_lightning.gp import exact
 
 from trainers import own_trainer
 
@@ -23,14 +23,6 @@ STORED = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glo
 STORED_CASES = sorted(str(path.relative_to(HERE).with_suffix("")) for path in HERE.glob("*/cases/*.json"))
 ROWS = pd.read_csv(HERE / "rows.csv")
 VERBS = "score_samples", "transform", "impute", "predict", "predict_proba"
-# These answers are ill-conditioned, so the release that stored them gives them only this closely on another CPU.
-FEW_STEPS = dict.fromkeys(("score_samples", "transform", "impute", "impute_spread"), (2e-4, 2e-4))
-ROUNDING = {  # (absolute, relative)
-    "kalman-season": FEW_STEPS,  # six steps cannot locate thirteen diffuse states
-    "kalman-auto": FEW_STEPS,
-    # Format 1 fitted copied rows with no noise and tiny lengthscales. This is 0.3% of the prior's standard deviation.
-    "1/cases/gp-repeated-rows": {"predict_std": (1.2, 0)},
-}
 
 
 def answers(model, rows):
@@ -45,11 +37,16 @@ def answers(model, rows):
     return {verb: np.asarray(values).tolist() for verb, values in found.items()}
 
 
-@pytest.fixture
-def as_released(name, monkeypatch):
-    """Format 1's answers leave the uncertainty of a Gaussian process's mean out. All the rest of them must hold."""
-    if Path(name).parts[0] == "1":
-        monkeypatch.setattr(exact, "mean_effect", lambda solved, basis, cross: basis[:, :0])
+def variances(model, x):
+    """A process's predictive variance with its mean held, as format 1 gave it, and what the mean's uncertainty adds."""
+    process, new = model.module_.process, model.module_.process.inputs(model._read(x)[1].double())
+    values, noise = process.hyperparameters(), model.noise_variance_
+    covariance = process.between(values, process.x, process.x).numpy() + noise * np.eye(len(process.x))
+    cross, basis = process.between(values, new, process.x).numpy(), process.basis(process.x).numpy()
+    weights = np.linalg.solve(covariance, cross.T).T
+    left = process.basis(new).numpy() - weights @ basis
+    added = left.T * np.linalg.solve(basis.T @ np.linalg.solve(covariance, basis), left.T)
+    return process.diagonal(values, new).numpy() + noise - (weights * cross).sum(1), added.sum(0)
 
 
 def test_every_released_format_has_upgrade_steps_and_stored_files():
@@ -69,7 +66,9 @@ def test_a_users_own_trainer_upgrades_what_it_reads():
 
 def test_a_mixture_in_the_middle_of_a_move_is_upgraded():
     search = {"on_trial": "merge 40/-3 38/2", "failed": ["split 40/-3"], "frugal": True, "learning": False}
-    upgrades.upgrade({"format_version": 2, "resume": {"search": search}}, {})
+    stored = torch.load(HERE / "1" / "dp_mixture-last.ckpt")
+    stored[checkpoints.KEY]["resume"]["search"] = search
+    upgrades.upgrade(stored[checkpoints.KEY], stored["state_dict"])
     moves = {"kind": "merge", "clusters": "40/-3 38/2"}, {"kind": "split", "clusters": "40/-3"}
     flags = {"costly_passes": True, "learns_prior": False, "tries_moves": True}
     assert search == {"on_trial": moves[0], "failed": [moves[1]], **flags}
@@ -81,7 +80,7 @@ def test_no_field_of_a_stored_fit_is_dropped(name):
         return {key: names(value) for key, value in fields.items()} if isinstance(fields, dict) else None
 
     stored = checkpoints.read(HERE / f"{name}-last.ckpt")[checkpoints.KEY]["resume"]
-    restored = dataclasses.asdict(lvm.load(HERE / f"{name}-last.ckpt").module_._state)
+    restored = dataclasses.asdict(lvm.load(HERE / f"{name}-last.ckpt").module_.inference.state)
     assert names(stored) == names({key: restored[key] for key in stored})
 
 
@@ -90,9 +89,14 @@ def test_the_first_format_has_its_fifteen_models():
 
 
 @pytest.mark.parametrize("name", STORED)
-def test_a_stored_model_gives_its_answers(name, as_released):
-    found = answers(lvm.load(HERE / f"{name}.ckpt"), ROWS)
-    for verb, expected in json.loads((HERE / f"{name}.json").read_text()).items():
+def test_a_stored_model_gives_its_answers(name):
+    model, stored = lvm.load(HERE / f"{name}.ckpt"), json.loads((HERE / f"{name}.json").read_text())
+    if name == "1/gp":
+        (held, added), y = variances(model, ROWS.drop(columns="f").fillna(10)[:8]), ROWS["f"].fillna(10)[:8]
+        np.testing.assert_allclose(stats.norm.logpdf(y, stored["predict"], held**0.5), stored["log_likelihood"])
+        stored["log_likelihood"] = stats.norm.logpdf(y, stored["predict"], (held + added) ** 0.5)
+    found = answers(model, ROWS)
+    for verb, expected in stored.items():
         np.testing.assert_allclose(found[verb], expected, atol=1e-4 if name.endswith("vae") else 1e-9, err_msg=verb)
 
 
@@ -121,15 +125,21 @@ def test_the_first_format_has_its_thirty_cases():
 
 
 @pytest.mark.parametrize("name", STORED_CASES)
-def test_a_stored_case_gives_its_answers(name, cases, as_released):
-    found = cases["answers"](lvm.load(HERE / f"{name}.ckpt"), Path(name).name)
-    for key, expected in json.loads((HERE / f"{name}.json").read_text()).items():
+def test_a_stored_case_gives_its_answers(name, cases):
+    model, stored = lvm.load(HERE / f"{name}.ckpt"), json.loads((HERE / f"{name}.json").read_text())
+    if name == "1/cases/gp-repeated-rows":  # it fitted copies with no noise, and rounding then blurred their distances
+        seen = cases["MIXED"]["mass"][:6]
+        stored["predict"] = seen.fillna(pd.Series(stored["predict"]))
+        stored["predict_std"] = np.where(seen.isna(), stored["predict_std"], (1.5 * model.noise_variance_) ** 0.5)
+    if name.startswith("1/cases/gp-"):
+        stored["predict_std"] = np.hypot(stored["predict_std"], variances(model, cases["INPUTS"][:6])[1] ** 0.5)
+    found = cases["answers"](model, Path(name).name)
+    for key, expected in stored.items():
         if np.asarray(expected).dtype.kind == "U":
             assert found[key] == expected, key
         else:
             tolerance = 1e-4 if "vae" in name else 1e-7
-            atol, rtol = (ROUNDING.get(name) or ROUNDING.get(Path(name).name, {})).get(key, (tolerance, tolerance))
-            np.testing.assert_allclose(found[key], expected, atol=atol, rtol=rtol, err_msg=key)
+            np.testing.assert_allclose(found[key], expected, atol=tolerance, rtol=tolerance, err_msg=key)
 
 
 @pytest.mark.parametrize("name", ["fa", "finite_mixture"])

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lvm_lightning.data.schema import Column, Schema
-from lvm_lightning.vae.count_matrix import Counts
+from lvm_lightning.parts.likelihoods import NegativeBinomial, Poisson
+from lvm_lightning.vae.count_matrix import CountMatrix
 
 
 def exact(count, mean, shape):
@@ -18,7 +19,10 @@ def exact(count, mean, shape):
 
 @given(st.integers(0, 9), st.floats(-2, 2), st.sampled_from([None, -3.0, 1.0, 9.0]))
 def test_a_row_with_a_large_count_keeps_its_digits_in_float32(digits, error, log_shape):
-    likelihood = Counts(Schema((4,), tuple(Column(name, "count") for name in "abcd")), log_shape is not None)
+    likelihood = CountMatrix(
+        Schema((4,), tuple(Column(name, "count") for name in "abcd")),
+        Poisson if log_shape is None else NegativeBinomial,
+    )
     if log_shape is not None:
         likelihood.log_shape.data.fill_(log_shape)
     x = torch.tensor([[10.0**digits, 0, 3, 1]])

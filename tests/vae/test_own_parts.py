@@ -95,8 +95,8 @@ def floor(raw):
 
 def on_the_same_draws(monkeypatch):
     """A row's draws follow from its values as the likelihood scores them, which for a table are in other units."""
-    for file in ("autoencoder", "vae_answers"):
-        monkeypatch.setattr(f"lvm_lightning.models.{file}.row_keys", lambda x: torch.arange(len(x)))
+    for file in ("autoencoder", "importance"):
+        monkeypatch.setattr(f"lvm_lightning.vae.{file}.row_keys", lambda x: torch.arange(len(x)))
 
 
 IMAGE_LIKELIHOODS = {

@@ -87,9 +87,9 @@ def test_it_is_nearly_exact_for_a_linear_decoder_with_correlated_dimensions():
     rows, decoder = torch.randn(50, 6), nn.Linear(3, 6)
     module = fitted(rows, latent_dim=3, likelihood="auto", decoder=decoder, eval_samples=40)
     block, weight = module.likelihood.blocks[0], decoder.weight.detach().add_(0.5).double()
-    covariance = weight @ weight.T + block.gaussian(torch.zeros(6))[1].detach().mul(2).exp().diag()
+    covariance = weight @ weight.T + block.location_and_log_scale(torch.zeros(6))[1].detach().mul(2).exp().diag()
     law = D.MultivariateNormal(decoder.bias.detach().double(), covariance)
-    exact, errors = law.log_prob(block.observe(rows)) - block.scale.log().sum(), {}
+    exact, errors = law.log_prob(block.observe(rows)) - block.standardizer.unit.log().sum(), {}
     for module.proposal in ("encoder", "laplace"):
         errors[module.proposal] = (module.log_likelihood(rows) - exact).abs().mean()
     assert errors["laplace"] < 0.05 < 0.5 < errors["encoder"]
@@ -100,10 +100,11 @@ def test_imputation_corrects_an_encoder_that_is_too_narrow():
     encoder, decoder = nn.Linear(4, 2), nn.Linear(1, 2)
     parts = {"encoder": encoder, "decoder": decoder, "hidden": None}
     module = fitted(torch.randn(50, 2), latent_dim=1, likelihood="auto", parameter_uncertainty=False, **parts)
-    module.eval_samples, center, scale = 100_000, module.likelihood.blocks[0].center, module.likelihood.blocks[0].scale
+    units = module.likelihood.blocks[0].standardizer
+    module.eval_samples, center, scale = 100_000, units.center, units.unit
     encoder.load_state_dict({"weight": torch.zeros(2, 4), "bias": torch.tensor([0, math.log(0.5**2)])})
     decoder.load_state_dict({"weight": torch.tensor([[0.3], [2]]), "bias": torch.zeros(2)})
-    noise = module.likelihood.blocks[0].gaussian(torch.zeros(2))[1].mul(2).exp().tolist()
+    noise = module.likelihood.blocks[0].location_and_log_scale(torch.zeros(2))[1].mul(2).exp().tolist()
     filled, std = module.impute(center + scale * torch.tensor([[0.2, math.nan]]))
     variance = 1 / (1 + 0.3**2 / noise[0])
     assert ((filled - center) / scale)[0, 1].item() == pytest.approx(2 * variance * 0.3 * 0.2 / noise[0], abs=0.03)
@@ -178,14 +179,14 @@ def test_the_training_scores_are_those_of_all_rows_however_lucky_the_sample(monk
     module, rows = pattern_model(eval_samples=20), torch.rand(3000, 1, 2, 2, generator=torch.manual_seed(0))
     rows[thin(torch.arange(3000), 300)[::2]] *= 0.1
     splits = Splits("rows", module.schema, {"train": Part(rows)})
-    monkeypatch.setattr(module, "_scored_training_rows", 300)
+    monkeypatch.setattr(module, "scored_training_rows", 300)
     metrics, exact = evaluate(module, splits).metrics, module._row_scores(rows)
     assert metrics["train/rows_scored"] == 3000
     for key, values in exact.items():
         error, by_sample = metrics[f"train/{key}_se"], thin(values, 300)
         assert abs(metrics[f"train/{key}"] - values.mean()) < 3 * error < abs(by_sample.mean() - values.mean())
         assert values.std() / 3000**0.5 < error < by_sample.std() / 300**0.5
-    monkeypatch.setattr(module, "_scored_training_rows", 3000)
+    monkeypatch.setattr(module, "scored_training_rows", 3000)
     assert evaluate(module, splits).metrics["train/elbo_se"] == pytest.approx(stats.sem(exact["elbo"]))
 
 

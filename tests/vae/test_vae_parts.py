@@ -19,9 +19,10 @@ from lvm_lightning.data import sparse
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.mixture.components import Components
+from lvm_lightning.parts.likelihoods import NegativeBinomial, Poisson
 from lvm_lightning.parts.posteriors import DiagonalNormal
 from lvm_lightning.vae import clusters
-from lvm_lightning.vae.count_matrix import Counts
+from lvm_lightning.vae.count_matrix import CountMatrix
 from lvm_lightning.vae.stick_breaking import StickBreakingPrior
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -184,7 +185,7 @@ def scipy_counts(likelihood, x, output):
     """log p(x | output) for rows (n, d) and outputs (..., 1, d), and the cells' means."""
     x, shares = x.numpy(), np.exp(output.detach().double().numpy())
     mean = np.nansum(x, 1, keepdims=True) * shares / (shares * ~np.isnan(x)).sum(-1, keepdims=True)
-    shape = None if likelihood.log_shape is None else likelihood.log_shape.detach().double().exp().numpy()
+    shape = likelihood.log_shape.detach().double().exp().numpy() if hasattr(likelihood, "log_shape") else None
     law = stats.poisson(mean) if shape is None else stats.nbinom(shape, shape / (shape + mean))
     return torch.tensor(np.nansum(law.logpmf(x), -1)), torch.tensor(mean)
 
@@ -193,7 +194,10 @@ def scipy_counts(likelihood, x, output):
 def test_a_count_likelihood_is_scipys_at_the_rows_total(seed, overdispersed, depth):
     torch.manual_seed(seed)
     x = torch.poisson(depth * torch.rand(6, 4)).double().masked_fill(torch.rand(6, 4) < 0.2 * (seed % 2), math.nan)
-    likelihood, output = Counts(Schema.of_tensor(x), overdispersed).double(), torch.randn(2, 1, 4).double()
+    likelihood, output = (
+        CountMatrix(Schema.of_tensor(x), NegativeBinomial if overdispersed else Poisson).double(),
+        torch.randn(2, 1, 4).double(),
+    )
     found = likelihood.log_prob(x, output.expand(2, 6, 4).requires_grad_())
     torch.testing.assert_close(found, scipy_counts(likelihood, x, output)[0], atol=1e-8, rtol=1e-9)
 

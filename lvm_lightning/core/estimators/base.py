@@ -21,6 +21,7 @@ from torch import Tensor
 
 from lvm_lightning._docstrings import complete_docstring
 from lvm_lightning._options import Fraction, OptionError, checked
+from lvm_lightning.core.abilities import choices_of
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.progress import Progress
@@ -204,7 +205,7 @@ class Estimator(BaseEstimator):
         schema = module.schema
         self.module_, self.converged_ = module, module.converged
         left_out = [f"{name!r} is left out: it is {why}" for name, why in schema.skipped.items()]
-        self.choices_ = [*left_out, *decisions(schema), *module._choices()]
+        self.choices_ = [*left_out, *decisions(schema), *choices_of(module)]
         self.n_features_in_ = len(schema.names) or schema.inputs.width
         self.__dict__.pop("feature_names_in_", None)
         if schema.named:

@@ -22,11 +22,6 @@ def kl_to_standard_normal(mean: Tensor, log_var: Tensor) -> Tensor:
     return 0.5 * (mean.square() + torch.expm1(log_var) - log_var)
 
 
-def bernoulli_log_prob(x: Tensor, logits: Tensor) -> Tensor:
-    """Return log sigmoid(logit) where x is 1, and log sigmoid(-logit) where it is 0."""
-    return F.logsigmoid(logits * (2 * x - 1))
-
-
 def summed_log_sigmoid(t: Tensor) -> tuple[Tensor, Tensor]:
     """Return the sum of log sigmoid(t) over the last axis, and sigmoid(t), on a CPU and without gradients.
 

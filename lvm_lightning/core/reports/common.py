@@ -11,9 +11,10 @@ from lightning.pytorch.utilities import move_data_to_device
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
 from lvm_lightning.core import tasks
-from lvm_lightning.core.reports.section import COLOURS, Exhibit, short
+from lvm_lightning.core.reports.section import COLOURS, Section, short
 from lvm_lightning.core.reports.summary import PARTS
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.data.columns.encoding import possible
@@ -29,7 +30,7 @@ _MOVE_MARKERS = {"merge": "v", "split": "^", "delete": "x"}
 _CURVES = {"elbo": "ELBO", "log_likelihood": "log-likelihood", "log_marginal_likelihood": "log marginal likelihood"}
 
 
-def learning_curve(module: Any) -> Exhibit | None:
+def learning_curve(module: Any) -> Section | None:
     curves = {key: curve for key, curve in module.history.items() if key.split("/")[-1] in _CURVES and len(curve) > 1}
     curves = curves or {key: c for key, c in module.history.items() if key.endswith("/objective") and len(c) > 1}
     if not curves:
@@ -48,10 +49,10 @@ def learning_curve(module: Any) -> Exhibit | None:
     later = np.concatenate([values[len(values) // 20 :] for values in curves.values()])
     if np.ptp(later) > 0 and not moves:  # the first steps are often far below the rest
         axes.set_ylim(later.min() - 0.1 * np.ptp(later), later.max() + 0.1 * np.ptp(later))
-    axes.set(xlabel=module._history_unit, ylabel="nats per row")
+    axes.set(xlabel="epoch" if module.uses_minibatches else "iteration", ylabel="nats per row")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(loc="lower right")
-    return Exhibit("training", "Training", "Higher is better. A curve that still rises has not converged.", figure)
+    return Section("training", "Training", "Higher is better. A curve that still rises has not converged.", figure)
 
 
 def under_conditions_of(module: Any, part: Part, count: int) -> Any:
@@ -66,7 +67,7 @@ def embedded(module: Any, parts: Collection[Part]) -> np.ndarray:
     return np.concatenate([tasks.embed(tasks.given(module, part.conditions), part.rows)[0] for part in parts])
 
 
-def embedding(module: Any, splits: Splits) -> Exhibit:
+def embedding(module: Any, splits: Splits) -> Section:
     parts = list(splits.parts.values())
     total = sum(map(len, parts))
     listed = can_list(splits) and total * module.latent_dim <= 32 * LISTED_ROWS
@@ -74,7 +75,7 @@ def embedding(module: Any, splits: Splits) -> Exhibit:
     return _latent_space(module, embedded(module, parts), labels_of(parts), splits if listed else None)
 
 
-def embedding_of_batches(module: Any, splits: Splits) -> Exhibit:
+def embedding_of_batches(module: Any, splits: Splits) -> Section:
     """A model that embeds whole batches is given them as its data module makes them."""
     batches = (move_data_to_device(batch, module.device) for part in splits.batches.values() for batch in part())
     points = []
@@ -85,18 +86,22 @@ def embedding_of_batches(module: Any, splits: Splits) -> Exhibit:
     return _latent_space(module, np.concatenate(points), labels_of(splits.parts.values()), splits)
 
 
-def _latent_space(module: Any, z: np.ndarray, labels: np.ndarray | None, listed: Splits | None) -> Exhibit:
+def _latent_space(module: Any, z: np.ndarray, labels: np.ndarray | None, listed: Splits | None) -> Section:
     figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), PLOTTED_ROWS)
     axes, names = figure.subplots(), tasks.latent_names_of(module, z.shape[1])
-    shown = sorted(np.argsort(-module._use_of_dimensions(z))[:2])
+    shown = sorted(np.argsort(-_use_of_dimensions(module, z))[:2])
     points = z[drawn][:, shown] if len(shown) == 2 else np.column_stack([drawn, z[drawn]])
     scatter(axes, points, None if labels is None else labels[drawn])
     axes.set(xlabel=names[shown[0]] if len(shown) == 2 else "row", ylabel=names[shown[-1]])
     caption = "Each point is a row, placed by the model" + ", on its two most used dimensions" * (len(names) > 2) + "."
     if listed is None:
-        return Exhibit("embedding", "Latent space", f"{caption} predict.py task=embed lists all rows.", figure)
+        return Section("embedding", "Latent space", f"{caption} predict.py task=embed lists all rows.", figure)
     table = listing(listed, pd.DataFrame(z, columns=names))
-    return Exhibit("embedding", "Latent space", caption, figure, table, table_on_page=False)
+    return Section("embedding", "Latent space", caption, figure, table, table_on_page=False)
+
+
+def _use_of_dimensions(module: Any, z: np.ndarray) -> np.ndarray:
+    return module.relevance.cpu().numpy() if isinstance(getattr(module, "relevance", None), Tensor) else z.var(0)
 
 
 def labels_of(parts: Collection[Part]) -> np.ndarray | None:
@@ -143,7 +148,7 @@ def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray | None) -> None:
     axes.legend(handles, [name for name, _, _ in groups], loc="upper left", bbox_to_anchor=(1, 1), markerscale=1.5)
 
 
-def marginals(module: Any, splits: Splits) -> Exhibit:
+def marginals(module: Any, splits: Splits) -> Section:
     columns = splits.schema.columns[:_PANELS]
     ranges = splits.schema.log_ranges(range(len(columns)))
     data = logarithms.of(thin(splits.train.rows, 20_000)[:, :_PANELS], ranges).numpy()
@@ -159,7 +164,7 @@ def marginals(module: Any, splits: Splits) -> Exhibit:
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
     more = f" The first {_PANELS} columns are shown." if splits.schema.width > _PANELS else ""
     caption = f"Rows drawn from the model should be spread like the training rows.{more}"
-    return Exhibit("marginals", "The model beside the data", caption, figure)
+    return Section("marginals", "The model beside the data", caption, figure)
 
 
 def _compare(axes: Axes, column: Column, data: np.ndarray, drawn: np.ndarray) -> None:

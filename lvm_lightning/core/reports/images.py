@@ -15,7 +15,7 @@ from lvm_lightning._docstrings import is_ours
 from lvm_lightning.core import tasks
 from lvm_lightning.core.abilities import mean_and_std_of, takes_rows
 from lvm_lightning.core.reports.common import under_conditions_of
-from lvm_lightning.core.reports.section import Exhibit
+from lvm_lightning.core.reports.section import Section
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.data.splits.parts import Part
 
@@ -23,33 +23,33 @@ _COLUMNS = 12
 _TILE = 56  # pixels; smaller images are enlarged by a whole factor
 
 
-def reconstructions_and_samples(module: Any, part: Part) -> Iterator[Exhibit]:
+def reconstructions_and_samples(module: Any, part: Part) -> Iterator[Section]:
     as_shown, few = module.schema.as_shown, part.thinned(_COLUMNS)
     if takes_rows(module, "reconstruct"):
         grid = picture_grid(
             torch.cat([as_shown(few.rows), as_shown(module.reconstruct(few.rows, **few.given))]), len(few)
         )
         caption = "Images above, and the model's version of each below."
-        yield Exhibit("reconstructions", "Reconstructions", caption, grid)
+        yield Section("reconstructions", "Reconstructions", caption, grid)
     if (has_prior := hasattr(module, "sample_latent")) or (hasattr(module, "sample") and not is_ours(type(module))):
         given = under_conditions_of(module, part, count := 6 * _COLUMNS)
         with seeded(0, module.device):
             drawn = given.decode(module.sample_latent(count)) if has_prior else given.sample(count)
         caption = "The expected image at draws from the prior, without pixel noise." * has_prior
-        yield Exhibit("samples", "Samples", caption, picture_grid(as_shown(drawn), _COLUMNS))
+        yield Section("samples", "Samples", caption, picture_grid(as_shown(drawn), _COLUMNS))
 
 
-def filled_holes(module: Any, part: Part) -> Iterator[Exhibit]:
+def filled_holes(module: Any, part: Part) -> Iterator[Section]:
     holed = part.take(np.flatnonzero(part.rows.isnan().flatten(1).any(1))).thinned(_COLUMNS)
     if len(holed) and takes_rows(module, "impute"):
         filled, std = map(torch.from_numpy, tasks.impute_images(tasks.given(module, holed.conditions), holed.rows))
         (black, white), as_shown = module.schema.pixel_range, module.schema.as_shown
         grid = picture_grid(torch.cat([as_shown(holed.rows), as_shown(filled), 2 * std / (white - black)]), len(holed))
         caption = "Images with their holes in grey, then filled, then the standard deviation: white is half the range."
-        yield Exhibit("holes", "Filled holes", caption, grid)
+        yield Section("holes", "Filled holes", caption, grid)
 
 
-def image_exhibits(module: Any, part: Part) -> Iterator[Exhibit]:
+def image_sections(module: Any, part: Part) -> Iterator[Section]:
     yield from reconstructions_and_samples(module, part)
     yield from filled_holes(module, part)
     if hasattr(module, "decode") and takes_rows(module, "embed") and getattr(module, "latent_dim", None):
@@ -59,7 +59,7 @@ def image_exhibits(module: Any, part: Part) -> Iterator[Exhibit]:
         images = tasks.given(module, None if some.conditions is None else some.conditions[:1]).decode(points)
         grid = picture_grid(module.schema.as_shown(images), _COLUMNS)
         caption = "Each row moves one latent dimension over the range that the data takes, the most used one first."
-        yield Exhibit("traversals", "Latent traversals", caption, grid)
+        yield Section("traversals", "Latent traversals", caption, grid)
 
 
 def _traversals(z: Tensor) -> Tensor:

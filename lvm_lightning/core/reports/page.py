@@ -12,7 +12,7 @@ from lvm_lightning.data.files.disk import atomic_write
 
 
 def write_page(path: Path, template: str, **contents: Any) -> None:
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("lvm_lightning.reports"), autoescape=True)
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("lvm_lightning.core.reports"), autoescape=True)
     pages.filters |= {"cell": cell, "data_url": as_data_url}
     page = pages.get_template(f"{template}.html.jinja").render(version=version("lvm-lightning"), **contents)
     with atomic_write(path) as file:

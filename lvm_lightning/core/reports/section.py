@@ -26,7 +26,7 @@ _OTHER_SCRIPTS += ("Microsoft YaHei", "PingFang", "Arial Unicode")  # on Windows
 
 
 @dataclass
-class Exhibit:
+class Section:
     name: str  # its tag in TensorBoard, and its file under results/
     title: str
     caption: str = ""
@@ -56,8 +56,8 @@ def rounded(table: pd.DataFrame, digits: int = 2, muted_under: float = 0) -> pd.
     return pd.DataFrame(cells, table.index, table.columns, dtype=object)
 
 
-# A function of a fitted module and its data. A model names those that suit it in its `exhibits`.
-EXHIBITS: Registry[Callable[..., Iterable[Exhibit | None]]] = Registry("exhibit")
+# A function of a fitted module and its data. A model names those that suit it in its `sections`.
+SECTIONS: Registry[Callable[..., Iterable[Section | None]]] = Registry("section")
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lvm_lightning.core.abilities import HoldsData
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.columns.decisions import decisions
 from lvm_lightning.data.splits.parts import Splits
@@ -98,7 +99,7 @@ def _about(cells: np.ndarray) -> str:
 
 def held_by(module: LatentModule) -> list[str]:
     """Return a sentence on what the checkpoints hold of the data, if anything."""
-    held = module._held_data()
+    held = module._held_data() if isinstance(module, HoldsData) else None
     return [] if held is None else [f"The checkpoints hold {held}, so share them only as you would the data."]
 
 
@@ -112,7 +113,7 @@ def found_by(module: LatentModule, metrics: dict[str, Any]) -> list[str]:
     """Return the sizes that the fit has, whether it found them or was given them."""
     sizes = {title: metrics[key] for key, title in _SIZES.items() if key in metrics}
     if hasattr(module, "latent_dim"):
-        sizes = {module._latent_title: module.latent_dim} | sizes
+        sizes = {getattr(module, "latent_title", "latent dimensions"): module.latent_dim} | sizes
     return [f"{title}: {size:g}" for title, size in sizes.items()]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import CheckpointIO
 
-from lvm_lightning.core.training.upgrades import FORMAT_VERSION, upgrade
+from lvm_lightning.core.training.upgrades import FORMAT_VERSION, STEPS, upgrade
 from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.errors import InputError
 
@@ -71,6 +71,8 @@ def _bring_up_to_date(checkpoint: dict[str, Any], path: str | Path) -> None:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade lvm_lightning."
         )
+    if version not in (*STEPS, FORMAT_VERSION):
+        raise InputError(f"{path} has format version {version}, which no release has written; fit the model again.")
     if not {"model", "options", "own_parts", "schema"} <= checkpoint[KEY].keys():
         raise InputError(f"{path} is damaged: the description of its model is incomplete.")
     if version < FORMAT_VERSION:

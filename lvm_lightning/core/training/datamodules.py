@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lvm_lightning.core.training.global_state import all_seeded, quiet_lightning
-from lvm_lightning.core.training.internals import trainer_of, validation_loaders
+from lvm_lightning.core.training.private_api import trainer_of, validation_loaders
 from lvm_lightning.data.columns.conditions import conditions_of_tensor
 from lvm_lightning.data.loaders import condition_of, labels_of
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, Splits
@@ -50,7 +50,7 @@ def sample_of(loader: Any, module: Any) -> tuple[Tensor, Tensor | None]:
         sample.append(rows[one_in(step, len(rows), seen)])
         seen, kept, wanted = seen + len(rows), kept + len(sample[-1]), module._sample_size(rows.shape[1:].numel())
         # All are looked at where the rows may be sorted, and where a condition's categories must all be found.
-        if module._shuffles and seen >= wanted and conditions[-1] is None:
+        if module.uses_minibatches and seen >= wanted and conditions[-1] is None:
             break
         if kept >= 2 * wanted:
             half = torch.cat(sample)[one_in(2, kept)]

@@ -1,24 +1,21 @@
 """The base of models that are fitted by expectation maximization (EM), or by its variational form."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.core.numerics.statistics import Statistics
-from lvm_lightning.core.training.passes import PassModule
-
-_WINDOW = 4  # iterations over which progress is judged: a single one may be a rejected step
+from lvm_lightning.core.training.inference import Inference
+from lvm_lightning.core.training.passes import Iteration, PassModule
 
 
-class Iteration(NamedTuple):
-    """The report of an M-step that has more to say than its bound."""
+class _Alternation(Inference):
+    def statistics(self, batch: Any) -> Any:
+        return self.model.e_step(batch)
 
-    bound: float
-    logged: Mapping[str, float] | None = None  # more figures for the history
-    converged: bool | None = None  # None leaves the verdict to `tol`
+    def update(self, statistics: Any) -> None:
+        self.model._end_iteration(self.model.m_step(statistics))
 
 
 class EMModule(PassModule):
@@ -29,13 +26,6 @@ class EMModule(PassModule):
 
     The fit has converged when the last four iterations together raised the bound per row by less than `tol`. It
     ends then, or after `max_iter` iterations.
-
-    Parameters
-    ----------
-    max_iter : int
-        The largest number of iterations.
-    tol : float
-        The fit has converged when four iterations together gain less than this, in nats per row.
 
     Examples
     --------
@@ -57,8 +47,7 @@ class EMModule(PassModule):
 
     @checked
     def __init__(self, max_iter: PositiveInt = 500, tol: NonNegativeFloat = 1e-8) -> None:
-        super().__init__()
-        self.max_iter, self.tol = max_iter, tol
+        super().__init__(max_iter, tol)
 
     def e_step(self, batch: Tensor) -> Any:
         """Return the expected sufficient statistics of a batch, under the current parameters."""
@@ -68,20 +57,5 @@ class EMModule(PassModule):
         """Update the parameters from the statistics of all rows, and return the E-step's bound per row."""
         raise NotImplementedError
 
-    def _summarize(self, batch: Tensor) -> Statistics:
-        return self.e_step(batch)
-
-    def _update(self, statistics: Any) -> None:
-        self._end_iteration(self.m_step(statistics))
-
-    def _end_iteration(self, report: float | Iteration) -> None:
-        bound, logged, converged = report if isinstance(report, Iteration) else Iteration(float(report))
-        self._log_iteration(bound, logged)
-        self.converged = has_levelled_off(self._curve(), self.tol) if converged is None else converged
-
-    def _is_finished(self) -> bool:
-        return super()._is_finished() or len(self._curve()) >= self.max_iter
-
-
-def has_levelled_off(bounds: list[float], tol: float) -> bool:
-    return len(bounds) > _WINDOW and bounds[-1] - bounds[-1 - _WINDOW] < tol
+    def _new_inference(self) -> Inference:
+        return _Alternation(self)

@@ -3,10 +3,11 @@
 from typing import Any
 
 from lightning.pytorch import callbacks
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
 from lvm_lightning._docstrings import is_ours
-from lvm_lightning.core.training.internals import is_hooked
+from lvm_lightning.core.training.private_api import is_hooked
 
 _STEP_METHODS = {"forward", "objective", "training_step"}
 # These read a fit's progress, and change neither the weights nor the steps.
@@ -43,3 +44,13 @@ def _is_built_in_layer(layer: nn.Module) -> bool:
 def is_only_observed(trainer: Any) -> bool:
     """Say whether no callback can change the model or its steps during the fit."""
     return all(type(callback) in _OBSERVERS or is_ours(type(callback)) for callback in trainer.callbacks)
+
+
+def has_plain_steps(module: Any) -> bool:
+    """Say whether only this package's code runs from one batch's `objective` to the next."""
+    return (
+        is_built_in(module)
+        and is_only_observed(module.trainer)
+        and isinstance(module.trainer.strategy, SingleDeviceStrategy)  # DDP wraps the step even on one GPU
+        and module.trainer.accumulate_grad_batches == 1
+    )

@@ -16,9 +16,11 @@ from lvm_lightning._docstrings import is_ours
 from lvm_lightning._launch import DDP, is_spread
 from lvm_lightning._options import Seed, checked
 from lvm_lightning._signals import handlers_restored
-from lvm_lightning.core.training import checkpoints, internals, processes
+from lvm_lightning.core import abilities
+from lvm_lightning.core.training import checkpoints, preparation, private_api, processes, storage
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.global_state import ONE_AT_A_TIME, quiet_lightning, seeded
+from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.columns.support import with_signs
 from lvm_lightning.data.files.blocks import BLOCK_CELLS
@@ -28,6 +30,7 @@ from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.errors import InputError
 
 _VALIDATION_BATCH = 512
+_MOST_EPOCHS, _MOST_PASSES = 1000, 10**6  # a model that takes passes decides when it is finished
 
 
 @checked
@@ -45,20 +48,21 @@ def fit(
 ) -> None:
     """Train a module through a Lightning Trainer. It prints and writes only what `trainer_options` ask for."""
     module._fitted_with = {"seed": seed, "batch_size": batch_size, "max_epochs": max_epochs, "rows": splits.train.size}
-    max_epochs, splits = max_epochs or module._default_max_epochs, module._choose(splits)
+    max_epochs = max_epochs or (_MOST_EPOCHS if module.uses_minibatches else _MOST_PASSES)
+    splits = module._choose(splits) if isinstance(module, abilities.TriesFirst) else splits
     module._units = splits.train.units
     if ckpt_path is not None:
         _require_resumable(module, splits.schema, ckpt_path, max_epochs)
-    if transform is not None and not (module._shuffles and splits.schema.is_image):
+    if transform is not None and not (module.uses_minibatches and splits.schema.is_image):
         raise InputError("data.transform augments images for a model that takes gradient steps; leave it out.")
     if module.whole_batches and splits.datamodule is None:
         raise InputError(f"{module.name} takes whole batches, so it needs a LightningDataModule as its data.")
     size = batch_size or _batch_size(module, splits.train, splits.schema.width)
     with ONE_AT_A_TIME, quiet_lightning(), handlers_restored():
         trainer = _trainer(seed, max_epochs=max_epochs, **trainer_options)
-        internals.leave_signals_alone(trainer)
+        private_api.leave_signals_alone(trainer)
         device, count = trainer.strategy.root_device, trainer.world_size
-        module._require_processes(count)
+        preparation.require_processes(module, count)
         if not module.automatic_optimization and (trainer.gradient_clip_val or trainer.accumulate_grad_batches != 1):
             raise InputError(
                 f"{module.name} takes no steps of gradient descent; leave out gradient_clip_val and "
@@ -69,12 +73,12 @@ def fit(
             return Batches(part, splits.schema, size, device=device, processes=count, **more)
 
         data: dict[str, Any] = {
-            "train_dataloaders": batches(splits.train, size, shuffle=module._shuffles, transform=transform)
+            "train_dataloaders": batches(splits.train, size, shuffle=module.uses_minibatches, transform=transform)
         }
         if "val" in splits.parts:
             data["val_dataloaders"] = batches(splits.parts["val"], max(size, _VALIDATION_BATCH))
         if splits.datamodule is not None and (
-            module._shuffles or module.whole_batches
+            module.uses_minibatches or module.whole_batches
         ):  # others need the same rows in each pass
             data = {"datamodule": splits.datamodule}
             module._prepared = splits.schema, thin(splits.train.rows, module._sample_size(splits.schema.width))
@@ -83,11 +87,15 @@ def fit(
         module._prepared = module._units = None
     module.to(device).eval()
     if review:
-        module._review(splits.train)
+        if isinstance(module, abilities.Reviews):
+            module._review(splits.train)
         _bound_negative_draws(module, splits.train)
-    module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
+    if isinstance(module, abilities.ReviewsHeldOut):
+        module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
     module.notes = list(dict.fromkeys([*splits.warnings, *module.notes]))
-    module._detach()
+    module.trainer = None  # type: ignore[assignment]  # it would keep the data alive, and end up in a pickle
+    if isinstance(module, PassModule):
+        module.inference.forget()  # until now the Trainer could save its state
 
 
 @torch.no_grad()
@@ -103,7 +111,7 @@ def _bound_negative_draws(module: Any, train: Part) -> None:
         module.schema = with_signs(schema, drawn, train.rows)
 
 
-def _batch_size(module: LatentModule, train: Part, width: int) -> int:
+def _batch_size(module: Any, train: Part, width: int) -> int:
     """A stream's batch is a copy, of which several are alive at once, so it is kept to one block."""
     size = module._default_batch_size(train.size, width)
     return size if train.stream is None else min(size, max(256, BLOCK_CELLS // width))
@@ -143,7 +151,7 @@ def _trainer(seed: int | None, accelerator: str = "cpu", **options: Any) -> ligh
 
 def _require_resumable(module: LatentModule, schema: Schema, path: Path, max_epochs: int) -> None:
     checkpoint = checkpoints.read(path)
-    module._require_its_own(checkpoint, path, resuming=True)
+    storage.require_its_own(module, checkpoint, path, resuming=True)
     if not schema.is_of_same_data(Schema.from_dict(checkpoint[checkpoints.KEY]["schema"])):
         raise InputError(f"{path} was trained on other data; resume it with that run's data options.")
     if (epochs := checkpoint["epoch"] + 1) > max_epochs:

@@ -1,29 +1,32 @@
 """The base of models that are trained by gradient steps on mini-batches. A model gives only `objective`."""
 
 import math
-from functools import partial
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.core.training import checkpoints, fast_paths, internals, optimizers
+from lvm_lightning.core.training import checkpoints, fast_paths, optimizers, own_models, own_parts, private_api, steps
+from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.cuda_graph import GraphedStep
-from lvm_lightning.core.training.means import Tally, prefixed
+from lvm_lightning.core.training.means import RowMeans, add_to_history, announce, prefixed
 from lvm_lightning.core.training.optimizers import Factory
 from lvm_lightning.core.training.plateau import Plateau, has_annealed
-from lvm_lightning.core.training.steps import SteppingModule
+from lvm_lightning.core.training.preparation import has_callback
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 
 Patience = PositiveInt | Literal["auto"] | None
 
+_FLUSH_EVERY = 100  # steps; in as many, a moment of 1e-30 cannot decay to a denormal
 
-class GradientModule(SteppingModule):
+
+class GradientModule(LatentModule):
     """The base of a model that maximizes `objective`, watched on the validation rows or else the training rows.
 
     The learning rate halves after each third of `patience` epochs without progress. After all of them the fit
@@ -59,10 +62,9 @@ class GradientModule(SteppingModule):
 
     needs = Needs(val_fraction=0.1)
     log_likelihood_kind: ClassVar[Literal["exact", "lower bound", "importance estimate"]] = "lower bound"
-    _shuffles = True
+    uses_minibatches = True
     _free_on_resume: ClassVar[tuple[str, ...]] = ("patience", "cuda_graph", "optimizer", "scheduler")
     _free_on_load: ClassVar[tuple[str, ...]] = ("lr",)
-    _trains_on = True
 
     @checked
     def __init__(
@@ -75,12 +77,27 @@ class GradientModule(SteppingModule):
     ) -> None:
         super().__init__()
         self.lr, self.patience, self.cuda_graph = lr, patience, cuda_graph
-        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self._optimization = optimizers.Optimization(optimizer, scheduler)
+        self._train_means, self._frozen_parts = RowMeans(), steps.FrozenParts()
+        self._graphed_step: GraphedStep | None = None
+        self._by_hand: steps.Backpropagation | None = None
+        self._epoch_lr = 0.0
         self._plateau = Plateau()
         self._checked: dict[str, float] = {}  # the epoch's latest validation scores
         self._averaged: dict[str, Tensor] = {}  # the weights that a callback put in for the validation
         self._resumed: dict[str, Any] | None = None
         self._frozen: set[Tensor] = set()  # weights that are trainable only while DDP is set up
+
+    def objective(self, x: Any) -> Tensor | dict[str, Tensor]:
+        """Return what is to be maximized, for each row or as the batch's mean.
+
+        A dictionary has it as "objective", beside anything else to log.
+        """
+        raise NotImplementedError(f"{self.name} needs a method objective(x).")
+
+    def _backpropagation(self) -> steps.Backpropagation | None:
+        """Return a faster way than autograd to the gradient of `objective`, if the model's parts allow one."""
+        return None
 
     def _logged_settings(self) -> dict[str, float]:
         """Return what a schedule has set for this epoch, beside the learning rate."""
@@ -109,7 +126,10 @@ class GradientModule(SteppingModule):
         return self._auto_patience() if self.patience == "auto" else self.patience
 
     def _idle_options(self) -> dict[str, str]:
-        is_used = self._make_optimizer is None or optimizers.given_to(self._make_optimizer).get("lr") == self.lr
+        is_used = (
+            self._optimization.optimizer is None
+            or optimizers.given_to(self._optimization.optimizer).get("lr") == self.lr
+        )
         return {} if is_used else {"lr": "without your own optimizer"}
 
     def setup(self, stage: str) -> None:
@@ -117,93 +137,129 @@ class GradientModule(SteppingModule):
         super().setup(stage)
         if stage == "fit" and isinstance(self.trainer.strategy, DDPStrategy):
             if not (fast_paths.is_built_in(self) and fast_paths.is_only_observed(self.trainer)):
-                internals.allow_unused_parameters(self.trainer.strategy)
-            if self._has_callback(BaseFinetuning):
+                private_api.allow_unused_parameters(self.trainer.strategy)
+            if has_callback(self.trainer, BaseFinetuning):
                 self._frozen = {weight.requires_grad_() for weight in self.parameters() if not weight.requires_grad}
 
     def configure_optimizers(self) -> Any:
         while self._frozen:
             self._frozen.pop().requires_grad_(False)
-        adds_groups = self._has_callback(BaseFinetuning)  # it gives the optimizer what it unfreezes
-        if not (weights := [weight for weight in self.parameters() if weight.requires_grad or not adds_groups]):
-            raise InputError(f"{self.name} has no parameters to train; create them in __init__ or in build(shape).")
-        if self._make_optimizer is None:
-            optimizer: Any = self._adam(weights)
-        else:
-            optimizer = optimizers.optimizer_from(self._make_optimizer, weights)
-        watched = "val" if self.trainer.enable_validation else "train"
-        own = self._make_scheduler
-        schedules = [optimizers.schedule_from(own, optimizer, watched, self._planned_steps)] if own else []
-        is_own = self._make_optimizer or self._make_scheduler
-        self._recipe = optimizers.recipe(optimizer, [each["scheduler"] for each in schedules]) if is_own else None
-        if self._resumed is not None and (earlier := self._resumed.get("recipe")) != self._recipe:
+        configured, recipe = self._optimization.configure(self, self._planned_steps), self._optimization.recipe
+        if self._resumed is not None and (earlier := self._resumed["recipe"]) != recipe:
             raise InputError(
                 f"{self.trainer.ckpt_path} was trained by {earlier or 'the default optimizer'}, and not by "
-                f"{self._recipe or 'the default one'}; resume it with that."
+                f"{recipe or 'the default one'}; resume it with that."
             )
-        return ([optimizer], schedules) if schedules else optimizer
-
-    def _adam(self, weights: list[torch.nn.Parameter]) -> torch.optim.Adam:
-        """The fused kernel takes every weight for a dense block of real numbers, as only the built-in ones must be."""
-        is_fused = fast_paths.is_built_in(self) and not self._clips_scaled_gradients()
-        adam = torch.optim.Adam(self._groups_of(weights), self.lr, fused=is_fused)
-        adam.register_load_state_dict_pre_hook(partial(optimizers.with_kernel, fused=is_fused))
-        if is_fused and self.device.type == "cpu":
-            internals.quicken(adam)
-        return adam
-
-    def _groups_of(self, weights: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
-        """A user's own scheduler is written for one group."""
-        quicker, pace = self._quicker_parameters()
-        chosen = set() if self._make_scheduler else set(quicker)
-        plain, quick = [w for w in weights if w not in chosen], [w for w in weights if w in chosen]
-        if not (plain and quick):
-            return [{"params": weights}]
-        return [{"params": plain}, {"params": quick, "lr": pace * self.lr}]
+        return configured
 
     def _planned_steps(self) -> int:
         self._restore_generators()  # counting starts the DataLoader
-        if not 0 < (steps := self.trainer.estimated_stepping_batches) < math.inf:
+        if not 0 < (count := self.trainer.estimated_stepping_batches) < math.inf:
             raise InputError("OneCycleLR needs to know when the fit ends; set max_steps, or give it total_steps.")
-        return int(steps)
+        return int(count)
 
-    def _clips_scaled_gradients(self) -> bool:
-        """Say whether gradients are both scaled and clipped, which Lightning refuses with a fused optimizer."""
-        return bool(self.trainer.gradient_clip_val) and "mixed" in self.trainer.precision
+    # A step
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._frozen_parts.hold(self)
+        return self
+
+    @torch.compiler.disable(recursive=False)  # its counters change at each step, and only `objective` gains by it
+    def training_step(self, batch: Any, batch_idx: int = 1) -> Tensor:
+        if not (rows := len(self._rows_of(batch))):  # its only row was padding, and the others wait for a gradient
+            return 0 * torch.stack([weight.sum().real for weight in self.parameters()]).sum()
+        self._train_means.rows += rows
+        if not batch_idx:
+            self._start_epoch()
+        if self._by_hand is not None:
+            if means := self._by_hand(self._rows_of(batch)):
+                self._train_means.add_means(means, rows)
+                return torch.tensor(-means["objective"])
+            self._by_hand = None
+        with own_parts.noting_first_calls(self, batch_idx):
+            if self._graphed_step is not None:
+                return self._graphed_step(self._rows_of(batch))
+            terms = steps.terms_of(self, batch)
+        self._train_means.add_means(terms, rows)
+        return -terms["objective"]
+
+    @torch.compiler.disable
+    def _start_epoch(self) -> None:
+        self._epoch_lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        self._frozen_parts.hold(self)  # a callback may have frozen or released some
+        self._by_hand = self._backpropagation() if self._can_skip_autograd() else None
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not (self._graphed_step or self._by_hand):
+            super().backward(loss, *args, **kwargs)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        if not (self._graphed_step or self._by_hand):
+            optimizer.zero_grad()
+
+    def optimizer_step(  # type: ignore[override]
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any]
+    ) -> None:
+        if self._graphed_step is not None:
+            optimizer_closure()
+            return
+        optimizer.step(closure=optimizer_closure)
+        if self.device.type == "cpu" and self.global_step % _FLUSH_EVERY == 0:
+            optimizers.flush_denormals(optimizer)
+
+    def _can_capture(self) -> bool:
+        return (
+            self.cuda_graph
+            and self.device.type == "cuda"
+            and fast_paths.has_plain_steps(self)
+            and not (self._optimization.recipe or self.trainer.gradient_clip_val)
+            and self.trainer.precision in ("32-true", "bf16-mixed")
+        )
+
+    def _can_skip_autograd(self) -> bool:
+        is_float32_on_cpu = self.device.type == "cpu" and self.trainer.precision == "32-true"
+        return is_float32_on_cpu and fast_paths.has_plain_steps(self) and self._graphed_step is None
 
     # An epoch
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        if not (batch_idx or dataloader_idx) and self._averages_weights():
+        if not (batch_idx or dataloader_idx) and has_callback(self.trainer, WeightAveraging):
             self._averaged = self._copy_of_weights()
         if rows := len(self._rows_of(batch)):
-            self._tallies[dataloader_idx].rows += rows
-            self._tallies[dataloader_idx].add_means(self._terms(batch), rows)
+            self._loader_means[dataloader_idx].rows += rows
+            self._loader_means[dataloader_idx].add_means(steps.terms_of(self, batch), rows)
 
     def _copy_of_weights(self) -> dict[str, Tensor]:
         with torch.inference_mode(False):
             return {key: value.clone() for key, value in self.state_dict().items()}
 
     def on_validation_epoch_end(self) -> None:
-        means = {key: v for suffix, own in self._pop_tallies() for key, v in prefixed("val", own, suffix).items()}
+        means = {
+            key: v
+            for suffix, own in self._loader_means.pop_all(self.trainer)
+            for key, v in prefixed("val", own, suffix).items()
+        }
         if self.trainer.state.fn != "fit" or self.trainer.sanity_checking:
             self.log_dict(means, add_dataloader_idx=False)
             return
-        self._require_finite(means)
+        steps.require_finite(self, means)
         self._report("val", means)
         self._checked = means
         if self._is_judged():
-            weights = self._averaged.copy if self._averages_weights() else self._copy_of_weights
+            weights = self._averaged.copy if has_callback(self.trainer, WeightAveraging) else self._copy_of_weights
             self._plateau.check(means["val/objective"], self.current_epoch, dict if self._is_led() else weights)
 
     def on_train_epoch_end(self) -> None:
         super().on_train_epoch_end()
-        means = prefixed("train", self._train_means.pop(self._gathered)) | self._epoch_scores()
-        self._require_finite(means)
+        means = prefixed("train", self._train_means.pop(self.trainer)) | self._epoch_scores()
+        steps.require_finite(self, means)
         if self._is_judged():
             self._end_judged_epoch(None if self.trainer.enable_validation else means.get("train/objective"))
-        means["lr"] = self._epoch_lr if self._make_scheduler else self.trainer.optimizers[0].param_groups[0]["lr"]
-        self._add_to_history(self._checked | means)
+        means["lr"] = (
+            self._epoch_lr if self._optimization.scheduler else self.trainer.optimizers[0].param_groups[0]["lr"]
+        )
+        add_to_history(self, self._checked | means)
         self.converged = self.converged or self._has_annealed()
         self._report("train", means | self._logged_settings())
         self._checked = {}
@@ -212,13 +268,13 @@ class GradientModule(SteppingModule):
         """Say whether a user's own schedule has just ended as planned: at a rate near 0, on a curve that is level."""
         trainer = self.trainer
         is_last = self.current_epoch + 1 == trainer.max_epochs or self.global_step == trainer.max_steps
-        if not (self._make_scheduler and is_last):
+        if not (self._optimization.scheduler and is_last):
             return False
         curve = self.history.get("val/objective") or self.history.get("train/objective", [])
         return has_annealed(curve, [*self.history["lr"], float(trainer.optimizers[0].param_groups[0]["lr"])])
 
     def _report(self, part: str, figures: dict[str, float]) -> None:
-        self._announce(figures | {"epoch": self.current_epoch}, self.global_step)
+        announce(self, figures | {"epoch": self.current_epoch}, self.global_step)
         if f"{part}/objective" in figures:  # for schedulers and callbacks, which expect to minimize
             self.trainer.callback_metrics[f"{part}/loss"] = -self.trainer.callback_metrics[f"{part}/objective"]
 
@@ -227,12 +283,12 @@ class GradientModule(SteppingModule):
 
     def _is_led(self) -> bool:
         """Say whether a callback's schedule leads to the final weights, which stopping or going back would undo."""
-        return self._has_callback(StochasticWeightAveraging | ModelPruning)
+        return has_callback(self.trainer, StochasticWeightAveraging | ModelPruning)
 
     def _end_judged_epoch(self, training_score: float | None) -> None:
         """Count the epoch, and judge it if it had a score. The training score stands in where nothing is validated."""
         if training_score is not None:
-            weights = dict if self._averages_weights() or self._is_led() else self._copy_of_weights
+            weights = dict if has_callback(self.trainer, WeightAveraging) or self._is_led() else self._copy_of_weights
             self._plateau.check(training_score, self.current_epoch, weights)
         self._plateau.end_epoch()
         if self._checked or training_score is not None:
@@ -245,7 +301,7 @@ class GradientModule(SteppingModule):
             self.converged = self._plateau.stale_epochs >= patience
         elif self._plateau.stale_epochs >= patience:
             self.converged = self.trainer.should_stop = True
-        elif self._make_scheduler is None and self._plateau.has_passed_a_third(patience, interval):
+        elif self._optimization.scheduler is None and self._plateau.has_passed_a_third(patience, interval):
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] /= 2
 
@@ -264,14 +320,14 @@ class GradientModule(SteppingModule):
                 torch.cuda.set_rng_state(self._resumed["cuda_generator"].cpu(), self.device)
 
     def on_train_start(self) -> None:
-        self._train_means, self._plateau, self.converged, self.notes = Tally(), Plateau(), False, []
+        self._train_means, self._plateau, self.converged, self.notes = RowMeans(), Plateau(), False, []
         self._checked = {}
         if not self.training:  # else its parts keep the modes that the user gave them
             self.train()
         if self._resumed is not None:
             self._resume(self._resumed)
         if self._can_capture() and not self.schema.conditions:  # a graph's one input is the rows
-            self._graphed_step = GraphedStep(self._whole_step, self.trainer.optimizers[0])
+            self._graphed_step = steps.graphed(self)
 
     def on_fit_end(self) -> None:
         if self._graphed_step is not None and self._graphed_step.failure:
@@ -281,7 +337,9 @@ class GradientModule(SteppingModule):
         if self._plateau.best_weights:
             self.load_state_dict(self._plateau.best_weights)
         if (
-            self._is_from_scratch() and not self._is_led() and (scores := self.history.get("val/objective"))
+            own_models.is_from_scratch(type(self))
+            and not self._is_led()
+            and (scores := self.history.get("val/objective"))
         ):  # for its run's metrics
             kept = scores.index(max(scores)) if self._plateau.best_weights else -1
             logged = (key for key in self.history if key.startswith("val/") and key != "val/log_likelihood")
@@ -301,14 +359,14 @@ class GradientModule(SteppingModule):
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.KEY]["resume"] = {
             "plateau": vars(self._plateau),
-            "recipe": self._recipe,
+            "recipe": self._optimization.recipe,
             "cpu_generator": torch.get_rng_state(),
             "cuda_generator": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self._is_fitting():
+        if private_api.is_fitting(self):
             self._resumed = checkpoint[checkpoints.KEY].get("resume")
 
     def _resume(self, state: dict[str, Any]) -> None:

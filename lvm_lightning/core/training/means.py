@@ -1,13 +1,18 @@
-"""Means over rows, summed over batches and processes."""
+"""Means over rows, summed over batches and processes, and their way to the history and the loggers."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import lightning
 import torch
 from torch import Tensor
 
+from lvm_lightning.core.abilities import summary_of
+from lvm_lightning.core.training import private_api, processes
 
-class Tally:
+
+class RowMeans:
     """Sums stay on their device, so that no step waits for the host. Lightning's own means would weigh every
     process alike, whatever its number of rows."""
 
@@ -31,15 +36,45 @@ class Tally:
                 self.names, self.sums = list(means), torch.zeros_like(values, dtype=torch.float64)
         self.sums.add_(values, alpha=rows)
 
-    def pop(self, gather: Callable[[Any], list[Any]] = lambda share: [share]) -> dict[str, float]:
-        """Return the means, and start again. `gather` gives every process's share."""
+    def pop(self, trainer: lightning.Trainer | None = None) -> dict[str, float]:
+        """Return the means, and start again. With a `trainer`, they are over all its processes."""
         sums = {}
         if self.sums is not None:
             sums = dict(zip(self.names, self.sums.tolist(), strict=True))
             self.sums.zero_()  # in place: a CUDA graph holds this address
-        shares, self.rows = [share for share in gather((self.rows, sums)) if share[0]], 0
+        everyone = [(self.rows, sums)] if trainer is None else processes.gathered((self.rows, sums), trainer)
+        shares, self.rows = [share for share in everyone if share[0]], 0
         rows = sum(count for count, _ in shares)
         return {name: sum(own[name] for _, own in shares) / rows for name in (shares[0][1] if shares else ())}
+
+
+class LoaderMeans(defaultdict[int, RowMeans]):
+    """Those of each DataLoader of a validation or a test."""
+
+    def __init__(self, factory: Any = RowMeans) -> None:
+        super().__init__(factory)
+
+    def pop_all(self, trainer: lightning.Trainer) -> Iterator[tuple[str, dict[str, float]]]:
+        """Yield each one's suffix and means. The first one's keep their plain names, which callbacks monitor."""
+        for index in range(private_api.active_loader_count(trainer)):
+            if means := self.pop(index, RowMeans()).pop(trainer):
+                yield f"/dataloader_idx_{index}" if index else "", means
+
+    def log(self, module: Any, part: str) -> None:
+        for suffix, means in self.pop_all(module.trainer):
+            module.log_dict(prefixed(part, summary_of(module, means), suffix), add_dataloader_idx=False)
+
+
+def announce(module: Any, values: dict[str, float], step: int) -> None:
+    """Give figures to the loggers and callbacks. `log_dict` would take a fifth of a small table's epoch."""
+    for logger in module.loggers:
+        logger.log_metrics(values, step)
+    module.trainer.callback_metrics.update(zip(values, torch.tensor([*values.values()]), strict=True))
+
+
+def add_to_history(module: Any, values: dict[str, float]) -> None:
+    for key, value in values.items():
+        module.history.setdefault(key, []).append(value)
 
 
 def prefixed(part: str, scores: dict[str, float], suffix: str = "") -> dict[str, float]:

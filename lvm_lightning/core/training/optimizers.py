@@ -1,14 +1,18 @@
 """A gradient model's optimizer and scheduler, which the user may give as callables."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch.optim import Optimizer, lr_scheduler
 
+from lvm_lightning.core.training import fast_paths, private_api
 from lvm_lightning.core.training.own_parts import is_plain
+from lvm_lightning.core.training.preparation import has_callback
 from lvm_lightning.errors import InputError
 
 Factory = Callable[..., Any]
@@ -64,7 +68,49 @@ def recipe(optimizer: Optimizer, schedulers: list[Any]) -> str:
     return " with ".join([call(optimizer, optimizer.defaults), *(call(each, each.state_dict()) for each in schedulers)])
 
 
-def with_kernel(optimizer: Optimizer, stored: dict[str, Any], fused: bool) -> dict[str, Any]:
+@dataclass
+class Optimization:
+    """Makes a module's optimizer and scheduler: Adam without a schedule, or the user's own."""
+
+    optimizer: Factory | None
+    scheduler: Factory | None
+    recipe: str | None = None  # it describes the user's, once they are made
+
+    def configure(self, module: Any, planned_steps: Callable[[], int]) -> Any:
+        """Return what Lightning's `configure_optimizers` does."""
+        trainer = module.trainer
+        adds_groups = has_callback(trainer, BaseFinetuning)  # it gives the optimizer what it unfreezes
+        if not (weights := [weight for weight in module.parameters() if weight.requires_grad or not adds_groups]):
+            raise InputError(f"{module.name} has no parameters to train; create them in __init__ or in build(shape).")
+        optimizer = self._adam(module, weights) if self.optimizer is None else optimizer_from(self.optimizer, weights)
+        watched = "val" if trainer.enable_validation else "train"
+        schedules = [schedule_from(self.scheduler, optimizer, watched, planned_steps)] if self.scheduler else []
+        is_own = self.optimizer or self.scheduler
+        self.recipe = recipe(optimizer, [each["scheduler"] for each in schedules]) if is_own else None
+        return ([optimizer], schedules) if schedules else optimizer
+
+    def _adam(self, module: Any, weights: list[torch.nn.Parameter]) -> Optimizer:
+        """The fused kernel takes every weight for a dense block of real numbers, as only the built-in ones must be."""
+        # Lightning refuses to clip scaled gradients for a fused optimizer.
+        clips_scaled = bool(module.trainer.gradient_clip_val) and "mixed" in module.trainer.precision
+        is_fused = fast_paths.is_built_in(module) and not clips_scaled
+        adam = torch.optim.Adam(self._groups(module, weights), module.lr, fused=is_fused)
+        adam.register_load_state_dict_pre_hook(partial(_with_kernel, fused=is_fused))
+        if is_fused and module.device.type == "cpu":
+            private_api.quicken(adam)
+        return adam
+
+    def _groups(self, module: Any, weights: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
+        """A user's own scheduler is written for one group."""
+        quicker, pace = module._quicker_parameters()
+        chosen = set() if self.scheduler else set(quicker)
+        plain, quick = [w for w in weights if w not in chosen], [w for w in weights if w in chosen]
+        if not (plain and quick):
+            return [{"params": weights}]
+        return [{"params": plain}, {"params": quick, "lr": pace * module.lr}]
+
+
+def _with_kernel(optimizer: Optimizer, stored: dict[str, Any], fused: bool) -> dict[str, Any]:
     """Return a checkpoint's Adam with this fit's choice of kernel, which is no part of its state."""
     return stored | {"param_groups": [group | {"fused": fused} for group in stored["param_groups"]]}
 

@@ -4,7 +4,7 @@ It stores each part's response to a fixed, synthetic input. With the stored weig
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from lvm_lightning.errors import InputError
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # arguments by position and by name
 
 _ROWS = 2
+_ONLY_FOR_TRAINING = ("optimizer", "scheduler")
 
 
 def is_plain(value: Any, also: tuple[type, ...] = ()) -> bool:
@@ -27,6 +28,16 @@ def is_plain(value: Any, also: tuple[type, ...] = ()) -> bool:
     if type(value) in (list, tuple, dict):
         return all(is_plain(item, also) for item in (value.items() if isinstance(value, dict) else value))
     return type(value) in (type(None), bool, int, float, str, *also)
+
+
+def among(arguments: Mapping[str, Any]) -> dict[str, object]:
+    """Return those of a model's arguments that are parts of it, and that a checkpoint cannot hold."""
+    return {name: value for name, value in arguments.items() if not is_plain(value) and name not in _ONLY_FOR_TRAINING}
+
+
+def noting_first_calls(module: Any, batch_idx: int) -> AbstractContextManager[None]:
+    """An epoch's first batch shows how each of the user's own parts is called, which a checkpoint must know."""
+    return nullcontext() if batch_idx else noting_calls(module._own_parts(), module._calls)
 
 
 @contextmanager

@@ -2,66 +2,80 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
-from pydantic import ConfigDict, TypeAdapter, with_config
 from torch import Tensor, nn
 
 from lvm_lightning.core.numerics.statistics import Statistics, added
-from lvm_lightning.core.training import checkpoints, internals
-from lvm_lightning.core.training.base import ON_WEIGHTS, LatentModule
+from lvm_lightning.core.training import checkpoints, own_parts, private_api
+from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.core.training.inference import Inference
+from lvm_lightning.core.training.means import add_to_history, announce
+from lvm_lightning.core.training.preparation import ON_WEIGHTS
+from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import DivergedError, InputError
 
+_WINDOW = 4  # iterations over which progress is judged: a single one may be a rejected step
 
-@with_config(ConfigDict(arbitrary_types_allowed=True))
-@dataclass
-class FitState:
-    """What a fit needs to be resumed, beyond the module's buffers. A model extends it with fields that have defaults.
 
-    Checkpoints store the fields by name, so renaming one needs a step in upgrades.py.
-    """
+class Iteration(NamedTuple):
+    """The report of an M-step that has more to say than its bound."""
 
-    done: bool = False  # the fit has ended, whether it converged or not
+    bound: float
+    logged: Mapping[str, float] | None = None  # more figures for the history
+    converged: bool | None = None  # None leaves the verdict to `tol`
 
 
 class PassModule(LatentModule):
-    """An epoch adds up `_summarize(batch)` over all batches and processes, and gives the sum to one `_update`."""
+    """An epoch is a pass of its `inference` over the rows. The module keeps the curve of the objective.
 
-    _default_max_epochs = 10**6  # the model decides when it is finished
-    _history_unit = "iteration"
+    Parameters
+    ----------
+    max_iter : int
+        The largest number of iterations.
+    tol : float
+        The fit has converged when four iterations together gain less than this, in nats per row.
+    """
+
     _free_on_resume: ClassVar[tuple[str, ...]] = ("max_iter",)
     _objective_name: ClassVar[str] = "log_likelihood"  # its curve in the history is train/<name>
-    _state_type: ClassVar[type[FitState]] = FitState
 
-    def __init__(self) -> None:
+    inference: Inference
+
+    def __init__(self, max_iter: float = math.inf, tol: float = 0.0) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self._state = self._state_type()
+        self.max_iter: Any = max_iter
+        self.tol = tol
         self._sum: list[Statistics] | None = None  # during a pass; empty until a row has come
         self._in_first_pass = False  # there are no parameters until it ends
         self._stop_asked = False
 
-    def _summarize(self, batch: Tensor) -> Statistics:
-        """Return the statistics of a batch, which add up to those of all rows."""
+    def _new_inference(self) -> Inference:
+        """Return the way to fit the model that has just been built."""
         raise NotImplementedError
 
-    def _update(self, statistics: Any) -> None:
-        """Change the parameters, given the statistics of all rows."""
-        raise NotImplementedError
+    def _build_for(self, schema: Schema) -> None:
+        super()._build_for(schema)
+        self.inference = self._new_inference()
 
-    def _is_finished(self) -> bool:
-        return self.converged or self._state.done
-
-    def _row_dtype(self) -> torch.dtype:
-        return torch.float64
+    def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
+        super()._build_and_initialize(schema, rows)
+        with torch.no_grad():
+            self.inference.start(rows)
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return max(256, 2**23 // width)
+
+    # Its progress
+
+    def _is_finished(self) -> bool:
+        return self.converged or self.inference.state.done or len(self._curve()) >= self.max_iter
 
     def _curve(self) -> list[float]:
         """Return the objective per row after each iteration so far."""
@@ -76,11 +90,13 @@ class PassModule(LatentModule):
                 "the data, or fit a smaller model."
             )
         values = {f"train/{self._objective_name}": objective, **(others or {})}
-        self._add_to_history(values)
-        self._announce(values, number)
+        add_to_history(self, values)
+        announce(self, values, number)
 
-    def _set_state(self, fields: Mapping[str, Any]) -> None:
-        self._state = TypeAdapter(self._state_type).validate_python(fields) if fields else self._state_type()
+    def _end_iteration(self, report: float | Iteration) -> None:
+        bound, logged, converged = report if isinstance(report, Iteration) else Iteration(float(report))
+        self._log_iteration(bound, logged)
+        self.converged = has_levelled_off(self._curve(), self.tol) if converged is None else converged
 
     # Lightning's hooks
 
@@ -92,11 +108,11 @@ class PassModule(LatentModule):
                     raise InputError(
                         f"{self.name} takes no steps of gradient descent; leave out {type(callback).__name__}."
                     )
-            self._state, self._in_first_pass = self._state_type(), True
+            self._in_first_pass = True
         if stage == "fit" and isinstance(self.trainer.strategy, DDPStrategy):
             self._anchor = _Anchor()
             # Every process takes the same update, and buffers change their size, which DDP cannot follow.
-            internals.exempt_buffers_from_ddp(self)
+            private_api.exempt_buffers_from_ddp(self)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Lightning counts its steps, and so keeps checkpoints, only through an optimizer."""
@@ -104,7 +120,7 @@ class PassModule(LatentModule):
 
     def on_train_start(self) -> None:
         if not self._in_first_pass:  # a checkpoint's state arrives on the CPU
-            self._set_state(move_data_to_device(asdict(self._state), self.device))
+            self.inference.restore(move_data_to_device(asdict(self.inference.state), self.device))
         self._sum = None
         self.trainer.should_stop, self._stop_asked = self._is_finished(), False
         self.notes = self.notes if self._is_finished() else []
@@ -117,12 +133,15 @@ class PassModule(LatentModule):
         """
         if batch_idx == 0:
             self._sum = None if self._is_finished() else []
+            if self._sum is not None:
+                self.inference.begin_pass()
         if self._sum is not None and len(rows := self._rows_of(batch)):
-            with self._noting_calls(batch_idx):
-                self._sum = [reduce(added, [*self._sum, self._summarize(batch if self.whole_batches else rows)])]
+            with own_parts.noting_first_calls(self, batch_idx):
+                statistics = self.inference.statistics(batch if self.whole_batches else rows)
+            self._sum = [reduce(added, [*self._sum, statistics])]
         if self._sum is not None and (self.trainer.is_last_batch or batch_idx + 1 == self.trainer.num_training_batches):
             own, self._sum = self._sum, None
-            self._update(self._total(own))
+            self.inference.update(self.inference.total(own))
             self._in_first_pass = False
         self.optimizers().step()  # type: ignore[union-attr]
 
@@ -131,16 +150,12 @@ class PassModule(LatentModule):
         self._stop_asked |= self.trainer.should_stop
         self.trainer.should_stop = not self._in_first_pass and (self._stop_asked or self._is_finished())
 
-    def _total(self, own: list[Statistics]) -> Statistics:
-        """Add the processes' statistics in order of rank, so that all processes agree to the last bit."""
-        return reduce(added, (statistics for share in self._gathered(own) for statistics in share))
-
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         if not (self._in_first_pass or self.trainer.sanity_checking):
             LatentModule.test_step(self, batch, batch_idx, dataloader_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_tallies("val")
+        self._loader_means.log(self, "val")
 
     @torch.no_grad()
     def on_fit_end(self) -> None:
@@ -155,13 +170,9 @@ class PassModule(LatentModule):
     def _end_early(self, resume: dict[str, Any]) -> None:
         self.on_fit_end()
 
-    def _detach(self) -> None:
-        super()._detach()
-        self._state = self._state_type()  # until now the Trainer could save it
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[checkpoints.KEY]["resume"] = asdict(self._state)
+        checkpoint[checkpoints.KEY]["resume"] = asdict(self.inference.state)
         checkpoint[checkpoints.UNSTARTED] = self._in_first_pass
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -170,7 +181,7 @@ class PassModule(LatentModule):
 
     def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
         super()._restore(stored, weights)
-        self._set_state(stored.get("resume", {}))
+        self.inference.restore(stored.get("resume", {}))
 
 
 class _NoOptimizer(torch.optim.Optimizer):
@@ -179,9 +190,13 @@ class _NoOptimizer(torch.optim.Optimizer):
             closure()
 
 
-class _Anchor(internals.Unsaved):
+class _Anchor(private_api.Unsaved):
     """DDP refuses a model without a trainable parameter. This one is never used, saved or loaded."""
 
     def __init__(self) -> None:
         super().__init__()
         self.unused = nn.Parameter(torch.zeros(1))
+
+
+def has_levelled_off(bounds: list[float], tol: float) -> bool:
+    return len(bounds) > _WINDOW and bounds[-1] - bounds[-1 - _WINDOW] < tol

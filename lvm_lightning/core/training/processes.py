@@ -21,7 +21,7 @@ from torch.utils.data import DistributedSampler
 from lvm_lightning import errors
 from lvm_lightning._launch import started_by_launcher
 from lvm_lightning._signals import hold_ctrl_c, release_ctrl_c, stop_on_signals
-from lvm_lightning.core.training import internals
+from lvm_lightning.core.training import private_api
 from lvm_lightning.core.training.global_state import quiet_lightning, seeded
 
 _GRACE = 5  # seconds for a process to end, before it is killed
@@ -41,7 +41,7 @@ def sampler_of(trainer: lightning.Trainer, index: int) -> DistributedSampler | N
     """Return the sampler that divides the current DataLoader's rows among the processes, if there is one."""
     if trainer.world_size == 1:
         return None
-    sampler = getattr(internals.active_loader(trainer, index), "sampler", None)
+    sampler = getattr(private_api.active_loader(trainer, index), "sampler", None)
     return sampler if isinstance(sampler, DistributedSampler) else None
 
 
@@ -49,10 +49,10 @@ def without_padding(batch: Any, trainer: lightning.Trainer, index: int) -> Any:
     """Drop the repeated row with which a DistributedSampler makes the processes' shares equally long."""
     if (sampler := sampler_of(trainer, index)) is None:
         return batch
-    loader, rows = internals.active_loader(trainer, index), len(sampler.dataset)  # type: ignore[arg-type]
+    loader, rows = private_api.active_loader(trainer, index), len(sampler.dataset)  # type: ignore[arg-type]
     is_padded = len(range(sampler.rank, rows, sampler.num_replicas)) < len(sampler)
     is_cut = loader.drop_last and len(sampler) % loader.batch_size
-    if is_padded and not is_cut and internals.is_last_batch(trainer):
+    if is_padded and not is_cut and private_api.is_last_batch(trainer):
         return apply_to_collection(batch, torch.Tensor, lambda part: part[:-1])
     return batch
 
@@ -89,7 +89,7 @@ class Spread(DDPStrategy):
 @contextmanager
 def supervised(trainer: lightning.Trainer) -> Iterator[None]:
     """Make sure that no spawned process outlives the fit, and explain one that was killed."""
-    if not internals.is_spawned(trainer):
+    if not private_api.is_spawned(trainer):
         yield
         return
     port, others = os.environ.get("MASTER_PORT"), set(multiprocessing.active_children())
@@ -98,7 +98,7 @@ def supervised(trainer: lightning.Trainer) -> Iterator[None]:
         # A new process is told this one's default, and knows nothing of joblib's "loky".
         multiprocessing.set_start_method("spawn", force=True)
         hold_ctrl_c()  # the new processes inherit that, and so end without a traceback while they import
-        internals.when_spawned(trainer, release_ctrl_c)
+        private_api.when_spawned(trainer, release_ctrl_c)
         yield
     except ProcessExitedException as error:
         raise errors.LVMError(

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 from lvm_lightning._signals import stop_on_signals
-from lvm_lightning.core.training import checkpoints, internals
+from lvm_lightning.core.training import checkpoints, private_api
 from lvm_lightning.errors import InputError
 
 _BETWEEN_WRITES = 1.0  # seconds; a write takes as long as several steps on a small table
@@ -44,7 +44,7 @@ class SaveLast(Checkpoint):
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         if trainer.current_epoch == 0 and trainer.is_global_zero:
-            self._unstarted = _snapshot(internals.checkpoint_of(trainer)) | {checkpoints.UNSTARTED: True}
+            self._unstarted = _snapshot(private_api.checkpoint_of(trainer)) | {checkpoints.UNSTARTED: True}
 
     def _keep_the_latest(self) -> None:
         self._write_unwritten()
@@ -59,7 +59,7 @@ class SaveLast(Checkpoint):
     def on_train_epoch_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         # Several processes would not agree on the time.
         if trainer.world_size == 1 and time.monotonic() - self._written_at < _BETWEEN_WRITES:
-            self._unwritten = _snapshot(internals.checkpoint_of(trainer))
+            self._unwritten = _snapshot(private_api.checkpoint_of(trainer))
             return
         trainer.save_checkpoint(self.path, weights_only=False)
         self._unstarted, self._unwritten, self._written_at = None, None, time.monotonic()

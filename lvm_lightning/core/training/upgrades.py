@@ -12,9 +12,17 @@ import torch
 
 
 def _from_version_1(described: dict[str, Any], weights: dict[str, Any]) -> None:
-    """Version 2 knows wild cells, the range of pixels, calendars and regressors. An older model has none of them."""
+    """Version 5 knows more kinds of data and of fit, none of which an older model has."""
+    described["responses"] = {}  # a user's own parts are then checked by their weights alone
+    _without_regressors(described, weights)
+    _with_new_names(described, weights)
+    _with_one_complete_target(described, weights)
+
+
+def _without_regressors(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Nor has it conditions, wild cells, a calendar or pixels beyond the unit range."""
     schema = described["schema"]
-    schema["pixel_range"] = (0.0, 1.0)
+    schema |= {"pixel_range": (0.0, 1.0), "conditions": ()}
     for column in schema["columns"]:
         column["bulk"] = None
     if schema["timing"] is not None:
@@ -32,8 +40,8 @@ def _from_version_1(described: dict[str, Any], weights: dict[str, Any]) -> None:
         weights["process.kept_row"] = torch.arange(len(weights["process.y"]))
 
 
-def _from_version_2(described: dict[str, Any], weights: dict[str, Any]) -> None:
-    """Version 3 renames some buffers and fields, and stores a mixture's moves as records and not as text."""
+def _with_new_names(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Some buffers and fields are renamed, and a mixture's moves are records and not text."""
     for old in weights.keys() & {"weight_root", "coding.coefficient_root"}:
         weights[old.replace("_root", "_cov_sqrt")] = weights.pop(old)
     resume = described.get("resume", {})
@@ -46,14 +54,8 @@ def _from_version_2(described: dict[str, Any], weights: dict[str, Any]) -> None:
         search["costly_passes"], search["learns_prior"] = search.pop("frugal"), search.pop("learning")
 
 
-def _from_version_3(described: dict[str, Any], weights: dict[str, Any]) -> None:
-    """Version 4 knows conditions, and how a user's own parts respond. An older file's are checked by their weights."""
-    described["responses"] = {}
-    described.setdefault("schema", {})["conditions"] = ()
-
-
-def _from_version_4(described: dict[str, Any], weights: dict[str, Any]) -> None:
-    """Version 5 knows several targets, gaps in the inputs, inducing inputs and latent classes. Older models don't."""
+def _with_one_complete_target(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Nor has it gaps in its inputs, inducing inputs or latent classes."""
     described["schema"] |= {"target_count": 1, "picture": (), "gappy": (), "log_scales": ()}
     empty = torch.zeros(0, dtype=torch.float64)
     if described["schema"].get("target") is not None:
@@ -101,6 +103,22 @@ def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
         options.setdefault("parameter_uncertainty", False)
     if "system.form" in weights:
         _as_one_submodel(weights)
+    _with_parts(described, weights)
+
+
+def _with_parts(described: dict[str, Any], weights: dict[str, Any]) -> None:
+    """A standardizer now holds the units, an observation model the noise, and each inference only its own state."""
+    moved = {f"gaussian.{name}": f"gaussian.standardizer.{name}" for name in ("center", "unit")}
+    if "decoder.weight" in weights and "gaussian.center" in weights:
+        moved |= {name: f"likelihood.{name}" for name in ("raw_log_std", "raw_intercepts")}
+    if "process.posteriors" in weights:
+        moved |= {name: f"standardizer.{name}" for name in ("center", "unit")}
+    resume = described.get("resume", {})
+    for own in (weights, resume.get("plateau", {}).get("best_weights", {})):
+        own.update({new: own.pop(old) for old, new in moved.items() if old in own})
+    if "gaussian.standardizer.center" in weights and "has_gaps" in resume:
+        for name in ("has_gaps", "jacobian", "accelerator", "trial") if "gaussian.levels" in weights else ("ascent",):
+            resume.pop(name, None)
 
 
 def _as_one_submodel(weights: dict[str, Any]) -> None:
@@ -116,18 +134,13 @@ def _as_one_submodel(weights: dict[str, Any]) -> None:
     weights |= {"submodels.0.shared_states": torch.arange(len(own["A"])), "submodels.0.averages": torch.tensor(False)}
 
 
-# Each step takes a file's description and weights from its version to the next, in place.
-STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
-    1: _from_version_1,
-    2: _from_version_2,
-    3: _from_version_3,
-    4: _from_version_4,
-    5: _from_version_5,
-}
-FORMAT_VERSION = max(STEPS) + 1
+FORMAT_VERSION = 6
+# Each step takes a file's description and weights, in place, from a released version to the next one.
+STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {1: _from_version_1, 5: _from_version_5}
 
 
 def upgrade(described: dict[str, Any], weights: dict[str, Any]) -> None:
-    for version in range(described["format_version"], FORMAT_VERSION):
-        STEPS[version](described, weights)
-        described["format_version"] = version + 1
+    for version, step in STEPS.items():
+        if described["format_version"] <= version:
+            step(described, weights)
+    described["format_version"] = FORMAT_VERSION

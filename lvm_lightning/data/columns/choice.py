@@ -1,21 +1,17 @@
 """Which of a table's columns a model gets, and as what."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import pandas as pd
 import torch
-from torch import Tensor
 
-from lvm_lightning.data.columns import identifiers
-from lvm_lightning.data.columns.encoding import decode, encode
+from lvm_lightning.data.columns import contents, identifiers
 from lvm_lightning.data.columns.levels import categories_of, given_order, on_common_scales, ordinal_column
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.parsing.dates import date_readings
 from lvm_lightning.data.schema import COUNTS, Column, Kind, Needs, Schema, Support, Value
-from lvm_lightning.data.statistics.scaling import column_sample
 from lvm_lightning.data.statistics.shared_unit import are_alike
 from lvm_lightning.data.text import fold, tidy
 from lvm_lightning.errors import InputError
@@ -36,85 +32,86 @@ def choose_columns(
     required: Collection[str],
     needs: Needs,
     as_inputs: bool = False,
-) -> tuple[Schema, Tensor]:
-    """Return the unscaled schema and all rows. `required` columns were asked for by name, and are not skipped."""
-    columns, skipped, refused = [], {}, []
+) -> Schema:
+    """Return the schema, without its scales. `required` columns were asked for by name, and are not skipped."""
+    columns, skipped = _described(table, offered, types, required, needs)
+    may_take_categories = needs.classes and not needs.categories
+    if not may_take_categories:
+        _require_used(table, required, skipped)
+    refused, sample = dict(skipped), contents.sample_of(table, columns)
+    meant = {*types, *required, *needs.columns}
+    ids = _ids(table, columns, meant, as_inputs or bool(needs.target)) if needs.infers else set()
+    values_of, keeps_constants = contents.few_values(table, columns, sample), needs.keeps_constant_columns
+    if keeps_constants == "if_alike":
+        has_constant = any(values and len(values) == 1 for values in values_of)
+        keeps_constants = has_constant and are_alike(torch.from_numpy(sample))
+    kept, constants = [], {}
+    for column, values in zip(columns, values_of, strict=True):
+        if column.name in ids:
+            option = table.type_option(column.name, "categorical" if column.categories else "real")
+            skipped[column.name] = f"{ID}; {option} models it"
+        elif values == []:
+            skipped[column.name] = EMPTY
+        elif values and len(values) == 1 and not keeps_constants:
+            constants[column.name] = values[0]
+        else:
+            kept.append(column if column.name in types else _as_pair(table, column, values, needs))
+    if may_take_categories and all(column.categories for column in kept) and skipped:
+        return choose_columns(table, offered, types, required, replace(needs, categories=True))
+    _require_used(table, required, refused)
+    if not kept:
+        reasons = skipped | dict.fromkeys(constants, "constant")
+        first = "; ".join([f"{name!r} is {why}" for name, why in reasons.items()][:5])
+        error = NothingToModel(f"{table.source} has no column to model ({len(table.frame)} sample(s)): {first}.")
+        error.reasons = reasons
+        raise error
+    return Schema((len(kept),), tuple(kept), tuple(offered), table.named, constants, skipped)
+
+
+def _described(
+    table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str], needs: Needs
+) -> tuple[list[Column], dict[str, str]]:
+    """Return the columns whose type the model takes, and the reason why each other one is skipped."""
+    columns, skipped = [], {}
     dtypes, wanted = table.frame.dtypes.to_dict(), {fold(table.find(name, "the model")) for name in needs.columns}
     for name in offered:
         plain = dtypes[name].kind in "iuf" and name not in types
         column = Column(name) if plain else describe(table, name, types.get(name), name in required, needs)
         if wanted and fold(name) not in wanted:
-            column = "not named by the model"
-        if needs.counts and isinstance(column, Column):
-            column = (
-                Column(name, "count")
-                if types.get(name, "count") == "count"
-                else "not of the type count, which this likelihood needs"
-            )
-        if isinstance(column, Column):
-            columns.append(column)
-        elif name in required and needs.classes and not needs.categories:
-            refused.append(name)
+            skipped[name] = "not named by the model"
+        elif isinstance(column, str):
             skipped[name] = column
-        elif name in required:
-            raise InputError(f"{table.source}, column {name!r} cannot be used: it is {column}.")
+        elif needs.counts and types.get(name, "count") != "count":
+            skipped[name] = "not of the type count, which this likelihood needs"
         else:
-            skipped[name] = column
-    columns = _with_all_levels(table, columns, needs)
-    rows = encode(table, columns, [column.name for column in columns])
-    meant = {*types, *required, *needs.columns}
-    ids = _ids(table, columns, rows, meant, as_inputs or bool(needs.target)) if needs.infers else []
-    levels_of, keeps_constants = _few_levels(rows), needs.keeps_constant_columns
-    if keeps_constants == "if_alike":
-        has_constant = any(levels and len(levels) == 1 for levels in levels_of)
-        keeps_constants = has_constant and are_alike(column_sample(rows))
-    kept, constants = [], {}
-    for j, levels in enumerate(levels_of):
-        column = columns[j]
-        if j in ids:
-            option = table.type_option(column.name, "categorical" if column.categories else "real")
-            skipped[column.name] = f"{ID}; {option} models it"
-        elif levels == []:
-            skipped[column.name] = EMPTY
-        elif levels and len(levels) == 1 and not keeps_constants:
-            value = decode(Schema((1,), (column,)), torch.tensor([levels], dtype=torch.float64)).iloc[:, 0].tolist()[0]
-            if column.logged:  # exp(log(x)) is not always x
-                value = float(table.frame[column.name].dropna().iloc[0])
-            constants[column.name] = str(value) if column.kind == "date" else value
-        else:
-            kept.append(j)
-            has_likelihood = needs.categories and not needs.target
-            is_pair = levels == [0, 1] or (needs.classes and len(levels or ()) == 2)
-            if is_pair and has_likelihood and column.kind == "real" and column.name not in types:
-                categories = (0, 1) if levels == [0, 1] else categories_of(table.frame[column.name])
-                columns[j] = replace(column, kind="binary", categories=categories)
-                if levels != [0, 1]:
-                    rows = rows.index_copy(1, torch.tensor([j]), encode(table, [columns[j]], [column.name]).to(rows))
-                columns[j] = replace(columns[j], is_binned=needs.classes and needs.infers)
-    if needs.classes and not needs.categories and all(columns[j].categories for j in kept) and skipped:
-        return choose_columns(table, offered, types, required, replace(needs, categories=True))
-    for name in refused:
+            columns.append(Column(name, "count") if needs.counts else column)
+    return _with_all_levels(table, columns, needs), skipped
+
+
+def _require_used(table: Table, required: Collection[str], skipped: Mapping[str, str]) -> None:
+    for name in (name for name in skipped if name in required):
         raise InputError(f"{table.source}, column {name!r} cannot be used: it is {skipped[name]}.")
-    if not kept:
-        reasons = skipped | dict.fromkeys(constants, "constant")
-        first = "; ".join([f"{name!r} is {why}" for name, why in reasons.items()][:5])
-        error = NothingToModel(f"{table.source} has no column to model ({len(rows)} sample(s)): {first}.")
-        error.reasons = reasons
-        raise error
-    schema = Schema((len(kept),), tuple(columns[j] for j in kept), tuple(offered), table.named, constants, skipped)
-    return schema, rows if len(kept) == len(columns) else rows[:, kept]
 
 
-def _ids(table: Table, columns: list[Column], rows: Tensor, meant: Collection[str], by_name_only: bool) -> list[int]:
-    """Return the positions of the ids. An input that counts up may be a time or a dose, so there only a name tells."""
-    cells, names = rows.numpy(), [column.name for column in columns]
-    found = {j for j, name in enumerate(names) if table.named and identifiers.is_named_as_one(name, table.frame)}
+def _as_pair(table: Table, column: Column, values: list[Value] | None, needs: Needs) -> Column:
+    """Numbers that are all 0 or 1 are binary for a model with that likelihood, and for a mixture any two are."""
+    is_pair = values == [0, 1] or (needs.classes and len(values or ()) == 2)
+    if not (is_pair and needs.categories and not needs.target and column.kind == "real"):
+        return column
+    categories = (0, 1) if values == [0, 1] else categories_of(table.frame[column.name])
+    return replace(column, kind="binary", categories=categories, is_binned=needs.classes and needs.infers)
+
+
+def _ids(table: Table, columns: list[Column], meant: Collection[str], by_name_only: bool) -> set[str]:
+    """Return the names of the ids. An input that counts up may be a time or a dose, so there only a name tells."""
+    frame = table.frame
+    found = [column for column in columns if table.named and identifiers.is_named_as_one(column.name, frame)]
     if not by_name_only:
-        numbers = [j for j in identifiers.candidates(cells).tolist() if columns[j].kind in ("real", "count")]
-        unnamed = [j for j in numbers if not identifiers.is_named_as_a_measure(names[j])]
-        found |= {j for j in unnamed if identifiers.numbers_rows(cells[:, j])}
-    ids = [j for j in sorted(found) if names[j] not in meant and columns[j].kind != "date"]
-    return ids if len(ids) < len(columns) else []
+        for j in identifiers.candidates(contents.numbers_of(frame.head(identifiers.HEAD), columns)).tolist():
+            if columns[j].kind in ("real", "count") and not identifiers.is_named_as_a_measure(name := columns[j].name):
+                found += [columns[j]] if identifiers.numbers_rows(contents.numbers_in(frame[name])) else []
+    ids = {column.name for column in found if column.name not in meant and column.kind != "date"}
+    return ids if len(ids) < len(columns) else set()
 
 
 def _with_all_levels(table: Table, columns: list[Column], needs: Needs) -> list[Column]:
@@ -123,7 +120,7 @@ def _with_all_levels(table: Table, columns: list[Column], needs: Needs) -> list[
     numbered = [item for name, item in items.items() if given_order(table, name) is None]
     items |= {item.name: item for item in on_common_scales(numbered)}
     for name, item in items.items():
-        chosen = encode(table, [item], [name]).unique().tolist()
+        chosen = contents.positions_held(table, item)
         items[name] = replace(item, unchosen=tuple(k for k in range(len(item.categories)) if k not in chosen))
     return [items.get(column.name, column) for column in columns]
 
@@ -211,20 +208,6 @@ def refuse_respellings(table: Table, name: str, categories: tuple[Value, ...]) -
             )
 
 
-def _few_levels(rows: Tensor) -> list[list[float] | None]:
-    """Return each column's distinct values if they are at most two, else None. A sample rules most columns out."""
-
-    def extremes(block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        low, high = block.nan_to_num(math.inf).amin(0), block.nan_to_num(-math.inf).amax(0)
-        return low, high, ((block > low) & (block < high)).any(0)
-
-    levels: list[list[float] | None] = [None] * rows.shape[1]
-    for j in (~extremes(column_sample(rows))[2]).nonzero()[:, 0].tolist():
-        low, high, between = (value.item() for value in extremes(rows[:, j].contiguous()))
-        levels[j] = None if between else sorted({low, high}) if low <= high else []
-    return levels
-
-
 def choose_inputs(
     table: Table, offered: list[str], types: Mapping[str, ColumnType], required: Collection[str], infers: bool
 ) -> tuple[tuple[Column, ...], dict[str, str]]:
@@ -235,9 +218,7 @@ def choose_inputs(
             "value. If its gaps mean 0, fill them in; else leave the column out."
         )
     try:
-        schema = choose_columns(table, offered, types, required, Needs(categories=True, infers=infers), as_inputs=True)[
-            0
-        ]
+        schema = choose_columns(table, offered, types, required, Needs(categories=True, infers=infers), as_inputs=True)
     except NothingToModel as error:
         return (), error.reasons
     columns = tuple(Column(c.name) if c.categories == (0, 1) and c.name not in types else c for c in schema.columns)

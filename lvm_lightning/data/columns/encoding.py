@@ -8,9 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lvm_lightning.data.columns.contents import numbers_in
+from lvm_lightning.data.columns.levels import position_of
 from lvm_lightning.data.files.table import Table
-from lvm_lightning.data.schema import Column, Schema, Value, nearest_level
-from lvm_lightning.data.text import fold, listed, tidy
+from lvm_lightning.data.parsing.dates import timestamps
+from lvm_lightning.data.schema import Column, Schema, nearest_level
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 
 _FARTHEST = 10  # times the range of a column's few values; a number beyond that is near none of them
@@ -63,6 +66,11 @@ def encode(table: Table, columns: Sequence[Column], names: Sequence[str], takes_
     return rows
 
 
+def rows_of(table: Table, schema: Schema) -> Tensor:
+    """Return all rows of the table whose columns the schema describes."""
+    return encode(table, schema.columns, schema.value_names)
+
+
 def _encoded_as(column: Column) -> str:
     return "logged" if column.logged else "count" if column.is_declared_count else column.kind
 
@@ -93,15 +101,10 @@ def _encode_column(table: Table, column: Column, name: str, takes_gaps: bool = T
         other = "leave the cell empty" if takes_gaps else "fit again with rows that have it"
         problem = f"is {what}. The model knows {known}; use one, or {other}."
     elif column.kind == "date":
-        stamps = cells if cells.dtype.kind == "M" else cells.astype("str")  # a serial number has no known origin
-        dates = pd.to_datetime(stamps, errors="coerce", utc=True, format="ISO8601").dt.tz_localize(None)
-        if column.date_format is not None and cells.dtype.kind != "M":
-            as_trained = pd.to_datetime(stamps.str.strip(), errors="coerce", utc=True, format=column.date_format)
-            dates = as_trained.dt.tz_localize(None).fillna(dates)
+        dates = timestamps(cells, column.date_format)
         values, problem = ((dates - _EPOCH) / _DAY).to_numpy(float), "is no date; write dates as 2024-01-31."
     else:
-        numbers = cells if cells.dtype.kind in "biuf" else pd.to_numeric(cells.astype(object), errors="coerce")
-        values, problem = numbers.to_numpy(float, na_value=np.nan), "is no number; correct it."
+        values, problem = numbers_in(cells), "is no number; correct it."
         if _encoded_as(column) == "count":
             values = np.where((values >= 0) & (values == np.floor(values)), values, np.nan)
             problem = "is no count (0, 1, 2, ...); correct it."
@@ -117,20 +120,6 @@ def _encode_column(table: Table, column: Column, name: str, takes_gaps: bool = T
 def binned(numbers: np.ndarray, column: Column) -> np.ndarray:
     """Return the position of each number's nearest category."""
     return np.where(np.isnan(numbers), np.nan, nearest_level(numbers, column.categories))
-
-
-def position_of(value: Value, categories: tuple[Value, ...]) -> float:
-    """Find a category's position. Files differ in how they store one: 1, 1.0 and "1", or True and "TRUE"."""
-    if (exact := tidy(value) if isinstance(value, str) else value) in categories:
-        return categories.index(exact)
-    if len(same := [code for code, category in enumerate(categories) if str(category) == str(exact)]) == 1:
-        return same[0]
-    alike = [code for code, category in enumerate(categories) if _spelling(category) == _spelling(value)]
-    return alike[0] if len(alike) == 1 else np.nan
-
-
-def _spelling(value: Value) -> str:
-    return fold(str(value)).removesuffix(".0")
 
 
 def _refuse_infinite(table: Table, rows: Tensor, names: Sequence[str], takes_gaps: bool) -> None:

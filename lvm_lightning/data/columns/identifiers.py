@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
+HEAD = 50  # rows, which rule most columns out
 _FEWEST = 13  # different numbers; fewer are the codes of a category
 _UNITS = {"respondent", "subject", "participant", "patient", "person", "household", "customer", "user"}
 _MEASURES = {"age", "dose"}  # a designed table has each of their values once
@@ -52,9 +53,9 @@ def is_named_as_a_measure(name: str) -> bool:
     return bool(_MEASURES & {*(_stem(name) or ())})
 
 
-def candidates(rows: np.ndarray) -> np.ndarray:
+def candidates(head: np.ndarray) -> np.ndarray:
     """Return the positions of the columns whose first cells are whole numbers, nearly all different."""
-    head = np.sort(rows[:50], 0)
+    head = np.sort(head, 0)
     return np.flatnonzero(~(np.floor(head) < head).any(0) & ((head[1:] == head[:-1]).sum(0) <= len(head) // 10))
 
 

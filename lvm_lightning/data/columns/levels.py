@@ -28,6 +28,20 @@ def categories_of(cells: pd.Series) -> tuple[Value, ...]:
     return tuple(sorted({tidy(str(value)) for value in values}))
 
 
+def position_of(value: Value, categories: tuple[Value, ...]) -> float:
+    """Find a category's position. Files differ in how they store one: 1, 1.0 and "1", or True and "TRUE"."""
+    if (exact := tidy(value) if isinstance(value, str) else value) in categories:
+        return categories.index(exact)
+    if len(same := [code for code, category in enumerate(categories) if str(category) == str(exact)]) == 1:
+        return same[0]
+    alike = [code for code, category in enumerate(categories) if _spelling(category) == _spelling(value)]
+    return alike[0] if len(alike) == 1 else np.nan
+
+
+def _spelling(value: Value) -> str:
+    return fold(str(value)).removesuffix(".0")
+
+
 def as_number(cell: Any) -> Any:
     """Return the number that a text spells, or else the cell itself. A level on the command line arrives as text."""
     if not isinstance(cell, str):

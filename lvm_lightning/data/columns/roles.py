@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lvm_lightning.data.columns.choice import choose_columns, choose_inputs
 from lvm_lightning.data.columns.conditions import choose_conditions
+from lvm_lightning.data.columns.encoding import rows_of
 from lvm_lightning.data.columns.new_rows import conventions_of
 from lvm_lightning.data.columns.targets import with_targets
 from lvm_lightning.data.files.header import UNNAMED
@@ -93,11 +94,12 @@ class Assignment:
         roles, needs, values.orders = self.roles, self.needs, self.orders
         timing = Timing(roles.get("time"), roles.get("group")) if needs.time else None
         if timing and "target" in roles:
-            schema, rows = choose_columns(values, [roles["target"]], self.types, [roles["target"]], needs)
+            schema = choose_columns(values, [roles["target"]], self.types, [roles["target"]], needs)
             regressors, unusable = choose_inputs(values, self.offered, self.types, self.chosen, needs.infers)
             schema, timing = replace(schema, skipped=unusable), replace(timing, inputs=regressors)
         else:
-            schema, rows = choose_columns(values, self.offered, self.types, self.chosen, needs)
+            schema = choose_columns(values, self.offered, self.types, self.chosen, needs)
+        rows = rows_of(values, schema)
         if needs.target:
             noise_std = roles.get("noise_std") if needs.known_noise else None
             added = replace(values, frame=values.frame[[*self.targets, *filter(None, [noise_std])]])

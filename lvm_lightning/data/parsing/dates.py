@@ -116,3 +116,12 @@ def _zones() -> list[zoneinfo.ZoneInfo]:
     available = zoneinfo.available_timezones() - {"localtime"}
     names = sorted(available, key=lambda name: (not name.isupper() or len(name) < 3, name))
     return list(map(zoneinfo.ZoneInfo, names))
+
+
+def timestamps(cells: pd.Series, form: str | None) -> pd.Series:
+    """Return times in UTC, with NaT for a cell that is none. Text is read in the `form`, or else as ISO 8601."""
+    stamps = cells if cells.dtype.kind == "M" else cells.astype("str")  # a serial number has no known origin
+    dates = pd.to_datetime(stamps, errors="coerce", utc=True, format="ISO8601").dt.tz_localize(None)
+    if form is None or cells.dtype.kind == "M":
+        return dates
+    return pd.to_datetime(stamps.str.strip(), errors="coerce", utc=True, format=form).dt.tz_localize(None).fillna(dates)

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lvm_lightning.data.columns.encoding import position_of
-from lvm_lightning.data.columns.levels import categories_of
+from lvm_lightning.data.columns.levels import categories_of, position_of
 from lvm_lightning.data.columns.new_rows import as_in_training, conditions_in, rows_for
 from lvm_lightning.data.files.options import ReadOptions
 from lvm_lightning.data.files.read import read_cells

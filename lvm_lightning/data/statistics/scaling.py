@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,5 +30,5 @@ def _beyond_rounding(scale: Tensor, center: Tensor) -> Tensor:
     return scale.where(scale > 1e-14 * center.abs(), 0)  # less is the mean's rounding error
 
 
-def column_sample(rows: Tensor) -> Tensor:
+def column_sample(rows: Any) -> Any:
     return rows[:: math.ceil(len(rows) / max(1000, 500_000 // max(1, rows.shape[1])))]

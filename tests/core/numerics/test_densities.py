@@ -28,12 +28,6 @@ def test_kl_matches_quadrature(mean, log_var):
     assert densities.kl_to_standard_normal(double(mean), double(log_var)).item() == pytest.approx(expected, abs=1e-9)
 
 
-@given(st.sampled_from([0.0, 1.0]), st.floats(-500, 500))
-def test_bernoulli_matches_the_logistic_cdf(x, logit):
-    expected = stats.logistic.logcdf(logit) if x else stats.logistic.logsf(logit)
-    assert densities.bernoulli_log_prob(double(x), double(logit)).item() == pytest.approx(expected, abs=1e-12)
-
-
 @given(st.floats(-1, 2), st.floats(-9, 3))
 def test_discretized_masses_are_differences_of_the_cdf(mean, log_scale):
     edges = np.concatenate([[-np.inf], (np.arange(255) + 0.5) / 255, [np.inf]])

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lvm_lightning import PCA
 from lvm_lightning.core.reports import common
 from lvm_lightning.core.reports.section import as_pixels, style
-from lvm_lightning.linear.figures import hinton
+from lvm_lightning.linear.component_figures import hinton
 
 NAMES = {"length": "<script>alert(1)</script>", "mass": "体重 $x^{$ ${oops}", "sex": "=cmd()"}
 

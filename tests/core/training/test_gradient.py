@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from lvm_lightning.core.training import checkpoints, gradient, save_last
+from lvm_lightning.core.training import checkpoints, save_last
 from lvm_lightning.core.training.cuda_graph import GraphedStep
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.save_last import SaveLast
@@ -110,7 +110,7 @@ def test_the_step_that_a_graph_replays_equals_lightnings_own(splits, monkeypatch
 
     monkeypatch.setattr(VAEModule, "_backpropagation", lambda self: None)
     expected = fitted(splits, max_epochs=3)
-    monkeypatch.setattr(gradient, "GraphedStep", Uncaptured)
+    monkeypatch.setattr("lvm_lightning.core.training.steps.GraphedStep", Uncaptured)
     monkeypatch.setattr(VAEModule, "_can_capture", lambda self: True)
     module = fitted(splits, max_epochs=3)
     assert_same(module, expected)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lvm_lightning import load
 from lvm_lightning.core.evaluation import evaluate
-from lvm_lightning.core.reports.contents import exhibits
+from lvm_lightning.core.reports.contents import sections
 from lvm_lightning.core.training import datamodules
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.data.loaders import tensors_of
@@ -163,7 +163,7 @@ def test_a_whole_batch_of_any_form_is_trained_on_scored_and_embedded_with_all_it
     tested = own_trainer().test(module, source.test_dataloader(), verbose=False)[0]
     assert tested["test/log_likelihood"] == pytest.approx(expected)
     assert torch.cat(own_trainer().predict(module, source.test_dataloader())).equal(right)
-    table = next(shown.table for shown in exhibits(module, parts) if shown.name == "embedding")
+    table = next(shown.table for shown in sections(module, parts) if shown.name == "embedding")
     np.testing.assert_array_equal(table[["z1", "z2"]], right.repeat(2, 1))
 
 
@@ -197,7 +197,7 @@ def test_an_embedding_for_each_step_or_place_is_reported_flat(shape):
         lightning.LightningDataModule.from_datasets(TensorDataset(rows), batch_size=10), module
     )
     fit(module, parts, max_epochs=1)
-    table = next(shown.table for shown in exhibits(module, parts) if shown.name == "embedding")
+    table = next(shown.table for shown in sections(module, parts) if shown.name == "embedding")
     np.testing.assert_allclose(np.sort(table.filter(like="z"), 0), np.sort(rows[..., :2].flatten(1), 0))
 
 

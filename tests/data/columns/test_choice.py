@@ -137,7 +137,7 @@ def birds():
 def test_a_mixture_clusters_on_neither_a_year_nor_a_flag_nor_a_sex(birds):
     table, species = birds
     model = lvm.DPMixture(random_state=0).fit(table)
-    assert adjusted_rand_score(species, model.predict(table)) > 0.98 and model.module_._components_in_use == 4
+    assert adjusted_rand_score(species, model.predict(table)) > 0.98 and model.module_.posterior.components_in_use == 4
     assert model.weights_ == pytest.approx(model.predict_proba(table).mean(0), abs=0.02)
     np.testing.assert_allclose(model.means_, table.groupby(model.predict(table))[["bill", "wing"]].mean(), atol=0.05)
     assert (model.impute(table.assign(sex=None))["sex"] == table["sex"]).mean() > 0.75

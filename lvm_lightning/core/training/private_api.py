@@ -1,4 +1,4 @@
-"""Every use of a private part of Lightning or torch. Each has a test, most in tests/training/test_internals.py.
+"""Every use of a private part of Lightning or torch. Each has a test, most in tests/core/training/test_private_api.py.
 
 They were read in Lightning 2.6, which pyproject.toml therefore holds to.
 """
@@ -20,12 +20,14 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from lvm_lightning.errors import LVMError
 
-_GLOBAL_STEP_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-
 
 def trainer_of(module: lightning.LightningModule) -> lightning.Trainer | None:
     """Return the module's Trainer or None. The public property raises where there is none."""
     return module._trainer
+
+
+def is_fitting(module: lightning.LightningModule) -> bool:
+    return (trainer := trainer_of(module)) is not None and trainer.state.fn == "fit"
 
 
 def training_loader(trainer: lightning.Trainer) -> Any:
@@ -87,7 +89,8 @@ def quicken(adam: torch.optim.Adam) -> None:
 def _quick_step(adam: torch.optim.Adam, closure: Callable[[], Any] | None = None) -> Any:
     with torch.enable_grad():
         loss = closure() if closure else None
-    is_watched = adam._optimizer_step_pre_hooks or adam._optimizer_step_post_hooks or any(_GLOBAL_STEP_HOOKS)
+    hooks = adam._optimizer_step_pre_hooks, adam._optimizer_step_post_hooks
+    is_watched = any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
     if is_watched or not all(_is_usual(adam, group) for group in adam.param_groups):
         type(adam).step(adam)
         return loss
@@ -115,16 +118,6 @@ def is_hooked(module: nn.Module) -> bool:
         or any(getattr(part, name) for part in module.modules() for name in names)
         or any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in module.parameters())
     )
-
-
-class QuickHooks(lightning.LightningModule):
-    """Lightning notes the running hook's name 44 times a step, and torch would look in each for a parameter."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
 
 
 def allow_unused_parameters(strategy: DDPStrategy) -> None:

@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import scalar
 
 import lvm_lightning
-from lvm_lightning.core.training import internals, processes
+from lvm_lightning.core.training import private_api, processes
 from lvm_lightning.errors import InputError
 from lvm_lightning.models import PPCAModule, VAEModule
 
@@ -27,7 +27,7 @@ from trainers import own_trainer
 def test_no_other_file_reaches_into_them():
     private = re.compile(r"trainer\._|fit_loop|torch\.ops\.|^from (torch|lightning)\S*( import _|\._)", re.MULTILINE)
     files = Path(lvm_lightning.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if private.search(file.read_text("utf-8"))] == ["internals.py"]
+    assert [file.name for file in files if private.search(file.read_text("utf-8"))] == ["private_api.py"]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -36,21 +36,21 @@ def test_what_a_trainer_tells_during_a_fit():
 
     class Watch(lightning.Callback):
         def setup(self, trainer, module, stage):
-            assert internals.trainer_of(module) is trainer and internals.training_loader(trainer) is train
+            assert private_api.trainer_of(module) is trainer and private_api.training_loader(trainer) is train
 
         def on_train_batch_start(self, trainer, *args):
-            seen.append((internals.active_loader(trainer, 0), internals.is_last_batch(trainer)))
+            seen.append((private_api.active_loader(trainer, 0), private_api.is_last_batch(trainer)))
 
         on_validation_batch_start = on_train_batch_start
 
         def on_train_epoch_end(self, trainer, module):
-            assert internals.batches_this_epoch(trainer) == 3 and signal.getsignal(signal.SIGTERM) is before
-            assert {"state_dict", "optimizer_states", "loops"} <= internals.checkpoint_of(trainer).keys()
+            assert private_api.batches_this_epoch(trainer) == 3 and signal.getsignal(signal.SIGTERM) is before
+            assert {"state_dict", "optimizer_states", "loops"} <= private_api.checkpoint_of(trainer).keys()
 
     module, before = VAEModule(hidden=[2]), signal.getsignal(signal.SIGTERM)
     trainer = own_trainer(max_epochs=1, callbacks=[Watch()], num_sanity_val_steps=0)
-    assert internals.trainer_of(module) is None and not internals.is_spawned(trainer)
-    internals.leave_signals_alone(trainer)
+    assert private_api.trainer_of(module) is None and not private_api.is_spawned(trainer)
+    private_api.leave_signals_alone(trainer)
     trainer.fit(module, train, val)
     assert seen == [(train, False), (train, False), (train, True), (val, False), (val, True)]
 
@@ -87,8 +87,8 @@ def test_an_error_of_ours_comes_back_from_a_spawned_process_with_its_type(monkey
         except Exception as error:  # torch passes on only the text
             raise torch.multiprocessing.ProcessRaisedException(str(error), 0, 0) from None
 
-    monkeypatch.setattr(internals._MultiProcessingLauncher, "launch", in_another_process)
-    launcher = internals._Launcher(DDPStrategy(), start_method="spawn")
+    monkeypatch.setattr(private_api._MultiProcessingLauncher, "launch", in_another_process)
+    launcher = private_api._Launcher(DDPStrategy(), start_method="spawn")
     with pytest.raises(InputError, match=r"^The column 'a' is empty.$"):
         launcher.launch(refuse)
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="division"):
@@ -97,7 +97,7 @@ def test_an_error_of_ours_comes_back_from_a_spawned_process_with_its_type(monkey
 
 def test_ddp_passes_over_exempt_buffers(tmp_path):
     module = torch.nn.BatchNorm1d(2)
-    internals.exempt_buffers_from_ddp(module)
+    private_api.exempt_buffers_from_ddp(module)
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
     try:
         assert not torch.nn.parallel.DistributedDataParallel(module).modules_buffers
@@ -106,7 +106,7 @@ def test_ddp_passes_over_exempt_buffers(tmp_path):
 
 
 def test_an_unsaved_part_is_neither_saved_nor_missed_and_a_move_is_noticed():
-    whole, moves = torch.nn.Sequential(internals.Unsaved(), internals.NoticesMoves()), []
+    whole, moves = torch.nn.Sequential(private_api.Unsaved(), private_api.NoticesMoves()), []
     whole[0].weight, whole[1]._before_move = torch.nn.Parameter(torch.ones(1)), lambda: moves.append(1)
     assert not whole.state_dict() and not whole.load_state_dict({}).missing_keys
     assert whole.double()[0].weight.dtype == torch.float64 and moves == [1]
@@ -114,15 +114,15 @@ def test_an_unsaved_part_is_neither_saved_nor_missed_and_a_move_is_noticed():
 
 def test_a_summary_lands_in_the_writers_own_run(tmp_path):
     with SummaryWriter(tmp_path) as writer:
-        internals.write_summary(writer, scalar("x", 2.0))
+        private_api.write_summary(writer, scalar("x", 2.0))
     assert EventAccumulator(str(tmp_path)).Reload().Scalars("x")[0].value == 2
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 def test_onednn_multiplies():
     a, b, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
-    assert internals.has_onednn_product()
-    torch.testing.assert_close(internals.onednn_product(a, b, bias), a @ b.T + bias)
+    assert private_api.has_onednn_product()
+    torch.testing.assert_close(private_api.onednn_product(a, b, bias), a @ b.T + bias)
 
 
 def test_apples_gpu_is_refused_with_the_remedy():
@@ -138,7 +138,7 @@ def test_a_quickened_adam_takes_adams_own_steps_and_keeps_its_hooks():
         layer, hooked = torch.nn.Linear(3, 2), []
         adam = torch.optim.Adam(layer.parameters(), lr=0.1, betas=(0.8, 0.9), fused=True)
         if is_quickened:
-            internals.quicken(adam)
+            private_api.quicken(adam)
         schedule = torch.optim.lr_scheduler.StepLR(adam, 2)
         for step in range(6):
             layer.zero_grad()
@@ -160,15 +160,5 @@ def test_a_hook_on_a_part_or_on_all_modules_is_noticed(kind):
         getattr(torch.nn.modules.module, f"register_module_{kind}_hook"),
     ):
         with register(lambda *call: None):
-            assert internals.is_hooked(network)
-        assert not internals.is_hooked(network)
-
-
-def test_lightning_notes_the_running_hook_under_the_name_that_is_quick_to_set():
-    class Noting(PPCAModule):
-        def on_train_start(self):
-            self.noted = vars(self)["_current_fx_name"]
-            super().on_train_start()
-
-    own_trainer(max_epochs=1).fit(module := Noting(latent_dim=1), DataLoader(torch.randn(9, 3), 9))
-    assert module.noted == "on_train_start"
+            assert private_api.is_hooked(network)
+        assert not private_api.is_hooked(network)
