@@ -4,6 +4,7 @@ defaults:
   - trainer: default
   - logger: tensorboard # or csv, [tensorboard,csv], none
   - callbacks: none
+  - evaluate: none # or any of [probe,samples,disentanglement]
   - model: vae # after data, so that a model can choose its own built-in data set
   - experiment: null
 

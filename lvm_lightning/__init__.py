@@ -22,6 +22,7 @@ __all__ = [
     "KNNClassifier",
     "KernelDensity",
     "StateSpaceModel",
+    "estimator_for",
     "load",
 ]
 

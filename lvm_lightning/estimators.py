@@ -5,7 +5,7 @@ from lvm_lightning.gp.estimators import GPClassifier, GPRegressor
 from lvm_lightning.gp.lvm_estimator import GPLVM
 from lvm_lightning.kalman.estimator import StateSpaceModel
 from lvm_lightning.linear.estimators import PCA, PPCA, BayesianPCA, FactorAnalysis
-from lvm_lightning.lookup import load
+from lvm_lightning.lookup import estimator_for, load
 from lvm_lightning.mixture.estimators import DPMixture, FiniteMixture
 from lvm_lightning.vae.estimator import VAE
 
@@ -24,5 +24,6 @@ __all__ = [
     "KNNClassifier",
     "KernelDensity",
     "StateSpaceModel",
+    "estimator_for",
     "load",
 ]

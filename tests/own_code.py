@@ -148,3 +148,27 @@ def holed_digits():
     rows = [{"image": image, "condition": int(label)} for image, label in zip(images, digits.target, strict=False)]
     train, val = random_split(rows, [160, 40])
     return lightning.LightningDataModule.from_datasets(train, val, batch_size=40)
+
+
+class Counting(lightning.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.log_dict({"mine/size": float(module.latent_dim), "mine/epoch": float(trainer.current_epoch)})
+
+    def on_fit_end(self, trainer, module):
+        if trainer.logger:
+            trainer.logger.log_metrics({"mine/at_the_end": 7})
+
+
+def latent_spread(module, train, held_out):
+    return {"spread": module.embed(held_out.rows)[0].std(), "spread_rows": len(held_out.factors)}
+
+
+class Factored(lightning.LightningDataModule):
+    def train_dataloader(self):
+        factors = torch.rand(300, 2)
+        rows = factors.repeat(1, 2) * torch.tensor([3, 1, 3, 1]) + 0.01 * torch.randn(300, 4)
+        return torch.utils.data.DataLoader(
+            [{"x": x, "factors": f} for x, f in zip(rows, factors, strict=True)], 64, True
+        )
+
+    val_dataloader = train_dataloader

@@ -7,6 +7,7 @@ columns: null # fit only these
 drop: null
 id: null # copied into results; rows with the same id stay on one side of a split
 label: null # colours plots, never fitted
+factors: null # the known causes of the rows, for evaluate=disentanglement; never fitted
 target: null # the column to predict, or for gp a list of them; for kalman, the others become its inputs
 noise_std: null # a column with each target's known standard deviation
 condition: null # the columns that a VAE models the others given

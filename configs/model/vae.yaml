@@ -12,6 +12,7 @@ decoder: null
 prior: standard
 prior_components: 50
 beta: 1.0
+total_correlation: null
 warmup_epochs: 0
 free_bits: 0.0
 importance_samples: 1

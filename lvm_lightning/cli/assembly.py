@@ -116,18 +116,26 @@ def callbacks_from(settings: dict[str, Any], folder: Path) -> list[lightning.Cal
     return _members("callbacks", settings["callbacks"], lightning.Callback, dirpath=str(folder / "checkpoints"))
 
 
-def _members(group: str, node: Any, kind: type[T], **defaults: str) -> list[T]:
-    """Build a group that is one `_target_`, or several in a list or under names of the user's choice."""
+def evaluations_from(settings: dict[str, Any]) -> dict[str, Any]:
+    """A `_target_` that is a function is itself the evaluation, and a class gives one."""
+    return {
+        key.rpartition(".")[2]: build(key, {"_partial_": inspect.isfunction(target_of(key, options))} | options)
+        for key, options in _nodes("evaluate", settings["evaluate"]).items()
+    }
+
+
+def _nodes(group: str, node: Any) -> dict[str, Any]:
+    """A group is one `_target_`, or several in a list or under names of the user's choice."""
     if isinstance(node, list):
         node = dict(enumerate(node))
     is_single = not isinstance(node, dict) or "_target_" in node
     nodes = {group: node} if is_single else {f"{group}.{name}": options for name, options in node.items()}
-    members = []
-    for key, options in nodes.items():
-        if options and target_of(key, options):
-            members.append(build(key, options, **defaults))
-            if not isinstance(members[-1], kind):
-                raise InputError(
-                    f"{key} gives a {type(members[-1]).__name__}; it must give a Lightning {kind.__name__}."
-                )
-    return members
+    return {key: options for key, options in nodes.items() if options and target_of(key, options)}
+
+
+def _members(group: str, node: Any, kind: type[T], **defaults: str) -> list[T]:
+    members = {key: build(key, options, **defaults) for key, options in _nodes(group, node).items()}
+    for key, member in members.items():
+        if not isinstance(member, kind):
+            raise InputError(f"{key} gives a {type(member).__name__}; it must give a Lightning {kind.__name__}.")
+    return list(members.values())

@@ -11,20 +11,23 @@ from lvm_lightning.core.reports import summary
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.splits.parts import Splits
 
-_LISTED_EFFECTS = 12
+_LISTED_EFFECTS = _LISTED_METRICS = 12
 
 
 def describe_data(splits: Splits) -> str:
     return "\n  ".join([f"{splits.source}: {summary.size_of(splits)}", *summary.data_facts(splits)])
 
 
-def describe_result(module: LatentModule, metrics: dict[str, Any], folder: Path, has_report: bool) -> str:
+def describe_result(
+    module: LatentModule, metrics: dict[str, Any], added: list[str], folder: Path, has_report: bool
+) -> str:
     lines = [summary.ending_of(module, metrics)]
     for key, title in summary.headline_scores(module).items():
         parts = ("train", "leave_one_out", "val", "test")
         names = {part.replace("_", "-"): f"{part}/{key}" for part in parts}
         scores = [f"{part} {summary.with_error(metrics, name)}" for part, name in names.items() if name in metrics]
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
+    lines += [f"{key}: {metrics[key]:.4g}" for key in added[:_LISTED_METRICS]]
     lines += [*summary.found_by(module, metrics), *choices_of(module)]
     if module.schema.timing is not None:
         effects = tasks.coefficients(cast(can.HasRegressors, module)).head(_LISTED_EFFECTS).itertuples(index=False)

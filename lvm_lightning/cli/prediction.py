@@ -22,6 +22,7 @@ from lvm_lightning.core import tasks
 from lvm_lightning.core.reports.images import picture_grid
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.fit import available
+from lvm_lightning.core.training.progress import showing_progress
 from lvm_lightning.data.columns.conditions import as_condition_table, as_numbers
 from lvm_lightning.data.columns.encoding import decode
 from lvm_lightning.data.columns.new_rows import conditions_in, key_columns
@@ -114,11 +115,12 @@ def predict(
             results = imputed(module, blocks, condition, uncertainty, as_text=target.suffix.lower() in TEXT_SUFFIXES)
         else:
             results = (_answer(module, task, block, condition, steps, uncertainty, has_names) for block in blocks())
-    count = (
-        _write_images(np.concatenate(list(results)), target, module.schema.pixel_range, task == "impute")
-        if pictures
-        else write_table(results, target, delimiter, decimal)
-    )
+    with showing_progress(True):
+        count = (
+            _write_images(np.concatenate(list(results)), target, module.schema.pixel_range, task == "impute")
+            if pictures
+            else write_table(results, target, delimiter, decimal)
+        )
     print(f"{task}: wrote {count:,} rows to {target}")
 
 

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
+from lvm_lightning._docstrings import is_ours
 from lvm_lightning._launch import is_writer
 from lvm_lightning._options import Seed, checked
 from lvm_lightning._signals import Interrupted, interruptible
@@ -23,19 +24,22 @@ from lvm_lightning.core.reports.contents import sections
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.global_state import all_seeded
-from lvm_lightning.core.training.progress import Progress
+from lvm_lightning.core.training.progress import Progress, showing_progress
 from lvm_lightning.core.training.save_last import SaveLast
 from lvm_lightning.data.files.disk import remove_drafts
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.errors import DivergedError, InputError, LVMError
+from lvm_lightning.evaluations.base import carry_out, require_possible
 from lvm_lightning.runs import tensorboard
+from lvm_lightning.runs.logger_tap import LoggerTap
 from lvm_lightning.runs.measure import declared_measure, measure_is_known
 from lvm_lightning.runs.record import Record, read_scores, shown_settings, write_scores
 from lvm_lightning.runs.report import write_report
 from lvm_lightning.runs.upgrades import upgraded_config
 from lvm_lightning.runs.watch import Watch
 
-_KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report", "logger", "callbacks"}
+_KEYS = {"model", "data", "trainer", "seed", "ckpt_path", "report", "logger", "callbacks", "evaluate"}
+_TERMS = {"objective", "elbo", "reconstruction", "kl", "total_correlation"}
 _SET_BY_THE_RUN = {"logger", "callbacks", "plugins", "seed", "ckpt_path", "batch_size", "transform", "_target_"}
 
 
@@ -71,6 +75,7 @@ class _Run:
         self.record, self.settings, self.folder = record, settings, folder
         self.writes = is_writer(self.settings["trainer"])
         self.saver: SaveLast | None = None
+        self.evaluations: dict[str, Any] = {}
 
     def carry_out(self, earlier: Record | None) -> dict[str, Any]:
         settings, last = self.settings, self.folder / "last.ckpt"
@@ -98,7 +103,8 @@ class _Run:
                 replace(earlier, measure=declared, measure_is_known=True).write(self.folder)
             print(f"Finished before, so skipped: {console.relative(self.folder)}", flush=True)
             return read_scores(self.folder)[0]
-        self.record.data = data
+        self.record.data, self.evaluations = data, assembly.evaluations_from(settings)
+        require_possible(self.evaluations, module, splits)
         if self.writes:
             print(console.describe_data(splits), flush=True)
             remove_drafts(self.folder)
@@ -127,6 +133,8 @@ class _Run:
         if start is not None:
             saver.resume_from(start)
         callbacks = [*assembly.callbacks_from(self.settings, self.folder), saver]
+        if len(callbacks) > 1 or not is_ours(type(module)):
+            callbacks.insert(0, LoggerTap())
         if options["enable_progress_bar"] and not any(isinstance(each, ProgressBar) for each in callbacks):
             callbacks.append(Progress())
         if loggers and module.uses_minibatches and self.settings["report"]:
@@ -143,12 +151,20 @@ class _Run:
     def _conclude(self, module: LatentModule, splits: Splits, loggers: list[Logger], seconds: float) -> dict[str, Any]:
         module.save(self.folder / "model.ckpt")
         print("Scoring...", flush=True)
-        scores = evaluate(module, splits)
+        with showing_progress(bool(self.settings["trainer"]["enable_progress_bar"])):
+            scores = evaluate(module, splits)
         metrics = scores.metrics | {"fit_seconds": round(seconds, 3)}
-        write_scores(self.folder, metrics, scores.by_row)
-        shown = sections(module, splits) if self.settings["report"] else []
+        evaluated, of_evaluations = carry_out(self.evaluations, module, splits)
+        for key in evaluated.keys() & metrics.keys():
+            raise InputError(f"An evaluation gives {key}, which the run has already; give that metric another name.")
+        logged = {key: value for key, value in module._logged.kept.items() if key not in metrics}
+        added = [key for key in evaluated if key.startswith("test/") or "test" not in splits.parts]
+        added += [key for key in logged if _is_users(key, module)]
+        write_scores(self.folder, logged | metrics | evaluated, scores.by_row)
+        shown = [*of_evaluations, *sections(module, splits)] if self.settings["report"] else []
         if self.settings["report"]:
             write_report(self.folder, module, splits, self._public_settings(), metrics, shown)
+        metrics = logged | metrics | evaluated
         final = {f"final/{key}": float(value) for key, value in metrics.items() if not isinstance(value, str)}
         for logger in loggers:
             step = getattr(logger, "step", None)
@@ -162,9 +178,15 @@ class _Run:
                 logger.log_metrics(final, step)
         measure = declared_measure(module, module.schema) or module._measure()
         scored = {"measure": measure, "measure_is_known": measure_is_known(module), "fingerprints": scores.fingerprints}
+        scored["added"] = added
         replace(self.record, status="finished", **scored).write(self.folder)  # type: ignore[arg-type]
-        print(console.describe_result(module, metrics, self.folder, self.settings["report"]), flush=True)
+        print(console.describe_result(module, metrics, added, self.folder, self.settings["report"]), flush=True)
         return metrics
+
+
+def _is_users(key: str, module: LatentModule) -> bool:
+    """Say whether a logged metric is more than a term of a built-in objective."""
+    return key.rpartition("/")[2] not in _TERMS and not (is_ours(type(module)) and key in module.history)
 
 
 @checked

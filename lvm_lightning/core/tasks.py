@@ -1,5 +1,6 @@
 """The tasks turn a fitted module's tensors into named columns, for the estimators, predict.py and the report."""
 
+import inspect
 from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
@@ -34,7 +35,8 @@ class _Given:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._module, name)
-        return partial(member, condition=self._condition) if name in _TAKE_CONDITIONS else member
+        may_take = name == "sample_latent" and "condition" in inspect.signature(member).parameters
+        return partial(member, condition=self._condition) if may_take or name in _TAKE_CONDITIONS else member
 
 
 def given(module: Any, condition: Tensor | None) -> Any:
@@ -198,7 +200,8 @@ def sample(module: can.Samples, n: int, seed: int | None, **options: Any) -> pd.
     cells = 4 * (module.schema.width + size) + (4 * size**2 if module.schema.timing else 0)  # a row's, with its copies
     require_memory(8 * n * cells, module.device, f"A sample of n={n:,} rows", "draw fewer at a time")
     with seeded(seed, module.device):
-        return _as_rows(module, possible(module.schema, _finite(module.sample(n, **options))))
+        rows = _finite(module.sample(n, **options))
+    return _as_rows(module, possible(module.schema, rows) if options.get("noise", True) else rows)
 
 
 def impute_images(module: can.Imputes, images: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -9,14 +9,14 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 
-CONDITION = "condition"  # its key in a batch
+CONDITION, FACTORS = "condition", "factors"  # their keys in a batch
 _ROW_KEYS, _LABEL_KEYS = ("x", "image"), ("y", "label", "target")
 
 
 def as_tuple(batch: Any) -> tuple[Any, ...]:
     """Return a batch as a tuple that starts with its rows. Any labels or targets come next."""
     if isinstance(batch, Mapping):
-        batch = {key: value for key, value in batch.items() if key != CONDITION}
+        batch = {key: value for key, value in batch.items() if key not in (CONDITION, FACTORS)}
         rows = _entry(batch, _ROW_KEYS, [key for key, value in batch.items() if getattr(value, "ndim", 0) > 1])
         if rows is None:
             raise InputError(f"A batch has the keys {list(batch)}; call the one that holds the rows 'x' or 'image'.")

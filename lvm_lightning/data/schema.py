@@ -100,7 +100,13 @@ class Column:
     is_binned: bool = False  # its categories are numbers, and any other number counts as the nearest of them
     is_respelled: bool = False  # some cells spell a category in another case or spacing
     unchosen: tuple[int, ...] = ()  # the positions of levels that no row has, or of a condition no training row
+    later: tuple[int, ...] = ()  # the positions of a condition's levels that were learned after the fit
     date_format: str | None = None  # of dates that came as text
+
+    @property
+    def first_levels(self) -> int:
+        """The number of a condition's levels that the fit itself knew, or 1 for a number."""
+        return max(1, len(self.categories) - len(self.later))
 
     @property
     def is_on_log_scale(self) -> bool:

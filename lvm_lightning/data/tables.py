@@ -60,6 +60,7 @@ def table(
     drop: Names | None = None,
     id: str | None = None,
     label: str | None = None,
+    factors: Names | None = None,
     target: str | Annotated[list[str], Field(min_length=1)] | None = None,
     noise_std: str | None = None,
     condition: Names | None = None,
@@ -94,11 +95,12 @@ def table(
     types["ordinal"] = None if isinstance(ordinal, bool) else ordinal and list(ordinal)
     orders = {name: order for name, order in ordinal.items() if order} if isinstance(ordinal, dict) else {}
     asked = Roles(single, types, columns, drop or [], condition or [], orders, more_targets, ordinal is True)  # type: ignore[arg-type]
+    asked.factors = factors or []
     holdout = Holdout(val_fraction, test_fraction, split_seed)
 
     source = Path(path).expanduser()
     if sparse.is_sparse_file(source) and (needs.counts or not sparse.has_names(source)):
-        others = {"test_path": test_path, "time_step": time_step, "stream": stream is True}
+        others = {"test_path": test_path, "time_step": time_step, "stream": stream is True, "factors": factors}
         others |= {role: given[role] for role in ("target", "noise_std", "time")}
         for name in (name for name, value in others.items() if value):
             raise InputError(f"data.{name} does not apply to a sparse matrix; leave it out.")
@@ -107,12 +109,12 @@ def table(
         raise InputError(
             "data.transpose and data.row_table apply only to a sparse matrix, with a model of counts; leave them out."
         )
-    if condition and needs.conditions:
+    if in_memory := "factors" if factors else "condition" if condition and needs.conditions else None:
         if stream is True:
-            raise InputError("data.stream=true cannot serve data.condition; leave one of them out.")
+            raise InputError(f"data.stream=true cannot serve data.{in_memory}; leave one of them out.")
         stream = False
     file = file_to_stream(source, stream, needs, options)
-    as_text = [*asked.single.values(), *asked.more_targets, *asked.drop, *(categorical or ())]
+    as_text = [*asked.single.values(), *asked.more_targets, *asked.drop, *asked.factors, *(categorical or ())]
     cells = read_cells(source, options, keep_as_text=as_text) if file is None else telling_rows(file, asked, options)
     if needs.time and time is None:
         asked = _with_time_from_index(cells, asked)

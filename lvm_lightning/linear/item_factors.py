@@ -193,7 +193,7 @@ class ItemFactors(LinearGaussian):
             chance = truth[0].gather(2, median.long()[..., None])[..., 0].clamp(max=1)
             moments = ((joined(median, mean), joined(0 * median, variance)) for _, mean, variance in (stated, truth))
             values, errors = self.value_and_error(*moments)
-            return values, joined(chance, errors[:, self.real])
+            return values.round() if self.kind.support == "count" else values, joined(chance, errors[:, self.real])
 
         return imputed(self.schema, x.to(rows.device), guess)
 

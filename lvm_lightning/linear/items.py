@@ -133,7 +133,9 @@ class Items(NamedTuple):
             precision = (weight.T * curvature[:, None]) @ weight + torch.eye(z.shape[1]).to(x)
             cholesky = torch.linalg.cholesky_ex(precision).L
             step = torch.cholesky_solve((slope @ weight - z)[..., None], cholesky)[..., 0]
-            z = z + step / torch.cat([(step @ curved.T).abs() / 2, torch.ones_like(z)], 1).amax(1, keepdim=True)
+            step = step / torch.cat([(step @ curved.T).abs() / 2, torch.ones_like(z)], 1).amax(1, keepdim=True)
+            is_safe = self.kind.slope_and_curvature is not Likelihood.slope_and_curvature
+            z = z + step if is_safe else self._best_along(x, z, step)
         normal, log_weights, widening = _rule(z.shape[1])
         normal, cholesky = normal.to(x), cholesky / widening
         points = z[:, None] + torch.linalg.solve_triangular(
@@ -141,6 +143,12 @@ class Items(NamedTuple):
         )
         at_points = standard_normal_log_prob(normal).sum(1) - log_weights.to(x)
         return points.transpose(0, 1), at_points[:, None] + log_det_from_cholesky(cholesky) / 2
+
+    def _best_along(self, x: Tensor, z: Tensor, step: Tensor) -> Tensor:
+        """The curvature of a user's likelihood may vanish in its tails, where a whole step would overshoot."""
+        points = z + z.new_tensor([1, 0.3, 0.1, 0.01, 0.001])[:, None, None] * step
+        joint = (self.log_prob(x, points) + standard_normal_log_prob(points).sum(2)).nan_to_num(-math.inf)
+        return points[joint.argmax(0), range(len(z))]
 
     def posterior(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield chunks of rows as points (samples, n or 1, factors), their weights (samples, n) and log p(x)."""

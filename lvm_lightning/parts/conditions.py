@@ -36,6 +36,20 @@ def as_tensor(condition: Any, columns: Sequence[Column], rows: int) -> Tensor:
     return values.expand(rows, -1)
 
 
+def has_later_level(condition: Any, columns: Sequence[Column], rows: int) -> Tensor:
+    """Say for each row whether it has a level that was learned after the fit."""
+    found = torch.zeros(rows, dtype=torch.bool)
+    for column, cells in zip(columns, as_tensor(condition, columns, rows).T.cpu() if columns else (), strict=True):
+        found |= torch.isin(cells, cells.new_tensor(column.later))
+    return found
+
+
+def average_level(column: Column) -> list[float]:
+    """Return the code of a level that has not been learned: equal shares of those that the fit itself trained."""
+    counts = [k not in (*column.unchosen, *column.later) for k in range(len(column.categories))]
+    return [count / sum(counts) for count in counts]
+
+
 def coded(values: Tensor, columns: Sequence[Column], checked: bool) -> Tensor:
     parts = []
     for column, cells in zip(columns, values.split(1, 1), strict=True):
@@ -48,7 +62,8 @@ def coded(values: Tensor, columns: Sequence[Column], checked: bool) -> Tensor:
             raise InputError(f"The condition {column.name!r} is {cells[wrong][0, 0]:g} in a row; it must be {wanted}.")
         if column.unchosen:  # their weights were never trained, so they count as the average of the other levels
             is_trained = cells.new_tensor([k not in column.unchosen for k in range(len(column.categories))])
-            parts[-1] = is_trained * (parts[-1] + (1 - parts[-1] @ is_trained)[:, None] / is_trained.sum())
+            shares = cells.new_tensor(average_level(column))
+            parts[-1] = is_trained * parts[-1] + (1 - parts[-1] @ is_trained)[:, None] * shares
     return torch.cat(parts, 1)
 
 
@@ -74,6 +89,24 @@ class IdleUnits(nn.Module):
         mean, spread, log_var = self.running
         is_idle = spread < _IDLE_SHARE * log_var.exp()
         return DiagonalNormal(mean.where(is_idle, q.mean), log_var.where(is_idle, q.log_var))
+
+
+class LaterLevels(nn.Module):
+    """A network with a gain for each input, or an offset for each output, at each level that came after the fit.
+
+    A level's own input can only shift the first hidden layer, and a batch changes each gene in a way of its own.
+    """
+
+    def __init__(self, network: nn.Module, columns: Sequence[Column], size: int, scales_inputs: bool) -> None:
+        super().__init__()
+        self.network, self.scales_inputs = network, scales_inputs
+        self.weight = nn.Parameter(torch.zeros(size, width_of(columns)))  # 0 for all other inputs
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        own = condition @ self.weight.T
+        if self.scales_inputs:
+            return self.network(x * own.view_as(x).exp(), condition)
+        return (output := self.network(x, condition)) + own.view_as(output)
 
 
 class WithCondition(nn.Module):

@@ -10,12 +10,21 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal, kl_divergence
 
 from lvm_lightning.core.numerics.densities import LOG_2PI, log_mean_exp, standard_normal_log_prob
-from lvm_lightning.core.numerics.distributions import base_and_transforms, described, factors, transformed
+from lvm_lightning.core.numerics.distributions import (
+    Flat,
+    base_and_transforms,
+    described,
+    factors,
+    flattened,
+    transformed,
+)
 from lvm_lightning.core.numerics.noise import keyed_normal
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.errors import InputError
+from lvm_lightning.parts.levels import Levels
 
 LOG_VAR_RANGE = -30, 20  # of an encoder's output, whose exponential float32 must hold
+_NEGLIGIBLE = -40  # a log density; far lower ones would make slow denormal numbers
 _DRAWS_FOR_MOMENTS = 256
 _REFINING_STEPS, _REFINING_RATE = 100, 0.1
 
@@ -41,7 +50,7 @@ def as_posterior(output: Any, rows: int, latent_dim: int, dtype: torch.dtype) ->
             f"The encoder gives {described(output)}; it must give a distribution, or (means, log variances)."
         )
     if not isinstance(output, Distribution):
-        output = output if isinstance(output, Tensor) else torch.cat(tuple(output), -1)
+        output = output if isinstance(output, Tensor) else torch.cat([part.flatten(1) for part in output], 1)
         if output.shape[1:] != (2 * latent_dim,):
             raise InputError(
                 f"The encoder gives {output[0].numel()} values a row, and latent_dim={latent_dim} needs "
@@ -49,14 +58,12 @@ def as_posterior(output: Any, rows: int, latent_dim: int, dtype: torch.dtype) ->
             )
         mean, log_var = output.to(dtype).chunk(2, -1)
         return DiagonalNormal(mean, log_var.clamp(*LOG_VAR_RANGE))
-    if (output.batch_shape, output.event_shape) != ((rows,), (latent_dim,)):
+    if output.batch_shape != (rows,) or not output.event_shape or output.event_shape.numel() != latent_dim:
         raise InputError(
             f"The encoder gives {described(output)}. With latent_dim={latent_dim} it must have batch_shape ({rows},), "
             f"the number of rows, and event_shape ({latent_dim},), as Independent(Normal(mean, std), 1) has."
         )
-    if not output.has_rsample:
-        raise InputError(f"The encoder gives {described(output)}, which has no rsample to pass a gradient through.")
-    if type(single := factors(output)) is Normal:
+    if type(single := factors(output := flattened(output))) is Normal:
         return DiagonalNormal(single.loc.to(dtype), 2 * single.scale.to(dtype).log())
     return output
 
@@ -73,7 +80,9 @@ def draw(q: Distribution, noise: Tensor) -> Tensor:
         if type(base) is MultivariateNormal:
             return transformed(base.loc + (base.scale_tril @ noise.to(base.loc)[..., None])[..., 0], transforms)
     with seeded(int(noise[0, 0, 0].abs() * 2**24), noise.device):
-        return q.rsample(noise.shape[:1])
+        if isinstance(q, Levels):
+            return q.from_noise(noise)
+        return q.rsample(noise.shape[:1]) if q.has_rsample else q.sample(noise.shape[:1]).to(noise)
 
 
 def log_density(q: Distribution, z: Tensor, noise: Tensor) -> Tensor:
@@ -88,7 +97,8 @@ def mean_and_std(q: Distribution, keys: Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(q, DiagonalNormal):
         return q.mean, q.base_dist.scale
     with suppress(NotImplementedError):
-        return q.mean, q.stddev
+        if not q.mean.isnan().any():  # as that of a category's number is
+            return q.mean, q.stddev
     noise = keyed_normal(keys, _DRAWS_FOR_MOMENTS // 2, q.event_shape[0])
     std, mean = torch.std_mean(draw(q, torch.cat([noise, -noise])), 0)
     return mean, std
@@ -103,9 +113,10 @@ def divergence(q: Distribution, prior: Distribution, z: Tensor, by_dimension: bo
         return prior.kl_from(q, z, by_dimension)
     q_factors, prior_factors = factors(q), factors(prior)
     if q_factors is not None and prior_factors is not None:
-        q, prior = q_factors, prior_factors
+        q = q_factors
+        prior = prior_factors if prior_factors.batch_shape == q.batch_shape else _expanded(prior_factors, q.batch_shape)
     try:
-        kl = kl_divergence(q, prior)
+        kl = kl_divergence(*(part.shaped if isinstance(part, Flat) else part for part in (q, prior)))
     except NotImplementedError:
         try:
             entropy = q.entropy()
@@ -113,6 +124,38 @@ def divergence(q: Distribution, prior: Distribution, z: Tensor, by_dimension: bo
             entropy = -q.log_prob(z).mean(0)
         kl = -entropy - prior.log_prob(z).mean(0)
     return kl.reshape(z.shape[1], -1)
+
+
+def _expanded(prior: Distribution, shape: torch.Size) -> Distribution:
+    """Some of torch's closed forms, such as the Bernoulli's, do not broadcast."""
+    try:
+        return prior.expand(shape)
+    except NotImplementedError:
+        return prior
+
+
+def total_correlation(q: Distribution, z: Tensor, rows: int) -> Tensor:
+    """Estimate KL(q(z) || prod_j q(z_j)) of the posterior averaged over all `rows`, from a batch's draws (n, latent).
+
+    A draw's own row has the weight 1 / rows in that average, and the batch's others stand for the rest (Chen et al.,
+    2018).
+    """
+    if (single := factors(q)) is None:
+        raise InputError("total_correlation needs a posterior that is Independent over the dimensions; leave it out.")
+    n, rows = len(z), max(rows, len(z))
+    log_weights = z.new_full((n, n), max(1, rows - 1) / (rows * max(1, n - 1))).fill_diagonal_(1 / rows).log()
+    by_dimension = single.log_prob(z[:, None]).clamp(min=_NEGLIGIBLE)  # (draws, rows, latent)
+    joint = (by_dimension.sum(2) + log_weights).logsumexp(1)
+    return (joint - (by_dimension + log_weights[..., None]).logsumexp(1).sum(1)).mean() * (n > 1)
+
+
+def score_function_term(values: Tensor, log_q: Tensor) -> Tensor:
+    """Return 0, with the gradient in q of the mean of `values` at draws (samples, n) that have no gradient themselves.
+
+    Each draw is judged against the others of its row, which leaves the estimate unbiased (Kool et al., 2019).
+    """
+    advantage = (values - values.mean(0)).detach() / (len(values) - 1)
+    return (advantage * (log_q - log_q.detach())).sum(0).mean()
 
 
 def defensive_draws(q: Distribution, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,9 @@
 """Priors p(z) over the latent space. Like a user's own, each is a module that returns its current distribution."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from inspect import signature
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +13,12 @@ from lvm_lightning._registry import Registry
 from lvm_lightning.core.numerics import densities
 from lvm_lightning.core.numerics.densities import LOG_2PI
 from lvm_lightning.errors import InputError
-from lvm_lightning.parts.posteriors import DiagonalNormal
+from lvm_lightning.parts import networks
+from lvm_lightning.parts.posteriors import DiagonalNormal, as_posterior
 
-# Each is built from (latent_dim, the number of components, the shape of the encoder's input).
+_HIDDEN = 64
+
+# Each is built from (latent_dim, the number of components, the shape of the encoder's input or of the condition).
 PRIORS: Registry[type["Prior"]] = Registry("prior")
 
 
@@ -95,6 +100,7 @@ class GaussianMixture(MixtureDistribution):
 class Prior(nn.Module):
     """N(0, I), and the base of the learned priors."""
 
+    has_components: ClassVar[bool] = False
     origin: Tensor
     encode: Callable[[Tensor], Distribution]  # the model's, from the encoder's input to q(z | x)
 
@@ -113,6 +119,8 @@ class Prior(nn.Module):
 class MixturePrior(Prior):
     """A mixture with free weights, means and variances."""
 
+    has_components = True
+
     def __init__(self, latent_dim: int, components: int, input_shape: tuple[int, ...] = ()) -> None:
         super().__init__(latent_dim)
         self.logits = nn.Parameter(torch.zeros(components))
@@ -127,6 +135,8 @@ class MixturePrior(Prior):
 class VampPrior(Prior):
     """The mean of q(z | u_m) over learned pseudo-inputs u_m (Tomczak and Welling, 2018)."""
 
+    has_components = True
+
     def __init__(self, latent_dim: int, components: int, input_shape: tuple[int, ...]) -> None:
         super().__init__(latent_dim)
         self.pseudo_inputs = nn.Parameter(torch.zeros(components, *input_shape))
@@ -138,3 +148,27 @@ class VampPrior(Prior):
         if not isinstance(q := self.encode(self.pseudo_inputs), DiagonalNormal):
             raise InputError("prior=vamp needs an encoder that gives a diagonal Gaussian; use prior=mixture.")
         return GaussianMixture(q.mean.new_zeros(len(q.mean)), q.mean, q.log_var)
+
+
+@PRIORS.named("conditional")
+class ConditionalPrior(Prior):
+    """p(z | c) = N(mu(c), diag sigma^2(c)), by a small network of the coded condition. It starts as N(0, I)."""
+
+    def __init__(self, latent_dim: int, components: int, input_shape: tuple[int, ...]) -> None:
+        super().__init__(latent_dim)
+        self.network = networks.mlp([*input_shape, _HIDDEN, 2 * latent_dim], "silu")
+        for weight in self.network[-1].parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, condition: Tensor) -> Distribution:  # type: ignore[override]
+        return as_posterior(self.network(condition), len(condition), len(self.origin), self.origin.dtype)
+
+
+def takes_condition(prior: nn.Module) -> bool:
+    """Say whether a prior, such as a user's own, is called with the coded condition."""
+    return _has_argument(type(prior).forward)
+
+
+@lru_cache(maxsize=64)
+def _has_argument(forward: Callable[..., Any]) -> bool:
+    return any(each.kind <= each.POSITIONAL_OR_KEYWORD for each in [*signature(forward).parameters.values()][1:])

@@ -11,12 +11,14 @@ from lvm_lightning.core.reports.page import cell, write_page
 from lvm_lightning.core.reports.section import COLOURS, rendered, short, style
 from lvm_lightning.data.files.disk import atomic_write
 from lvm_lightning.data.files.write import write_table
+from lvm_lightning.data.text import listed
 from lvm_lightning.runs.ranking import Comparison, Ranking
 
 _LEGEND = (
     "Log-likelihoods are in nats per row, averaged over seeds; higher is better. The intervals allow for how few the "
     "rows and the seeds are. A line whose gap may be 0 is as good as the best, as far as these rows can tell."
 )
+_OF_METRICS = "Metrics are means over seeds, each with its standard error where there are several."
 _APART = "These runs were scored on different rows or in different measures, so each group has a table of its own."
 _KINDS = {"exact": "exact", "lower bound": "bound", "importance estimate": "estimate"}
 _TITLES = {
@@ -28,15 +30,18 @@ _TITLES = {
     "best_run": "best run",
 }
 _DRAWN = 30  # lines
+_PRINTED = 4  # metrics
 
 
 def as_text(comparison: Comparison) -> str:
     blocks = [_APART] * (len(comparison.rankings) > 1)
     for ranking in comparison.rankings:
-        shown = _shown(ranking).drop(columns="best run", errors="ignore").map(cell)
+        shown = _shown(ranking, _PRINTED).drop(columns="best run", errors="ignore").map(cell)
         table = shown.apply(lambda column: _shortened(list(column), 40)).to_string(index=False)
         blocks.append("\n".join([ranking.title, table, ranking.verdict, *ranking.notes]))
-    blocks += [_LEGEND] * bool(comparison.rankings)
+        if more := ranking.metrics[_PRINTED:]:
+            blocks[-1] += f"\nThe page and the .csv also have {listed(more, 6)}."
+    blocks += [_legend(comparison)] * bool(comparison.rankings)
     for heading, reasons in comparison.left_out.items():
         blocks.append("\n  ".join([f"{heading}:", *(f"{folder}: {reason}" for folder, reason in reasons.items())]))
     return "\n\n".join(blocks)
@@ -58,7 +63,19 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
     with atomic_write(folder / "comparison.png") as file:
         file.write(rendered(together, "png"))
     shown = {"pictures": pictures, "tables": [_shown(ranking) for ranking in rankings]}
-    write_page(folder / "comparison.html", "comparison", comparison=comparison, legend=_LEGEND, apart=_APART, **shown)
+    write_page(
+        folder / "comparison.html",
+        "comparison",
+        comparison=comparison,
+        legend=_legend(comparison),
+        apart=_APART,
+        **shown,
+    )
+
+
+def _legend(comparison: Comparison) -> str:
+    is_by_likelihood = any(ranking.by is None for ranking in comparison.rankings)
+    return " ".join([_LEGEND] * is_by_likelihood + [_OF_METRICS] * any(r.metrics for r in comparison.rankings))
 
 
 def _shortened(texts: list[str], most: int) -> list[str]:
@@ -96,34 +113,52 @@ def _interval(lower: float, upper: float) -> str:
     return "" if np.isnan(lower) else f"{cell(lower)} to {cell(upper)}"
 
 
-def _shown(ranking: Ranking) -> pd.DataFrame:
+def _with_error(mean: float, error: float) -> str:
+    return "" if np.isnan(mean) else cell(mean) if np.isnan(error) else f"{cell(mean)} ± {cell(error)}"
+
+
+def _shown(ranking: Ranking, most_metrics: int | None = None) -> pd.DataFrame:
     table = ranking.table.assign(**{key: ranking.table[key].map(_setting) for key in ranking.settings})
-    table = table.astype({"seeds": int, "converged": int}).assign(kind=table["kind"].map(_KINDS))
-    for lower, upper in (("lower_95", "upper_95"), ("behind_lower_95", "behind_upper_95")):
-        table[lower] = [_interval(*ends) for ends in zip(table[lower], table.pop(upper), strict=True)]
-    table = table.drop(columns=["se_rows", "se_behind"])
+    table = table.astype({"seeds": int, "converged": int})
+    for key in ranking.metrics:
+        table[key] = list(map(_with_error, table[key], table.pop(f"{key}_se")))
+    table = table.drop(columns=ranking.metrics[most_metrics:] if most_metrics else [])
+    if ranking.by is None:
+        table = table.assign(kind=table["kind"].map(_KINDS)).drop(columns=["se_rows", "se_behind"])
+        for lower, upper in (("lower_95", "upper_95"), ("behind_lower_95", "behind_upper_95")):
+            table[lower] = [_interval(*ends) for ends in zip(table[lower], table.pop(upper), strict=True)]
     if len(table) == 1:
-        table = table.drop(columns=["rank", "behind", "behind_lower_95", "best_run"])
+        table = table.drop(columns=["rank", "behind", "behind_lower_95", "best_run"], errors="ignore")
     return table.dropna(axis=1, how="all").rename(columns=_TITLES | _names(ranking.settings))
 
 
 def _draw(ranking: Ranking, figure: FigureBase) -> None:
     table, names = ranking.table.head(_DRAWN), _names(ranking.settings)
-    scores, gaps = figure.subplots(1, 2, sharey=True)
-    for colour, model in enumerate(sorted(set(table["model"]))):
-        own = table[table["model"] == model]
-        look: dict[str, Any] = {"color": COLOURS[colour % len(COLOURS)]}
-        scores.plot(own["log_likelihood"], own.index, "o", markersize=4, **look)
-        scores.hlines(own.index, own["lower_95"], own["upper_95"], **look)
-        gaps.plot(-own["behind"], own.index, "o", markersize=4, **look)
-        gaps.hlines(own.index, -own["behind_upper_95"], -own["behind_lower_95"], **look)
+    if ranking.by is None:
+        panels = {
+            "log-likelihood, with its 95% interval": table[["log_likelihood", "lower_95", "upper_95"]],
+            "difference from the best, row by row": -table[["behind", "behind_upper_95", "behind_lower_95"]],
+        }
+    else:
+        panels = {
+            f"{short(key)} ± s.e.": pd.concat(
+                [table[key] + side * table[f"{key}_se"].fillna(0) for side in (0, -1, 1)], axis=1
+            )
+            for key in ranking.metrics[:3]
+        }
+    colours = np.take(COLOURS, pd.factorize(table["model"], sort=True)[0], mode="wrap")
+    all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
+        mean, lower, upper = values.to_numpy(float).T
+        axes.scatter(mean, table.index, s=16, c=colours)
+        axes.hlines(table.index, lower, upper, colors=colours)
+        axes.set_xlabel(title)
+        axes.locator_params("x", nbins=7 - len(panels))
+    if ranking.by is None:
+        all_axes[1].axvline(0, color="0.7", linewidth=0.8, zorder=0)
     labels = [
         ", ".join([line["model"], *(f"{names[key]}={_setting(line[key])}" for key in names if line[key] is not None)])
         for line in table.to_dict("records")
     ]
-    scores.set_yticks(table.index, _shortened(labels, 56))
-    scores.set(xlabel="log-likelihood, with its 95% interval", ylim=(len(table) - 0.4, -0.6))
-    gaps.axvline(0, color="0.7", linewidth=0.8, zorder=0)
-    gaps.set_xlabel("difference from the best, row by row")
-    for axes in (scores, gaps):
-        axes.locator_params("x", nbins=5)
+    all_axes[0].set_yticks(table.index, _shortened(labels, 56))
+    all_axes[0].set_ylim(len(table) - 0.4, -0.6)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from lvm_lightning.data.files.disk import natural_order
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.runs.mean_limits import limits, standard_error
 from lvm_lightning.runs.record import (
@@ -25,6 +26,8 @@ from lvm_lightning.runs.record import (
 )
 
 _REPEATS = (*WITHOUT_EFFECT, "seed", "ckpt_path", "report")  # runs that differ only in these make one line
+_CHOOSE_ROWS = ("_target_", "name", "path", "root", "test_path", "test_fraction", "split_seed")
+_IN_NATS = ("log_likelihood", "elbo", "objective", "reconstruction", "bits_per_dim")
 _PARTS = {"val": "validation", "test": "test"}
 
 
@@ -38,6 +41,10 @@ class Run:
     def score(self, part: str) -> float:
         return self.metrics[f"{part}/log_likelihood"]
 
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {key: value for key, value in self.metrics.items() if isinstance(value, int | float)}
+
 
 @dataclass
 class Ranking:
@@ -46,6 +53,8 @@ class Ranking:
     settings: list[str]  # the columns that tell its lines apart
     best: Path
     notes: list[str]
+    metrics: list[str]  # the columns that have a mean over seeds, and its standard error in "<name>_se"
+    by: str | None = None  # the one that it is ranked by, or None for the log-likelihood
 
     @property
     def verdict(self) -> str:
@@ -84,7 +93,47 @@ def _runs_under(path: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def compare(paths: Iterable[Path]) -> Comparison:
+def compare(paths: Iterable[Path], metric: str | None = None, minimize: bool = False) -> Comparison:
+    """Rank runs by a key of their metrics.json, or else by their held-out log-likelihood."""
+    if minimize and metric is None:
+        raise InputError("--minimize applies only beside --metric; leave it out.")
+    runs, left_out = _finished(paths)
+    if metric is not None and runs and not any(metric in run.numbers for run in runs):
+        known = sorted({key for run in runs for key in run.numbers if not key.startswith("kl/")})
+        raise InputError(f"No run has the metric {metric!r}; give --metric one of {listed(known, 40)}.")
+    for run in runs:
+        if why := _lack(run, metric):
+            left_out["Not ranked"][run.folder] = f"{_typed(run.record)}: {why}"
+    runs = [run for run in runs if not _lack(run, metric)]
+    undeclared = {run.record.model for run in runs if run.record.measure_is_known is False}
+    for record in (run.record for run in runs):
+        if record.model in undeclared and not record.measure_is_known:
+            record.measure, record.measure_is_known = f"in the undeclared measure of {record.model}", False
+    is_in_nats = metric is None or metric.endswith(_IN_NATS)
+    groups = sorted(_grouped(runs, _measured_on if is_in_nats else _held_out_from), key=len, reverse=True)
+    rankings = [_ranking(group) if metric is None else _ranking_by(metric, minimize, group) for group in groups]
+    return Comparison(rankings, dict(left_out))
+
+
+def _lack(run: Run, metric: str | None) -> str | None:
+    if metric is not None:
+        return None if metric in run.numbers else f"it has no {metric}"
+    if run.by_row:
+        return None
+    has_likelihood = "log_likelihood_kind" in run.metrics
+    return "no held-out rows; set data.test_fraction" if has_likelihood else "this model has no likelihood"
+
+
+def _measured_on(run: Run) -> Hashable:
+    return run.record.measure, max(run.record.fingerprints.items(), key=_is_test, default=run.record.data)
+
+
+def _held_out_from(run: Run) -> Hashable:
+    """Models encode the same rows in different ways, so only the settings can say that they are the same."""
+    return tuple(str(run.record.settings["data"].get(key)) for key in _CHOOSE_ROWS)
+
+
+def _finished(paths: Iterable[Path]) -> tuple[list[Run], defaultdict[str, dict[Path, str]]]:
     runs, left_out = [], defaultdict[str, dict[Path, str]](dict)
     for folder in run_folders(paths):
         try:
@@ -95,20 +144,11 @@ def compare(paths: Iterable[Path]) -> Comparison:
                 left_out["Failed"][folder] = f"{_typed(record)}: {record.error}"
             elif record.status == "unfinished":
                 left_out["Unfinished"][folder] = f"{_typed(record)}: still running, or stopped"
-            elif not (run := Run(folder, record, *read_scores(folder))).by_row:
-                has_likelihood = "log_likelihood_kind" in run.metrics
-                why = "no held-out rows; set data.test_fraction" if has_likelihood else "this model has no likelihood"
-                left_out["Not ranked"][folder] = f"{_typed(record)}: {why}"
             else:
-                runs.append(run)
+                runs.append(Run(folder, record, *read_scores(folder)))
         except InputError as error:
             left_out["Not ranked"][folder] = str(error)
-    undeclared = {run.record.model for run in runs if run.record.measure_is_known is False}
-    for record in (run.record for run in runs):
-        if record.model in undeclared and not record.measure_is_known:
-            record.measure, record.measure_is_known = f"in the undeclared measure of {record.model}", False
-    groups = _grouped(runs, lambda run: (run.record.measure, max(run.record.fingerprints.items(), key=_is_test)))
-    return Comparison([_ranking(group) for group in sorted(groups, key=len, reverse=True)], dict(left_out))
+    return runs, left_out
 
 
 def undeclared_advice(model: str | None) -> str:
@@ -152,12 +192,10 @@ def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[R
 def _ranking(runs: list[Run]) -> Ranking:
     validation = {run.record.fingerprints.get("val") for run in runs}
     part = "val" if len(validation) == 1 and None not in validation else "test"
-    lines = [_one_for_each_seed(same) for same in _grouped(runs, lambda run: digest(run.record.settings, _REPEATS))]
+    lines = _lines(runs)
     lines.sort(key=lambda seeds: -np.mean([run.score(part) for run in seeds]))
-    settings, count = _differing(runs), runs[0].metrics[f"{part}/rows_scored"]
-    table = pd.DataFrame([_line(seeds, lines[0], part, settings, count) for seeds in lines], dtype=object)
-    table = table.astype({name: float for name in table if name not in settings and type(table[name][0]) is float})
-    table.insert(0, "rank", range(1, len(table) + 1))
+    settings, metrics, count = _differing(runs), _added(runs), runs[0].metrics[f"{part}/rows_scored"]
+    table = _table(lines, settings, metrics, lambda seeds: _likelihoods(seeds, lines[0], part, count))
     notes = _measure_notes(runs)
     if tied := table["rank"][1:][~(table["behind_lower_95"][1:] > 0)].tolist():
         ranks = f"rank {tied[0]}" if len(tied) == 1 else f"ranks {', '.join(map(str, tied))}"
@@ -169,11 +207,70 @@ def _ranking(runs: list[Run]) -> Ranking:
         )
     if (table["kind"] != "exact").any() and len(lines) > 1:
         notes.append("A lower bound or an importance estimate errs low: its model is at least about that good.")
-    data = flat_settings(runs[0].record.settings)
-    source = data.get("data.path") or data.get("data.root") or data.get("data.name")
-    source = source or data["data._target_"].split(".")[-1]
-    title = f"{source}: {count:,} {_PARTS[part]} rows, {runs[0].record.measure}"
-    return Ranking(title, table, settings, max(lines[0], key=lambda run: run.score(part)).folder / "model.ckpt", notes)
+    title = f"{_source(runs[0])}: {count:,} {_PARTS[part]} rows, {runs[0].record.measure}"
+    best = max(lines[0], key=lambda run: run.score(part))
+    return Ranking(title, table, settings, best.folder / "model.ckpt", notes, metrics)
+
+
+def _ranking_by(metric: str, minimize: bool, runs: list[Run]) -> Ranking:
+    def merit(run: Run) -> float:
+        return -run.numbers[metric] if minimize else run.numbers[metric]
+
+    lines = sorted(_lines(runs), key=lambda seeds: -np.mean(list(map(merit, seeds))))
+    shown, settings, notes = [metric, *_added(runs)], _differing(runs), []
+    if len({_measured_on(run) for run in runs if run.by_row}) == 1:
+        shown.insert(1, "test/log_likelihood" if any("test" in run.by_row for run in runs) else "val/log_likelihood")
+    shown = list(dict.fromkeys(shown))
+    table = _table(lines, settings, shown, lambda seeds: {"best_run": str(max(seeds, key=merit).folder)})
+    if metric.startswith("test/") and len(lines) > 1:
+        notes.append("The test rows choose the winner here, and so flatter it a little.")
+    if metric.startswith("val/") and len({run.metrics.get("val/rows_scored") for run in runs}) > 1:
+        notes.append("These runs have different validation rows; data.val_fraction gives all of them the same ones.")
+    title = f"{_source(runs[0])}: by {metric}, the {'lowest' if minimize else 'highest'} first"
+    return Ranking(title, table, settings, max(lines[0], key=merit).folder / "model.ckpt", notes, shown, metric)
+
+
+def _source(run: Run) -> str:
+    data = run.record.settings["data"]
+    return data.get("path") or data.get("root") or data.get("name") or data["_target_"].split(".")[-1]
+
+
+def _added(runs: list[Run]) -> list[str]:
+    """Return the metrics of evaluations and of the user's code. The test rows' come first."""
+    added = dict.fromkeys(key for run in runs for key in run.record.added)
+    return sorted(added, key=lambda key: not key.startswith("test/"))
+
+
+def _lines(runs: list[Run]) -> list[list[Run]]:
+    return [_one_for_each_seed(same) for same in _grouped(runs, lambda run: digest(run.record.settings, _REPEATS))]
+
+
+def _table(
+    lines: list[list[Run]], settings: list[str], metrics: list[str], scores_of: Callable[[list[Run]], dict[str, Any]]
+) -> pd.DataFrame:
+    def line(seeds: list[Run]) -> dict[str, Any]:
+        flat, scores = named_settings(seeds[0].record.settings), scores_of(seeds)
+        best_run = scores.pop("best_run")
+        for key in metrics:
+            values = np.array([run.numbers[key] for run in seeds if key in run.numbers], float)
+            scores |= {
+                key: float(values.mean()) if len(values) else math.nan,
+                f"{key}_se": standard_error(values - values[:1]),
+            }
+        return {
+            "model": seeds[0].record.model,
+            **{key: None if key not in flat else "null" if flat[key] is None else flat[key] for key in settings},
+            **scores,
+            "seeds": len(seeds),
+            "converged": sum(run.metrics["converged"] for run in seeds),
+            "seconds": float(np.mean([run.metrics["fit_seconds"] for run in seeds])),
+            "best_run": best_run,
+        }
+
+    table = pd.DataFrame(list(map(line, lines)), dtype=object)
+    table = table.astype({name: float for name in table if name not in settings and type(table[name][0]) is float})
+    table.insert(0, "rank", range(1, len(table) + 1))
+    return table
 
 
 def _one_for_each_seed(runs: list[Run]) -> list[Run]:
@@ -218,8 +315,8 @@ def _own_parts(run: Run) -> list[str]:
     return [key.removesuffix("._target_") for key in keys if key.endswith("._target_") and key.count(".") == 2]
 
 
-def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], count: int) -> dict[str, Any]:
-    flat, scores = named_settings(seeds[0].record.settings), np.array([run.score(part) for run in seeds])
+def _likelihoods(seeds: list[Run], leaders: list[Run], part: str, count: int) -> dict[str, Any]:
+    scores = np.array([run.score(part) for run in seeds])
     best = np.array([run.score(part) for run in leaders])
     rows, best_rows = (np.mean([run.by_row[part] for run in runs], 0, float) for runs in (seeds, leaders))
     # On the same rows, the differences vary far less than the scores do.
@@ -231,9 +328,7 @@ def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], 
     own_limits, gap_limits = limits(scores.mean(), rows, count, [scores]), (math.nan, math.nan)
     if seeds is not leaders:
         gap_limits = limits(behind, best_rows - rows, count, [scores, best])
-    line = {
-        "model": seeds[0].record.model,
-        **{key: None if key not in flat else "null" if flat[key] is None else flat[key] for key in settings},
+    line: dict[str, Any] = {
         "log_likelihood": float(scores.mean()),
         "se_rows": standard_error(rows, count),
         "se_seeds": standard_error(scores),
@@ -246,10 +341,4 @@ def _line(seeds: list[Run], leaders: list[Run], part: str, settings: list[str], 
     }
     if part == "val" and "test" in seeds[0].by_row:
         line["test_log_likelihood"] = float(np.mean([run.score("test") for run in seeds]))
-    return line | {
-        "kind": seeds[0].metrics["log_likelihood_kind"],
-        "seeds": len(seeds),
-        "converged": sum(run.metrics["converged"] for run in seeds),
-        "seconds": float(np.mean([run.metrics["fit_seconds"] for run in seeds])),
-        "best_run": str(seeds[int(scores.argmax())].folder),
-    }
+    return line | {"kind": seeds[0].metrics["log_likelihood_kind"], "best_run": str(seeds[int(scores.argmax())].folder)}

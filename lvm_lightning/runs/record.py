@@ -29,6 +29,7 @@ class Record:
     measure: str | None = None  # what the likelihood is of
     measure_is_known: bool | None = None  # False where it is a guess about a user's model; None where nobody asked
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each held-out part
+    added: list[str] = field(default_factory=list)  # the metrics that evaluations and the user's code gave
     format_version: int = FORMAT_VERSION
 
     @classmethod

@@ -27,18 +27,19 @@ _ADDED: dict[str, dict[str, Any]] = {
     "models.PCAModule": _KNOWN_PARAMETERS,
     "models.PPCAModule": _KNOWN_PARAMETERS,
     "models.StateSpaceModule": _KNOWN_PARAMETERS,
-    "models.VAEModule": {"encoder": None, "decoder": None, "proposal": "encoder"} | _BY_GRADIENTS,
+    "models.VAEModule": {"encoder": None, "decoder": None, "proposal": "encoder", "total_correlation": None}
+    | _BY_GRADIENTS,
     "data.bundled.bundled": {"condition": None},
     "data.image_folder.image_folder": dict.fromkeys(("condition", "row_table", "target")),
     "data.images.digits": {"condition": None},
     "data.images.torchvision_images": {"condition": None},
-    "data.tables.table": dict.fromkeys(_OF_A_TABLE) | {"transpose": False},
+    "data.tables.table": dict.fromkeys(_OF_A_TABLE) | {"transpose": False, "factors": None},
 }
 
 
 def upgraded_config(settings: dict[str, Any]) -> dict[str, Any]:
     """Return a training run's settings under today's names. A config states no format, so this suits any."""
-    return {"logger": _LOGGER, "callbacks": {}} | with_moved_targets(settings)
+    return {"logger": _LOGGER, "callbacks": {}, "evaluate": {}} | with_moved_targets(settings)
 
 
 def with_moved_targets(node: Any) -> Any:

@@ -49,7 +49,10 @@ class Networks:
             decoder = networks.mlp([latent + given, *reversed(widths), n_outputs], activation)
             decoder.extend([nn.Unflatten(1, outputs)] if len(outputs) > 1 else [])
         if given:
-            return conditions.WithCondition(encoder, as_planes=is_conv), conditions.WithCondition(decoder)
+            encoder, decoder = conditions.WithCondition(encoder, as_planes=is_conv), conditions.WithCondition(decoder)
+        if any(column.later for column in self.schema.conditions):
+            encoder = conditions.LaterLevels(encoder, self.schema.conditions, math.prod(inputs), scales_inputs=True)
+            decoder = conditions.LaterLevels(decoder, self.schema.conditions, n_outputs, scales_inputs=False)
         return encoder, decoder
 
     def require_memory(self, components: int, device: torch.device) -> None:

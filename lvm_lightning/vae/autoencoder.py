@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from lvm_lightning.core.numerics.densities import log_mean_exp, normal_cross_entropy
-from lvm_lightning.core.numerics.distributions import described
+from lvm_lightning.core.numerics.distributions import described, flattened
 from lvm_lightning.core.numerics.noise import keyed_normal, row_keys
 from lvm_lightning.core.numerics.tracing import is_concrete
 from lvm_lightning.core.training.gradient import GradientModule
@@ -17,12 +17,23 @@ from lvm_lightning.core.training.steps import Backpropagation
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import conditions
 from lvm_lightning.parts.networks import ConvDecoder
-from lvm_lightning.parts.posteriors import DiagonalNormal, as_posterior, divergence, draw, log_density, mean_and_std
+from lvm_lightning.parts.posteriors import (
+    DiagonalNormal,
+    as_posterior,
+    divergence,
+    draw,
+    log_density,
+    mean_and_std,
+    score_function_term,
+    total_correlation,
+)
+from lvm_lightning.parts.priors import takes_condition
 from lvm_lightning.vae.backpropagation import TextbookVAE
 from lvm_lightning.vae.observation import ObservationModel
 
 _VALUES_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # decoder outputs held while scoring
 _MASKING_WEIGHT = 0.1
+_DISCRETE_DRAWS = 4  # of a row, from a posterior without rsample
 
 
 class AutoencoderModule(GradientModule):
@@ -37,6 +48,9 @@ class AutoencoderModule(GradientModule):
     likelihood: nn.Module
     prior: nn.Module
     idle_units: conditions.IdleUnits  # of a conditional model
+    latent_shape: tuple[int, ...] = (-1,)  # in which the decoder gets z; elsewhere z is flat
+    total_correlation: float | None = None
+    beta = 1.0
     free_bits = 0.0
     importance_samples = 1
     eval_samples = 200
@@ -45,12 +59,21 @@ class AutoencoderModule(GradientModule):
     def __init__(self, **training: Any) -> None:
         super().__init__(**training)
         self._schedule = HoldsConstants()
-        self._schedule.hold(kl_weight=torch.ones(()))
+        self._schedule.hold(kl_weight=torch.ones(()), warmth=torch.ones(()))
 
     @property
     def kl_weight(self) -> Tensor:
         """A tensor, for a CUDA graph to read."""
         return self._schedule.kl_weight  # type: ignore[return-value]
+
+    @property
+    def _warmth(self) -> Tensor:
+        """The share of their weights that a warm-up gives to all parts of the KL."""
+        return self._schedule.warmth  # type: ignore[return-value]
+
+    @property
+    def _training_rows(self) -> int:
+        return self._fitted_with.get("rows", 0)
 
     @property
     def observation_model(self) -> ObservationModel:
@@ -81,21 +104,28 @@ class AutoencoderModule(GradientModule):
         """Return the decoder's own output for z (..., n, latent), as one flat batch."""
         flat = z.reshape(-1, self.latent_dim).to(self.dtype)
         c = self._neutral(z.shape[-2]) if c is None else c
+        flat = flat.unflatten(1, self.latent_shape)
         return self.decoder(flat) if c is None else self.decoder(flat, c.expand(*z.shape[:-1], -1).flatten(0, -2))
 
     def _decode(self, z: Tensor, c: Tensor | None = None) -> Any:
         """Return the likelihood's parameters at each z: (..., n, latent) -> (..., n, parameters)."""
         return self.observation_model.output_of(self._run_decoder(z, c), z.shape[:-1], self.dtype)
 
-    def _prior(self) -> Distribution:
-        prior, shape = self.prior(), (self.latent_dim,)
-        if not (isinstance(prior, Distribution) and prior.event_shape == shape and not prior.batch_shape):
+    def _prior(self, c: Tensor | None = None) -> Distribution:
+        """Return p(z) over a flat z. One that takes the condition has a batch, of one row if `c` is None."""
+        if self.schema.conditions and takes_condition(self.prior):
+            c = self._neutral(1) if c is None else c
+            prior, rows = self.prior(c), c.shape[:1]  # type: ignore[union-attr]
+        else:
+            prior, rows = self.prior(), torch.Size()
+        shape = getattr(prior, "event_shape", None)
+        if not (shape and shape.numel() == self.latent_dim and prior.batch_shape in ((), rows)):
             raise InputError(
                 f"The prior {type(self.prior).__name__} gives {described(prior)}. With latent_dim={self.latent_dim} it "
-                f"must give a distribution with batch_shape () and event_shape {shape}, such as "
-                f"Independent(Normal(torch.zeros({self.latent_dim}), 1), 1)."
+                f"must give a distribution with batch_shape {tuple(rows)} and event_shape {(self.latent_dim,)}, such "
+                f"as Independent(Normal(torch.zeros({self.latent_dim}), 1), 1)."
             )
-        return prior
+        return flattened(prior)
 
     def _noise(self, observed: Tensor, samples: int) -> Tensor:
         """Return N(0, 1) noise (samples, n, latent). It is fresh in training, and else fixed by each row's values."""
@@ -118,16 +148,25 @@ class AutoencoderModule(GradientModule):
         q, masking_term = self._encode_with_masking(observed, c)
         if c is not None and self.training and isinstance(q, DiagonalNormal):
             self.idle_units.watch(q)
-        noise, prior = self._noise(observed, self.importance_samples), self._prior()
+        samples = self.importance_samples if q.has_rsample else _DISCRETE_DRAWS
+        noise, prior = self._noise(observed, samples), self._prior(c)
         z = draw(q, noise)
         log_px = model.log_prob(observed, output := self._decode(z, c))
         kl_by_dimension = divergence(q, prior, z, by_dimension=self.free_bits > 0).mean(0)
         reconstruction, kl = log_px.mean(), kl_by_dimension.sum()
 
-        if self.importance_samples == 1:
+        terms = {}
+        if not q.has_rsample:
+            log_q = q.log_prob(z)
+            values = log_px + self.kl_weight * (prior.log_prob(z) - log_q.detach())
+            objective = values.mean() + score_function_term(values, log_q)
+        elif self.importance_samples == 1:
             objective = reconstruction - self.kl_weight * kl
         else:
             objective = log_mean_exp(log_px + self.kl_weight * (prior.log_prob(z) - log_density(q, z, noise))).mean()
+        if self.total_correlation is not None:
+            terms["total_correlation"] = total_correlation(q, z[0], self._training_rows)
+            objective = objective - self._warmth * (self.total_correlation - self.beta) * terms["total_correlation"]
         if self.training and (shared := self._shared_kl(z[0])):
             objective, kl = objective - self.kl_weight * shared, kl + shared
         if self.training and (log_prior := self._log_prior_per_row(output)) is not None:
@@ -138,10 +177,11 @@ class AutoencoderModule(GradientModule):
             if len(kl_by_dimension) != self.latent_dim:
                 raise InputError("free_bits needs a prior and a posterior that are Independent over the dimensions.")
             objective = objective - self.kl_weight * (self.free_bits - kl_by_dimension).relu().sum()
-        return {"objective": objective, "elbo": reconstruction - kl, "reconstruction": reconstruction, "kl": kl}
+        return {"objective": objective, "elbo": reconstruction - kl, "reconstruction": reconstruction, "kl": kl} | terms
 
     def _backpropagation(self) -> Backpropagation | None:
         is_textbook = self.importance_samples == 1 and not (self.free_bits or self._own_parts())
+        is_textbook &= self.total_correlation is None
         return TextbookVAE.of(self) if is_textbook and "objective" not in vars(self) else None
 
     def _shared_kl(self, z: Tensor) -> float:
@@ -180,6 +220,15 @@ class AutoencoderModule(GradientModule):
             isinstance(q, DiagonalNormal),
             self.observation_model.flags_gaps,
         )
+        if not q.has_rsample and "prior" not in self._own_parts():
+            raise InputError(
+                f"The encoder gives {described(q)}, which has no rsample; give a prior on the same values."
+            )
+        if not q.has_rsample and (self.importance_samples > 1 or self.free_bits or self.total_correlation is not None):
+            raise InputError(
+                f"The encoder gives {described(q)}, which has no rsample; leave out importance_samples, free_bits and "
+                "total_correlation."
+            )
         try:
             q.log_prob(draw(q, features.new_zeros(1, len(features), self.latent_dim)).clone())
         except NotImplementedError:
@@ -209,7 +258,7 @@ class AutoencoderModule(GradientModule):
         The expectation takes `samples` draws: by default one in training mode, and else `eval_samples`.
         """
         observed, c = self._observe(x), self._coded(condition, len(x))
-        q, prior, terms = self._encode(self.observation_model.features(observed), c), self._prior(), []
+        q, prior, terms = self._encode(self.observation_model.features(observed), c), self._prior(c), []
         noise = self._noise(observed, samples or (1 if self.training else self.eval_samples))
         for part in noise.split(max(1, self._draws_at_once() // len(x))):
             z = draw(q, part)

@@ -1,6 +1,7 @@
 """The variational autoencoder as an estimator."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, replace
 from functools import partial
@@ -11,6 +12,7 @@ import pandas as pd
 import scipy.sparse
 import torch
 from pydantic import NonNegativeInt, PositiveInt
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
@@ -26,10 +28,11 @@ from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.conditions import as_condition_table, choose_conditions, conditions_from
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Needs
-from lvm_lightning.data.splits.division import Holdout
+from lvm_lightning.data.splits.division import Division, Holdout
 from lvm_lightning.data.splits.new_levels import with_untrained_levels
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
+from lvm_lightning.vae import extension
 from lvm_lightning.vae.module import VAEModule
 
 
@@ -70,6 +73,7 @@ class VAE(Embeds, Generates):
     prior: str | nn.Module = "standard"
     prior_components: int = 50
     beta: float = 1.0
+    total_correlation: float | None = None
     warmup_epochs: int = 0
     free_bits: float = 0.0
     importance_samples: int = 1
@@ -132,20 +136,50 @@ class VAE(Embeds, Generates):
         if hasattr(module, "n_clusters"):
             self.n_clusters_ = module.n_clusters
 
+    def extend(self, X: Any, condition: Any = None) -> Self:
+        """Learn the condition's new levels in X, such as a later batch. Other levels' answers stay the same."""
+        check_is_fitted(self)
+        if not (schema := self.module_.schema).conditions:
+            raise InputError("extend learns new levels of a condition, and this model has none; fit with condition=.")
+        given = self._condition_for(X, condition)
+        table = as_condition_table(given, _length(X), [column.name for column in schema.conditions])
+        columns = extension.with_new_levels(schema.conditions, table)
+        values, needs, holdout = (
+            conditions_from(given, columns, _length(X)),
+            self.module_.needs,
+            Holdout(self.val_fraction),
+        )
+        if scipy.sparse.issparse(X) and needs.counts:
+            about = Part(torch.empty(X.shape[0], 0), conditions=values)
+            parts = sparse.split_matrix("X", sparse.as_counts(X, "X"), about, needs, holdout).parts
+        else:
+            whole = Part(self._read(X)[1], conditions=values)
+            parts = Division(len(whole), needs, holdout, conditions=values).parts_of(whole)
+        splits = Splits("X", replace(schema, conditions=columns), parts)
+        was_converged, settings = self.converged_, self._fit_settings()
+        self._adopt(extension.extended(self.module_, splits, seed=seed_of(self.random_state), **settings))
+        if was_converged and not self.converged_:
+            warnings.warn("VAE.extend did not converge; raise max_epochs.", ConvergenceWarning, stacklevel=2)
+        return self
+
     def _conditions(self, X: Any, condition: Any, rows: int) -> Tensor | None:
         check_is_fitted(self)
-        if not (columns := self.module_.schema.conditions):
-            if condition is not None:
-                raise InputError("This model was fitted without a condition; leave condition out.")
-            return None
-        wanted = [column.name for column in columns]
+        if columns := self.module_.schema.conditions:
+            return conditions_from(self._condition_for(X, condition), columns, rows)
+        if condition is not None:
+            raise InputError("This model was fitted without a condition; leave condition out.")
+        return None
+
+    def _condition_for(self, X: Any, condition: Any) -> Any:
+        """Return the values that the user gave, or the columns of X that hold them."""
+        wanted = [column.name for column in self.module_.schema.conditions]
         if names := _columns_named(X, wanted if condition is None else condition):
             condition = X[names] if condition is None or set(names) == set(wanted) else X[names].to_numpy()
         if condition is None:
             raise InputError(f"This model is conditioned on {', '.join(map(repr, wanted))}; give condition=.")
         if not (isinstance(condition, pd.Series) and set(condition.index) == set(wanted)):  # one line for all rows
             require_same_rows(X, condition, "condition", wanted)
-        return conditions_from(condition, columns, rows)
+        return condition
 
     def _given(self, conditions: Tensor | None) -> Self:
         """Return a copy on which the methods of any estimator apply under these conditions."""
@@ -182,6 +216,10 @@ class VAE(Embeds, Generates):
         names = _columns_named(Z, [column.name for column in self.module_.schema.conditions])
         return Embeds.inverse_transform(given, Z.drop(columns=names) if names else Z)
 
+    def reconstruct(self, X: Any, condition: Any = None) -> Any:  # type: ignore[override]
+        """Return the expected row at each row's posterior mean, in X's units and without the model's noise."""
+        return self._apply(Embeds.reconstruct, X, condition)
+
     def impute(
         self,
         X: Any,
@@ -214,12 +252,23 @@ class VAE(Embeds, Generates):
 
     @checked
     def sample(
-        self, n: PositiveInt = 1, random_state: Any = None, condition: Any = None, cluster: NonNegativeInt | None = None
+        self,
+        n: PositiveInt = 1,
+        random_state: Any = None,
+        condition: Any = None,
+        cluster: NonNegativeInt | None = None,
+        noise: bool = True,
+        calibrated: bool = True,
     ) -> Any:
-        """Draw n new rows, of one `cluster` if that is given. Without a `random_state` the estimator's own is used."""
+        """Draw n new rows, of one `cluster` if that is given. Without a `random_state` the estimator's own is used.
+
+        With `noise=False` each is the mean of its draw's likelihood, such as a picture without its pixels' noise. A
+        table's rows are `calibrated` to the training rows; otherwise they follow the density that `score` gives.
+        """
         module = self._given(self._conditions(None, condition, n)).module_
         seed = seed_of(self.random_state if random_state is None else random_state)
-        return self._as_given(tasks.sample(module, n, seed, **{} if cluster is None else {"cluster": cluster}))
+        options = ({} if cluster is None else {"cluster": cluster}) | ({} if noise else {"noise": False})
+        return self._as_given(tasks.sample(module, n, seed, **options | ({} if calibrated else {"calibrated": False})))
 
     @available_if(_has_clusters)
     def predict_proba(self, X: Any, condition: Any = None) -> np.ndarray:

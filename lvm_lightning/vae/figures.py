@@ -15,6 +15,7 @@ from lvm_lightning.core.reports.section import COLOURS, SECTIONS, Section, short
 from lvm_lightning.core.tasks import latent_names
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.parts.priors import takes_condition
 from lvm_lightning.vae.module import VAEModule
 
 _LINES = 20  # of pictures
@@ -47,7 +48,9 @@ def _conditions(module: VAEModule, splits: Splits) -> Iterator[Section]:
     labels = np.array(column.categories, object)[values.long().numpy()] if column.categories else values.numpy()
     common.scatter(axes := figure.subplots(), points, labels)
     axes.set(**titles)
-    caption = f"Rows coloured by {column.name}. The colours mix where z is free of it, as the model means it to be."
+    caption = f"Rows coloured by {column.name}."
+    if not takes_condition(module.prior):
+        caption += " The colours mix where z is free of it, as the model means it to be."
     yield Section("conditions", "Latent space by condition", caption, figure)
     if splits.schema.can_be_drawn:
         levels = (
@@ -57,8 +60,11 @@ def _conditions(module: VAEModule, splits: Splits) -> Iterator[Section]:
         )
         conditions = part.conditions[:1].repeat(12 * len(levels), 1)
         conditions[:, 0] = levels.repeat_interleave(12)
-        with seeded(0, module.device):
-            images = module.decode(module.sample_latent(12).repeat(len(levels), 1), conditions)
+        lines = []
+        for line in conditions.split(12):
+            with seeded(0, module.device):
+                lines.append(module.decode(tasks.given(module, line).sample_latent(12), line))
+        images = torch.cat(lines)
         names = ", ".join(short(column.categories[int(v)]) if column.categories else f"{v:.3g}" for v in levels)
         caption = f"Each column is one draw of z. The lines have these values of {column.name}: {names}."
         yield Section(

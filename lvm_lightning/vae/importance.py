@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from lvm_lightning.core.numerics.densities import log_mean_exp, standard_normal_log_prob
 from lvm_lightning.core.numerics.noise import keyed_normal, row_keys
+from lvm_lightning.core.training.progress import bar_of_rows
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import posteriors
 from lvm_lightning.parts.conditions import as_tensor
@@ -63,8 +64,9 @@ class ImportanceSampler:
         if not isinstance(chunk.q, DiagonalNormal):
             return chunk
         with torch.inference_mode(False):
-            gappy, prior = chunk.observed.isnan().any(1), self.model._prior()
+            gappy = chunk.observed.isnan().any(1)
             observed, c = chunk.observed[gappy], None if chunk.c is None else chunk.c[gappy]
+            prior = self.model._prior(c)
             mean, log_var = chunk.q.mean.detach().clone(), chunk.q.log_var.detach().clone()
 
             def log_joint(z: Tensor) -> Tensor:
@@ -78,10 +80,15 @@ class ImportanceSampler:
     def estimates(self, x: Tensor, condition: Any) -> Tensor:
         """Return each row's estimates of log p(x) and of the ELBO: (2, n)."""
         estimate = self._by_laplace if self.proposal == "laplace" else self._by_encoder
-        return torch.cat([estimate(chunk) for chunk in self.encoded(x, condition, min(self.model.eval_samples, 32))], 1)
+        parts = []
+        with bar_of_rows("importance sampling", len(x)) as bar:
+            for chunk in self.encoded(x, condition, min(self.model.eval_samples, 32)):
+                parts.append(estimate(chunk))
+                bar.update(len(chunk.observed))
+        return torch.cat(parts, 1)
 
     def _by_encoder(self, chunk: Encoded) -> Tensor:
-        (observed, c, q), prior, parts = chunk, self.model._prior(), []
+        (observed, c, q), prior, parts = chunk, self.model._prior(chunk.c), []
         for noise in chunk.noise(self.model.eval_samples).split(max(1, self.model._draws_at_once() // len(observed))):
             z = draw(q, noise)
             log_px = self.model.observation_model.log_prob(observed, self.model._decode(z, c))
@@ -92,7 +99,7 @@ class ImportanceSampler:
     def _by_laplace(self, chunk: Encoded) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
             observed, c = chunk.observed.clone(), None if chunk.c is None else chunk.c.clone()
-            mean, std, prior = chunk.q.mean.clone(), chunk.q.stddev.clone(), self.model._prior()
+            mean, std, prior = chunk.q.mean.clone(), chunk.q.stddev.clone(), self.model._prior(c)
 
             def log_joint(points: Tensor) -> Tensor:
                 zs = (mean + std * points).split(max(1, self.model._draws_at_once() // len(observed)))
@@ -159,7 +166,7 @@ class ImportanceSampler:
                 points, log_q = posteriors.defensive_draws(q, noise)
                 outputs = self.model._decode(points, c)
                 weights = (
-                    observation.log_prob(observed, outputs) + self.model._prior().log_prob(points) - log_q
+                    observation.log_prob(observed, outputs) + self.model._prior(c).log_prob(points) - log_q
                 ).softmax(0)
                 z = points[weights.T.multinomial(1)[:, 0], range(len(observed))]
             if errors is None:
@@ -186,8 +193,8 @@ class ImportanceSampler:
     def _regression(self, x: Tensor, condition: Any) -> Regression | None:
         if (uncertainty := self.uncertainty) is None:
             return None
-        factors = Factors.of(*self.moments_of_q(x, condition), self.model._prior())
-        return uncertainty.regression(factors, self.model._coded(condition, len(x)))
+        c = self.model._coded(condition, len(x))
+        return uncertainty.regression(Factors.of(*self.moments_of_q(x, condition), self.model._prior(c)), c)
 
     def _guess(self, chunk: Encoded, samples: int, is_weighted: bool) -> tuple[Tensor, Tensor]:
         (observed, c, q), noise = chunk, chunk.noise(samples)
@@ -198,5 +205,5 @@ class ImportanceSampler:
             )
         z, log_q = posteriors.defensive_draws(q, noise)
         output = self.model._decode(z, c)
-        log_weights = self.model.observation_model.log_prob(observed, output) + self.model._prior().log_prob(z) - log_q
+        log_weights = self.model.observation_model.log_prob(observed, output) + self.model._prior(c).log_prob(z) - log_q
         return self.model.observation_model.mixture(observed, output, log_weights.double().softmax(0))

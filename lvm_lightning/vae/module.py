@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -11,9 +11,10 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from lvm_lightning._docstrings import is_ours
 from lvm_lightning._options import checked
 from lvm_lightning.core.numerics.distributions import described
-from lvm_lightning.core.training.global_state import evaluating
+from lvm_lightning.core.training.global_state import ONE_AT_A_TIME, evaluating, seeded
 from lvm_lightning.core.training.gradient import Patience
 from lvm_lightning.core.training.optimizers import Factory
 from lvm_lightning.core.training.own_parts import noting_calls
@@ -22,12 +23,17 @@ from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.sparse import rows_held_dense
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.errors import InputError
-from lvm_lightning.parts import conditions, networks
+from lvm_lightning.parts import (
+    conditions,
+    flow,  # noqa: F401  (it registers its prior)
+    networks,
+)
 from lvm_lightning.parts.conditions import as_tensor
 from lvm_lightning.parts.posteriors import divergence, draw
-from lvm_lightning.parts.priors import PRIORS, Prior
+from lvm_lightning.parts.priors import PRIORS, ConditionalPrior, Prior, takes_condition
 from lvm_lightning.vae.architecture import Networks
 from lvm_lightning.vae.autoencoder import AutoencoderModule
+from lvm_lightning.vae.calibration import FEWEST_ROWS, MOST_COLUMNS, Calibration
 from lvm_lightning.vae.choice import REASONS, observation_model_for, support_of
 from lvm_lightning.vae.clusters import PriorUpdates, updates_of
 from lvm_lightning.vae.columns import Columns
@@ -36,7 +42,7 @@ from lvm_lightning.vae.importance import ImportanceSampler
 from lvm_lightning.vae.observation import ObservationModel
 from lvm_lightning.vae.output_activations import BOUNDED
 from lvm_lightning.vae.own_likelihood import OwnLikelihood, decoder_shape, distribution_from, input_coding
-from lvm_lightning.vae.own_networks import decoder_activation, require_input
+from lvm_lightning.vae.own_networks import decoder_activation, own_latent_shape, require_input
 from lvm_lightning.vae.pixels import BinaryPixels, CensoredPixels, DiscretizedPixels, RealPixels, suited_likelihood
 from lvm_lightning.vae.uncertainty import FEW_ROWS, Factors, ParameterUncertainty, log_prior
 
@@ -78,15 +84,19 @@ class VAEModule(AutoencoderModule):
         docs/own-parts.md gives the shapes.
     decoder : torch.nn.Module or None
         Your own decoder, which returns the likelihood's parameters.
-    prior : {"standard", "mixture", "vamp", "stick_breaking"} or torch.nn.Module
+    prior : {"standard", "mixture", "vamp", "stick_breaking", "flow", "conditional"} or torch.nn.Module
         The prior p(z): N(0, I), a learned mixture of Gaussians, the VampPrior, a Dirichlet-process mixture that finds
-        clusters, or a module that returns a torch distribution over a whole z.
+        clusters, a normalizing flow, a Gaussian that depends on the condition, or a module that returns a torch
+        distribution over a whole z.
     prior_components : int
-        The number of components of a learned prior. For "stick_breaking" it is the most that may be used.
+        The number of components of a prior that is a mixture. For "stick_breaking" it is the most that may be used.
     beta : float
         The weight of the KL term.
+    total_correlation : float or None
+        The weight of that term's part which measures how the latent dimensions depend on each other, as in the
+        beta-TCVAE. None leaves it at `beta`.
     warmup_epochs : int
-        The number of epochs over which that weight rises to `beta`.
+        The number of epochs over which those weights rise to their values.
     free_bits : float
         The KL divergence, in nats, that each latent dimension may have without a penalty.
     importance_samples : int
@@ -119,7 +129,7 @@ class VAEModule(AutoencoderModule):
     log_likelihood_kind = "importance estimate"
     scored_training_rows = 2000
     _free_on_resume = (*AutoencoderModule._free_on_resume, "eval_samples", "proposal")
-    _free_on_load = ("lr", "beta", "warmup_epochs", "free_bits", "importance_samples")
+    _free_on_load = ("lr", "beta", "total_correlation", "warmup_epochs", "free_bits", "importance_samples")
 
     @checked
     def __init__(
@@ -134,9 +144,10 @@ class VAEModule(AutoencoderModule):
         activation: Literal["silu", "relu", "tanh"] = "silu",
         encoder: nn.Module | None = None,
         decoder: nn.Module | None = None,
-        prior: Literal["standard", "mixture", "vamp", "stick_breaking"] | nn.Module = "standard",
+        prior: Literal["standard", "mixture", "vamp", "stick_breaking", "flow", "conditional"] | nn.Module = "standard",
         prior_components: PositiveInt = 50,
         beta: NonNegativeFloat = 1.0,
+        total_correlation: NonNegativeFloat | None = None,
         warmup_epochs: NonNegativeInt = 0,
         free_bits: NonNegativeFloat = 0.0,
         importance_samples: PositiveInt = 1,
@@ -154,6 +165,7 @@ class VAEModule(AutoencoderModule):
         self.save_hyperparameters(ignore=[*not_plain, "optimizer", "scheduler"])
         self.beta, self.warmup_epochs, self.free_bits = beta, warmup_epochs, free_bits
         self.importance_samples, self.eval_samples, self.proposal = importance_samples, eval_samples, proposal
+        self.total_correlation = total_correlation
         self.kl_weight.fill_(beta)
         support = support_of(likelihood) if isinstance(likelihood, str) else None
         if support == "count":
@@ -167,6 +179,7 @@ class VAEModule(AutoencoderModule):
         self._gives_chances = False  # the user's decoder ends in a sigmoid
         self._is_uncertain = parameter_uncertainty  # unless a checkpoint was fitted without
         self.uncertainty: ParameterUncertainty | None = None
+        self._calibration: Calibration | None = None
         self._updates = updates_of(None)
         self._prior_weight = 0.0  # of the parameters' log prior in a row's objective, during a fit
         for name, part in given.items():
@@ -181,7 +194,7 @@ class VAEModule(AutoencoderModule):
 
     def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
         self.schema, self._pixel_likelihood = schema, None
-        self._gives_chances = (activation := decoder_activation(self, self._chosen_latent_dim())) == "sigmoid"
+        self._gives_chances = (activation := decoder_activation(self, self._chosen_latent_shape())) == "sigmoid"
         if schema.is_image and self.hparams.get("likelihood") == "auto":
             self._pixel_likelihood = suited_likelihood(schema, rows, "decoder" in self._own_parts(), activation)
         super()._build_and_initialize(schema, rows)
@@ -190,7 +203,7 @@ class VAEModule(AutoencoderModule):
         super().on_fit_start()
         if self.trainer.ckpt_path:  # a stored fit goes on as it was
             return
-        activation, model = decoder_activation(self, self.latent_dim), self.observation_model
+        activation, model = decoder_activation(self, self.latent_shape), self.observation_model
         if isinstance(model, BinaryPixels):
             model.takes_chances = self._gives_chances = activation == "sigmoid"
         if activation is not None and not model.takes_outputs_within(*BOUNDED[activation], self._sample):
@@ -209,6 +222,7 @@ class VAEModule(AutoencoderModule):
         return super()._description() | {
             "pixel_likelihood": self._pixel_likelihood,
             "gives_chances": self._gives_chances,
+            "calibration": self._calibration and asdict(self._calibration),
         }
 
     def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
@@ -219,6 +233,7 @@ class VAEModule(AutoencoderModule):
         if built != (self._pixel_likelihood, self._gives_chances, self._is_uncertain):
             vars(self).pop("schema", None)  # so that it is built again
         super()._restore(stored, weights)
+        self._calibration = Calibration.from_dict(own) if (own := stored.get("calibration")) else None
 
     def _choices(self) -> list[str]:
         if isinstance(self.likelihood, BinaryPixels) and self._gives_chances:
@@ -229,7 +244,8 @@ class VAEModule(AutoencoderModule):
         options, own = self.hparams, {name: part for name, part in self._own_parts().items() if name in _PARTS}
         for part in own.values():
             part.to("cpu")  # type: ignore[attr-defined]
-        self.latent_dim = self._chosen_latent_dim()
+        self.latent_shape = self._chosen_latent_shape()
+        self.latent_dim = math.prod(self.latent_shape)
         if self.schema.conditions:
             self.idle_units = conditions.IdleUnits(self.latent_dim)
         if "likelihood" not in own:
@@ -243,16 +259,16 @@ class VAEModule(AutoencoderModule):
             shapes = input_coding(self.schema).input_shape, outputs
         device = self.trainer.strategy.root_device if is_fitting(self) else self.device  # it is built before it moves
         plan = Networks(options, self.schema, self.latent_dim, *shapes, keeps_shape="likelihood" in own)
-        plan.require_memory(options["prior_components"] if self._learns_built_in_prior() else 0, device)
+        plan.require_memory(options["prior_components"] if self._has_built_in_mixture() else 0, device)
         for name, network in zip(_PARTS, plan.make(), strict=False):
             if name not in own:
                 self._add(name, network)
         if "prior" not in own:
-            self._add("prior", PRIORS[options["prior"]](self.latent_dim, options["prior_components"], shapes[0]))
+            self._add("prior", self._built_in_prior(shapes[0]))
         if isinstance(self.prior, Prior):
             self.prior.encode = self._encode
         if "decoder" in own:
-            require_input(self, "decoder", (self.latent_dim,), "the latent point")
+            require_input(self, "decoder", self.latent_shape, "the latent point")
         if "encoder" in own:
             table = "each standardized cell or one-hot category, then a flag for each column's gap"
             require_input(self, "encoder", shapes[0], "the image" if self.schema.is_image else table)
@@ -262,18 +278,25 @@ class VAEModule(AutoencoderModule):
             ParameterUncertainty(self.schema) if self._is_uncertain and self.observation_model.flags_gaps else None
         )
 
+    def _built_in_prior(self, input_shape: tuple[int, ...]) -> Prior:
+        if (kind := PRIORS[self.hparams["prior"]]) is ConditionalPrior:
+            if not self.schema.conditions:
+                raise InputError("prior=conditional needs a condition; give data.condition, or fit(condition=).")
+            input_shape = (conditions.width_of(self.schema.conditions),)
+        return kind(self.latent_dim, self.hparams["prior_components"], input_shape)
+
     def _add(self, name: str, part: Any) -> Any:
         self.add_module(name, part)
         self._built[name] = part
         return part
 
-    def _chosen_latent_dim(self) -> int:
-        if self.hparams["latent_dim"]:
-            return self.hparams["latent_dim"]
-        if "prior" in self._own_parts() and len(getattr(prior := self.prior(), "event_shape", ())) == 1:
-            return prior.event_shape[0]
+    def _chosen_latent_shape(self) -> tuple[int, ...]:
+        """Return the shape of the z that the decoder gets. A built-in decoder takes it flat."""
+        size, own = self.hparams["latent_dim"], own_latent_shape(self)
+        if own is not None and size in (None, math.prod(own)):
+            return own if "decoder" in self._own_parts() else (math.prod(own),)
         # Neighbouring pixels say much the same, and spare dimensions blur the samples.
-        return min(20, max(2, self.schema.width // 12) if self.schema.is_image else self.schema.width)
+        return (size or min(20, max(2, self.schema.width // 12) if self.schema.is_image else self.schema.width),)
 
     def _has_own_network(self) -> bool:
         """Say whether a network is the user's, and so is written for pixels in the data's own units."""
@@ -332,23 +355,25 @@ class VAEModule(AutoencoderModule):
                 "the encoder a distribution on the prior's support."
             )
 
-    def _learns_built_in_prior(self) -> bool:
-        return "prior" not in self._own_parts() and self.hparams["prior"] != "standard"
+    def _has_built_in_mixture(self) -> bool:
+        return "prior" not in self._own_parts() and PRIORS[self.hparams["prior"]].has_components
 
     def _idle_options(self) -> dict[str, str]:
         idle, own = super()._idle_options(), self._own_parts().keys()
-        if not self._learns_built_in_prior():
+        if not self._has_built_in_mixture():
             idle["prior_components"] = "to prior=mixture, vamp or stick_breaking"
         if not isinstance(self.likelihood, RealPixels | Columns):
             idle["variance"] = "to a built-in Gaussian or censored likelihood"
         if not self.observation_model.flags_gaps:
             idle["parameter_uncertainty"] = "to a table whose likelihood is auto, gaussian or your own"
+        if self.importance_samples > 1:
+            idle["total_correlation"] = "with importance_samples=1"
         if own >= {"encoder", "decoder"}:
             idle |= dict.fromkeys(("network", "hidden", "activation"), "without your own encoder and decoder")
         return idle
 
     def _held_data(self) -> str | None:
-        is_vamp = self._learns_built_in_prior() and self.hparams["prior"] == "vamp"
+        is_vamp = self._has_built_in_mixture() and self.hparams["prior"] == "vamp"
         return "the prior's pseudo-inputs, which start at training rows" if is_vamp else None
 
     # Training
@@ -395,8 +420,15 @@ class VAEModule(AutoencoderModule):
 
     def on_train_start(self) -> None:
         rows = math.inf if self.uncertainty is None else self.uncertainty.rows.item()
+        self._calibration = None
         self._prior_weight = 1 / rows if rows < FEW_ROWS else 0.0
         super().on_train_start()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """The total correlation needs the number of rows, which a user's own DataLoader tells only by its batches."""
+        if self.total_correlation is not None and "rows" not in self._fitted_with:
+            batches = min(self.trainer.num_training_batches, 10**6) * self.trainer.world_size
+            self._fitted_with["rows"] = int(batches * len(self._rows_of(batch)))
 
     def on_fit_end(self) -> None:
         self._prior_weight = 0.0
@@ -406,7 +438,8 @@ class VAEModule(AutoencoderModule):
 
     def on_train_epoch_start(self) -> None:
         self._prior_updates.start_epoch(self)
-        self.kl_weight.fill_(self.beta * min(1.0, (self.current_epoch + 1) / (self.warmup_epochs + 1)))
+        self._warmth.fill_(share := min(1.0, (self.current_epoch + 1) / (self.warmup_epochs + 1)))
+        self.kl_weight.fill_(self.beta * share)
 
     def on_train_epoch_end(self) -> None:
         super().on_train_epoch_end()
@@ -429,8 +462,11 @@ class VAEModule(AutoencoderModule):
         mean, std = self._sampler.moments_of_q(x, condition)
         if (uncertainty := self.uncertainty) is None:
             return mean, std
-        cells = (~x.isnan()).flatten(1).sum(1, keepdim=True).to(mean)
-        return mean, (std.square() + uncertainty.latent_variance(Factors.of(mean, std, self._prior()), cells)).sqrt()
+        cells, prior = (
+            (~x.isnan()).flatten(1).sum(1, keepdim=True).to(mean),
+            self._prior(self._coded(condition, len(x))),
+        )
+        return mean, (std.square() + uncertainty.latent_variance(Factors.of(mean, std, prior), cells)).sqrt()
 
     @torch.no_grad()
     def decode(self, z: Tensor, condition: Any = None) -> Tensor:
@@ -455,18 +491,36 @@ class VAEModule(AutoencoderModule):
         return torch.cat(rows).view(-1, *self.schema.shape)
 
     @torch.no_grad()
-    def sample_latent(self, n: int, cluster: int | None = None) -> Tensor:
-        """Draw from the prior, or from one of its clusters: (n, latent)."""
-        return self._prior().sample((n,)) if cluster is None else self._prior_updates.sample_of(cluster, n)
+    def sample_latent(self, n: int, cluster: int | None = None, condition: Any = None) -> Tensor:
+        """Draw from the prior, or from one of its clusters: (n, latent). Only a conditional prior needs `condition`."""
+        if cluster is not None:
+            return self._prior_updates.sample_of(cluster, n)
+        prior = self._prior(
+            self._coded(condition, n) if self.schema.conditions and takes_condition(self.prior) else None
+        )
+        return prior.sample(() if prior.batch_shape else (n,))
 
     @torch.no_grad()
-    def sample(self, n: int, condition: Any = None, cluster: int | None = None) -> Tensor:
-        """Draw new rows, with the likelihood's own noise."""
-        z = self.sample_latent(n) if cluster is None else self.sample_latent(n, cluster)
+    def sample(
+        self, n: int, condition: Any = None, cluster: int | None = None, noise: bool = True, calibrated: bool = True
+    ) -> Tensor:
+        """Draw new rows. Without the likelihood's `noise`, each is the expected row at its z.
+
+        A table's rows are `calibrated` to the training rows. Otherwise they follow the density that is scored.
+        """
+        given = _named(condition) if takes_condition(self.prior) else {}
+        z = self.sample_latent(n, **given) if cluster is None else self.sample_latent(n, cluster)
+        calibration = self._calibration if calibrated and not self._own_parts() else None
+        if calibration and calibration.occupied:
+            z = calibration.occupied.redrawn(z)
+        if not noise:
+            return self.decode(z, **_named(condition))
         chunks = self._sampler.chunks(z, condition, self._draws_at_once())
-        return torch.cat([self.observation_model.sample(self._decode(*chunk)) for chunk in chunks]).view(
-            n, *self.schema.shape
-        )
+        rows = torch.cat([self.observation_model.sample(self._decode(*chunk)) for chunk in chunks])
+        if calibration:
+            is_later = conditions.has_later_level(condition, self.schema.conditions, n).to(rows.device)
+            rows = rows.where(is_later[:, None], calibration.marginals.applied(self.schema, rows))
+        return rows.view(n, *self.schema.shape)
 
     @torch.no_grad()
     def impute(self, x: Tensor, condition: Any = None) -> tuple[Tensor, Tensor]:
@@ -486,8 +540,8 @@ class VAEModule(AutoencoderModule):
 
         With a prior or posterior of your own whose dimensions depend on each other, it is the whole, (1,).
         """
-        prior, chunks = self._prior(), self._sampler.encoded(x, condition, 32)
-        return torch.cat([divergence(chunk.q, prior, draw(chunk.q, chunk.noise(8))) for chunk in chunks]).mean(0)
+        chunks = self._sampler.encoded(x, condition, 32)
+        return torch.cat([divergence(own.q, self._prior(own.c), draw(own.q, own.noise(8))) for own in chunks]).mean(0)
 
     # These two exist only with a prior that has clusters, as a model's tasks follow from its methods.
 
@@ -540,6 +594,10 @@ class VAEModule(AutoencoderModule):
         self.notes += on_fit(
             self.observation_model, output, train.size, self._masks_cells, self.uncertainty is not None
         )
+        is_built_in = is_ours(type(self)) and not self._own_parts() and isinstance(self.likelihood, Columns)
+        if is_built_in and self.schema.inferred and len(train) >= FEWEST_ROWS and self.schema.width <= MOST_COLUMNS:
+            with ONE_AT_A_TIME, seeded(0, self.device):
+                self._calibration = Calibration.of(self, train)
 
     @torch.no_grad()
     def _figures(self, x: Tensor, condition: Any = None) -> dict[str, float]:

@@ -75,6 +75,7 @@ class StickBreakingPrior(Prior):
     In training mode it gives the bound's term, whose mass is below 1. Otherwise it gives the posterior predictive.
     """
 
+    has_components = True
     count: Tensor
     moments: Tensor
     scales: Tensor  # the variance and kappa of the components' prior

@@ -8,20 +8,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.data.schema import Schema
-from lvm_lightning.parts.priors import StandardNormal
+from lvm_lightning.parts.posteriors import DiagonalNormal
 
 FEW_ROWS = 1000  # with more, the priors would change nothing but the time of a step
 _WEIGHT_PRECISION = 0.3
 _NOISE_ROWS = 2  # the weight of the noise's prior
 _SMALLEST_WEIGHT = 1e-4  # the prior stops pulling here, or idle weights would decay into slow denormals
 _MOST_WEIGHTS = 2**20  # a very wide table's cells outweigh the prior, which would double the time of its steps
-_PRIOR_DRAWS = 1024
+_PRIOR_DRAWS, _FEWER_DRAWS = 1024, 64  # the last of a prior that differs by row
 _ONE_SIGMA = 0.1587, 0.5, 0.8413
 
 
@@ -42,15 +43,18 @@ class Factors(NamedTuple):
 
     mean: Tensor
     variance: Tensor  # at most 1
-    unit: Tensor  # (latent,)
+    unit: Tensor
 
     @classmethod
     def of(cls, mean: Tensor, std: Tensor, prior: Distribution) -> "Factors":
         center, unit = mean.new_zeros(mean.shape[1]), mean.new_ones(mean.shape[1])
-        if not isinstance(prior, StandardNormal):
+        if isinstance(prior, DiagonalNormal):
+            center, unit = prior.mean, prior.stddev
+        else:
             with suppress(NotImplementedError), seeded(0, mean.device):  # a user's prior may give only densities
-                low, center, high = prior.sample((_PRIOR_DRAWS,)).to(mean).quantile(mean.new_tensor(_ONE_SIGMA), 0)
-                unit = (high - low) / 2
+                drawn = prior.sample((_FEWER_DRAWS if prior.batch_shape else _PRIOR_DRAWS,)).to(mean).numpy(force=True)
+                low, center, high = mean.new_tensor(np.quantile(drawn, _ONE_SIGMA, 0))
+                unit = ((high - low) / 2).where(high > low, 1)  # a discrete z may mostly take one value
         return cls((mean - center) / unit, (std / unit).square().clamp(max=1), unit)
 
 
@@ -90,8 +94,9 @@ class ParameterUncertainty(nn.Module):
         super().__init__()
         self.width = schema.width
         # A level of a category is 1 in few rows, and yet has a coefficient of its own.
-        sizes = (max(1, len(column.categories)) for column in schema.conditions)
-        self._condition_scales = [size**0.5 for size in sizes for _ in range(size)]
+        sizes = [(max(1, len(column.categories)), column.first_levels) for column in schema.conditions]
+        self._condition_scales = [first**0.5 for size, first in sizes for _ in range(size)]
+        self._condition_terms = sum(first for _, first in sizes)
         self.register_buffer("rows", torch.ones(()))
         self.register_buffer("observed", torch.ones(schema.width))
 
@@ -120,5 +125,5 @@ class ParameterUncertainty(nn.Module):
         if c is not None:
             inputs.append(c * c.new_tensor(self._condition_scales))
         # Priors and early stopping keep a fit from spending all of its rows.
-        coefficients = (1 + slopes + len(self._condition_scales)).minimum(self.observed / 2)
+        coefficients = (1 + slopes + self._condition_terms).minimum(self.observed / 2)
         return Regression(torch.cat(inputs, 1), self.observed, (self.observed - coefficients).clamp(min=3))

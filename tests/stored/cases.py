@@ -66,6 +66,11 @@ CASES = {
         INPUTS,
         MIXED["mass"],
     ),
+    "vae-flow-prior": (lvm.VAE(2, prior="flow", total_correlation=3, **SMALL), ROWS),
+    "vae-extended": (lvm.VAE(2, prior="conditional", **SMALL), MIXED[["length", "mass", "site"]].dropna()),
+    "vae-calibrated": (lvm.VAE(2, **SMALL), pd.concat([ROWS, ROWS + 1]).reset_index(drop=True)),
+    "fa-negative-binomial": (lvm.FactorAnalysis(1, likelihood="negative_binomial", max_iter=9), ROWS.abs().round()),
+    "gp-ordinal": (lvm.GPRegressor(likelihood="ordinal", inducing=8, **BRIEF), INPUTS, SURVEY["a"]),
     "gp-zero-mean": (lvm.GPRegressor("matern32 + white", mean="zero", restarts=0), INPUTS, MIXED["mass"]),
     "gp-linear-mean": (lvm.GPRegressor("matern12", mean="linear", restarts=0), INPUTS, MIXED["mass"]),
     "gp-repeated-rows": (lvm.GPRegressor(restarts=0), pd.concat([INPUTS] * 2), pd.concat([MIXED["mass"]] * 2)),
@@ -103,6 +108,9 @@ CASES = {
 
 def fitted(name):
     model, *data = CASES[name]
+    if name == "vae-extended":
+        known = data[0][data[0]["site"] != "north"]
+        return model.set_params(random_state=0).fit(known, condition="site").extend(data[0])
     if name == "kalman-inputs":
         return model.fit(data[0], inputs=data[1])
     return model.set_params(random_state=0).fit(*data, **{"condition": "site"} if "conditional" in name else {})

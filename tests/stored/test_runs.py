@@ -11,7 +11,7 @@ import yaml
 
 from lvm_lightning.cli.run import train
 from lvm_lightning.runs.ranking import compare
-from lvm_lightning.runs.record import Record, flat_settings
+from lvm_lightning.runs.record import Record, named_settings
 from lvm_lightning.runs.upgrades import upgraded_config
 
 HERE = Path(__file__).parent
@@ -44,7 +44,7 @@ def test_a_stored_sweep_ranks_as_it_did(release, stored):
 def test_a_record_states_every_option_that_a_config_has_today(job, stored, configure):
     record = Record.read(Path(job))
     today = configure("train", f"model={record.model}", "data=table", "data.path=rows.csv")
-    assert flat_settings(today).keys() - flat_settings(record.settings).keys() == {"logger.tensorboard._target_"}
+    assert named_settings(today).keys() - named_settings(record.settings).keys() == {"logger.tensorboard"}
 
 
 @pytest.mark.parametrize("job", JOBS)

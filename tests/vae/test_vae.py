@@ -262,7 +262,7 @@ def test_own_networks_are_trained_and_passed_again_on_loading(tmp_path):
         ({"encoder": PairEncoder(), "latent_dim": 3}, "gives 4 values a row, and latent_dim=3 needs 6"),
         ({"decoder": nn.Linear(2, 5)}, "gives 5 values a row; the likelihood needs 4"),
         ({"latent_dim": 0}, "latent_dim cannot be 0"),
-        ({"prior": "flow"}, "'vamp' or 'stick_breaking'"),
+        ({"prior": "flows"}, "'flow' or 'conditional'"),
         ({"lr": float("nan")}, "lr cannot be nan"),
     ],
 )

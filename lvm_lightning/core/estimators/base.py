@@ -5,6 +5,7 @@ import inspect
 import logging
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
@@ -78,7 +79,7 @@ class Estimator(BaseEstimator):
     random_state : int, numpy generator or None
         The seed of the fit and of `sample`. None gives other results each time.
     verbose : bool
-        Whether the fit shows its progress.
+        Whether the fit, and a long estimate of scores, show their progress.
 
     Attributes
     ----------
@@ -106,6 +107,9 @@ class Estimator(BaseEstimator):
     def _module_class(self) -> type[LatentModule]:
         return self._modules[0]
 
+    def _module_options(self) -> Iterable[str]:
+        return inspect.signature(self._module_class()).parameters
+
     def _parameters_for(self, module: LatentModule) -> dict[str, Any]:
         """Return the parameters that make `_module_class` choose this module's class."""
         return {}
@@ -131,7 +135,7 @@ class Estimator(BaseEstimator):
         given |= {theirs: given[ours] for ours, theirs in _MODULE_NAMES.items() if ours in given}
         module_class = self._module_class()
         self._refuse_idle_parameters()
-        options = {name: given[name] for name in inspect.signature(module_class).parameters if name in given}
+        options = {name: given[name] for name in self._module_options() if name in given}
         try:
             module = module_class(**copy.deepcopy(options))  # a user's own networks are parameters, and stay untrained
             needs = with_wild_cells(module.needs, wild_cells=self.wild_cells)
@@ -279,7 +283,8 @@ def _as_pandas(X: Any) -> Any:
 
 
 def as_images(array: np.ndarray) -> Tensor:
-    images = torch.tensor(np.ascontiguousarray(array))
+    is_wide = array.dtype in (np.uint16, np.uint32, np.uint64)  # torch 2.9 cannot index those
+    images = torch.tensor(np.ascontiguousarray(array, np.promote_types(array.dtype, np.int8) if is_wide else None))
     if images.ndim == 4 and images.shape[1] > 4 >= images.shape[3]:
         raise InputError(f"X has shape {array.shape}; put the channels first, with X.transpose(0, 3, 1, 2).")
     return images[:, None] if images.ndim == 3 else images

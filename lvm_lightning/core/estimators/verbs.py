@@ -9,6 +9,7 @@ import pandas as pd
 from pydantic import PositiveInt
 from sklearn.base import TransformerMixin
 from sklearn.utils import check_array
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from lvm_lightning._options import checked
 from lvm_lightning.core import imputations, tasks
 from lvm_lightning.core.estimators.base import Estimator, seed_of
 from lvm_lightning.core.training.base import LatentModule
+from lvm_lightning.core.training.progress import showing_progress
 from lvm_lightning.data.columns.exact import LARGEST_WHOLE, rounded_like
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
@@ -32,7 +34,7 @@ class Embeds(TransformerMixin, Estimator):
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
-        self.n_components_: int = self.module_.latent_dim
+        self.n_components_: int = getattr(module, "latent_dim", 0)
 
     def transform(self, X: Any, return_std: bool = False) -> Any:
         """Return each row's posterior mean in the latent space, and on request its standard deviation."""
@@ -52,6 +54,15 @@ class Embeds(TransformerMixin, Estimator):
             raise InputError(f"Z has {z.shape[1]} columns, and the model has {self.n_components_} components.")
         rows = self._as_given(tasks.from_latent(self.module_, z))
         return rows.set_axis(Z.index) if isinstance(rows, pd.DataFrame) and isinstance(Z, pd.DataFrame) else rows
+
+    @available_if(lambda self: all(hasattr(module, "reconstruct") for module in self._modules))
+    def reconstruct(self, X: Any) -> Any:
+        """Return the expected row at each row's posterior mean, in X's units and without the model's noise."""
+        table, rows = self._read(X)
+        result = self._as_given(tasks.reconstruct(tasks.for_point_estimates(self.module_), rows))
+        if table is None:
+            return result.reshape(np.shape(X))
+        return result.set_axis(table.frame.index) if isinstance(result, pd.DataFrame) else result
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         check_is_fitted(self)
@@ -124,7 +135,8 @@ class Generates(Imputes):
     def score_samples(self, X: Any) -> np.ndarray:
         """Return the log-likelihood of each row's observed cells, in nats and in the data's own units."""
         rows = self._read(X, keeps_wild_cells=True)[1]
-        return tasks.score(self.module_, rows)
+        with showing_progress(bool(self.verbose)):
+            return tasks.score(self.module_, rows)
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean of `score_samples`. Higher is better."""

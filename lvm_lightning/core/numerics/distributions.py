@@ -1,7 +1,10 @@
 """What the models need to know about any of torch's distributions."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Transform, TransformedDistribution
+from torch.distributions import Distribution, Independent, Normal, Transform, TransformedDistribution
 from torch.distributions.constraints import Constraint
 
 
@@ -46,3 +49,45 @@ def described(distribution: object) -> str:
     return (
         f"{name} with batch_shape {tuple(distribution.batch_shape)} and event_shape {tuple(distribution.event_shape)}"
     )
+
+
+class Flat(Distribution):
+    """A distribution with its event on one axis."""
+
+    arg_constraints = {}  # noqa: RUF012
+
+    def __init__(self, shaped: Distribution) -> None:
+        super().__init__(shaped.batch_shape, torch.Size([shaped.event_shape.numel()]), validate_args=False)
+        self.shaped, self.has_rsample = shaped, shaped.has_rsample
+
+    def _flat(self, value: Tensor) -> Tensor:
+        return value.flatten(-len(self.shaped.event_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.shaped.log_prob(value.unflatten(-1, self.shaped.event_shape))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        return self._flat(self.shaped.rsample(sample_shape))
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self._flat(self.shaped.sample(sample_shape))
+
+    def entropy(self) -> Tensor:
+        return self.shaped.entropy()
+
+    @property
+    def mean(self) -> Tensor:
+        return self._flat(self.shaped.mean)
+
+    @property
+    def variance(self) -> Tensor:
+        return self._flat(self.shaped.variance)
+
+
+def flattened(distribution: Distribution) -> Distribution:
+    """Return the distribution over a flat event. Independent Gaussians stay that, and so keep their closed forms."""
+    if (axes := len(distribution.event_shape)) < 2:
+        return distribution
+    if type(single := factors(distribution)) is Normal:
+        return Independent(Normal(single.loc.flatten(-axes), single.scale.flatten(-axes), validate_args=False), 1)
+    return Flat(distribution)

@@ -24,6 +24,7 @@ from lvm_lightning.core.training import (
     processes,
     storage,
 )
+from lvm_lightning.core.training.logged import LoggedMetrics
 from lvm_lightning.core.training.means import LoaderMeans
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.columns.conditions import conditions_of_tensor
@@ -84,6 +85,7 @@ class LatentModule(lightning.LightningModule):
         self.notes: list[str] = []
         self.history: dict[str, list[float]] = {}
         self.fit_statistics: dict[str, float] = {}
+        self._logged = LoggedMetrics()
         self._fitted_with: dict[str, Any] = {}  # the seed and the like, for an estimator's parameters
         self._arguments: dict[str, Any] | None = None  # those of a user's own class
         self._calls: dict[str, own_parts.Call] = {}  # how each of the user's own parts is called
@@ -160,7 +162,7 @@ class LatentModule(lightning.LightningModule):
 
     def _build_and_initialize(self, schema: Schema, rows: Tensor) -> None:
         self.converged, self.notes, self.history, self.fit_statistics = False, [], {}, {}
-        self.schema = schema
+        self.schema, self._logged = schema, LoggedMetrics()
         for name, part in self._own_parts().items():
             if isinstance(part, torch.nn.Module) and hasattr(part, "adapt"):
                 with torch.no_grad():
@@ -223,6 +225,8 @@ class LatentModule(lightning.LightningModule):
             preparation.refuse_idle_options(self)
 
     def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self._logged.end_fit(self.trainer)
         self._sample, self._prepared, self._units = torch.empty(0), None, None
         self._hands_back = stage == "fit" and private_api.is_spawned(self.trainer)
 

@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 import lightning
 import numpy as np
+import pandas as pd
 import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
@@ -17,7 +18,7 @@ from torch import Tensor
 from lvm_lightning.core.training.global_state import all_seeded, quiet_lightning
 from lvm_lightning.core.training.private_api import trainer_of, validation_loaders
 from lvm_lightning.data.columns.conditions import conditions_of_tensor
-from lvm_lightning.data.loaders import condition_of, labels_of
+from lvm_lightning.data.loaders import FACTORS, condition_of, labels_of
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Extremes, Part, Splits
 from lvm_lightning.data.statistics.sampling import one_in
 from lvm_lightning.errors import InputError
@@ -92,6 +93,7 @@ class _Loaded:
     def part(self) -> Part:
         kept: list[Tensor] = []
         labels: list[Any] = []
+        factors: list[Any] = []
         step, count, conditions, places = 1, 0, [], []
         for batch in self.batches():
             rows, given = self.rows_of(batch).detach().as_subclass(Tensor), labels_of(batch)
@@ -102,6 +104,7 @@ class _Loaded:
             kept.append(rows[chosen])
             places.append(self.size + chosen)
             conditions.append(condition_of(batch) if self.takes_conditions else None)
+            factors.append(batch.get(FACTORS) if isinstance(batch, Mapping) else None)
             labels.append(np.asarray(given)[chosen.numpy()] if _are_labels(given, len(rows)) else None)
             self.size, count = self.size + len(rows), count + len(chosen)
             self.missing = self.missing + rows.isnan().sum(0).flatten().numpy()
@@ -114,7 +117,8 @@ class _Loaded:
         joined = None if any(each is None for each in labels) else np.concatenate(labels)
         self.conditions = None if conditions[0] is None else torch.cat(conditions)  # type: ignore[arg-type]
         of_kept = None if self.conditions is None else self.conditions[torch.cat(places)]
-        return Part(torch.cat(kept), joined, stream=self if step > 1 else None, conditions=of_kept)
+        known = None if factors[0] is None else pd.DataFrame(np.concatenate(factors)[torch.cat(places).numpy()])
+        return Part(torch.cat(kept), joined, stream=self if step > 1 else None, conditions=of_kept, factors=known)
 
 
 def _are_labels(given: Any, rows: int) -> bool:

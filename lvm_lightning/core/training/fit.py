@@ -87,9 +87,9 @@ def fit(
         module._prepared = module._units = None
     module.to(device).eval()
     if review:
+        _bound_negative_draws(module, splits.train)  # first, as a review may calibrate the draws
         if isinstance(module, abilities.Reviews):
             module._review(splits.train)
-        _bound_negative_draws(module, splits.train)
     if isinstance(module, abilities.ReviewsHeldOut):
         module._review_held_out({name: part for name, part in splits.parts.items() if name != "train"})
     module.notes = list(dict.fromkeys([*splits.warnings, *module.notes]))

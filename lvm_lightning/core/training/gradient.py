@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.core.training import checkpoints, fast_paths, optimizers, own_models, own_parts, private_api, steps
+from lvm_lightning.core.training import checkpoints, fast_paths, optimizers, own_parts, private_api, steps
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.cuda_graph import GraphedStep
 from lvm_lightning.core.training.means import RowMeans, add_to_history, announce, prefixed
@@ -262,6 +262,9 @@ class GradientModule(LatentModule):
         add_to_history(self, self._checked | means)
         self.converged = self.converged or self._has_annealed()
         self._report("train", means | self._logged_settings())
+        self._logged.end_epoch(
+            self.trainer, not self._plateau.best_weights or self._plateau.best_epoch == self.current_epoch
+        )
         self._checked = {}
 
     def _has_annealed(self) -> bool:
@@ -336,14 +339,6 @@ class GradientModule(LatentModule):
             self._plateau = Plateau(**self._resumed["plateau"])
         if self._plateau.best_weights:
             self.load_state_dict(self._plateau.best_weights)
-        if (
-            own_models.is_from_scratch(type(self))
-            and not self._is_led()
-            and (scores := self.history.get("val/objective"))
-        ):  # for its run's metrics
-            kept = scores.index(max(scores)) if self._plateau.best_weights else -1
-            logged = (key for key in self.history if key.startswith("val/") and key != "val/log_likelihood")
-            self.fit_statistics = {key: self.history[key][kept] for key in logged}
         self._graphed_step, self._by_hand, self._resumed, self._averaged = None, None, None, {}
         self._finish()
         self.eval()

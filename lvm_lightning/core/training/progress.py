@@ -1,6 +1,9 @@
-"""The progress bar."""
+"""The progress bars of a fit, and of long work after it."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import lightning
@@ -8,6 +11,30 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 from lvm_lightning.core.training.base import LatentModule
+
+_IS_SHOWN = ContextVar("is_shown", default=False)
+_PATIENCE = 2.0  # seconds of work before its bar appears
+
+
+@contextmanager
+def showing_progress(is_shown: bool) -> Iterator[None]:
+    token = _IS_SHOWN.set(is_shown)
+    try:
+        yield
+    finally:
+        _IS_SHOWN.reset(token)
+
+
+def bar_of_rows(title: str, rows: int) -> tqdm:
+    """Return a bar that appears only within `showing_progress`."""
+    look = "{desc} |{bar:20}| {n_fmt}/{total_fmt} rows [{elapsed}<{remaining}]"
+    return tqdm(
+        total=rows, desc=title, bar_format=look, delay=_PATIENCE, mininterval=_interval(), disable=not _IS_SHOWN.get()
+    )
+
+
+def _interval() -> float:
+    return 0.2 if sys.stderr.isatty() else 10
 
 
 class Progress(ProgressBar):
@@ -29,7 +56,7 @@ class Progress(ProgressBar):
             total=self.total_train_batches,
             desc="epoch 1",
             bar_format="{desc} |{bar:20}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
-            mininterval=0.2 if sys.stderr.isatty() else 10,
+            mininterval=_interval(),
             miniters=0,
         )
 

@@ -56,6 +56,7 @@ def description_of(module: Any) -> dict[str, Any]:
         "converged": module.converged,
         "notes": shareable(module.notes),
         "history": module.history,
+        "logged": module._logged.kept,
         "fit_statistics": module.fit_statistics,
     }
 
@@ -140,6 +141,7 @@ def restore(module: Any, stored: dict[str, Any], weights: Mapping[str, Tensor]) 
     module._calls = {name: response["call"] for name, response in stored["responses"].items()}
     module.converged, module.notes, module.history = stored["converged"], stored["notes"], stored["history"]
     module._fitted_with, module.fit_statistics = stored["fitted_with"], stored["fit_statistics"]
+    module._logged.kept = stored["logged"]
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):  # a fit decides the size of some
         stored_value, (owner, _, leaf) = weights.get(name), name.rpartition(".")
         if stored_value is not None and stored_value.shape != buffer.shape:

@@ -14,6 +14,8 @@ import torch
 def _from_version_1(described: dict[str, Any], weights: dict[str, Any]) -> None:
     """Version 5 knows more kinds of data and of fit, none of which an older model has."""
     described["responses"] = {}  # a user's own parts are then checked by their weights alone
+    if "plateau" in (resume := described.get("resume", {})):
+        resume["recipe"] = None  # it had the default optimizer
     _without_regressors(described, weights)
     _with_new_names(described, weights)
     _with_one_complete_target(described, weights)
@@ -73,11 +75,15 @@ def _with_one_complete_target(described: dict[str, Any], weights: dict[str, Any]
 def _from_version_5(described: dict[str, Any], weights: dict[str, Any]) -> None:
     """Version 6 infers more of what a column is, and has other defaults. An older model keeps what it had."""
     schema, options = described["schema"], described.setdefault("options", {})
+    described["logged"] = {}
     schema |= {"inferred": False, "masks_wild_cells": False}
     inputs = schema["timing"]["inputs"] if schema.get("timing") else ()
     for column in (*schema.get("columns", ()), *schema["conditions"], *inputs):
         column |= dict.fromkeys(("log_range", "support", "date_format"))
-        column |= dict.fromkeys(("is_declared_count", "is_binned", "is_respelled"), False) | {"unchosen": ()}
+        column |= dict.fromkeys(("is_declared_count", "is_binned", "is_respelled"), False) | {
+            "unchosen": (),
+            "later": (),
+        }
     if "points" in weights and "standardizer.unit" in weights:  # a kernel density
         weights["calibration"] = torch.zeros(0, dtype=torch.float64)
     if "gaussian.center" in weights:  # a linear model, whose parameters counted as known

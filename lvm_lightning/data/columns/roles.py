@@ -39,6 +39,7 @@ class Roles:
     orders: Mapping[str, list[Any]] = field(default_factory=dict)  # of ordinal columns
     more_targets: list[str] = field(default_factory=list)  # after the one in `single`
     all_ordinal: bool = False
+    factors: list[str] = field(default_factory=list)
 
 
 class Assignment:
@@ -60,6 +61,8 @@ class Assignment:
         inputs = ("time", "group") if needs.target else ()
         self.aside |= dict.fromkeys(find("drop", asked.drop), "in data.drop")
         self.aside |= {name: _WHY_ASIDE[role] for role, name in self.roles.items() if role not in inputs}
+        self.factors = find("factors", asked.factors)
+        self.aside |= dict.fromkeys(self.factors, "a known factor, which is never fitted")
         self.targets = find("target", [asked.single["target"], *asked.more_targets]) if "target" in self.roles else []
         if len(self.targets) > 1 and not needs.several_targets:
             raise InputError(f"data.target names {len(self.targets)} columns, and only gp takes several; name one.")
@@ -109,5 +112,6 @@ class Assignment:
         in_use += [column.name for column in schema.conditions]
         skipped = {name: why for name, why in self.aside.items() if name not in in_use} | schema.skipped
         keys = tuple(roles[role] for role in ("id", "group", "time") if role in roles)
-        reading = {"missing": options.missing, "conventions": conventions_of(values, options)}
+        reading: dict[str, Any] = {"missing": options.missing, "conventions": conventions_of(values, options)}
+        reading |= {"factors": self.factors} if self.factors else {}
         return replace(schema, timing=timing, skipped=skipped, keys=keys, reading=reading), rows

@@ -14,6 +14,7 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.data.statistics.sampling import one_in, thin
 
+NO_LABEL = "(missing)"
 SAMPLE_ROWS = 10_000  # at least, of the rows that a model starts from
 
 
@@ -45,6 +46,7 @@ class Part:
     stream: Stream | None = None  # if there is one, the fields above are only a sample of it
     conditions: Tensor | None = None  # (rows, conditions), for a conditional model
     units: np.ndarray | None = None  # a number that is equal in the rows of one unit, where some unit has several
+    factors: pd.DataFrame | None = None  # what is known to have made each row; it is never fitted
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -95,9 +97,9 @@ class Part:
         labels = None if self.labels is None else self.labels[index]
         keys, conditions = None if self.keys is None else self.keys.iloc[index], self.conditions
         conditions, units = None if conditions is None else conditions[index], self.units
-        return Part(
-            self.rows[index], labels, keys, conditions=conditions, units=None if units is None else units[index]
-        )
+        units, factors = None if units is None else units[index], self.factors
+        factors = None if factors is None else factors.iloc[index]
+        return Part(self.rows[index], labels, keys, conditions=conditions, units=units, factors=factors)
 
 
 def empty_rows(rows: Tensor, schema: Schema) -> np.ndarray:

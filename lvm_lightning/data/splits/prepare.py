@@ -9,7 +9,7 @@ from pydantic import InstanceOf
 from torch import Tensor
 
 from lvm_lightning._options import checked
-from lvm_lightning.data.columns.conditions import encode_conditions
+from lvm_lightning.data.columns.conditions import as_numbers, encode_conditions
 from lvm_lightning.data.columns.new_rows import key_columns
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.parsing.cells import clean_text
@@ -19,7 +19,7 @@ from lvm_lightning.data.splits import screening
 from lvm_lightning.data.splits.division import Division, Holdout, series_stops, split_series
 from lvm_lightning.data.splits.measuring import measured
 from lvm_lightning.data.splits.new_levels import with_trained_inputs
-from lvm_lightning.data.splits.parts import Part, Splits, empty_rows
+from lvm_lightning.data.splits.parts import NO_LABEL, Part, Splits, empty_rows
 from lvm_lightning.data.splits.units import UnitColumns, units_of
 
 
@@ -47,8 +47,12 @@ def part_of(table: Table, rows: Tensor, schema: Schema, label: str | None) -> Pa
     conditions = encode_conditions(table, schema.conditions, names) if names else None
     labels = None
     if label is not None and (label := table.named_like(label)) is not None:
-        labels = clean_text(table.frame[label], schema.reading["missing"]).to_numpy(object, na_value="(missing)")
-    return Part(rows, labels, key_columns(table, schema.keys), conditions=conditions)
+        labels = clean_text(table.frame[label], schema.reading["missing"]).to_numpy(object, na_value=NO_LABEL)
+    factors = None
+    if known := schema.reading.get("factors"):
+        cells = (table.frame[table.find(name, "data.factors")] for name in known)
+        factors = pd.concat([as_numbers(clean_text(own, schema.reading["missing"])) for own in cells], axis=1)
+    return Part(rows, labels, key_columns(table, schema.keys), conditions=conditions, factors=factors)
 
 
 def set_aside_note(schema: Schema, count: int, part: str, first: int) -> SetAside:

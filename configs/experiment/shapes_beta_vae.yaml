@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - shapes_vae
+
+model:
+  beta: 4.0
