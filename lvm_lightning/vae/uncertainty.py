@@ -52,7 +52,7 @@ class Factors(NamedTuple):
             center, unit = prior.mean, prior.stddev
         else:
             with suppress(NotImplementedError), seeded(0, mean.device):  # a user's prior may give only densities
-                drawn = prior.sample((_FEWER_DRAWS if prior.batch_shape else _PRIOR_DRAWS,)).to(mean).numpy(force=True)
+                drawn = prior.sample((_FEWER_DRAWS if prior.batch_shape else _PRIOR_DRAWS,)).to(mean).cpu().numpy()
                 low, center, high = mean.new_tensor(np.quantile(drawn, _ONE_SIGMA, 0))
                 unit = ((high - low) / 2).where(high > low, 1)  # a discrete z may mostly take one value
         return cls((mean - center) / unit, (std / unit).square().clamp(max=1), unit)
