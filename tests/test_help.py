@@ -10,7 +10,7 @@ import pytest
 from sklearn.base import clone
 
 import lvm_lightning as lvm
-from lvm_lightning import bayesopt, dirichlet_process, functional, kernels, models
+from lvm_lightning import bayesopt, dirichlet_process, distributions, functional, kernels, models
 from lvm_lightning._docstrings import entries
 
 from test_contract import MODELS, data_for
@@ -18,9 +18,10 @@ from test_contract import MODELS, data_for
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 ROOT = Path(__file__).parents[1]
-CLASSES = {name: getattr(space, name) for space in (lvm, models) for name in space.__all__ if name != "load"}
+CLASSES = {name: getattr(space, name) for space in (lvm, models) for name in space.__all__ if name[0].isupper()}
 WITH_EXAMPLES = CLASSES | {name: getattr(space, name) for space in (kernels, functional) for name in space.__all__}
-WITH_EXAMPLES |= {"load": lvm.load, "Optimizer": bayesopt.Optimizer, "minimize": bayesopt.minimize}
+WITH_EXAMPLES |= {"load": lvm.load, "estimator_for": lvm.estimator_for, "Levels": distributions.Levels}
+WITH_EXAMPLES |= {"Optimizer": bayesopt.Optimizer, "minimize": bayesopt.minimize}
 WITH_EXAMPLES |= {"dirichlet_process": dirichlet_process}
 
 
