@@ -26,7 +26,9 @@ class Networks:
     def make(self) -> tuple[nn.Module, nn.Module]:
         inputs, outputs = self.inputs, self.outputs
         kind, hidden, activation = (self.options[key] for key in ("network", "hidden", "activation"))
-        latent, n_outputs, decoder = self.latent_dim, math.prod(outputs), nn.Module()
+        latent, n_outputs = self.latent_dim, math.prod(outputs)
+        encoder: nn.Module
+        decoder: nn.Module
         given = conditions.width_of(self.schema.conditions)
         is_conv = kind == "conv" or (kind == "auto" and self.schema.is_image and self.schema.width > 1024)
         if kind == "conv" and not self.schema.is_image:
