@@ -141,7 +141,7 @@ def _draw(ranking: Ranking, figure: FigureBase) -> None:
         }
     else:
         panels = {
-            f"{short(key)} ± s.e.": pd.concat(
+            f"{short(key)}\n± its s.e.": pd.concat(
                 [table[key] + side * table[f"{key}_se"].fillna(0) for side in (0, -1, 1)], axis=1
             )
             for key in ranking.metrics[:3]
