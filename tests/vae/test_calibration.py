@@ -28,7 +28,7 @@ def test_calibrated_samples_have_the_tables_heaps_and_skew_and_do_not_copy(tmp_p
     assert sample_auc(test, drawn) < sample_auc(test, plain) - 0.05 and nearness(train, test, drawn) < 0.54
     many = model.sample(5000)
     assert all(stats.ks_2samp(many[name], train[name]).statistic < 0.05 for name in train)
-    assert not (many["visits"] % 1).any() and many["wait"].is_unique
+    assert not (many["visits"] % 1).any() and many["wait"].value_counts().max() < 3  # no heap; float32 noise can tie
     model.save(tmp_path / "model.ckpt")
     pd.testing.assert_frame_equal(lvm.load(tmp_path / "model.ckpt").sample(600), drawn)
 
