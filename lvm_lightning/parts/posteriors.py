@@ -23,6 +23,7 @@ from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts.levels import Levels
 
+ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
 LOG_VAR_RANGE = -30, 20  # of an encoder's output, whose exponential float32 must hold
 _NEGLIGIBLE = -40  # a log density; far lower ones would make slow denormal numbers
 _DRAWS_FOR_MOMENTS = 256

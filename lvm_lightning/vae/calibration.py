@@ -15,12 +15,12 @@ from torch import Tensor
 
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part
+from lvm_lightning.parts.posteriors import ACTIVE_VARIANCE
 from lvm_lightning.parts.priors import Prior
 
 FEWEST_ROWS, MOST_COLUMNS = 100, 1000
 _DRAWS = 4000  # from the rows' posteriors
 _ROWS_FOR_A_COMPONENT, _MOST_COMPONENTS = 20, 40
-_ACTIVE_VARIANCE = 0.01
 _GROUP = 5  # rows; no fewer decide a stored value, so that a checkpoint gives no cell away
 _KNOTS = 256
 
@@ -126,7 +126,7 @@ class Calibration:
         marginals = Marginals.of(
             model.schema, part.rows.double().masked_fill(model.schema.is_wild(part.rows), torch.nan), replicas
         )
-        is_active = (q.mean.var(0) > _ACTIVE_VARIANCE).cpu()
+        is_active = (q.mean.var(0) > ACTIVE_VARIANCE).cpu()
         has_holes = type(model.prior) is Prior and is_active.any()
         return cls(marginals, Occupied.of(z.flatten(0, 1).cpu(), is_active, len(part)) if has_holes else None)
 

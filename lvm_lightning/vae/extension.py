@@ -46,7 +46,7 @@ def with_new_levels(columns: Sequence[Column], given: Table) -> tuple[Column, ..
         )
         extended.append(
             replace(column, kind=kind, categories=categories, unchosen=unchosen, later=column.later + learned)
-        )  # type: ignore[arg-type]
+        )
     if tuple(extended) == tuple(columns):
         names = ", ".join(repr(column.name) for column in columns)
         raise InputError(f"X has no level of {names} that the model has not learned; use the model as it is.")

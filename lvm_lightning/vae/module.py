@@ -29,7 +29,7 @@ from lvm_lightning.parts import (
     networks,
 )
 from lvm_lightning.parts.conditions import as_tensor
-from lvm_lightning.parts.posteriors import divergence, draw
+from lvm_lightning.parts.posteriors import ACTIVE_VARIANCE, divergence, draw
 from lvm_lightning.parts.priors import PRIORS, ConditionalPrior, Prior, takes_condition
 from lvm_lightning.vae.architecture import Networks
 from lvm_lightning.vae.autoencoder import AutoencoderModule
@@ -47,7 +47,6 @@ from lvm_lightning.vae.pixels import BinaryPixels, CensoredPixels, DiscretizedPi
 from lvm_lightning.vae.uncertainty import FEW_ROWS, Factors, ParameterUncertainty, log_prior
 
 _PARTS = ("encoder", "decoder", "likelihood", "prior")
-_ACTIVE_VARIANCE = 0.01  # of a unit's posterior mean over rows (Burda et al., 2016)
 _QUICKEST_NOISE = 10.0  # times the learning rate
 _ROWS_FOR_A_PLAIN_PACE = 400
 _STEPS_TO_SETTLE = 50  # at its quickest, the noise then can have grown from its start to a column's whole spread
@@ -603,7 +602,7 @@ class VAEModule(AutoencoderModule):
     def _figures(self, x: Tensor, condition: Any = None) -> dict[str, float]:
         means, kls = self.embed(x, **_named(condition))[0], self.kl_by_dimension(x, condition).tolist()
         figures = {
-            "active_units": int((means.var(0, correction=0) > _ACTIVE_VARIANCE).sum())
+            "active_units": int((means.var(0, correction=0) > ACTIVE_VARIANCE).sum())
         } | self._prior_updates.figures()
         return figures | {f"kl/z{j + 1}": kl for j, kl in enumerate(kls) if len(kls) == self.latent_dim}
 

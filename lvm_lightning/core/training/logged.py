@@ -12,8 +12,8 @@ _BOOKKEEPING = {"epoch", "step", "lr", "kl_weight", "train/loss", "val/loss"}
 class LoggedMetrics:
     """Holds each one's value at the epoch whose weights the fit keeps, or else the value that came after all epochs."""
 
-    def __init__(self, kept: dict[str, float] | None = None) -> None:
-        self.kept = dict(kept or {})
+    def __init__(self) -> None:
+        self.kept: dict[str, float] = {}
         self._latest: dict[str, float] = {}
 
     def end_epoch(self, trainer: lightning.Trainer, is_kept: bool) -> None:
