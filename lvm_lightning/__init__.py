@@ -21,6 +21,7 @@ __all__ = [
     "GPRegressor",
     "KNNClassifier",
     "KernelDensity",
+    "SequenceVAE",
     "StateSpaceModel",
     "estimator_for",
     "load",

@@ -7,6 +7,7 @@ from lvm_lightning.kalman.estimator import StateSpaceModel
 from lvm_lightning.linear.estimators import PCA, PPCA, BayesianPCA, FactorAnalysis
 from lvm_lightning.lookup import estimator_for, load
 from lvm_lightning.mixture.estimators import DPMixture, FiniteMixture
+from lvm_lightning.sequence_vae.estimator import SequenceVAE
 from lvm_lightning.vae.estimator import VAE
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "GPRegressor",
     "KNNClassifier",
     "KernelDensity",
+    "SequenceVAE",
     "StateSpaceModel",
     "estimator_for",
     "load",

@@ -14,6 +14,7 @@ from lvm_lightning.linear.bayesian_pca import BayesianPCAModule
 from lvm_lightning.linear.factor_analysis import FactorAnalysisModule
 from lvm_lightning.linear.pca import PCAModule, PPCAModule
 from lvm_lightning.mixture.module import DPMixtureModule, FiniteMixtureModule
+from lvm_lightning.sequence_vae.module import SequenceVAEModule
 from lvm_lightning.vae.module import VAEModule
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "KNNModule",
     "PCAModule",
     "PPCAModule",
+    "SequenceVAEModule",
     "StateSpaceModule",
     "VAEModule",
 ]

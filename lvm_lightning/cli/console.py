@@ -29,7 +29,7 @@ def describe_result(
         lines += [f"{title}: {', '.join(scores)}"] if scores else []
     lines += [f"{key}: {metrics[key]:.4g}" for key in added[:_LISTED_METRICS]]
     lines += [*summary.found_by(module, metrics), *choices_of(module)]
-    if module.schema.timing is not None:
+    if module.schema.timing is not None and module.schema.timing.inputs:
         effects = tasks.coefficients(cast(can.HasRegressors, module)).head(_LISTED_EFFECTS).itertuples(index=False)
         lines += [f"effect of {name} on {column}: {mean:.4g} +- {std:.3g}" for column, name, mean, std in effects]
     shown = relative(folder)

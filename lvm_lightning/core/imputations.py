@@ -54,7 +54,7 @@ def caveat(module: Any, rows: Any) -> str | None:
 
 def completions(module: Any, rows: Any, count: int, seed: int | None) -> Iterator[Completed]:
     """Draw the gaps from the model. Where the rows are enough, redraw them to keep the relations that it lacks."""
-    if module.schema.is_image or not hasattr(module, "_draw_gaps"):
+    if (module.schema.is_image and not module.schema.timing) or not hasattr(module, "_draw_gaps"):
         raise InputError("draws needs a table, and a model that can draw a row's gaps jointly; leave it out.")
     with seeded(seed, torch.device("cpu")):
         seeds = torch.randint(2**31, (count, 2)).tolist()

@@ -18,6 +18,7 @@ from lvm_lightning.data.columns.exact import floats_would_round, rounded_like
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import bounds_of
 from lvm_lightning.data.series.regressors import future_inputs
+from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.data.series.timeline import Timeline, future
 from lvm_lightning.errors import InputError
 
@@ -162,6 +163,15 @@ def forecast(
     return Forecast(future(timing, steps), means, spreads, decode(schema, lower), decode(schema, upper))
 
 
+def forecast_images(
+    module: can.Forecasts, steps: int, rows: Tensor | None, line: Timeline | None, level: float | None = None
+) -> list[np.ndarray]:
+    """Return the means and standard deviations as (series, steps, ...), and for a `level` the two limits."""
+    ahead = module._ahead(steps, None if line is None or rows is None else line.sequences(rows), None)
+    limits = [ahead.quantile(side * norm.ppf(0.5 + level / 2)) for side in (-1, 1)] if level else []
+    return [as_array(part) for part in (ahead.mean(), ahead.std(), *limits)]
+
+
 def forecast_table(
     module: can.Forecasts,
     steps: int,
@@ -173,7 +183,7 @@ def forecast_table(
     ahead = forecast(module, steps, rows, line, inputs)
     table = beside(ahead.keys, ahead.mean)
     for name in [
-        column.name for column in module.schema.columns if uncertainty and column.kind in ("real", "positive")
+        column.name for column in module.schema.columns if uncertainty and column.kind in ("real", "positive", "count")
     ]:
         limits = {"std": ahead.std[name], "lower_95": ahead.lower[name], "upper_95": ahead.upper[name]}
         table = beside(table, pd.DataFrame(limits).add_prefix(f"{name}_"))
@@ -204,10 +214,14 @@ def sample(module: can.Samples, n: int, seed: int | None, **options: Any) -> pd.
     return _as_rows(module, possible(module.schema, rows) if options.get("noise", True) else rows)
 
 
-def impute_images(module: can.Imputes, images: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def impute_images(module: can.Imputes, images: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return images with their holes filled, and each pixel's standard deviation."""
     shape = module.schema.shape
-    filled, std = module.impute(pixels := module.schema.flatten(images, torch.float64))
+    is_series = isinstance(images, Sequences)
+    pixels = module.schema.flatten(
+        images.steps[images.asked] if isinstance(images, Sequences) else images, torch.float64
+    )
+    filled, std = module.impute(images if is_series else pixels)
     filled = filled.to(pixels).reshape(pixels.shape).where(pixels.isnan(), pixels)  # a user's model may round them
     return as_array(filled).reshape(-1, *shape), std.detach().cpu().numpy().reshape(-1, *shape)
 

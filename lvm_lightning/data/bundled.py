@@ -34,7 +34,7 @@ def seasons(needs: Needs, *, val_fraction: Fraction | None = None, test_fraction
     rows = rows_of(table, schema := choose_columns(table, list(frame), {}, (), needs))
     if needs.target:
         raise InputError("data=seasons has no target; choose other data.")
-    whole, line = Part(rows, keys=table.frame[["month"]]), lay_out(table, Timing("month"))
+    whole, line = Part(rows, keys=table.frame[["month"]]), lay_out(table, Timing("month", any_times=needs.any_times))
     holdout = Holdout(val_fraction, test_fraction)
     return split_rows("seasons", replace(schema, keys=("month",)), whole, needs, holdout, line)
 

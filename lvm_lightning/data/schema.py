@@ -39,6 +39,8 @@ class Needs:
     pictures: bool = False  # its inputs may be images
     known_noise: bool = False  # it can use a standard deviation for each row's target
     time: bool = False  # its rows are the steps of series
+    any_times: bool = False  # those steps may be uneven
+    window: int = 0  # it is trained on pieces of series with that many steps, and its steps may be pictures
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
     conditions: bool = False  # it can model rows given other columns
     columns: tuple[str, ...] = ()  # it models only these, if it names any
@@ -138,6 +140,7 @@ class Timing:
     groups: tuple[str, ...] = ()
     ends: tuple[float, ...] = ()  # readings of the clock
     inputs: tuple[Column, ...] = ()  # regressors, which are known at every step
+    any_times: bool = False  # the rows need not lie on the clock's steps
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ def table(
     problems = unusable_roles(assignment.roles, needs) + unusable_types(cells, assignment.types, schema, needs)
     problems += unusable_reading(source, options) + [UNUSABLE_CONDITION] * bool(condition and not needs.conditions)
     if time_step is not None and not (needs.time and "time" in assignment.roles):
-        problems.append("data.time_step applies only to kalman, beside data.time; leave it out.")
+        problems.append("data.time_step applies only to kalman and sequence_vae, beside data.time; leave it out.")
     if split_seed and (needs.time or not holdout.takes_rows(needs)):
         problems.append("data.split_seed applies only where rows are held out at random; leave it out.")
     refuse(problems, needs)
@@ -310,7 +310,7 @@ def table_in_memory(
     table: Table,
     needs: Needs,
     given_types: Mapping[str, ColumnType | list[Any]] | ColumnType,
-    val_fraction: float | None = None,
+    holdout: Holdout = Holdout(),  # noqa: B008  (a tuple)
     targets: pd.DataFrame | None = None,
     line: Timeline | None = None,
     conditions: Tensor | None = None,
@@ -331,6 +331,6 @@ def table_in_memory(
     if isinstance(given_types, str):  # one type for all is not about those that the model leaves out
         types = {name: kind for name, kind in types.items() if name not in schema.skipped}
     refuse(unusable_types(table, types | of_targets, schema, needs), needs)
-    units = units_in(table.frame, UnitColumns(modelled=types), needs, holdout := Holdout(val_fraction))
+    units = units_in(table.frame, UnitColumns(modelled=types), needs, holdout)
     whole = Part(rows, keys=pd.DataFrame(index=table.frame.index), conditions=conditions, units=units)
     return split_rows(table.source, schema, whole, needs, holdout, line)

@@ -1,30 +1,43 @@
-"""The exact process's log-likelihood in float64, as a function that a network can be trained through."""
+"""The exact process's log-likelihood and posterior, as functions that a network can be trained through.
 
-from typing import Any
+They compute in float64, and answer in the dtype of their arguments.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from lvm_lightning.core.numerics import linalg
-from lvm_lightning.core.numerics.arguments import common_dtype, require_shape
-from lvm_lightning.core.numerics.densities import LOG_2PI
+from lvm_lightning.core.numerics.arguments import common_dtype, masked, require_shape
+from lvm_lightning.core.numerics.tracing import shows_any
 from lvm_lightning.errors import DivergedError, InputError
+from lvm_lightning.gp.exact import Conditioned
 
 
-def gp_log_marginal_likelihood(covariance: Tensor, y: Tensor, noise_variance: Tensor | float = 0.0) -> Tensor:
-    """Return log N(y; 0, covariance + noise_variance I) in nats, for all rows together.
+class Function(NamedTuple):
+    mean: Tensor  # (..., rows), or (..., rows, targets)
+    covariance: Tensor  # (..., rows, rows)
+    log_likelihood: Tensor  # (...)
 
-    It is differentiable once in every tensor, and so in whatever they were computed from.
+
+def gp_log_marginal_likelihood(
+    covariance: Tensor, y: Tensor, noise_variance: Tensor | float = 0.0, *, mask: Tensor | None = None
+) -> Tensor:
+    """Return log N(y; 0, covariance + noise_variance I) in nats, for all rows of each process together.
+
+    It is differentiable in every tensor, and so in whatever they were computed from.
 
     Parameters
     ----------
-    covariance : Tensor (n, n)
-        The kernel's values between all rows.
-    y : Tensor (n,) or (n, targets)
-        The targets less their prior mean. Several are independent given the kernel. A row with NaN is left out.
-    noise_variance : float, Tensor () or Tensor (n,)
+    covariance : Tensor (..., n, n)
+        The kernel's values between all rows. Leading axes are a batch of processes, and 1 there stands for all.
+    y : Tensor (..., n) or (..., n, targets)
+        The targets less their prior mean, with as many leading axes. Several are independent given the kernel. A row
+        with NaN is left out.
+    noise_variance : float, Tensor (), Tensor (n,) or Tensor (..., n)
         What is added to the diagonal.
+    mask : Tensor (..., n) of bool or None
+        True where a row is observed.
 
     Examples
     --------
@@ -35,40 +48,48 @@ def gp_log_marginal_likelihood(covariance: Tensor, y: Tensor, noise_variance: Te
     >>> x.grad.shape
     torch.Size([30])
     """
-    n, dtype = len(y), common_dtype(covariance, y)
+    return _conditioned(covariance, y, noise_variance, mask).log_marginal_likelihood().to(common_dtype(covariance, y))
+
+
+def gp_posterior(
+    covariance: Tensor, y: Tensor, noise_variance: Tensor | float = 0.0, *, mask: Tensor | None = None
+) -> Function:
+    """Return the `mean` and `covariance` of the function at all rows, and the `log_likelihood` of the observed ones.
+
+    To predict, add the new rows to `covariance`, with NaN in y. The arguments are those of
+    `gp_log_marginal_likelihood`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> x, y = torch.tensor([0.0, 1.0, 0.5]), torch.tensor([1.0, -1.0, torch.nan])
+    >>> gp_posterior(torch.exp(-0.5 * (x[:, None] - x) ** 2), y, 0.01).mean.round(decimals=1).abs()
+    tensor([1., 1., 0.])
+    """
+    process, prior = _conditioned(covariance, y, noise_variance, mask), _symmetric(covariance)
+    mean, removed = process.at(prior)
+    parts = mean if y.ndim == covariance.ndim else mean[..., 0], prior - removed @ removed.mT
+    return Function(*(part.to(common_dtype(covariance, y)) for part in (*parts, process.log_marginal_likelihood())))
+
+
+def _symmetric(covariance: Tensor) -> Tensor:
+    return (covariance.double() + covariance.mT) / 2
+
+
+def _conditioned(covariance: Tensor, y: Tensor, noise_variance: Tensor | float, mask: Tensor | None) -> Conditioned:
+    axes = max(0, covariance.ndim - 2)
+    if y.ndim not in (axes + 1, axes + 2):
+        raise InputError(f"y has shape {tuple(y.shape)}; give it the leading axes of covariance, and then its rows.")
+    columns = masked(y, mask).double()
+    columns = columns if y.ndim == axes + 2 else columns[..., None]
+    batch, n = columns.shape[:axes], columns.shape[axes]
+    shared = [1 if own == 1 else size for own, size in zip(covariance.shape, batch, strict=False)]
+    require_shape("covariance", covariance, (*shared, n, n))
     noise = torch.as_tensor(noise_variance, dtype=torch.float64, device=y.device)
-    require_shape("covariance", covariance, (n, n))
-    require_shape("y", y, (n,), (n, y.shape[-1]))
-    require_shape("noise_variance", noise, (), (1,), (n,))
-    matrix, columns = covariance.double(), y.double().reshape(n, -1)
-    matrix = ((matrix + matrix.T) / 2).diagonal_scatter(matrix.diagonal() + noise)
-    if not (known := ~columns.isnan().any(1)).all():
-        if not columns[~known].isnan().all():
-            raise InputError("A row of y lacks only some of its targets; call this once for each target.")
-        matrix, columns = matrix[known][:, known], columns[known]
-    return _GaussianLogDensity.apply(matrix, columns).to(dtype)
-
-
-class _GaussianLogDensity(torch.autograd.Function):
-    """With alpha = C^-1 y, the gradient is -alpha in y, and (alpha alpha' - C^-1) / 2 for each target in C."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, y: Tensor) -> Tensor:
-        cholesky = linalg.cholesky_(matrix.detach().clone(memory_format=torch.contiguous_format))
-        if cholesky is None or not cholesky.diagonal().isfinite().all():
-            raise DivergedError(
-                "The covariance is not positive definite; compute it in float64, or raise noise_variance."
-            )
-        whitened = linalg.solve_lower(cholesky, y.detach())
-        ctx.save_for_backward(cholesky, linalg.solve_lower(cholesky, whitened, transposed=True))
-        return -0.5 * (
-            whitened.square().sum() + y.shape[1] * linalg.log_det_from_cholesky(cholesky) + y.numel() * LOG_2PI
-        )
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        cholesky, alpha = ctx.saved_tensors
-        lower = linalg.cholesky_inverse_(cholesky.clone())
-        inverse = lower + lower.tril(-1).T
-        return inverse.addmm_(alpha, alpha.T, beta=-alpha.shape[1]).mul_(weight / 2), -weight * alpha
+    require_shape("noise_variance", noise, (), (1,), *dict.fromkeys([(n,), (*batch, n)]))
+    if shows_any(columns.isnan().any(-1) != columns.isnan().all(-1)):
+        raise InputError("A row of y lacks only some of its targets; call this once for each target.")
+    process = Conditioned(_symmetric(covariance), columns, noise)
+    if shows_any(~process.cholesky.diagonal(dim1=-2, dim2=-1).isfinite()):
+        raise DivergedError("The covariance is not positive definite; compute it in float64, or raise noise_variance.")
+    return process

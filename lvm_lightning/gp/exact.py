@@ -111,10 +111,25 @@ def solve(matrix: Tensor, y: Tensor, basis: Tensor) -> Solved | None:
     design, target = whitened[:, :-1], whitened[:, -1]
     inverse = torch.linalg.pinv(design, rtol=1e-10)
     beta = inverse @ target
-    residual = target - design @ beta
-    log_density = -0.5 * (residual @ residual + linalg.log_det_from_cholesky(cholesky) + len(y) * LOG_2PI)
-    alpha = linalg.solve_lower(cholesky, residual[:, None], transposed=True)[:, 0]
-    return Solved(cholesky, beta, alpha, log_density, design, torch.linalg.qr(inverse.T).R.T)
+    residual = (target - design @ beta)[:, None]
+    alpha = linalg.solve_lower(cholesky, residual, transposed=True)[:, 0]
+    return Solved(cholesky, beta, alpha, log_density(cholesky, residual), design, torch.linalg.qr(inverse.T).R.T)
+
+
+def log_density(cholesky: Tensor, whitened: Tensor) -> Tensor:
+    """Return log N(r; 0, L L') of all columns r together, given L (..., n, n) and L^-1 r (..., n, columns)."""
+    rows, columns = whitened.shape[-2:]
+    return -0.5 * (
+        whitened.square().sum((-2, -1)) + columns * (linalg.log_det_from_cholesky(cholesky) + rows * LOG_2PI)
+    )
+
+
+def explained(cholesky: Tensor, cross: Tensor) -> Tensor:
+    """Return the E such that the rows' values take E E' from the covariance of new rows, and add E L^-1 r to its mean.
+
+    `cross` is the kernel between the new rows and the others, (..., new, n), which is also the shape of E.
+    """
+    return linalg.solve_lower(cholesky, cross.mT).mT
 
 
 def solve_with_jitter(build: Callable[[], Tensor], y: Tensor, basis: Tensor) -> tuple[Solved, float]:
@@ -180,3 +195,26 @@ def leave_one_out(solved: Solved, y: Tensor, units: np.ndarray | None = None) ->
         )
         is_known = ~variance.isnan()
     return (y - residual).where(is_known, 0), variance.where(is_known, solved.cholesky.norm(dim=1) ** 2)
+
+
+class Conditioned:
+    """Processes with the mean 0, given noisy values y (..., n, targets) in which a row of NaN is missing.
+
+    All of it is differentiable. A missing row is cut loose from the others, so that the batch keeps its shape.
+    """
+
+    def __init__(self, covariance: Tensor, y: Tensor, noise_variance: Tensor) -> None:
+        self.seen = ~y[..., 0].isnan()
+        matrix = covariance * linalg.outer(self.seen, self.seen) + noise_variance.where(self.seen, 1).diag_embed()
+        cholesky = linalg.cholesky_(matrix)
+        self.cholesky = torch.full_like(matrix, math.nan) if cholesky is None else cholesky
+        self.whitened = linalg.solve_lower(self.cholesky, y.nan_to_num())
+
+    def log_marginal_likelihood(self) -> Tensor:
+        missing = (~self.seen).sum(-1).to(self.whitened) * self.whitened.shape[-1]
+        return log_density(self.cholesky, self.whitened) + 0.5 * LOG_2PI * missing
+
+    def at(self, cross: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean (..., new, targets) at new rows, and what is `explained` of their covariance."""
+        removed = explained(self.cholesky, cross * self.seen[..., None, :])
+        return removed @ self.whitened, removed

@@ -284,9 +284,9 @@ class Regression(GaussianProcess):
         mean, nothing = self._prior_mean(points) + cross @ solved.alpha, points[:, :0]
         if not with_variance:
             return _Factors(mean, nothing, nothing)
-        whitened = linalg.solve_lower(solved.cholesky, cross.T)
+        removed = exact.explained(solved.cholesky, cross)
         return _Factors(
-            mean, whitened.T, nothing if held_mean else exact.mean_effect(solved, self.basis(points), whitened)
+            mean, removed, nothing if held_mean else exact.mean_effect(solved, self.basis(points), removed.T)
         )
 
     def moments(self, x: Tensor, with_variance: bool = True, held_mean: bool = False) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.statistics.sampling import thin
-from lvm_lightning.kalman.inference import Gaussian, System
+from lvm_lightning.kalman.inference import Gaussian, Posterior, observed
 from lvm_lightning.kalman.likelihood import Coefficients, Steps
+from lvm_lightning.kalman.system import System
 
 _ORIGINS = 400
 _LONGEST_HORIZON = 60
@@ -56,7 +57,9 @@ def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor,
     posterior = steps.posterior(system, found)
     state = Gaussian(*(part[origins] for part in posterior.filtered_columns()))
     positions, truth = _ahead(steps, origins, horizon)
-    loading, noise, means, variances = system.C, system.R.diagonal(), [], []
+    if system.varying():
+        return Forecasts(truth, *_step_by_step(posterior, state, origins, positions, steps.design @ found.mean.T))
+    loading, noise, means, variances = system.C, system.noise_variance, [], []
     for at in positions.T:
         noise, loading = noise + (loading @ system.Q * loading).sum(1), loading @ system.A
         signal = loading @ state.mean
@@ -64,6 +67,22 @@ def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor,
         of_coefficients = (signal[..., 1:] - posterior.effects[at]).square().sum(2)
         variances.append((loading @ state.covariance * loading).sum(2).clamp(min=0) + noise + of_coefficients)
     return Forecasts(truth, torch.stack(means, 1), torch.stack(variances, 1))
+
+
+def _step_by_step(
+    posterior: Posterior, state: Gaussian, origins: Tensor, positions: Tensor, regression: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Matrices that vary differ between the origins, so each origin's state is moved on by its own."""
+    (mean, covariance), before, means, variances = state, origins.to(positions.device), [], []
+    for at in positions.T:
+        (A, Q), own, before = posterior.system.at(before)[:2], posterior.system.at(at), at
+        mean, covariance = A @ mean, A @ covariance @ A.mT + Q
+        signal, variance = observed(own, Gaussian(mean[..., 0], covariance))
+        means.append(signal + regression[at])
+        variances.append(
+            variance + own.noise_variance + (own.C @ mean[..., 1:] - posterior.effects[at]).square().sum(2)
+        )
+    return torch.stack(means, 1), torch.stack(variances, 1)
 
 
 def of_seasonal_naive(steps: Steps, season: int, origins: Tensor, horizon: int) -> Forecasts:

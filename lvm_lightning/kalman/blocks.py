@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lvm_lightning.kalman.inference import Posterior, Surroundings, System
+from lvm_lightning.kalman.inference import Gaussian, Posterior, Surroundings
 from lvm_lightning.kalman.likelihood import Coefficients, Steps
+from lvm_lightning.kalman.system import System
 
 _CELLS = {"cpu": 2**19, "cuda": 2**25}  # of one matrix for each step of a block
 _FEWEST_STEPS = 256
@@ -31,15 +32,31 @@ def _blocks(steps: Steps, size: int) -> Iterator[_Block]:
         at = slice(start, min(start + size, len(steps.x)))
         series = slice(int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(at.stop)))
         lengths = np.diff(edges[series.start : series.stop + 1].clip(start, at.stop)).tolist()
-        yield _Block(Steps(steps.x[at], lengths, steps.design[at]), at, series, edges[series.start] < start)
+        yield _Block(steps.take(at, lengths), at, series, edges[series.start] < start)
 
 
-def by_blocks(answer: Answer, steps: Steps, system: System, coefficients: Coefficients, smooths: bool) -> list[Tensor]:
+def _size(steps: Steps, system: System, columns: int) -> int:
+    cells = max(system.states**2, max(system.width, columns) * columns)
+    return max(_FEWEST_STEPS, _CELLS[steps.x.device.type] // cells)
+
+
+def ends_by_blocks(steps: Steps, system: System) -> Gaussian:
+    """Return each series' last filtered state, for a system without a diffuse start or regressors."""
+    shapes = ((len(steps.lengths), system.states, size) for size in (1, system.states))
+    ends, following = Gaussian(*map(steps.x.new_empty, shapes)), None
+    for block in _blocks(steps, _size(steps, system, 1)):
+        posterior = block.steps.posterior(system, around=Surroundings(entering=following if block.continues else None))
+        following = tuple(part[-1] for part in posterior.forward)
+        ends.mean[block.series], ends.covariance[block.series] = posterior.ends()
+    return ends
+
+
+def by_blocks(
+    answer: Answer, steps: Steps, system: System, coefficients: Coefficients | None, smooths: bool
+) -> list[Tensor]:
     """Return `answer` for all steps, as if one posterior held them. Unless it `smooths`, it may only filter."""
-    states, width = len(system.A), steps.x.shape[1]
-    columns = 1 + coefficients.cov_sqrt.shape[2] + states * system.diffuse
-    size = max(_FEWEST_STEPS, _CELLS[steps.x.device.type] // max(states**2, max(width, columns) * columns))
-    if len(steps.x) <= size:
+    columns = 1 + (coefficients.cov_sqrt.shape[2] if coefficients else 0) + system.states * system.diffuse
+    if len(steps.x) <= (size := _size(steps, system, columns)):
         return list(answer(steps.posterior(system, coefficients), steps))
     results: list[Tensor] = []
     predicted: list[Tensor] = []

@@ -13,10 +13,10 @@ from lvm_lightning.kalman import backtest, bank, candidates, starts
 from lvm_lightning.kalman.bank import Settings
 from lvm_lightning.kalman.candidates import Candidates, Search
 from lvm_lightning.kalman.fitted import Fitted
-from lvm_lightning.kalman.inference import System
 from lvm_lightning.kalman.learning import Learnable
 from lvm_lightning.kalman.likelihood import Likelihood, Steps
 from lvm_lightning.kalman.starts import Structure
+from lvm_lightning.kalman.system import System
 
 JUDGED_STEPS = 1000  # or three of the longest season
 _FOUND_SEASON = -3.0  # the log prior of a season that only the values suggest, as they suggest one by chance too
@@ -42,7 +42,7 @@ class Column:
         self.posterior: Candidates = candidates.weigh(judged, ranges.cpu(), log_priors, search)
         self.structure, self._version, self._mean = self.posterior.likeliest()
         self._likelihoods = [Likelihood(steps.on_scale(own)) for own in ranges.split(1, 1)]
-        self._summaries = [starts.Summary.of(*likelihood.steps) for likelihood in self._likelihoods]
+        self._summaries = [starts.Summary.of(*likelihood.steps[:3]) for likelihood in self._likelihoods]
 
     def estimate(self) -> Fitted:
         """Return the likeliest candidate, at the posterior mean of its variances."""
@@ -135,7 +135,7 @@ def shared_factors(steps: Steps, own: dict[int, Fitted], log_range: Tensor, leas
 
 def _factor_models(steps: Steps, log_range: Tensor, least: int) -> Iterator[tuple[int, Fitted]]:
     """Fit more and more factors, each briefly."""
-    data, likelihood, width = starts.Summary.of(*steps), Likelihood(steps), steps.x.shape[1]
+    data, likelihood, width = starts.Summary.of(*steps[:3]), Likelihood(steps), steps.x.shape[1]
     noise = starts.NOISE_FLOOR * data.change, torch.arange(width, device=steps.x.device)
     for size in range(least, min(width, least + 3) + 1):
         learnable = [Learnable([*range(size)]), Learnable([*range(size + 1)], *noise), Learnable([])]

@@ -56,8 +56,8 @@ def on_seasons(model: StateSpace) -> Iterator[str]:
 
 
 def on_parameters(model: StateSpace, noise_floor: Tensor | None) -> Iterator[str]:
-    system = model.submodels.first.estimate.system
-    ratios = [] if noise_floor is None else (system.R.diagonal() / noise_floor.to(system.R)).tolist()
+    system = model.submodels.first.estimate.system.typical()
+    ratios = [] if noise_floor is None else (system.noise_variance / noise_floor.to(system.R)).tolist()
     if names := [model.schema.value_names[j] for j, ratio in enumerate(ratios) if abs(ratio - 1) < 0.5]:
         yield f"The states follow {listed(names)} exactly: the observation noise is at its floor."
     radius = spectral_radius(system.A)
@@ -102,7 +102,7 @@ def rolling_record(model: StateSpace, name: str, part: Part) -> Record | None:
     assert part.sequences is not None
     season, horizon = (int(model.fit_statistics[key]) for key in ("naive_season", "rolling_horizon"))
     steps, warm_up = (
-        model.coding(part.sequences.to(model.device)),
+        model._coded(part.sequences.to(model.device)),
         2 + max(season, model.latent_dim // model.schema.width),
     )
     if name != "train":

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
-from lvm_lightning.core.estimators.base import as_data, estimator
+from lvm_lightning.core.estimators.base import Estimator, as_data, estimator
 from lvm_lightning.core.estimators.verbs import Embeds, Generates
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.columns.choice import choose_inputs
@@ -28,9 +28,9 @@ from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.kalman.inference import Gaussian
 from lvm_lightning.kalman.module import StateSpaceModule
-from lvm_lightning.kalman.series_inputs import beside, columns_named, for_each_row, inputs_table, with_index
-from lvm_lightning.kalman.state_space import OPTIONS
+from lvm_lightning.kalman.series_inputs import beside, columns_named, for_each_row, inputs_table, timed, with_index
 from lvm_lightning.kalman.submodels import joined, side_by_side
+from lvm_lightning.kalman.system import OPTIONS
 
 
 @estimator
@@ -39,7 +39,8 @@ class StateSpaceModel(Embeds, Generates):
 
     By default it finds each column's trend, season and scale, or factors that the columns share, and its forecasts
     average the candidates. A parameter that is given, as a number, a diagonal or a matrix, is held, and the others
-    are learned by maximum likelihood. Any cell may be missing.
+    are learned by maximum likelihood, as are its entries that are NaN. A given matrix may have a first axis of steps.
+    Any cell may be missing.
 
     Parameters
     ----------
@@ -153,12 +154,7 @@ class StateSpaceModel(Embeds, Generates):
         inputs: Any = None,
     ) -> tuple[Splits, dict[str, Any]]:
         table, choices = self._as_data(X), {"time": time, "group": group, "time_step": time_step}
-        if time is None and isinstance(index := table.frame.index, pd.DatetimeIndex | pd.PeriodIndex):
-            time = str(index.name or "date")
-        keyed = with_index(table, time, group)
-        timing = Timing(time and keyed.find(time, "time"), group and keyed.find(group, "group"))
-        if time_step is not None and time is None:
-            raise InputError("time_step applies only beside a time; name that, or leave time_step out.")
+        keyed, timing = timed(table, time, group, time_step)
         if inputs is not None:
             if offered := columns_named(table, inputs):
                 if keys := [name for name in offered if name in (timing.time, timing.group)]:
@@ -191,7 +187,7 @@ class StateSpaceModel(Embeds, Generates):
         system = joined([model.system for model in estimates])
         for name, (option, _) in OPTIONS.items():
             setattr(self, f"{option}_", getattr(system, name).cpu().numpy())
-        self.components_, self.noise_variance_ = system.C.T.cpu().numpy(), system.R.diagonal().cpu().numpy()
+        self.components_, self.noise_variance_ = system.C.mT.cpu().numpy(), system.noise_variance.cpu().numpy()
         self.n_iter_ = len(module.history["train/log_likelihood"])
         self.structure_ = _one_or_each([own.trend for own in structures] or ["dynamic_factor"])
         self.season_ = _one_or_each([own.season for own in structures] or [None])
@@ -297,11 +293,8 @@ class StateSpaceModel(Embeds, Generates):
         """
         check_is_fitted(self)
         rows, line, future = self._past_and_future(X, inputs)
-        keys, mean, std, lower, upper = tasks.forecast(self.module_, steps, rows, line, future, interval or 0.95)
-        results = [mean, *[std] * return_std, *([lower, upper] if interval else [])]
-        index = pd.MultiIndex.from_frame(keys) if keys.shape[1] > 1 else pd.Index(keys.iloc[:, 0])
-        labelled = self.module_.schema.named or self.module_.schema.keys
-        results = [frame.set_axis(index) if labelled else self._as_given(frame) for frame in results]
+        ahead = tasks.forecast(self.module_, steps, rows, line, future, interval or 0.95)
+        results = [indexed(self, frame, ahead.keys) for frame in asked_of(ahead, return_std, interval)]
         return results[0] if len(results) == 1 else tuple(results)
 
     def _past_and_future(self, X: Any, inputs: Any) -> tuple[Tensor | None, Timeline | None, Table | None]:
@@ -325,6 +318,17 @@ class StateSpaceModel(Embeds, Generates):
             _, rows, line = self._timeline(X, past)
             timing = line.timing
         return rows, line, rows_ahead(future, timing) if future is not None and is_timed(future, timing) else future
+
+
+def asked_of(ahead: tasks.Forecast, return_std: bool, interval: float | None) -> list[pd.DataFrame]:
+    return [ahead.mean, *([ahead.std] if return_std else []), *([ahead.lower, ahead.upper] if interval else [])]
+
+
+def indexed(model: Estimator, frame: pd.DataFrame, keys: pd.DataFrame) -> Any:
+    """Return a part of a forecast indexed by its group and time, or as an array if the model knows no names."""
+    if not (model.module_.schema.named or model.module_.schema.keys):
+        return model._as_given(frame)
+    return frame.set_axis(pd.MultiIndex.from_frame(keys) if keys.shape[1] > 1 else pd.Index(keys.iloc[:, 0]))
 
 
 def _absent_inputs(table: Table, timing: Timing) -> list[str]:

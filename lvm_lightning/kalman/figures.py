@@ -39,6 +39,9 @@ def kalman_sections(module: StateSpaceModule, splits: Splits) -> Iterator[Sectio
     if later.inputs is not None:  # a forecast reaches only as far as the inputs are known
         ahead = later.lengths()[0] - length
         future = later.inputs[length : length + ahead].expand(len(steps.lengths), -1, -1)
+    for reach in module.submodels.first.estimate.system.reach().values():  # or as far as a matrix that varies
+        ahead = min(ahead, reach - max(steps.lengths))
+        future = None if future is None else future[:, :ahead]
     offsets = np.arange(shown.start + 1 - length, ahead + 1)
     times = keys_of(timing, np.zeros_like(offsets), offsets).iloc[:, -1]
     is_quarterly = timing.clock.unit == "quarter"
@@ -101,10 +104,15 @@ def _series(
         axes.scatter(times[: len(x)], x[:, j], s=size, color="#1f2933", linewidths=0, label="data")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
     caption = "The signal with its 95% band"
-    caption += ", then the forecast with its 50, 80 and 95% bands." if ahead else ". A forecast needs future inputs."
+    caption += (
+        ", then the forecast with its 50, 80 and 95% bands."
+        if ahead
+        else ". A forecast needs the future's inputs and matrices."
+    )
     caption += which + f" The first {_PANELS} columns are shown." * (module.schema.width > _PANELS)
     is_listed = (
-        not module.coding.inputs
+        ahead is not None
+        and not module.coding.inputs
         and (len(times) - past) * len(module.submodels.first.estimate.ends.mean) <= _LISTED_STEPS
     )
     table = tasks.forecast_table(module, len(times) - past) if is_listed else None
@@ -168,8 +176,11 @@ def _series_of(steps: Steps) -> np.ndarray:
 
 
 def _parameters(module: StateSpaceModule, steps: Steps) -> Section:
-    system, columns = joined([model.system for model in module.submodels.estimates()]), module.schema.value_names
-    C, noise, states = system.C.cpu().numpy(), system.R.diagonal().cpu().numpy(), module.latent_names
+    system, columns = (
+        joined([model.system for model in module.submodels.estimates()]).typical(),
+        module.schema.value_names,
+    )
+    C, noise, states = system.C.cpu().numpy(), system.noise_variance.cpu().numpy(), module.latent_names
     if module.structures:
         names = [f"{column} noise" for column in columns] + states
         table = pd.DataFrame({"of": names, "variance": np.append(noise, system.Q.diagonal().cpu().numpy())})
@@ -184,7 +195,7 @@ def _parameters(module: StateSpaceModule, steps: Steps) -> Section:
 def _one_step_errors(model: Fitted, steps: Steps) -> np.ndarray:
     posterior = model.posterior(steps)
     mean, variance = posterior.signal(posterior.predicted_columns())
-    errors = (posterior.x - mean) / (variance + model.system.R.diagonal()).sqrt()
+    errors = (posterior.x - mean) / (variance + posterior.system.noise_variance).sqrt()
     is_vague = variance > 1e6 * variance.median(0).values  # a diffuse start predicts nothing
     return errors.where(~is_vague, np.nan).cpu().numpy()
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.statistics import logarithms
-from lvm_lightning.kalman import inference
+from lvm_lightning.kalman import inference, sampling
 from lvm_lightning.kalman.blocks import Answer, by_blocks
-from lvm_lightning.kalman.inference import Gaussian, Posterior, System
+from lvm_lightning.kalman.inference import Gaussian, Posterior
 from lvm_lightning.kalman.likelihood import Coefficients, Likelihood, Steps
+from lvm_lightning.kalman.system import System
 
 Cells = Callable[[Posterior], tuple[Tensor, Tensor]]  # their means, without the regressors' part, and their variances
 
@@ -41,8 +42,9 @@ class Fitted:
         """Filter the steps, from the states `after` if they are given."""
         system, start = self.system, None
         if after is not None:
-            system = inference.continued(system, Gaussian(after.mean[..., 0], after.covariance))
-            start = system.A @ after.mean[..., 1:]
+            last = None if steps.entry is None else steps.entry[steps.places() == 0] - 1
+            system = inference.continued(system, Gaussian(after.mean[..., 0], after.covariance), last)
+            start = system.at(last).A @ after.mean[..., 1:]
         return steps.on_scale(self.log_range).posterior(system, self.coefficients, start)
 
     def by_step(self, answer: Answer, steps: Steps, smooths: bool) -> list[Tensor]:
@@ -63,7 +65,7 @@ class Fitted:
         """Forecast steps that follow `past`, or the training series."""
         posterior = self.posterior(future, self.ends if past is None else self.posterior(past).ends())
         mean, variance = posterior.signal(posterior.predicted_columns())
-        return mean + self._regression(future), variance + self.system.R.diagonal()
+        return mean + self._regression(future), variance + posterior.system.noise_variance
 
     def updated(self, steps: Steps, series: list[int] | slice) -> tuple[Self, Gaussian]:
         """Return the model with these series' ends moved on by the steps, and the steps' filtered states."""
@@ -76,9 +78,9 @@ class Fitted:
         """Add to the gaps' means the errors that smoothing makes on simulated series (Durbin and Koopman, 2002)."""
         (mean, cov_sqrt), own = self.coefficients, steps.on_scale(self.log_range)
         regression = steps.design @ (mean + cov_sqrt @ mean.new_empty(cov_sqrt.shape[2]).normal_()).T
-        simulated = torch.cat([inference.sample(self.system, length) for length in steps.lengths])
+        simulated = sampling.simulate(system := self.system.at(steps.entry), steps.lengths)[1]
         found, of_simulated = (
-            Posterior(self.system, x, steps.lengths).cells()[0]
+            Posterior(system, x, steps.lengths).cells()[0]
             for x in (own.x - regression, simulated.where(~own.x.isnan(), torch.nan))
         )
         return self.in_own_units(regression + found + simulated - of_simulated)

@@ -16,22 +16,9 @@ from torch import Tensor
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.kalman.noise import noise_of
 from lvm_lightning.kalman.scan import Parts, affine, scan, symmetric
+from lvm_lightning.kalman.system import System
 
 _FLAT = 1e12  # the variance of delta. It enters only as a precision, so it costs no digits
-
-
-class System(NamedTuple):
-    """z_t ~ N(A z_t-1, Q), x_t ~ N(C z_t + offset, R). The initial state may have a leading axis, for each series."""
-
-    A: Tensor
-    Q: Tensor
-    C: Tensor
-    offset: Tensor
-    R: Tensor
-    initial_mean: Tensor
-    initial_covariance: Tensor
-    diagonal: bool = True  # of R
-    diffuse: bool = False  # then B is the square root of initial_covariance's diagonal
 
 
 class Gaussian(NamedTuple):
@@ -51,17 +38,26 @@ def _one_plus(a: Tensor, b: Tensor) -> Tensor:
 def _apply(state: Parts, step: Parts, ahead: Tensor | None = None) -> Parts:
     """A step weighs its state by exp(h' z - z' J z / 2), and moves it on to N(A z + b, Q)."""
     (mean, covariance), (A, b, Q, h, J) = state, step
-    ahead = A @ linalg.small_inverse(_one_plus(covariance, J))[0] if ahead is None else ahead
+    ahead = A @ linalg.small_inverse(_one_plus(covariance, J)) if ahead is None else ahead
     return b.baddbmm(ahead, mean.baddbmm(covariance, h)), symmetric(Q.baddbmm(ahead @ covariance, A.mT))
 
 
 def _join(first: Parts, second: Parts) -> Parts:
     """Compose two steps of the filter into one (Sarkka and Garcia-Fernandez, 2021)."""
     (A, b, Q, h, J), (next_A, _, _, next_h, next_J) = first, second
-    contraction = linalg.small_inverse(_one_plus(Q, next_J))[0]
+    contraction = linalg.small_inverse(_one_plus(Q, next_J))
     ahead, back = next_A @ contraction, (contraction @ A).mT
     joined_h = h.baddbmm(back, next_h.baddbmm(next_J, b, alpha=-1))
     return ahead @ A, *_apply((b, Q), second, ahead), joined_h, symmetric(J.baddbmm(back @ next_J, A))
+
+
+def end_to_end(system: System, first: Gaussian, last: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each step's transition (A, b, Q). That of a series' `last` step leads to the next's `first` state."""
+    A, b, Q = (part.expand(steps, system.states, -1) for part in (system.A, torch.zeros_like(first.mean[0]), system.Q))
+    if len(last) > 1:
+        A, b, Q = A.clone(), b.clone(), Q.clone()
+        A[last[:-1]], b[last[:-1]], Q[last[:-1]] = 0, first.mean[1:], first.covariance[1:]
+    return A, b, Q
 
 
 class Surroundings(NamedTuple):
@@ -75,7 +71,10 @@ class Surroundings(NamedTuple):
 
 
 class Posterior:
-    """The filter and smoother of x (steps, d), with NaN for missing. Each result is computed when first asked for."""
+    """The filter and smoother of x (steps, d), with NaN for missing. Each result is computed when first asked for.
+
+    A matrix that varies must have one entry for each of these steps.
+    """
 
     def __init__(
         self,
@@ -94,10 +93,10 @@ class Posterior:
         self.last, self.first = sizes.cumsum(0) - 1, sizes.cumsum(0) - sizes
         self.series = torch.repeat_interleave(sizes, output_size=len(x))
         self.noise = noise_of(system.R, ~x.isnan(), system.C, system.diagonal)
-        self.extra = len(system.A) * system.diffuse
+        self.extra = system.states * system.diffuse
         self._data = F.pad((x - system.offset).nan_to_num_()[..., None], (0, self._columns - 1 + self.extra))
         self._data[..., 1 : self._columns] = self.effects
-        self._h, self._J = _each(system.C.T, self.noise.times(self._data)), self.noise.information()
+        self._h, self._J = _each(system.C.mT, self.noise.times(self._data)), self.noise.information()
         self._A, b, Q, initial = self._moves(start)
         moves, initial = (self._A, b, Q, self._h, self._J), self.around.entering or initial
         self.forward = self.around.predicted or scan(moves, initial, _join, _apply)  # which goes one step further
@@ -106,7 +105,7 @@ class Posterior:
     @cached_property
     def _contraction(self) -> tuple[Tensor, Tensor]:
         """With P the predicted covariance, (I + P J)^-1 is the textbook's I - K C. Its inverse's log det follows."""
-        return linalg.small_inverse(_one_plus(self._predicted.covariance, self._J))
+        return linalg.small_inverse_and_log_det(_one_plus(self._predicted.covariance, self._J))
 
     @cached_property
     def _score(self) -> Tensor:
@@ -119,18 +118,14 @@ class Posterior:
         return Gaussian(mean.baddbmm(covariance, self._score), symmetric(self._contraction[0] @ covariance))
 
     def _moves(self, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Parts]:
-        """Return each step's transition (A, b, Q), and the first state. A series' end leads to the next's start."""
-        system, steps, count, k = self.system, len(self.x), len(self.lengths), len(self.system.A)
+        """Return each step's transition (A, b, Q), and the first state."""
+        system, count, k = self.system, len(self.lengths), self.system.states
         mean = system.initial_mean.expand(count, k)[..., None]
         covariance = system.initial_covariance.expand(count, k, k)
         mean = F.pad(mean, (0, self._columns - 1)) if start is None else torch.cat([mean, start], 2)
         if system.diffuse:
             mean = torch.cat([mean, covariance.diagonal(dim1=1, dim2=2).sqrt().diag_embed()], 2)
-        A, b, Q = (part.expand(steps, k, -1) for part in (system.A, torch.zeros_like(mean[0]), system.Q))
-        if count > 1:
-            A, b, Q, ends = A.clone(), b.clone(), Q.clone(), self.last[:-1]
-            A[ends], b[ends], Q[ends] = 0, mean[1:], covariance[1:]
-        return A, b, Q, (mean[0], covariance[0])
+        return *end_to_end(system, Gaussian(mean, covariance), self.last, len(self.x)), (mean[0], covariance[0])
 
     @cached_property
     def _squares(self) -> Tensor:
@@ -237,6 +232,13 @@ class Posterior:
         """Return the log-likelihood's gradient r in each predicted mean, with its columns for e, and curvature N."""
         return self._without_delta(Gaussian(*(part[:-1] for part in self.backward)), sign=-1)
 
+    def through_delta(self) -> Tensor:
+        """Return the sum of Cov(r_t+1, z_t) that the uncertainty of delta makes, within each series."""
+        r, columns = self.backward[0][1:], slice(self._columns, None)
+        effect = self._filtered.mean.baddbmm(self.cross_covariance().mT, r)[..., columns]
+        moved = (r[..., columns] @ self._delta_at_end[0].covariance[self.series]).index_fill_(0, self.last, 0)
+        return torch.einsum("tic,tjc->ij", moved, effect)
+
     def cross_covariance(self) -> Tensor:
         """Return Cov(z_t+1, z_t | x_1..t) at a known delta."""
         return self._A @ self._filtered.covariance
@@ -281,32 +283,23 @@ def marginal(state: Gaussian) -> Gaussian:
 
 
 def _each(matrix: Tensor, columns: Tensor) -> Tensor:
-    """Multiply a matrix (a, b) by each of (steps, b, c), as one product."""
+    """Multiply each of (steps, b, c) by its own matrix, or as one product all by one (a, b)."""
+    if matrix.ndim == 3:
+        return matrix @ columns
     return (columns.mT.flatten(0, 1) @ matrix.T).view(len(columns), -1, len(matrix)).mT
 
 
 def observed(system: System, state: Gaussian) -> tuple[Tensor, Tensor]:
     """Return the mean and variance of C z + offset, each (steps, d)."""
+    if system.C.ndim == 3:
+        variance = ((system.C @ state.covariance) * system.C).sum(2)
+        return (system.C @ state.mean[..., None])[..., 0] + system.offset, variance.clamp(min=0)
     variance = state.covariance.flatten(1) @ linalg.outer(system.C, system.C).flatten(1).T
     return state.mean @ system.C.T + system.offset, variance.clamp(min=0)
 
 
-def continued(system: System, ends: Gaussian) -> System:
-    """Return the system whose series start one step after these states."""
-    covariance = system.A @ ends.covariance @ system.A.T + system.Q
-    return system._replace(initial_mean=ends.mean @ system.A.T, initial_covariance=covariance, diffuse=False)
-
-
-def sample(system: System, steps: int) -> Tensor:
-    def noise(covariance: Tensor, n: int) -> Tensor:
-        scale = covariance.diagonal().sqrt().clamp(min=1e-150)  # an eigenvalue of the smallest channel must survive
-        correlation_sqrt = linalg.square_root(covariance / scale / scale[:, None])
-        return covariance.new_empty(n, len(scale)).normal_() @ correlation_sqrt.T * scale
-
-    def apply(state: Parts, step: Parts) -> Parts:
-        return (step[1].baddbmm(step[0], state[0]),)
-
-    moves = system.A.expand(steps - 1, -1, -1), noise(system.Q, steps - 1)[..., None]
-    first = (system.initial_mean + noise(system.initial_covariance, 1)[0])[:, None]
-    states = scan(moves, (first,), lambda a, b: (b[0] @ a[0], *apply(a[1:], b)), apply)[0][..., 0]
-    return states @ system.C.T + system.offset + noise(system.R, steps)
+def continued(system: System, ends: Gaussian, last: Tensor | None = None) -> System:
+    """Return the system whose series start one step after these states, which are at `last` on any axis of steps."""
+    A, Q = system.at(last)[:2]
+    mean, covariance = (A @ ends.mean[..., None])[..., 0], A @ ends.covariance @ A.mT + Q
+    return system._replace(initial_mean=mean, initial_covariance=covariance, diffuse=False)

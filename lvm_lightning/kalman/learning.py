@@ -12,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.statistics import Statistics
-from lvm_lightning.kalman.inference import Posterior, System
+from lvm_lightning.kalman.inference import Posterior
 from lvm_lightning.kalman.scan import symmetric
+from lvm_lightning.kalman.system import System
 
 
 class Regression(NamedTuple):
@@ -28,6 +30,13 @@ class Learnable(NamedTuple):
     columns: list[int]  # of the coefficient
     floor: Tensor | None = None  # of the variances; None holds the covariance
     ties: Tensor | None = None  # a diagonal covariance: its entries with the same number are equal
+    # A given matrix with NaN has these masks of its free entries. EM's closed forms do not hold then.
+    in_coefficient: Tensor | None = None
+    in_covariance: Tensor | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.in_coefficient is not None or self.in_covariance is not None
 
 
 @dataclass
@@ -50,24 +59,28 @@ class Expected(Statistics):
 
 
 def regressions(system: System) -> list[Regression]:
+    steps = torch.broadcast_shapes(system.C.shape[:-1], system.offset.shape)
     return [
         Regression(system.A, system.Q),
-        Regression(torch.column_stack([system.C, system.offset]), system.R),
+        Regression(torch.cat([system.C.expand(*steps, -1), system.offset.expand(steps)[..., None]], -1), system.R),
         Regression(system.initial_mean[:, None], system.initial_covariance),
     ]
 
 
 def with_regressions(system: System, parts: list[Regression]) -> System:
     (A, Q), (loadings, R), (mean, covariance) = parts
-    values = A, Q, loadings[:, :-1], loadings[:, -1], R, mean[:, 0], covariance
+    C, offset = loadings[..., :-1], loadings[..., -1]
+    C, offset = C[0] if C.ndim > system.C.ndim else C, offset[0] if offset.ndim > system.offset.ndim else offset
+    values = A, Q, C, offset, R, mean[:, 0], covariance
     changes: dict[str, Any] = {name: value.contiguous() for name, value in zip(System._fields, values, strict=False)}
     return system._replace(**changes)
 
 
-def e_step(posterior: Posterior) -> Expected:
+def e_step(posterior: Posterior, moves_a: bool = False) -> Expected:
     """Take the E-step: return the log-likelihood, and for each regression its gradients and the sums of E[u u'].
 
     Means have a column for each entry of e ~ N(0, I), so the expectation of a product is its sum over columns.
+    The gradient in A lacks the part of a diffuse start, unless the fit `moves_a`.
     """
     noise, (mean, covariance), (r, N) = posterior.noise, posterior.smoothed_columns, posterior.gradients()
     u = F.pad(mean, (0, 0, 0, 1))
@@ -75,9 +88,10 @@ def e_step(posterior: Posterior) -> Expected:
     second = F.pad(covariance, (0, 1, 0, 1)) + (u * u.mT if u.shape[2] == 1 else u @ u.mT)
     goes_on = torch.ones_like(u[:, 0, 0]).index_fill_(0, posterior.last, 0)
     next_r, next_N = goes_on[:, None, None] * r.roll(-1, 0), goes_on[:, None, None] * N.roll(-1, 0)
+    known_start = posterior.backward[1][1:] * goes_on[:, None, None] if posterior.extra and moves_a else next_N
+    by_transition = _products(next_r, mean) - torch.einsum("tij,tjk->ik", known_start, posterior.cross_covariance())
     transition = RegressionSums(
-        # This leaves delta's part out, which is right because a diffuse start comes with a held A.
-        _products(next_r, mean) - torch.einsum("tij,tjk->ik", next_N, posterior.cross_covariance()),
+        by_transition + posterior.through_delta() if posterior.extra and moves_a else by_transition,
         0.5 * (_products(next_r, next_r) - next_N.sum(0)),
         torch.tensordot(goes_on, second, 1)[None, :-1, :-1],
         goes_on.sum()[None],
@@ -99,8 +113,10 @@ def _products(a: Tensor, b: Tensor) -> Tensor:
     return a.mT.flatten(0, 1).T @ b.mT.flatten(0, 1)
 
 
-def _gram_cholesky(sums: RegressionSums, columns: list[int]) -> Tensor:
-    gram = sums.gram[:, columns][:, :, columns]
+def _gram_cholesky(sums: RegressionSums, free: Learnable) -> Tensor:
+    gram = sums.gram[:, free.columns][:, :, free.columns]
+    if (mask := free.in_coefficient) is not None:
+        gram = gram * linalg.outer(mask, mask) + (~mask).diag_embed()
     return torch.linalg.cholesky_ex(gram + (1e-12 * gram.diagonal(dim1=1, dim2=2) + 1e-300).diag_embed()).L
 
 
@@ -118,7 +134,7 @@ def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression
     squares = 2 * covariance @ sums.by_covariance @ covariance + sums.count * covariance
     if free.columns:
         cross = covariance @ sums.by_coefficient[:, free.columns]
-        change = torch.cholesky_solve(cross[..., None], _gram_cholesky(sums, free.columns))[..., 0]
+        change = torch.cholesky_solve(cross[..., None], _gram_cholesky(sums, free))[..., 0]
         coefficient[:, free.columns] += change
         squares -= change @ cross.T
     if free.floor is not None and free.ties is not None:
@@ -140,26 +156,44 @@ def local_coordinates(
     `error_covariance` is that of the outputs' one-step errors, which sets how well the coefficient is known.
     A standard deviation moves in proportion to itself, or to that in `least` if it is smaller.
     """
-    size, count = len(now.covariance), sums.count.clamp(min=1)
-    split = size * len(free.columns)
-    floor = torch.zeros_like(now.covariance) if free.floor is None else free.floor.diag()
-    error_sqrt, above = _scaled_sqrt(error_covariance), now.covariance - floor
+    size, count, mask = now.covariance.shape[-1], sums.count.clamp(min=1), free.in_coefficient
+    split = size * len(free.columns) if mask is None else int(mask.sum())
+    floor = now.covariance.new_zeros(size, size) if free.floor is None else free.floor.diag()
+    error_sqrt, above = _scaled_sqrt(error_covariance), _shared(now.covariance) - floor
+    above = above if free.in_covariance is None else above * free.in_covariance
     above = _scaled_sqrt(above) if free.ties is None else above.diagonal().clamp(min=0)
-    whitening = torch.linalg.inv_ex(_gram_cholesky(sums, free.columns)).inverse
+    whitening = torch.linalg.inv_ex(_gram_cholesky(sums, free)).inverse
+    if mask is not None:  # the rows must not mix
+        error_sqrt = error_covariance.diagonal().sqrt().where(error_covariance.diagonal() > 0, 1).diag()
+
+    def coefficient_at(theta: Tensor) -> Tensor:
+        coefficient = now.coefficient.clone()
+        if free.columns:
+            theta = theta if mask is None else theta.new_zeros(mask.shape).masked_scatter(mask, theta)
+            coefficient[..., free.columns] += error_sqrt @ (theta.view(size, 1, -1) @ whitening)[:, 0]
+        return coefficient
+
+    def covariance_at(theta: Tensor) -> Tensor:
+        if free.floor is None:
+            return now.covariance
+        if free.ties is not None:
+            unit = (above.maximum(least.diagonal()) / (2 * _by_tie(count, free.ties))).sqrt()
+            covariance = floor + (above.sqrt() + unit * theta[free.ties]).square().diag()
+        else:
+            step = symmetric(theta.view(size, size)) * (1 if free.in_covariance is None else free.in_covariance)
+            moved = above + above @ step / (2 * count).sqrt()
+            covariance = floor + moved @ moved.T
+        return covariance if free.in_covariance is None else covariance.where(free.in_covariance, now.covariance)
 
     def at(theta: Tensor) -> Regression:
-        coefficient, covariance, rest = now.coefficient.clone(), now.covariance, theta[split:]
-        if free.columns:
-            coefficient[:, free.columns] += error_sqrt @ (theta[:split].view(size, 1, -1) @ whitening)[:, 0]
-        if free.floor is not None and free.ties is not None:
-            unit = (above.maximum(least.diagonal()) / (2 * _by_tie(count, free.ties))).sqrt()
-            covariance = floor + (above.sqrt() + unit * rest[free.ties]).square().diag()
-        elif free.floor is not None:
-            moved = above + above @ symmetric(rest.view(size, size)) / (2 * count).sqrt()
-            covariance = floor + moved @ moved.T
-        return Regression(coefficient, covariance)
+        return Regression(coefficient_at(theta[:split]), covariance_at(theta[split:]))
 
     return split + (0 if free.floor is None else size if free.ties is not None else size**2), at
+
+
+def _shared(matrix: Tensor) -> Tensor:
+    """Return the first of a matrix that varies. The entries that are learned are the same at all steps."""
+    return matrix[0] if matrix.ndim == 3 else matrix
 
 
 def _scaled_sqrt(covariance: Tensor) -> Tensor:
@@ -173,6 +207,6 @@ def with_gradient(expected: Expected, parts: list[Regression]) -> Tensor:
     """Return the log-likelihood, tied to `parts` so that autograd finds its gradient."""
     value = expected.log_likelihood
     for (coefficient, covariance), sums in zip(parts, expected.each(), strict=True):
-        value = value + (sums.by_coefficient * (coefficient - coefficient.detach())).sum()
-        value = value + (sums.by_covariance * (covariance - covariance.detach())).sum()
+        value = value + (sums.by_coefficient * _shared(coefficient - coefficient.detach())).sum()
+        value = value + (sums.by_covariance * _shared(covariance - covariance.detach())).sum()
     return value

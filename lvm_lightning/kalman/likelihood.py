@@ -7,6 +7,7 @@ series share it. The likelihood's gradient is then the mean, over B's posterior,
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate
 from operator import add
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.lbfgs import Maximum, maximize
 from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.kalman import learning
-from lvm_lightning.kalman.inference import Posterior, Surroundings, System
+from lvm_lightning.kalman.inference import Posterior, Surroundings
 from lvm_lightning.kalman.learning import Expected, Learnable
+from lvm_lightning.kalman.system import System
 
 _SHARE_STEPS = 20_000
 
@@ -36,16 +38,26 @@ class Steps(NamedTuple):
     x: Tensor  # (steps, columns)
     lengths: list[int]
     design: Tensor  # (steps, regressors), u
+    entry: Tensor | None = None  # each step's place on the first axis of the matrices that vary
+
+    @classmethod
+    def of(cls, x: Tensor, lengths: list[int]) -> "Steps":
+        """Return steps without regressors, for a system whose varying matrices have an entry for each."""
+        return cls(x, lengths, x[:, :0], torch.arange(len(x), device=x.device))
+
+    def take(self, at: Tensor | slice, lengths: list[int]) -> "Steps":
+        return Steps(self.x[at], lengths, self.design[at], None if self.entry is None else self.entry[at])
 
     def posterior(
         self,
         system: System,
-        coefficients: Coefficients,
+        coefficients: Coefficients | None = None,
         start: Tensor | None = None,
         around: Surroundings | None = None,
     ) -> Posterior:
         """Filter x less the regressors' part. `start` is the effect of e on each series' initial state."""
-        if not self.design.shape[1]:
+        system = system.at(self.entry)
+        if coefficients is None or not self.design.shape[1]:
             return Posterior(system, self.x, self.lengths, around=around)
         effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.cov_sqrt)
         return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start, around)
@@ -59,6 +71,11 @@ class Steps(NamedTuple):
         """Return the length of each step's series, on the CPU."""
         return torch.tensor(self.lengths).repeat_interleave(torch.tensor(self.lengths))
 
+    def numbered(self, before: Tensor | None = None) -> "Steps":
+        """Give each step the entry of its place in its series, after that many steps `before` each."""
+        entry = self.places() + (0 if before is None else before.cpu().repeat_interleave(torch.tensor(self.lengths)))
+        return self._replace(entry=entry.to(self.x.device))
+
     def column(self, j: int) -> "Steps":
         return self._replace(x=self.x[:, j, None])
 
@@ -69,14 +86,16 @@ class Steps(NamedTuple):
     def where(self, kept: Tensor) -> "Steps":
         """Return the steps that a mask keeps, which must be at the start or the end of each series."""
         lengths = [int(own.sum()) for own in kept.split(self.lengths) if own.any()]
-        return Steps(self.x[kept := kept.to(self.x.device)], lengths, self.design[kept])
+        return self.take(kept.to(self.x.device), lengths)
 
     def shares(self) -> list["Steps"]:
         """Split into runs of whole series. These do not depend on the number of processes, and so nor does rounding."""
         count = min(len(self.lengths), max(2, len(self.x) // _SHARE_STEPS))
         runs = [run.tolist() for run in torch.tensor(self.lengths).tensor_split(count)]
-        sizes = [sum(run) for run in runs]
-        return [Steps(*share) for share in zip(self.x.split(sizes), runs, self.design.split(sizes), strict=True)]
+        return [
+            self.take(slice(stop - sum(run), stop), run)
+            for run, stop in zip(runs, accumulate(map(sum, runs)), strict=True)
+        ]
 
     def latest(self, most: int) -> "Steps":
         """Return the ends of the longest series, with about `most` steps in all."""
@@ -85,7 +104,7 @@ class Steps(NamedTuple):
         for length, stop in sorted(zip(self.lengths, stops, strict=True), key=lambda pair: -pair[0]):
             if sum(map(len, pieces)) < most:
                 pieces.append(torch.arange(stop - min(length, most), stop, device=self.x.device))
-        return Steps(self.x[(kept := torch.cat(pieces))], list(map(len, pieces)), self.design[kept])
+        return self.take(torch.cat(pieces), list(map(len, pieces)))
 
 
 class Surface(NamedTuple):
@@ -139,17 +158,19 @@ class Likelihood:
         values, vectors = torch.linalg.eigh(after / linalg.outer(scale, scale))
         return ((vectors[:, values < 1e-9].norm(dim=1) > 1e-3).nonzero()[:, 0] % size).unique().tolist()
 
-    def e_step(self, system: System) -> Expected:
+    def e_step(self, system: System, moves_a: bool = False) -> Expected:
         found = self.coefficients(system)
-        expected = self._sum(lambda share: learning.e_step(share.posterior(system, found)))
+        expected = self._sum(lambda share: learning.e_step(share.posterior(system, found), moves_a))
         log_volume = found.cov_sqrt.flatten(0, 1).diagonal().log().sum()
         return replace(expected, log_likelihood=expected.log_likelihood + log_volume)
 
     def around(self, system: System, learnable: list[Learnable], units: System | None = None) -> Surface:
         """The variances of `units` set the least size of a step in a standard deviation."""
-        here = self.e_step(system)
-        errors = system.Q, system.R + system.C @ system.Q @ system.C.T, system.initial_covariance
-        least = [0 * part if units is None else part for _, part in learning.regressions(units or system)]
+        moves_a = bool(learnable[0].columns)
+        here = self.e_step(system, moves_a)
+        typical = system.typical()
+        errors = typical.Q, typical.R + typical.C @ typical.Q @ typical.C.T, typical.initial_covariance
+        least = [0 * part if units is None else part for _, part in learning.regressions((units or system).typical())]
         parts = zip(learning.regressions(system), here.each(), learnable, errors, least, strict=True)
         sizes, maps = zip(*(learning.local_coordinates(*part) for part in parts), strict=True)
         before = here.log_likelihood.item()
@@ -160,7 +181,7 @@ class Likelihood:
         def gain(theta: Tensor) -> Tensor:
             moved = at(theta)
             with torch.no_grad():
-                expected = self.e_step(learning.with_regressions(system, moved))
+                expected = self.e_step(learning.with_regressions(system, moved), moves_a)
             return (learning.with_gradient(expected, moved) - before) / self.rows
 
         return Surface(sum(sizes), lambda theta: learning.with_regressions(system, at(theta)), gain, before / self.rows)

@@ -28,14 +28,16 @@ from lvm_lightning.kalman.backtest import horizon_for
 from lvm_lightning.kalman.choice import JUDGED_STEPS
 from lvm_lightning.kalman.coding import SeriesCoding
 from lvm_lightning.kalman.fitted import Fitted, Predictive
-from lvm_lightning.kalman.inference import Gaussian, Posterior, System
+from lvm_lightning.kalman.given import Matrix, has_steps, implied_states, is_partly_learned
+from lvm_lightning.kalman.inference import Gaussian, Posterior
 from lvm_lightning.kalman.learning import Learnable
 from lvm_lightning.kalman.likelihood import Likelihood, Steps
 from lvm_lightning.kalman.search import Found, factors_in, search
 from lvm_lightning.kalman.series import AllSeries, SeriesModule
 from lvm_lightning.kalman.starts import TRENDS, Structure
-from lvm_lightning.kalman.state_space import OPTIONS, Matrix, implied_states, starting_point
+from lvm_lightning.kalman.state_space import starting_point
 from lvm_lightning.kalman.submodels import Submodel, Submodels, side_by_side
+from lvm_lightning.kalman.system import OPTIONS, System
 
 Series = Tensor | Sequences
 
@@ -59,7 +61,10 @@ class StateSpaceModule(SeriesModule):
 
     u_t are any regressors. By default the model finds its own structure, and its forecasts average the candidates. A
     parameter that is given, as a number, a diagonal or a matrix in the data's own units, is held, and EM learns the
-    others. The methods take one series (steps, columns) or several (series, steps, columns), and answer step by step.
+    others. An entry that is NaN is learned too. A, Q, C, R and the offset may have a first axis of steps, whose entry t
+    is for step t of each series, or leads from it to the next.
+
+    The methods take one series (steps, columns) or several (series, steps, columns), and answer step by step.
 
     Parameters
     ----------
@@ -114,6 +119,7 @@ class StateSpaceModule(SeriesModule):
     title = "State-space model"
     latent_title = "states"
     inference: Any
+    steps_seen: Tensor  # of each series, where a matrix varies
     choice: Tensor  # of a search, for each column: its trend's place in TRENDS, its season or 0, and 1 for a deviation
 
     @checked
@@ -156,9 +162,15 @@ class StateSpaceModule(SeriesModule):
                 remedy = "use dynamic_factor" if option in held else f"leave out {' and '.join(held)} and {remedy}"
             raise InputError(f"{option} does not apply to structure={structure}{implied}; leave it out, or {remedy}.")
 
+    @property
+    def _varies(self) -> bool:
+        return has_steps(self.hparams)
+
     def _idle_options(self) -> dict[str, str]:
         idle = {} if self.hparams["season"] or self.hparams["structure"] == "auto" else {"harmonics": "with a season"}
-        return idle if self.hparams["observation_covariance"] is None else idle | {"noise": "where R is learned"}
+        if self._varies or is_partly_learned(self.hparams):
+            idle["quasi_newton"] = "where no given matrix has NaN or an axis of steps"
+        return idle if self.hparams["observation_covariance"] is None else idle | {"noise": "where R is not given"}
 
     @property
     def _holds_nothing(self) -> bool:
@@ -191,13 +203,19 @@ class StateSpaceModule(SeriesModule):
 
     @property
     def latent_dim(self) -> int:
-        return sum(len(model.system.A) for model in self.submodels.estimates())
+        return sum(model.system.states for model in self.submodels.estimates())
 
     # The fit
 
     def _build(self) -> None:
         self.submodels, self.coding = Submodels([Submodel()]), SeriesCoding(self.schema)
         self.register_buffer("choice", torch.zeros(0, 3, dtype=torch.float64))
+        if self._varies:
+            self.register_buffer("steps_seen", torch.zeros(0, dtype=torch.int64))
+
+    def _coded(self, series: Sequences, before: Tensor | None = None) -> Steps:
+        """`before` has the number of steps that precede each series, which matrices that vary must know."""
+        return self.coding(series).numbered(before) if self._varies else self.coding(series)
 
     def _initialize(self, rows: Tensor) -> None:
         what = f"The noise of {self.schema.width:,} columns"
@@ -211,9 +229,11 @@ class StateSpaceModule(SeriesModule):
     def _fit(self, series: Sequences) -> None:
         if not self._in_first_pass:
             model = self.submodels.first.estimate
-            return self._take_round(self.coding(series), Found(model.log_range, system=model.system))
+            return self._take_round(self._coded(series), Found(model.log_range, system=model.system))
         self.coding.measure(series)
-        steps, declared = self.coding(series), self.coding.declared_logarithms()
+        steps, declared = self._coded(series), self.coding.declared_logarithms()
+        if self._varies:
+            self.steps_seen = self.steps_seen.new_tensor(steps.lengths)
         found = self._search(steps, declared) if self._searches else Found(declared)
         if not found.submodels:
             return self._take_round(steps, found)
@@ -224,7 +244,7 @@ class StateSpaceModule(SeriesModule):
         self._require_memory(steps, 15 + len(self.coding.scale))
         level = [starts.components(Structure("local_level", None), None)]
         for own in map(steps.column, range(self.schema.width if self.coding.inputs else 0)):
-            self._require_determined(Likelihood(own), starts.structural(level, starts.Summary.of(*own)))
+            self._require_determined(Likelihood(own), starts.structural(level, starts.Summary.of(*own[:3])))
         with threads.only(_pool(steps, 7)):
             found = search(steps, self.schema, declared, self._given_season, self.hparams)
         chosen = [[TRENDS.index(own.trend), own.season or 0, own.deviates] for own in found.structures]
@@ -240,16 +260,18 @@ class StateSpaceModule(SeriesModule):
         self._jacobian = (
             float(torch.as_tensor(logarithms.log_jacobian(steps.x, found.log_range)).sum()) / likelihood.rows
         )
-        start, learnable = self._start(likelihood, len(found.system.A) if found.system else found.factors)
+        start, learnable = self._start(likelihood, found.system.states if found.system else found.factors)
         system, draws = found.system or start, []
-        with threads.only(_pool(steps, len(system.A))):
+        with threads.only(_pool(steps, system.states)):
             if not any(free.columns or free.floor is not None for free in learnable):
                 self._log_per_step(likelihood.e_step(system).log_likelihood.item() / likelihood.rows)
                 self.converged = True
             else:
-                system = (self._run_lbfgs if self.inference.state.uses_lbfgs else self._run_em)(
-                    system, likelihood, learnable
-                )
+                if self._in_first_pass and (self._varies or any(free.is_partial for free in learnable)):
+                    self.inference.state.uses_lbfgs = True
+                    self._log_per_step(likelihood.e_step(system).log_likelihood.item() / likelihood.rows)
+                run = self._run_lbfgs if self.inference.state.uses_lbfgs else self._run_em
+                system = run(system, likelihood, learnable)
                 draws = self._draws(system, start, likelihood, learnable) if self._is_finished() else []
             estimate, *drawn = (Fitted.to(own, found.log_range, likelihood) for own in (system, *draws))
         self.submodels = Submodels([Submodel(estimate, drawn)])
@@ -277,7 +299,7 @@ class StateSpaceModule(SeriesModule):
         return system
 
     def _draws(self, system: System, start: System, likelihood: Likelihood, learnable: list[Learnable]) -> list[System]:
-        count = uncertainty.draw_count(likelihood.rows, max(system.C.shape))
+        count = uncertainty.draw_count(likelihood.rows, max(system.states, system.width))
         if not (count and self.hparams["parameter_uncertainty"]):
             return []
         if self.structures and self._holds_nothing and system.diagonal and not self._searches:
@@ -293,7 +315,7 @@ class StateSpaceModule(SeriesModule):
         steps, parts = likelihood.steps, self._parts
         size = size or sum(len(starts.state_names(own)) for own in parts) or self._suggested_size()
         self._require_memory(steps, size + self.schema.width * len(self.coding.scale))  # a coefficient is as a state
-        data = starts.Summary.of(*steps)
+        data = starts.Summary.of(*steps[:3])
         start, learnable = starting_point(self.hparams, parts, size, data, len(steps.lengths))
         if self._in_first_pass:
             self._require_determined(likelihood, start)
@@ -341,10 +363,10 @@ class StateSpaceModule(SeriesModule):
 
     # The fitted model
 
-    def _steps(self, x: Series) -> tuple[Steps, Tensor | slice]:
+    def _steps(self, x: Series, before: Tensor | None = None) -> tuple[Steps, Tensor | slice]:
         """Return the coded steps, and which of them are asked for."""
         given = Sequences.of(x).to(self.choice.device)
-        steps, (low, _) = self.coding(given), self.submodels.log_range()
+        steps, (low, _) = self._coded(given, before), self.submodels.log_range()
         if shows_any(is_outside := (steps.x <= 0) & (low == 0)):
             step, j = is_outside.nonzero()[0].tolist()
             raise InputError(
@@ -385,7 +407,9 @@ class StateSpaceModule(SeriesModule):
     def decode(self, z: Tensor) -> Tensor:
         """Return C z + offset, with any inputs at their training mean."""
         models = self.submodels.estimates()
-        pairs = zip(models, z.to(self.choice).split([len(model.system.A) for model in models], -1), strict=True)
+        if models[0].system.varying().keys() & {"C", "offset"}:
+            raise InputError("C or the offset varies, so a state alone gives no row; use reconstruct on the series.")
+        pairs = zip(models, z.to(self.choice).split([model.system.states for model in models], -1), strict=True)
         return torch.cat([model.in_own_units(own @ model.system.C.T + model.system.offset) for model, own in pairs], -1)
 
     def _signal(self, steps: Steps, with_draws: bool, at: Tensor | slice = slice(None)) -> Predictive:
@@ -431,16 +455,21 @@ class StateSpaceModule(SeriesModule):
     def _ahead(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> Predictive:
         past, models = None if x is None else self._steps(x)[0], self.submodels.estimates()
         series = len(models[0].ends.mean if past is None else past.lengths)
-        size = max(len(model.system.A) + 2 for model in models)
+        size = max(model.system.states + 2 for model in models)
         require_matrices(20 * steps * series, size, self.device, "The forecast", "ask for fewer steps")
         unseen = self.choice.new_full((series, steps, self.schema.width), torch.nan)
-        future = self.coding(replace(Sequences.of(unseen), inputs=None if inputs is None else inputs.flatten(0, 1)))
+        before = getattr(self, "steps_seen", None) if past is None else torch.tensor(past.lengths)
+        future = self._coded(
+            replace(Sequences.of(unseen), inputs=None if inputs is None else inputs.flatten(0, 1)), before
+        )
         return self.submodels.ahead(future, past, (series, steps))
 
     def update(self, x: Series, series: Any = slice(None)) -> Gaussian:
         """Append steps to the training series, or to some of them, and give their filtered states."""
-        steps, asked = self._steps(x)
+        steps, asked = self._steps(x, self.steps_seen[series] if self._varies else None)
         states = side_by_side([part.update(own, series) for part, own in self.submodels.with_columns(steps)])
+        if self._varies:
+            self.steps_seen[series] += self.steps_seen.new_tensor(steps.lengths)
         return Gaussian(*(part[asked] for part in states))
 
     def sample(self, n: int) -> Tensor:

@@ -10,13 +10,18 @@ from lvm_lightning.core.numerics.tracing import is_concrete
 
 
 class DiagonalNoise:
+    """The variances (d,) and the loadings C (d, k) may each have a first axis of steps."""
+
     def __init__(self, variances: Tensor, seen: Tensor, loadings: Tensor) -> None:
         self.seen, self.variances, self.loadings = seen.to(variances), variances, loadings
         self.weight = self.seen / variances
-        self.log_det = self.seen @ (2 * math.pi * variances).log()
+        logs = (2 * math.pi * variances).log()
+        self.log_det = self.seen @ logs if logs.ndim == 1 else (self.seen * logs).sum(1)
 
     def information(self) -> Tensor:
         """Return the information C' W_t C of each step: (steps, k, k)."""
+        if self.loadings.ndim == 3:
+            return self.loadings.mT @ self.times(self.loadings)
         return torch.tensordot(self.weight, linalg.outer(self.loadings, self.loadings), 1)
 
     def times(self, columns: Tensor) -> Tensor:
@@ -24,6 +29,9 @@ class DiagonalNoise:
 
     def expected(self, covariance: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sums over steps of W C P and of the diagonal of W C P C' W - W, for states of covariance P."""
+        if self.loadings.ndim == 3 or self.variances.ndim == 2:
+            by_step = (weighted := self.times(self.loadings)) @ covariance
+            return by_step.sum(0), ((by_step * weighted).sum(2) - self.weight).sum(0).diag()
         by_loading = linalg.each_times(torch.tensordot(self.weight.T, covariance, 1), self.loadings)
         return by_loading, ((by_loading * self.loadings).sum(1) / self.variances - self.weight.sum(0)).diag()
 
@@ -40,13 +48,14 @@ class DiagonalNoise:
 
 
 class FullNoise:
-    """R is inverted once for each pattern of gaps."""
+    """R is inverted once for each pattern of gaps, or for each step where R or C varies."""
 
     which: Tensor  # each step's pattern
 
     def __init__(self, covariance: Tensor, seen: Tensor, loadings: Tensor) -> None:
         each = seen, torch.arange(len(seen), device=seen.device)
-        patterns, self.which = seen.unique(dim=0, return_inverse=True) if is_concrete(seen) else each
+        repeats = is_concrete(seen) and covariance.ndim == loadings.ndim == 2
+        patterns, self.which = seen.unique(dim=0, return_inverse=True) if repeats else each
         both, self.covariance = linalg.outer(patterns, patterns), covariance
         inverse, log_det = linalg.inverse_and_log_det(covariance * both + (~patterns).diag_embed())
         self.weight = inverse * both
@@ -54,10 +63,10 @@ class FullNoise:
         self.loadings, self.weighted = loadings, self.weight @ loadings
 
     def information(self) -> Tensor:
-        return (self.loadings.T @ self.weighted)[self.which]
+        return (self.loadings.mT @ self.weighted)[self.which]
 
     def times(self, columns: Tensor) -> Tensor:
-        size = max(1, 2**20 // self.covariance.numel())
+        size = max(1, 2**20 // self.weight[0].numel())
         parts = zip(self.which.split(size), columns.split(size), strict=True)
         return torch.cat([self.weight[which] @ part for which, part in parts])
 
@@ -75,8 +84,10 @@ class FullNoise:
 
     def gap_variance(self) -> Tensor:
         explained = ((self.covariance @ self.weight) * self.covariance).sum(2)
-        return (self.covariance.diagonal() - explained).clamp(min=0)[self.which]
+        return (self.covariance.diagonal(dim1=-2, dim2=-1) - explained).clamp(min=0)[self.which]
 
 
 def noise_of(covariance: Tensor, seen: Tensor, loadings: Tensor, diagonal: bool) -> DiagonalNoise | FullNoise:
-    return DiagonalNoise(covariance.diagonal(), seen, loadings) if diagonal else FullNoise(covariance, seen, loadings)
+    if diagonal:
+        return DiagonalNoise(covariance.diagonal(dim1=-2, dim2=-1), seen, loadings)
+    return FullNoise(covariance, seen, loadings)

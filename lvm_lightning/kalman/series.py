@@ -1,5 +1,6 @@
 """The base of models whose rows are the steps of time series."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,14 @@ from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.errors import InputError
 
 _SHUFFLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+
+def batches_in_order(loader: Any, as_series: Callable[[Any], Sequences]) -> list[Sequences]:
+    """Read a user's DataLoader, which may shuffle whole series and not their steps."""
+    batches = [as_series(batch) for batch in loader]
+    if isinstance(getattr(loader, "sampler", None), _SHUFFLERS) and not all(b.starts.any() for b in batches):
+        raise InputError("The DataLoader shuffles the steps of a series; give it shuffle=False.")
+    return batches
 
 
 @dataclass
@@ -66,10 +75,7 @@ class SeriesModule(PassModule):
     def _look_at(self, loader: Any) -> tuple[Schema, Tensor]:
         if isinstance(loader, Batches):
             return super()._look_at(loader)
-        batches = [self._rows_of(batch) for batch in loader]
-        if isinstance(getattr(loader, "sampler", None), _SHUFFLERS) and not all(b.starts.any() for b in batches):
-            raise InputError("The DataLoader shuffles the steps of a series; give it shuffle=False.")
-        rows = torch.cat([batch.steps for batch in batches])
+        rows = torch.cat([batch.steps for batch in batches_in_order(loader, self._rows_of)])
         return replace(Schema.of_tensor(rows), timing=Timing()), rows
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:

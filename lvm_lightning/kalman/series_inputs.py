@@ -27,6 +27,17 @@ def with_index(table: Table, time: str | None, group: str | None) -> Table:
     return replace(table, frame=table.frame.assign(**levels))
 
 
+def timed(table: Table, time: str | None, group: str | None, time_step: float | None) -> tuple[Table, Timing]:
+    """Return the table with its time and group as columns, and their names. The time may be an index of dates."""
+    if time is None and isinstance(index := table.frame.index, pd.DatetimeIndex | pd.PeriodIndex):
+        time = str(index.name or "date")
+    keyed = with_index(table, time, group)
+    timing = Timing(time and keyed.find(time, "time"), group and keyed.find(group, "group"))
+    if time_step is not None and time is None:
+        raise InputError("time_step applies only beside a time; name that, or leave time_step out.")
+    return keyed, timing
+
+
 def columns_named(table: Table, inputs: Any) -> list[str]:
     """Return the columns of X that `inputs` names, or none if it holds values."""
     names = [inputs] if isinstance(inputs, str) else inputs

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lvm_lightning.kalman.inference import System
+from lvm_lightning.kalman.system import System
 from lvm_lightning.linear import em_steps
 from lvm_lightning.linear.moments import Covariance, Moments
 
@@ -148,6 +148,34 @@ def dynamic_factor(size: int, data: Summary, given: dict[str, Any]) -> System:
     stationary = _stationary_covariance(A / max(1, radius), system.Q, 2**30 if "A" in given else len(x))
     # A multiple of I favours no direction, so it leaves the factors' rotation free.
     return system._replace(initial_covariance=stationary if "A" in given else stationary.diagonal().max() * identity)
+
+
+def around_held_entries(size: int, data: Summary, given: dict[str, Tensor]) -> System:
+    """Start a dynamic factor model whose given matrices may have NaN, which get the values of a freer start."""
+    whole = {name: value for name, value in given.items() if not value.isnan().any()}
+    if len(whole) == len(given):
+        return dynamic_factor(size, data, given)
+    if "C" in given.keys() - whole.keys():
+        whole["C"] = _loadings_through(given["C"], data)
+    if "offset" in given.keys() - whole.keys():
+        whole["offset"] = given["offset"].where(~given["offset"].isnan(), data.filled.mean(0))
+    freer = dynamic_factor(size, data, whole)
+    filled = {name: value.where(~value.isnan(), getattr(freer, name)) for name, value in given.items()} | whole
+    if "A" in given:  # only what is held may make the start diffuse
+        held = given["A"].nan_to_num()
+        while spectral_radius(filled["A"]) > max(0.98, spectral_radius(held) + 0.005):
+            filled["A"] = held + 0.9 * (filled["A"] - held)
+    return dynamic_factor(size, data, filled)
+
+
+def _loadings_through(C: Tensor, data: Summary) -> Tensor:
+    """Fill each column's NaN from the mixture of factors that is nearest to its own factor and has the held entries."""
+    unit, columns = data.change.sqrt(), []
+    loadings = _factors(data.filled, C.shape[1])[0] / unit[:, None]
+    for own, wanted in zip(loadings.T, (C / unit[:, None]).T, strict=True):
+        held = ~wanted.isnan()
+        columns.append(own + loadings @ (torch.linalg.pinv(loadings[held]) @ (wanted - own)[held]))
+    return C.where(~C.isnan(), unit[:, None] * torch.stack(columns, 1))
 
 
 def spectral_radius(A: Tensor) -> float:

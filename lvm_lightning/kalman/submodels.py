@@ -7,10 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lvm_lightning.kalman import inference
+from lvm_lightning.kalman import inference, sampling
 from lvm_lightning.kalman.fitted import Fitted, Predictive
-from lvm_lightning.kalman.inference import Gaussian, System
+from lvm_lightning.kalman.inference import Gaussian
 from lvm_lightning.kalman.likelihood import Coefficients, Steps
+from lvm_lightning.kalman.system import System
 
 _MATRICES = System._fields[:7]
 _BUFFERS = *_MATRICES, "form", "log_range", "coefficient_mean", "coefficient_cov_sqrt", "end_mean", "end_covariance"
@@ -51,7 +52,7 @@ class Submodel(nn.Module):
         super().__init__()
         self.estimates, self.draws = Stack([estimate] if estimate else []), Stack(draws)
         device = estimate.log_range.device if estimate else None
-        states = shared_states or range(len(estimate.system.A) if estimate else 0)
+        states = shared_states or range(estimate.system.states if estimate else 0)
         self.register_buffer("shared_states", torch.tensor(states, dtype=torch.int64, device=device))
         self.register_buffer("averages", torch.tensor(averages, device=device))
 
@@ -103,7 +104,7 @@ class Submodel(nn.Module):
         system, (mean, covariance) = model.system, inference.marginal(model.ends)
         if self.averages:
             system = inference.continued(system, Gaussian(mean[0], covariance[0]))
-        return model.in_own_units(inference.sample(system, n))
+        return model.in_own_units(sampling.sample(system, n))
 
 
 class Submodels(nn.ModuleList):
@@ -118,7 +119,7 @@ class Submodels(nn.ModuleList):
 
     def with_columns(self, steps: Steps) -> Iterator[tuple[Submodel, Steps]]:
         """Yield each submodel with its own columns of the steps."""
-        widths = [len(model.system.C) for model in self.estimates()]
+        widths = [model.system.width for model in self.estimates()]
         return zip(self, (steps._replace(x=x) for x in steps.x.split(widths, 1)), strict=True)
 
     def estimates(self) -> list[Fitted]:
@@ -168,6 +169,8 @@ def side_by_side(states: Sequence[Gaussian]) -> Gaussian:
 
 def joined(systems: Sequence[System]) -> System:
     """Return the one system of independent systems' columns."""
+    if len(systems) == 1:
+        return systems[0]
     matrices = (
         torch.block_diag(*own) if own[0].ndim == 2 else torch.cat(own)
         for own in zip(*(s[:7] for s in systems), strict=True)

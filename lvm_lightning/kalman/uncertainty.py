@@ -5,10 +5,10 @@ import torch
 from lvm_lightning.core.numerics.ascent import value_and_gradient
 from lvm_lightning.kalman import choice
 from lvm_lightning.kalman.candidates import Search
-from lvm_lightning.kalman.inference import System
 from lvm_lightning.kalman.learning import Learnable
 from lvm_lightning.kalman.likelihood import Likelihood, Steps
 from lvm_lightning.kalman.starts import NOISE_FLOOR, Structure, places_in_whole, spectral_radius
+from lvm_lightning.kalman.system import System
 
 _MOST_COORDINATES = 120  # whose curvature is measured, at one pass of the smoother each
 _PRIOR_PRECISION = 0.02  # in coordinates in which known states would give a precision of 1
@@ -33,7 +33,7 @@ def of_variances(system: System, steps: Steps, structure: Structure, harmonics: 
     columns = [choice.Column(steps.column(j), as_given, seasons, search) for j in range(steps.x.shape[1])]
     systems = []
     for drawn in zip(*(column.posterior.draws(count) for column in columns), strict=True):
-        Q = torch.cat([settings.steps(len(system.A))[at, 0] for _, settings in drawn])
+        Q = torch.cat([settings.steps(system.states)[at, 0] for _, settings in drawn])
         R = torch.cat([settings.noise for _, settings in drawn]).to(system.R)
         floor = NOISE_FLOOR * system.initial_covariance.diagonal()[:: len(at)]
         systems.append(system._replace(Q=Q.to(R).diag(), R=R.maximum(floor).diag()))
@@ -56,12 +56,13 @@ def by_laplace(
         curvature = 1e3 * likelihood.rows * (slopes[0] - torch.stack(slopes[1:]))
         values, vectors = torch.linalg.eigh((curvature + curvature.T).nan_to_num() / 2)
         variances = 1 / (values.clamp(min=0) + _PRIOR_PRECISION)
-        if learnable[1].columns:  # the likelihood is flat along rotations of the states, which would only blur them
+        if (
+            learnable[1].columns and learnable[1].in_coefficient is None
+        ):  # the likelihood is flat along rotations of the states, which would only blur them
             variances *= values.clamp(min=0) * variances
         z = z @ (vectors * variances.sqrt()) @ vectors.T
+    drawn = [*map(around.system, z)]
+    if not learnable[0].columns or learnable[0].in_coefficient is not None:  # held entries must stay as they are
+        return drawn
     largest = max(1.0, spectral_radius(system.A))
-    drawn = map(around.system, z)
-    return [
-        own._replace(A=own.A / max(1.0, spectral_radius(own.A) / largest)) if learnable[0].columns else own
-        for own in drawn
-    ]
+    return [own._replace(A=own.A / max(1.0, spectral_radius(own.A) / largest)) for own in drawn]

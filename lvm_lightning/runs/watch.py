@@ -47,6 +47,8 @@ class Watch(lightning.Callback):
         self.spent += self.last_cost
 
     def _pictures(self, module: Any, elapsed: float) -> list[Section]:
+        if self.splits.schema.timing is not None:  # single steps would say nothing
+            return []
         if self.splits.schema.can_be_drawn:
             return list(images.reconstructions_and_samples(module, self.splits.train))
         if elapsed < _FIRST_FIGURE or not hasattr(module, "sample") or self.splits.schema.is_image:

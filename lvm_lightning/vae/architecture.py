@@ -23,7 +23,8 @@ class Networks:
     outputs: tuple[int, ...]  # that of the decoder's output
     keeps_shape: bool  # the likelihood is a user's, and must get exactly that shape
 
-    def make(self) -> tuple[nn.Module, nn.Module]:
+    def make(self, encoded: int | None = None) -> tuple[nn.Module, nn.Module]:
+        """The encoder gives `encoded` values for a row, which by default are the means and log variances of z."""
         inputs, outputs = self.inputs, self.outputs
         kind, hidden, activation = (self.options[key] for key in ("network", "hidden", "activation"))
         latent, n_outputs = self.latent_dim, math.prod(outputs)
@@ -40,13 +41,15 @@ class Networks:
             )
             if rest:
                 raise InputError(f"A convolution cannot give the likelihood's {n_outputs} values; use network=mlp.")
-            encoder = networks.conv_encoder((inputs[0] + given, *inputs[1:]), channels, 2 * latent, activation)
+            encoder = networks.conv_encoder(
+                (inputs[0] + given, *inputs[1:]), channels, encoded or 2 * latent, activation
+            )
             decoder = networks.ConvDecoder(latent + given, channels, (planes, *inputs[1:]), activation)
             decoder.is_flat = self.keeps_shape and len(outputs) == 1
         else:
             widths = networks.default_widths(self.schema.width) if hidden is None else hidden
             encoder = networks.mlp_encoder(
-                (math.prod(inputs) + given,) if given else inputs, widths, 2 * latent, activation
+                (math.prod(inputs) + given,) if given else inputs, widths, encoded or 2 * latent, activation
             )
             decoder = networks.mlp([latent + given, *reversed(widths), n_outputs], activation)
             decoder.extend([nn.Unflatten(1, outputs)] if len(outputs) > 1 else [])

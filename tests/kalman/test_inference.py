@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
-from lvm_lightning.kalman import blocks, inference, learning
-from lvm_lightning.kalman.inference import Posterior, System
+from lvm_lightning.kalman import blocks, learning, sampling
+from lvm_lightning.kalman.inference import Posterior
 from lvm_lightning.kalman.likelihood import Coefficients, Steps
+from lvm_lightning.kalman.system import System
 
 
 def random_system(seed, k=2, d=3, diagonal=True):
@@ -129,7 +130,7 @@ def test_a_diffuse_start_is_the_limit_of_a_wide_one():
 def test_covariances_stay_positive_over_a_million_steps():
     parts = [[1, 1], [0, 1]], [[1e-4, 0], [0, 1e-8]], [[1, 0]], [0], [[1]], [0, 0], [[1, 0], [0, 1]]
     system = System(*(torch.tensor(part, dtype=torch.float64) for part in parts))
-    x = inference.sample(system, 10**6)
+    x = sampling.sample(system, 10**6)
     x[500_000:502_000] = torch.nan
     posterior = Posterior(system, x, [10**6])
     for _, covariance in (posterior.filtered(), posterior.smoothed):

@@ -179,7 +179,9 @@ class Estimator(BaseEstimator):
     ) -> tuple[Splits, dict[str, Any]]:
         data = as_data(X)
         if isinstance(data, Table):
-            splits = table_in_memory(data, needs, column_types or {}, val_fraction, targets, conditions=conditions)
+            splits = table_in_memory(
+                data, needs, column_types or {}, Holdout(val_fraction), targets, conditions=conditions
+            )
         elif targets is not None:
             whole, holdout = Part(data, keys=pd.DataFrame(index=targets.index)), Holdout(val_fraction)
             splits = split_with_targets("X", whole, Table(targets, "y"), needs, holdout, noise_column(targets))
@@ -188,7 +190,7 @@ class Estimator(BaseEstimator):
             if X.ndim == 3 and data.dtype != torch.uint8 and (data.shape[2] != data.shape[3] or data.min() < 0):
                 splits.warnings.append(
                     f"X has shape {tuple(X.shape)}, and is taken for {len(X):,} grey pictures. If they are, give "
-                    "X[:, None] to say so. If they are sequences, give StateSpaceModel one long table with a group."
+                    "X[:, None] to say so. If they are sequences, give them to SequenceVAE."
                 )
         if column_types and not isinstance(data, Table):
             raise InputError("column_types applies only to a table, and X holds images; leave it out.")

@@ -84,7 +84,13 @@ def empty_square(diagonal: Tensor) -> Tensor:
 
 
 def cholesky_(matrix: Tensor) -> Tensor | None:
-    """Return the Cholesky factor of a lower triangle, which it may overwrite, or None if that is not definite."""
+    """Return the Cholesky factor of a lower triangle, which it may overwrite, or None if that is not definite.
+
+    A batch, or a matrix whose derivatives may be asked for, must be whole. It gives NaN where it is not definite.
+    """
+    if matrix.ndim > 2 or matrix.requires_grad or not is_concrete(matrix):
+        cholesky, failed = torch.linalg.cholesky_ex(matrix)
+        return cholesky + cholesky.new_zeros(failed.shape).masked_fill(failed > 0, torch.nan)[..., None, None]
     if not matrix.is_cpu:
         cholesky, failed = torch.linalg.cholesky_ex(matrix)
         return None if failed else cholesky
@@ -101,10 +107,11 @@ def cholesky_inverse_(cholesky: Tensor) -> Tensor:
 
 def solve_lower(cholesky: Tensor, columns: Tensor, transposed: bool = False) -> Tensor:
     """Return L^-1 columns, or with `transposed` L'^-1 columns."""
-    if cholesky.is_cpu and len(cholesky) > 200 and not columns.requires_grad and is_concrete(columns):
+    is_plain = all(part.ndim == 2 and not part.requires_grad and is_concrete(part) for part in (cholesky, columns))
+    if cholesky.is_cpu and len(cholesky) > 200 and is_plain:
         options = {"trans": int(transposed), "lower": True, "check_finite": False}
         return torch.from_numpy(scipy.linalg.solve_triangular(cholesky.numpy(), columns.numpy(), **options))
-    return torch.linalg.solve_triangular(cholesky.T if transposed else cholesky, columns, upper=transposed)
+    return torch.linalg.solve_triangular(cholesky.mT if transposed else cholesky, columns, upper=transposed)
 
 
 def square_root(matrix: Tensor) -> Tensor:
@@ -150,10 +157,17 @@ def swept(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return matrices, pivots.log_().sum(0)
 
 
-def small_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the inverses and log |determinants| of many small matrices (n, k, k), which need not be symmetric."""
+def small_inverse(matrices: Tensor) -> Tensor:
+    """Invert many small matrices (n, k, k), which need not be symmetric."""
+    return 1 / matrices if matrices.shape[-1] == 1 else torch.linalg.inv_ex(matrices).inverse
+
+
+def small_inverse_and_log_det(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return their log |determinants| too."""
     if matrices.shape[-1] == 1:
         return 1 / matrices, matrices[:, 0, 0].abs().log()
+    if matrices.requires_grad:  # the factors' derivatives cost more than factoring twice
+        return small_inverse(matrices), torch.linalg.slogdet(matrices).logabsdet
     factors, pivots, _ = torch.linalg.lu_factor_ex(matrices)
     identity = torch.eye(matrices.shape[-1]).to(matrices).expand_as(matrices)
     return torch.linalg.lu_solve(factors, pivots, identity), factors.diagonal(dim1=1, dim2=2).abs().log().sum(1)

@@ -27,11 +27,11 @@ def _section_named(name: str, module: LatentModule) -> Callable[..., Iterable[Se
 def sections(module: LatentModule, splits: Splits) -> list[Section]:
     shown: list[Section | None] = []
     with style(), torch.no_grad():
-        if splits.schema.can_be_drawn:
+        independent = splits.schema.timing is None
+        if independent and splits.schema.can_be_drawn:
             shown += image_sections(module, splits.shown)
         for name in module.report_sections:
             shown += _section_named(name, module)(module, splits)
-        independent = splits.schema.timing is None
         if takes_batches(module, "embed"):
             shown.append(common.embedding_of_batches(module, splits))
         elif independent and "embed" in tasks.supported(module):

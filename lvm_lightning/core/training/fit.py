@@ -27,6 +27,7 @@ from lvm_lightning.data.files.blocks import BLOCK_CELLS
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.data.statistics.sampling import thin
+from lvm_lightning.data.window_batches import window_loaders
 from lvm_lightning.errors import InputError
 
 _VALIDATION_BATCH = 512
@@ -77,6 +78,8 @@ def fit(
         }
         if "val" in splits.parts:
             data["val_dataloaders"] = batches(splits.parts["val"], max(size, _VALIDATION_BATCH))
+        if module.needs.window:
+            data = window_loaders(splits, module.needs, size, device=device, processes=count)
         if splits.datamodule is not None and (
             module.uses_minibatches or module.whole_batches
         ):  # others need the same rows in each pass

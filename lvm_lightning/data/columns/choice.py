@@ -1,5 +1,6 @@
 """Which of a table's columns a model gets, and as what."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -130,7 +131,7 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
     cells = table.frame[name]
     if asked == "positive":
         if needs.time and needs.infers:  # a model of series takes logarithms itself
-            return Column(name, "positive")
+            return Column(name, "positive", log_range=(0.0, math.inf) if needs.logarithms else None)
         return Column(name, logged=not (needs.target or needs.time), support=Support())
     if asked == "ordinal" and needs.ordinal and not cells.isna().all():
         return ordinal_column(table, name, masks_wild_cells=needs.wild_cells == "missing")

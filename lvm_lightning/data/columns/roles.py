@@ -95,7 +95,7 @@ class Assignment:
     def encode(self, values: Table, options: ReadOptions) -> tuple[Schema, Tensor]:
         """Return the schema of the parsed table, without its scales, and all its rows."""
         roles, needs, values.orders = self.roles, self.needs, self.orders
-        timing = Timing(roles.get("time"), roles.get("group")) if needs.time else None
+        timing = Timing(roles.get("time"), roles.get("group"), any_times=needs.any_times) if needs.time else None
         if timing and "target" in roles:
             schema = choose_columns(values, [roles["target"]], self.types, [roles["target"]], needs)
             regressors, unusable = choose_inputs(values, self.offered, self.types, self.chosen, needs.infers)

@@ -17,6 +17,7 @@ from lvm_lightning.data.text import spell_time, tidy
 from lvm_lightning.errors import InputError
 
 _MOST_ABSENT_STEPS = 1_000_000  # or ten for each row
+_SPARSEST = 10  # steps for each row, beyond which a model that can takes the times as uneven
 _LONGEST_GAP = 5000  # steps, before a lone row
 
 
@@ -27,10 +28,15 @@ class Timeline:
     step: np.ndarray  # of each row, within its series
     lengths: np.ndarray
     inputs: Tensor | None = None  # of each row
+    times: np.ndarray | None = None  # of each row, in steps of the clock, where the series' own steps are uneven
 
     def cut(self, lengths: np.ndarray) -> "Timeline":
         """Return the same series, ending earlier."""
-        ends = np.array(self.timing.ends) - (self.lengths - lengths) * self.timing.clock.step
+        dropped = self.lengths - lengths
+        if self.times is not None:
+            in_order, stops = self.times[np.lexsort((self.step, self.series))], np.cumsum(self.lengths) - 1
+            dropped = in_order[stops] - in_order[stops - dropped]
+        ends = np.array(self.timing.ends) - dropped * self.timing.clock.step
         return replace(self, timing=replace(self.timing, ends=tuple(ends.tolist())), lengths=lengths)
 
     def steps_after_end(self) -> np.ndarray:
@@ -44,14 +50,16 @@ class Timeline:
         starts[first] = True
 
         def by_step(values: Tensor) -> Tensor:
+            values = values if values.ndim > 2 else values.double()  # pictures stay as small as they are
             if len(starts) == len(values) and inside.all() and (np.diff(positions) == 1).all():
-                return values.double()
-            steps = values.new_full((len(starts), values.shape[1]), np.nan, dtype=torch.float64)
-            steps[positions[inside]] = values[inside].double()
+                return values
+            steps = values.new_full((len(starts), *values.shape[1:]), np.nan)
+            steps[positions[inside]] = values[inside]
             return steps
 
         inputs = None if self.inputs is None else by_step(self.inputs)
-        return Sequences(by_step(rows), starts, torch.from_numpy(positions[asked]), inputs)
+        times = None if self.times is None else by_step(torch.tensor(self.times))
+        return Sequences(by_step(rows), starts, torch.from_numpy(positions[asked]), inputs, times)
 
 
 def future(timing: Timing, steps: int) -> pd.DataFrame:
@@ -88,7 +96,10 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
             if clock.slots and times.dtype.kind in ("iuf" if clock.unit == "number" else "M"):
                 remedy = ", which skip that day or hour in every week; remove the row, or fit again with a time_step"
             raise InputError(f"{table.where(times.index[row], name)}: {str(times.iloc[row])!r} is not {kind}{remedy}.")
-        clock = _regular(table, name, series, readings, clock, step, known=bool(timing.ends or clock.slots))
+        known = bool(timing.ends or clock.slots)
+        clock, is_even = _stepped(table, name, series, readings, clock, step, known, timing.any_times)
+        if not is_even:
+            return _uneven(replace(timing, clock=clock, groups=groups), series, readings)
     own = pd.Series(readings).groupby(series)
     exact = (readings - (before + clock.step if continues else own.min().to_numpy())[series]) / clock.step
     steps = exact.round().astype(np.int64)
@@ -99,6 +110,13 @@ def lay_out(table: Table, timing: Timing, step: float | None = None, continues: 
     _require_no_stray_time(table, timing.time or "", series, steps, clock)
     laid_out = replace(timing, clock=clock, groups=groups, ends=tuple(own.max().tolist()))
     return Timeline(laid_out, series, steps, lengths, _inputs(table, timing.inputs))
+
+
+def _uneven(timing: Timing, series: np.ndarray, readings: np.ndarray) -> Timeline:
+    """Each row is a step, at a time of its own."""
+    own = pd.Series(readings).groupby(series)
+    steps, times = own.rank().to_numpy(np.int64) - 1, (readings - own.min().to_numpy()[series]) / timing.clock.step
+    return Timeline(replace(timing, ends=tuple(own.max().tolist())), series, steps, own.size().to_numpy(), None, times)
 
 
 def groups_in(table: Table, timing: Timing) -> np.ndarray:
@@ -159,10 +177,17 @@ def _groups(table: Table, group: str | None) -> tuple[np.ndarray, tuple[str, ...
     return series, tuple(names)
 
 
-def _regular(
-    table: Table, name: str, series: np.ndarray, readings: np.ndarray, clock: Clock, step: float | None, known: bool
-) -> Clock:
-    """Return the clock with its step, once every gap between times is a whole number of steps."""
+def _stepped(
+    table: Table,
+    name: str,
+    series: np.ndarray,
+    readings: np.ndarray,
+    clock: Clock,
+    step: float | None,
+    known: bool,
+    any_times: bool,
+) -> tuple[Clock, bool]:
+    """Return the clock with its step, and whether the rows lie on its steps, as they must without `any_times`."""
     order = np.lexsort((readings, series))
     within = np.flatnonzero(np.diff(series[order]) == 0)
     gaps, index, option = np.diff(readings[order])[within], table.frame.index, "data." * table.from_file
@@ -185,12 +210,23 @@ def _regular(
         part = 1 / max(1, round(1 / usual))  # months as twelfths of a year, which no decimals can hold
         clock = replace(clock, step=part if abs(usual / part - 1) * len(single) < 0.02 else usual)
     counts = gaps / clock.step
+    is_off = (np.abs(counts - counts.round()) > 0.02) | (counts < 0.5)
+    if any_times and (is_off.any() or counts.sum() > _SPARSEST * len(counts)):
+        return clock if known or step else replace(clock, step=_usual(gaps, clock)), False
     refuse(
-        (np.abs(counts - counts.round()) > 0.02) | (counts < 0.5),
+        is_off,
         f"is not a whole number of steps of {clock.step_in_words()} after row {{}}. Correct it, or set "
-        f"{option}time_step, or leave {option}time out to take the rows as equal steps.",
+        f"{option}time_step, or leave {option}time out to take the rows as equal steps. sequence_vae with dynamics=gp "
+        "takes uneven times.",
     )
-    return clock
+    return clock, True
+
+
+def _usual(gaps: np.ndarray, clock: Clock) -> float:
+    """Return the median of uneven gaps, as a round number, and in whole days or months where all gaps are."""
+    unit = next((unit for unit in (86400, 3600, 60) if clock.unit == "second" and np.median(gaps) >= unit), 1)
+    middle = np.quantile(gaps, 0.5, method="lower") / unit
+    return unit * float(middle if middle % 1 == 0 else f"{middle:.2g}")
 
 
 def _times_in(table: Table, name: str) -> pd.Series:

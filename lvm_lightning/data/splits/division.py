@@ -129,11 +129,12 @@ def split_series(line: Timeline, whole: Part, holdout: Holdout) -> tuple[Timing,
     (val_fraction, test_fraction, _), notes = holdout, []
     if absent := int(line.lengths.sum()) - len(whole):
         notes.append(f"Absent times count as missing steps: {absent:,}.")
-    is_empty = whole.rows.isnan().all(1).numpy()
+    is_empty = whole.rows.isnan().flatten(1).all(1).numpy()
     if is_empty.any():
         notes.append(f"Rows without any value count as missing steps: {is_empty.sum():,}.")
     if line.timing.time or line.timing.group:
-        notes.append(f"{len(line.lengths):,} series, with a step of {line.timing.clock.step_in_words()}.")
+        kind = "a step" if line.times is None else "uneven times, and a usual step"
+        notes.append(f"{len(line.lengths):,} series, with {kind} of {line.timing.clock.step_in_words()}.")
     stops = series_stops(line, holdout)
     parts, start = {}, np.zeros_like(line.lengths)
     for name, stop in stops.items():

@@ -117,6 +117,7 @@ class Splits:
     warnings: list[str] = field(default_factory=list)  # what may make the fit mislead
     datamodule: Any = None  # the user's LightningDataModule, if the parts were read from one
     batches: dict[str, Callable[[], Iterator[Any]]] = field(default_factory=dict)  # each part's, as that gives them
+    stopping_share: float = 0.0  # of the training series, to be held out in pieces that decide when to stop
 
     @property
     def train(self) -> Part:
@@ -142,4 +143,6 @@ class Splits:
                 digest.update(part.conditions.numpy().tobytes())
             if part.sequences is not None and part.sequences.inputs is not None:
                 digest.update(part.sequences.inputs.numpy().tobytes())
+            if part.sequences is not None and part.sequences.times is not None:
+                digest.update(part.sequences.times.numpy().tobytes())
         return digest.hexdigest()[:16]

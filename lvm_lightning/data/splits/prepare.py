@@ -93,4 +93,12 @@ def _split_in_time(source: str, schema: Schema, whole: Part, needs: Needs, holdo
     timing, parts, notes = split_series(line, whole, holdout)
     splits = measured(source, replace(schema, timing=timing), parts, needs, notes)
     splits.warnings.extend(warnings + of_inputs + screening.stray_time_warnings(source, line, whole.row_numbers))
-    return splits
+    return with_stopping_share(splits, needs, holdout)
+
+
+def with_stopping_share(splits: Splits, needs: Needs, holdout: Holdout) -> Splits:
+    """The series' ends would not do for that, as a forecast starts there."""
+    if holdout.val_fraction is not None or not needs.val_fraction:
+        return splits
+    note = "Pieces of the training series are held out to decide when to stop; val_fraction=0 fits them too."
+    return replace(splits, notes=[*splits.notes, note], stopping_share=needs.val_fraction)

@@ -1,0 +1,1 @@
+"""An autoencoder of series, whose prior is a Kalman model or a Gaussian process."""
