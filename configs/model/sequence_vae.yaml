@@ -14,7 +14,7 @@ model:
   activation: silu
   window: 64
   eval_samples: 200
-  lr: 0.005
+  lr: 0.01
   patience: auto
   optimizer: null
   scheduler: null

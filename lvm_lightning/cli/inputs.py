@@ -15,6 +15,7 @@ from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
 from lvm_lightning.data import sparse
 from lvm_lightning.data.columns.conditions import as_condition_table, encode_conditions
+from lvm_lightning.data.columns.encoding import encode, matched
 from lvm_lightning.data.columns.new_rows import as_in_training, conditions_in, rows_for
 from lvm_lightning.data.files import tiff
 from lvm_lightning.data.files.matrices import AnnotatedMatrix
@@ -25,6 +26,7 @@ from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.parsing.cells import typed
 from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.series.timeline import Timeline, lay_out
+from lvm_lightning.data.series_arrays import SeriesArray
 from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.streams import Streaming, file_to_stream
 from lvm_lightning.errors import InputError
@@ -65,6 +67,8 @@ def reader(
         return _matrix(schema, sparse.read_matrix(path, transpose, options), row_table, options)
     if transpose or row_table:
         raise InputError("data.transpose and data.row_table apply only to a sparse matrix of counts; leave them out.")
+    if schema.timing is not None and (schema.is_image or "array" in schema.reading):
+        return _series_array(schema, SeriesArray.read(path), task)
     name = partial(_with_latent_names, schema) if task == "decode" else lambda cells: cells
     file = None if schema.is_image else file_to_stream(path, stream, Needs(time=module.needs.time), options)
     if file is not None:
@@ -91,6 +95,20 @@ def _rows(schema: Schema, cells: Table, options: ReadOptions, task: str) -> Inpu
     index = tuple(name for name in cells.index if name not in schema.names and name not in conditions_in(cells, schema))
     cells = replace(cells, frame=cells.frame.assign(**labelled) if labelled else cells.frame, index=index)
     return Input(cells, values, rows if task == "score" else as_fitted(schema, rows, line), line)
+
+
+def _series_array(schema: Schema, array: SeriesArray, task: str) -> Reader:
+    """The results of vectors are a long table, with each row's series and step."""
+    assert schema.timing is not None
+    line, table = array.timeline(schema.timing), Table(array.keys(), array.source)
+    if array.has_pictures or schema.is_image:
+        rows = array.pictures(schema)
+    else:
+        values = array.table()
+        rows = encode(values, schema.columns, matched(values, schema))
+        table = replace(values, frame=pd.concat([table.frame, values.frame], axis=1), named=True)
+    rows = rows if task == "score" else as_fitted(schema, rows, line)
+    return lambda: iter([Input(table, table, rows if task == "forecast" else line.sequences(rows), line)])
 
 
 def _of_latent_points(module: Any) -> Schema:

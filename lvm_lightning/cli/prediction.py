@@ -66,7 +66,7 @@ def predict(
             f"task={task} " + ("needs input=<file>." if input is None else "takes no input; set n=<rows>.")
         )
     target = Path(output).expanduser()
-    pictures = module.schema.is_image and task in ("sample", "reconstruct", "decode", "impute")
+    pictures = module.schema.is_image and task in ("sample", "reconstruct", "decode", "impute", "forecast")
     _require_usable(target, pictures, checkpoint, input, mask)
     if cluster is not None and not (task == "sample" and "cluster" in inspect.signature(module.sample).parameters):  # type: ignore[arg-type]
         raise InputError("cluster applies only to task=sample, of a VAE with prior=stick_breaking; leave it out.")
@@ -79,6 +79,8 @@ def predict(
     if pictures and not module.schema.can_be_drawn and target.suffix.lower() != ".npy":
         raise InputError(f"This model's rows are not pictures, so output={target} must end in .npy.")
 
+    if mask is not None and module.schema.timing is not None:
+        raise InputError("mask does not apply to series; leave it out, and make the missing values NaN in the input.")
     of_one_task = (
         ("n", n != 100, "sample"),
         ("steps", steps != 12, "forecast"),
@@ -92,6 +94,10 @@ def predict(
     results: Iterable[Any]
     if input is None and task == "sample":
         results = [_sample(module, n, seed, condition, cluster, has_names)]
+    elif pictures and module.schema.timing is not None and task in ("forecast", "impute", "reconstruct"):
+        given = None if input is None else next(reader(module, task, Path(input).expanduser(), **data)())
+        conditions_of(module.schema, Table(pd.DataFrame()), condition, False)  # to refuse one
+        results = [_videos(module, task, given, steps, target if uncertainty else None)]
     elif input is None:
         conditions_of(module.schema, Table(pd.DataFrame()), condition, False)  # to refuse one
         results = [tasks.forecast_table(cast(can.Forecasts, module), steps, uncertainty=uncertainty)]
@@ -117,7 +123,9 @@ def predict(
             results = (_answer(module, task, block, condition, steps, uncertainty, has_names) for block in blocks())
     with showing_progress(True):
         count = (
-            _write_images(np.concatenate(list(results)), target, module.schema.pixel_range, task == "impute")
+            _write_images(
+                np.concatenate(list(results)), target, module.schema.pixel_range, module.schema.shape, task == "impute"
+            )
             if pictures
             else write_table(results, target, delimiter, decimal)
         )
@@ -167,11 +175,31 @@ def _filled_images(module: Any, given: Input, condition: Any, target: Path | Non
         raise InputError("The images have no holes; give mask=<picture or .npy>, or a .npy input with NaN in them.")
     module = tasks.given(module, conditions_of(module.schema, given.values, condition, False)[0])
     filled, std = tasks.impute_images(module, given.rows)
+    print(f"Filled {holes:,} values.")
     if target is not None:
-        black, white = module.schema.pixel_range
-        _write_images(std, path := target.with_stem(f"{target.stem}_std"), (0, (white - black) / 2))
-    print(f"Filled {holes:,} values." + (f" Their standard deviations are in {path}." if target is not None else ""))
+        _write_spread(std, target, module.schema)
     return filled
+
+
+def _videos(module: Any, task: str, given: Input | None, steps: int, target: Path | None) -> np.ndarray:
+    """Return pictures as (series, steps, ...), with the axes of the training array."""
+    rows, line = (None, None) if given is None else (given.rows, given.line)
+    if task == "forecast":
+        parts = tasks.forecast_images(module, steps, rows, line)
+    else:
+        assert rows is not None and line is not None
+        by_step = tasks.impute_images(module, rows) if task == "impute" else [tasks.reconstruct(module, rows)]
+        parts = [np.reshape(part, (len(line.lengths), -1, *module.schema.shape)) for part in by_step]
+    mean, *std = (part[:, :, 0] if module.schema.reading.get("grey") else part for part in parts)
+    if std and target is not None:
+        _write_spread(std[0], target, module.schema)
+    return mean
+
+
+def _write_spread(std: np.ndarray, target: Path, schema: Schema) -> None:
+    black, white = schema.pixel_range
+    _write_images(std, path := target.with_stem(f"{target.stem}_std"), (0, (white - black) / 2), schema.shape)
+    print(f"The standard deviations are in {path}.")
 
 
 def _answer(
@@ -221,11 +249,14 @@ def _past_and_inputs(given: Input) -> tuple[Any, Timeline | None, Table | None]:
     return given.rows[~ahead], lay_out(past, timing), future if ahead.any() else None
 
 
-def _write_images(images: np.ndarray, target: Path, pixel_range: tuple[float, float], is_exact: bool = False) -> int:
+def _write_images(
+    images: np.ndarray, target: Path, pixel_range: tuple[float, float], shape: tuple[int, ...], is_exact: bool = False
+) -> int:
     with atomic_write(target) as file:
         if target.suffix.lower() == ".npy":
             np.save(file, images)
         else:
-            grey = (images - pixel_range[0]) / (pixel_range[1] - pixel_range[0])
-            picture_grid(torch.from_numpy(grey), int(np.ceil(np.sqrt(len(images)))), is_exact).save(file, "png")
+            grey = (images.reshape(-1, *shape) - pixel_range[0]) / (pixel_range[1] - pixel_range[0])
+            columns = len(grey) // len(images) if len(grey) > len(images) else int(np.ceil(np.sqrt(len(grey))))
+            picture_grid(torch.from_numpy(grey), columns, is_exact).save(file, "png")
     return len(images)

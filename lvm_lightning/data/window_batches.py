@@ -51,7 +51,7 @@ def window_loaders(splits: Splits, needs: Needs, size: int, **options: Any) -> d
         places = torch.arange(len(steps)) - torch.searchsorted(runs, runs)
         pieces = (places % length == 0).cumsum(0) - 1
         order = torch.randperm(total := int(pieces[-1]) + 1, generator=torch.Generator().manual_seed(0))
-        is_held = torch.isin(pieces, order[: min(total - 1, math.ceil(total * count / len(steps)))])
+        is_held = torch.isin(pieces, order[: min(total - 1, max(1, round(total * count / len(steps))))])
         if is_held.any():
             held = Tiling(series, steps[is_held], pieces[is_held], *shape)
             steps, runs = steps[~is_held], runs[~is_held]

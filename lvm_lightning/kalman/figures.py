@@ -73,7 +73,7 @@ def _continues(splits: Splits) -> bool:
     return later.lengths()[0] >= length and later.steps[:length].nan_to_num().equal(train.steps[:length].nan_to_num())
 
 
-def _panels(names: list[str], height: float) -> tuple[Figure, list[Axes]]:
+def panels_for(names: list[str], height: float) -> tuple[Figure, list[Axes]]:
     figure = Figure((7.5, 0.7 + max(2.4, height * len(names))))
     panels = list(figure.subplots(len(names), sharex=True, squeeze=False)[:, 0])
     for axes, name in zip(panels, names, strict=True):
@@ -81,7 +81,7 @@ def _panels(names: list[str], height: float) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _band(axes: Axes, times: np.ndarray, center: np.ndarray, bands: list, colour: str, label: str) -> None:
+def draw_band(axes: Axes, times: np.ndarray, center: np.ndarray, bands: list, colour: str, label: str) -> None:
     for lower, upper in bands:
         axes.fill_between(times, lower, upper, color=colour, alpha=0.2, linewidth=0)
     axes.plot(times, center, color=colour, linewidth=1, label=label)
@@ -91,15 +91,15 @@ def _series(
     module: StateSpaceModule, times: np.ndarray, x: np.ndarray, signal: Predictive, ahead: Predictive | None, which: str
 ) -> Section:
     past = len(signal.location)
-    figure, panels = _panels(module.schema.value_names[:_PANELS], 1.5)
+    figure, panels = panels_for(module.schema.value_names[:_PANELS], 1.5)
     band = [signal.quantile(z).cpu().numpy() for z in (0, -1.96, 1.96)]
     fans = [[ahead.quantile(side)[0].cpu().numpy() for side in (-z, z)] for z in (0.674, 1.282, 1.96) if ahead]
     for j, axes in enumerate(panels):
         smoothed = [line[:, j] for line in band]
-        _band(axes, times[:past], smoothed[0], [smoothed[1:]], COLOURS[0], "smoothed")
+        draw_band(axes, times[:past], smoothed[0], [smoothed[1:]], COLOURS[0], "smoothed")
         if ahead is not None:
             fan = [[limit[:, j] for limit in limits] for limits in fans]
-            _band(axes, times[past:], ahead.mean()[0, :, j].cpu().numpy(), fan, COLOURS[1], "forecast")
+            draw_band(axes, times[past:], ahead.mean()[0, :, j].cpu().numpy(), fan, COLOURS[1], "forecast")
         size = 5 if past < 500 else 1
         axes.scatter(times[: len(x)], x[:, j], s=size, color="#1f2933", linewidths=0, label="data")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
@@ -156,10 +156,10 @@ def _states(module: StateSpaceModule, steps: Steps, times: np.ndarray, shown: sl
     ]
     first = side_by_side([Gaussian(own.mean[shown], own.covariance[shown]) for own in states[:_PANELS]])
     mean, covariance = (part.cpu().numpy() for part in first)
-    figure, panels = _panels(list(views)[:_PANELS], 1.2)
+    figure, panels = panels_for(list(views)[:_PANELS], 1.2)
     for axes, at in zip(panels, views.values(), strict=False):
         center, reach = mean[:, at].sum(1), 1.96 * np.sqrt(covariance[:, at[:, None], at].sum((1, 2)).clip(0))
-        _band(axes, times[: len(center)], center, [(center - reach, center + reach)], COLOURS[0], "")
+        draw_band(axes, times[: len(center)], center, [(center - reach, center + reach)], COLOURS[0], "")
     table = None
     if len(steps.x) <= _LISTED_STEPS and module.schema.timing:
         keys = keys_of(module.schema.timing, _series_of(steps), (steps.places() + 1 - steps.sizes()).numpy())
@@ -208,7 +208,7 @@ def _autocorrelation(module: StateSpaceModule, steps: Steps) -> Section:
     lags = np.arange(1, 1 + max(1, min(max(_LAGS, int(season) + 2), max(steps.lengths) // 3)))
     products = [(series[lag:] == series[:-lag]) @ (errors[lag:] * errors[:-lag]) for lag in lags]
     table = pd.DataFrame(np.array(products) / (errors**2).sum(0).clip(1e-300), columns=module.schema.value_names)
-    figure, panels = _panels(module.schema.value_names[:_PANELS], 1.0)
+    figure, panels = panels_for(module.schema.value_names[:_PANELS], 1.0)
     for j, axes in enumerate(panels):
         axes.axhspan(-1.96 / counts[j] ** 0.5, 1.96 / counts[j] ** 0.5, color="#e4e7eb", linewidth=0)
         axes.bar(lags, table.iloc[:, j], 0.5)

@@ -39,6 +39,8 @@ Series = Tensor | Sequences
 _MOST_DIMENSIONS = 6
 _QUICKER = 6.0  # the dynamics' and the noise's learning rate, over the networks'
 _VALIDATION_DRAWS = 4
+_PATIENT_STEPS = 120
+_PROGRESS = 2e-3  # nats for each value
 _REFILLS = 8
 _STEPS_AT_ONCE = 2**12
 
@@ -115,7 +117,7 @@ class SequenceVAEModule(GradientModule):
         activation: Literal["silu", "relu", "tanh"] = "silu",
         window: Annotated[int, Field(ge=2)] = 64,
         eval_samples: PositiveInt = 200,
-        lr: PositiveFloat = 5e-3,
+        lr: PositiveFloat = 1e-2,
         patience: Patience = "auto",
         optimizer: Factory | None = None,
         scheduler: Factory | None = None,
@@ -216,6 +218,12 @@ class SequenceVAEModule(GradientModule):
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return min(256, max(64, n_rows // 8))
+
+    def _least_progress(self) -> float:
+        return _PROGRESS * self.schema.width
+
+    def _auto_patience(self) -> int:
+        return min(30, max(3, math.ceil(_PATIENT_STEPS / self.trainer.num_training_batches)))
 
     def _quicker_parameters(self) -> tuple[list[Tensor], float]:
         return [*self.prior.parameters(), *self.likelihood.quick_parameters()], _QUICKER

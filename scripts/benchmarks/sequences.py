@@ -2,6 +2,7 @@
 
 python scripts/benchmarks/sequences.py systems [pendulum video lorenz]
 python scripts/benchmarks/sequences.py weather weather.csv
+python scripts/benchmarks/sequences.py linear
 python scripts/benchmarks/sequences.py growth
 """
 
@@ -11,6 +12,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import torch
 from harness import in_fresh_process, memory_mb, print_machine, reset_peak_memory
 
 import lvm_lightning as lvm
@@ -145,6 +147,44 @@ def weather(path: str) -> None:
         show(f"forecasts, {name}", mean, truth, tuple(limits))
 
 
+def linear() -> None:
+    """Train linear networks, and compare with the exact models that hold the same parameters."""
+    generator, A = np.random.default_rng(0), 0.95 * np.array([[0.96, 0.28], [-0.28, 0.96]])
+    states = [generator.normal(size=(SERIES, 2))]
+    for _ in range(STEPS - 1):
+        states.append(states[-1] @ A.T + generator.normal(0, 0.31, (SERIES, 2)))
+    x = np.stack(states, 1) @ generator.normal(size=(2, 5)) + generator.normal(0, 0.5, (SERIES, STEPS, 5))
+    x[generator.random(x.shape[:2]) < MISSING] = np.nan
+    for dynamics, size, data in ("kalman", 2, x), ("gp", 1, x[..., :1]):
+        model = lvm.SequenceVAE(size, dynamics=dynamics, hidden=[], random_state=0).fit(data)
+        module, seen, table = model.module_.requires_grad_(False), ~np.isnan(data[..., 0]), long_table(data)
+        offset, block = module.decode(torch.zeros(1, size))[0], module.likelihood.blocks[0]
+        C = (module.decode(torch.eye(size)) - offset).T
+        noise = (block.location_and_log_scale(offset)[1].exp() * block.standardizer.unit).square()
+        if dynamics == "kalman":
+            A, Q = module.prior.matrices()
+            given = {"transition_matrix": A, "transition_covariance": Q, "initial_mean": 0, "initial_covariance": 1}
+            given |= {"observation_matrix": np.pad(C, ((0, 0), (0, len(A) - size))), "offset": offset}
+            exact = lvm.StateSpaceModel(**given, observation_covariance=noise, group="series").fit(table)
+            total, z = exact.score_samples(table).sum(), exact.smooth(table)[:, :size]
+        else:
+            options = {
+                "kernel": module.prior.written_kernels()[0],
+                "noise_variance": float(noise / C**2),
+                "mean": "zero",
+            }
+            steps, readings = np.arange(STEPS)[:, None], (data[..., 0] - float(offset)) / float(C)
+            each = [lvm.GPRegressor(**options).fit(steps[own], y[own]) for y, own in zip(readings, seen, strict=True)]
+            total = sum(own.log_marginal_likelihood_ for own in each) - seen.sum() * np.log(abs(float(C)))
+            z = np.concatenate([own.predict(steps) for own in each])[:, None]
+        bound, (mean, std) = float(module.objective(torch.tensor(data))["objective"]), model.transform(data, True)
+        error = np.sqrt(np.mean(np.square((mean - z.reshape(mean.shape)) / std)))
+        print(
+            f"  {dynamics:7} bound {bound:.4f}, exact {total / seen.sum():.4f}; states differ by {error:.3f} sd",
+            flush=True,
+        )
+
+
 def cost_of(steps: int, dynamics: str) -> str:
     generator = np.random.default_rng(0)
     series = pendulum.sensors(2 * np.sin(0.3 * np.arange(steps))[None]) + generator.normal(0, 0.05, (1, steps, 8))
@@ -169,4 +209,4 @@ def growth() -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print_machine()
-    {"systems": systems, "weather": weather, "growth": growth}[sys.argv[1]](*sys.argv[2:])
+    {"systems": systems, "weather": weather, "linear": linear, "growth": growth}[sys.argv[1]](*sys.argv[2:])

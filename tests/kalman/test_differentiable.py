@@ -1,13 +1,23 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
 from torch.distributions import MultivariateNormal
 
 from lvm_lightning.errors import DivergedError, InputError
-from lvm_lightning.functional import gp_log_marginal_likelihood, kalman_log_likelihood
+from lvm_lightning.functional import (
+    gp_log_marginal_likelihood,
+    gp_posterior,
+    kalman_filter,
+    kalman_log_likelihood,
+    kalman_sample,
+    kalman_smoother,
+)
 
 
 def leaves(*shapes):
@@ -57,6 +67,69 @@ def test_the_kalman_filter_has_a_dense_gaussians_value_and_gradients(seed, k, st
             values = torch.stack([dense(series, A / 2, q @ q.T, C, R, mean, p @ p.T) for series in x])
         found.append((values, torch.autograd.grad(values @ weights, inputs, materialize_grads=True)))
     torch.testing.assert_close(*found, atol=1e-7, rtol=1e-7)
+
+
+def dense_states(x, A, Q, C, R):
+    """The states of one series with matrices by step, given its cells: (steps, states), and one covariance of all."""
+    k, seen = A.shape[1], ~x.isnan().flatten()
+    moves = torch.linalg.inv(torch.eye(len(x) * k) - F.pad(torch.block_diag(*A[:-1]), (0, k, k, 0)))
+    prior, reads = moves @ torch.block_diag(torch.eye(k), *Q[:-1]) @ moves.T, torch.block_diag(*C)[seen]
+    gain = torch.linalg.solve(reads @ prior @ reads.T + torch.block_diag(*R)[seen][:, seen], reads @ prior).T
+    return (gain @ x.flatten()[seen]).view(-1, k), prior - gain @ reads @ prior
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 999), st.integers(2, 6))
+def test_the_smoother_of_matrices_by_series_and_step_has_a_dense_gaussians_states_and_gradients(seed, steps):
+    torch.manual_seed(seed)
+    inputs = x, A, q, C, r = leaves((3, steps, 2), (steps, 2, 2), (3, steps, 2, 1), (3, 1, 2, 2), (steps, 2, 3))
+    mask, Q, R = torch.rand(3, steps, 2) < 0.7, q @ q.mT, r @ r.mT
+    ours = kalman_smoother(x, A / 2, Q, C, R, mask=mask)
+    each = [dense_states(x[j].where(mask[j], torch.nan), A / 2, Q[j], C[j].expand(steps, 2, 2), R) for j in range(3)]
+    mean, whole = map(torch.stack, zip(*each, strict=True))
+    theirs = mean, torch.einsum("stitj->stij", whole.view(3, steps, 2, steps, 2))
+    torch.testing.assert_close(ours[:2], theirs)
+    slopes = [
+        torch.autograd.grad(m.sin().sum() + c.sin().sum(), inputs, retain_graph=True) for m, c in (ours[:2], theirs)
+    ]
+    torch.testing.assert_close(*slopes, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(kalman_filter(x, A / 2, Q, C, R, mask=mask).mean[:, -1], mean[:, -1])
+
+
+def test_the_sampler_draws_whole_paths_from_the_posterior():
+    x, A, C = leaves((4, 1), (4, 2, 2), (4, 1, 2))
+    Q, R, mask = torch.ones(4, 2, 2).double(), torch.ones(4, 1, 1).double(), torch.tensor([True, False, True, True])
+    mean, covariance = dense_states(x.where(mask[:, None], torch.nan), A / 2, Q, C, R)
+    paths = kalman_sample(x.expand(20_000, -1, -1), A / 2, Q, C, R, mask=mask.expand(20_000, -1))
+    torch.testing.assert_close(paths.mean(0), mean, atol=0.05, rtol=0)
+    torch.testing.assert_close(paths.flatten(1).T.cov(), covariance, atol=0.05, rtol=0.04)
+
+    def path(*tensors):
+        torch.manual_seed(0)
+        return kalman_sample(tensors[0], tensors[1], tensors[2].square() + 0.1, C, R)
+
+    assert torch.autograd.gradcheck(path, (x, A, *leaves(2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_batch_of_gps_has_scikit_learns_posteriors(dtype):
+    x, y, mask = torch.rand(3, 9, 1, dtype=dtype), torch.randn(3, 9, dtype=dtype), torch.rand(3, 9) < 0.7
+    found = gp_posterior(torch.exp(-8 * (x - x.mT).square()), y, 0.1, mask=mask)
+    assert {part.dtype for part in found} == {dtype}
+    for j in range(3):
+        theirs = GaussianProcessRegressor(RBF(0.25), alpha=0.1, optimizer=None).fit(
+            x[j, mask[j]].double(), y[j, mask[j]]
+        )
+        expected = *theirs.predict(x[j].double(), return_cov=True), theirs.log_marginal_likelihood_value_
+        for ours, value in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours[j], value, atol=1e-4 if dtype == torch.float32 else 1e-10)
+
+
+def test_the_gps_posterior_has_the_derivatives_of_its_differences():
+    mask = torch.tensor([[True, False, True], [True, True, True]])
+    assert torch.autograd.gradcheck(
+        lambda x, y: tuple(gp_posterior((x @ x.mT)[None], y, 0.3, mask=mask)), leaves((3, 2), (2, 3, 2))
+    )
 
 
 def test_one_series_gives_one_value_from_a_standard_start():

@@ -90,10 +90,10 @@ def test_the_scan_equals_a_plain_filter_and_a_dense_gaussian(seed, k, lengths, d
 @pytest.mark.parametrize("diagonal", [False, True])
 def test_the_gradient_equals_finite_differences(diagonal, diffuse):
     system, x = random_system(1, diagonal=diagonal)._replace(diffuse=diffuse), data(1, 25)
-    expected = learning.e_step(Posterior(system, x, [15, 10]))
+    expected = learning.e_step(Posterior(system, x, [15, 10]), moves_a=True)
     for j, (part, sums) in enumerate(zip(learning.regressions(system), expected.each(), strict=True)):
         for field, slope in (("coefficient", sums.by_coefficient), ("covariance", sums.by_covariance)):
-            if diffuse and (j == 2 or (j, field) == (0, "coefficient")):
+            if diffuse and j == 2:
                 continue
             move = torch.randn_like(slope)
             move = move if field == "coefficient" else move.diag().diag() if diagonal and j == 1 else move + move.T

@@ -122,6 +122,10 @@ class GradientModule(LatentModule):
         """Return a patience of about 500 steps. An epoch of a small table is too noisy to show progress."""
         return min(50, max(10, math.ceil(500 / self.trainer.num_training_batches)))
 
+    def _least_progress(self) -> float:
+        """Return the rise of the objective, in nats per row, that counts as progress."""
+        return 1e-3
+
     def _patience(self) -> int | None:
         return self._auto_patience() if self.patience == "auto" else self.patience
 
@@ -248,7 +252,8 @@ class GradientModule(LatentModule):
         self._checked = means
         if self._is_judged():
             weights = self._averaged.copy if has_callback(self.trainer, WeightAveraging) else self._copy_of_weights
-            self._plateau.check(means["val/objective"], self.current_epoch, dict if self._is_led() else weights)
+            weights = dict if self._is_led() else weights
+            self._plateau.check(means["val/objective"], self.current_epoch, weights, self._least_progress())
 
     def on_train_epoch_end(self) -> None:
         super().on_train_epoch_end()
@@ -292,7 +297,7 @@ class GradientModule(LatentModule):
         """Count the epoch, and judge it if it had a score. The training score stands in where nothing is validated."""
         if training_score is not None:
             weights = dict if has_callback(self.trainer, WeightAveraging) or self._is_led() else self._copy_of_weights
-            self._plateau.check(training_score, self.current_epoch, weights)
+            self._plateau.check(training_score, self.current_epoch, weights, self._least_progress())
         self._plateau.end_epoch()
         if self._checked or training_score is not None:
             self._judge()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-_PROGRESS = 1e-3  # nats per row
 _NEGLIGIBLE = 0.05  # of a schedule's highest rate, and of a curve's rise
 
 
@@ -27,12 +26,12 @@ class Plateau:
     score_to_beat: float = -math.inf
     stale_epochs: int = 0
 
-    def check(self, score: float, epoch: int, weights: Callable[[], dict[str, Tensor]]) -> None:
+    def check(self, score: float, epoch: int, weights: Callable[[], dict[str, Tensor]], margin: float) -> None:
         """Take in a score. An epoch may have several, or none."""
         if score > self.best_score:
             self.best_score, self.best_epoch, self.best_weights = score, epoch, weights()
         if score > self.score_to_beat:
-            self.score_to_beat, self.stale_epochs = score + _PROGRESS, -1  # this epoch's end brings it to 0
+            self.score_to_beat, self.stale_epochs = score + margin, -1  # this epoch's end brings it to 0
 
     def end_epoch(self) -> None:
         self.stale_epochs += 1
