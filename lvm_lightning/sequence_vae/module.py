@@ -31,6 +31,7 @@ from lvm_lightning.sequence_vae.gp_dynamics import REACH, GPDynamics, default_ke
 from lvm_lightning.sequence_vae.kalman_dynamics import KalmanDynamics
 from lvm_lightning.vae.architecture import Networks
 from lvm_lightning.vae.choice import REASONS, observation_model_for, support_of
+from lvm_lightning.vae.columns import Columns
 from lvm_lightning.vae.observation import ObservationModel
 from lvm_lightning.vae.pixels import CensoredPixels, suited_likelihood
 
@@ -41,6 +42,7 @@ _QUICKER = 6.0  # the dynamics' and the noise's learning rate, over the networks
 _VALIDATION_DRAWS = 4
 _PATIENT_STEPS = 120
 _PROGRESS = 2e-3  # nats for each value
+_FIRST_LOG_STD = -2.0  # of a column's noise; from a wider one, z never takes up a column that is unlike the others
 _REFILLS = 8
 _STEPS_AT_ONCE = 2**12
 
@@ -183,6 +185,8 @@ class SequenceVAEModule(GradientModule):
         model.measure_rows(observed := model.observe(rows, self.dtype))
         networks.centre_encoder(self.encoder.network, model.features(observed).mean(0), None)
         networks.bias_decoder(self.decoder, model.initialize(observed))
+        for log_std in model.quick_parameters() if isinstance(model, Columns) else ():
+            log_std.fill_(_FIRST_LOG_STD)
 
     def _choices(self) -> list[str]:
         return [REASONS[self._pixel_likelihood]] if self._pixel_likelihood else []
@@ -223,7 +227,7 @@ class SequenceVAEModule(GradientModule):
         return _PROGRESS * self.schema.width
 
     def _auto_patience(self) -> int:
-        return min(30, max(3, math.ceil(_PATIENT_STEPS / self.trainer.num_training_batches)))
+        return min(30, max(6, math.ceil(_PATIENT_STEPS / self.trainer.num_training_batches)))
 
     def _quicker_parameters(self) -> tuple[list[Tensor], float]:
         return [*self.prior.parameters(), *self.likelihood.quick_parameters()], _QUICKER

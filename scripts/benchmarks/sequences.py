@@ -17,6 +17,7 @@ from harness import in_fresh_process, memory_mb, print_machine, reset_peak_memor
 
 import lvm_lightning as lvm
 from lvm_lightning.data import pendulum
+from lvm_lightning.sequence_vae import module as module_of_sequences
 
 Z_90 = 1.6448536
 SERIES, NEW_SERIES, STEPS, MISSING = 100, 30, 60, 0.4
@@ -177,6 +178,7 @@ def linear() -> None:
             each = [lvm.GPRegressor(**options).fit(steps[own], y[own]) for y, own in zip(readings, seen, strict=True)]
             total = sum(own.log_marginal_likelihood_ for own in each) - seen.sum() * np.log(abs(float(C)))
             z = np.concatenate([own.predict(steps) for own in each])[:, None]
+        module_of_sequences._VALIDATION_DRAWS = 200
         bound, (mean, std) = float(module.objective(torch.tensor(data))["objective"]), model.transform(data, True)
         error = np.sqrt(np.mean(np.square((mean - z.reshape(mean.shape)) / std)))
         print(
