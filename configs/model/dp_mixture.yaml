@@ -6,7 +6,8 @@ model:
   # docs/options.md#dp_mixture describes these options.
   _target_: lvm_lightning.models.DPMixtureModule
   n_components: null
-  covariance: full
+  covariance: auto
+  max_factors: null
   categories: true
   alpha: null
   alpha_shape: 1.0

@@ -8,6 +8,7 @@ model:
   latent_dim: null
   rotation: null
   pattern: null
+  orthogonal: false
   parameter_uncertainty: true
   likelihood: gaussian # student_t | poisson | negative_binomial
   max_iter: 2000

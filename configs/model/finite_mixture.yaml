@@ -6,7 +6,8 @@ model:
   # docs/options.md#finite_mixture describes these options.
   _target_: lvm_lightning.models.FiniteMixtureModule
   n_components: 3
-  covariance: full
+  covariance: auto
+  max_factors: null
   categories: true
   alpha: 1.0
   prior_variance: null

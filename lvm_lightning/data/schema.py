@@ -28,6 +28,7 @@ class Needs:
     val_fraction: float = 0.0  # held out to stop on, where the user set no fraction
     categories: bool = False  # it has a likelihood for categories and counts
     ordinal: bool = False  # it has one for ordered answers
+    declared: bool = False  # it has those for categories and counts, and takes the columns that are declared such
     classes: bool = False  # it takes categories where there is nothing else, and then any two values as classes
     keeps_constant_columns: bool | Literal["if_alike"] = False  # the last: only beside columns of like scale
     logarithms: bool = False  # it can take the logarithms of the columns that belong on them

@@ -36,28 +36,35 @@ class Structure(NamedTuple):
 
 
 def start(data: Covariance, mask: Tensor) -> Structure:
-    """Start each factor along the first principal component of its own columns, with the factors uncorrelated."""
+    """Start each factor along the first principal component of its own columns, with the factors uncorrelated.
+
+    Larger factors come first, and a later one has only what they leave of its columns' covariance.
+    """
     loadings, identity = torch.zeros_like(mask), torch.eye(len(mask)).to(mask)
-    for factor, own in enumerate(mask.T > 0):
-        values, vectors = torch.linalg.eigh(data.times(identity[:, own])[own])
+    for factor in mask.sum(0).argsort(descending=True, stable=True).tolist():
+        own = mask[:, factor] > 0
+        values, vectors = torch.linalg.eigh(data.times(identity[:, own])[own] - loadings[own] @ loadings[own].T)
         loadings[own, factor] = 0.7 * values[-1].sqrt() * vectors[:, -1]
     return Structure(data.mean, loadings, torch.eye(mask.shape[1]).to(mask), (data.variance / 2).clamp(min=1e-3))
 
 
-def m_step(expected: Expected, before: Structure, mask: Tensor, floor: float) -> Structure:
+def m_step(expected: Expected, before: Structure, mask: Tensor, floor: float, is_orthogonal: bool) -> Structure:
     """Regress each column on its own factors L z. Their covariance is fitted too, and then scaled to a correlation."""
     of_factors = expected.moved(torch.zeros_like(expected.all_z), before.cholesky.T)
     mean, loadings, noise, cholesky = em_steps.regressions(of_factors, mask)
     scale = cholesky.norm(dim=1)
+    cholesky = scale.diag() if is_orthogonal else cholesky
     return Structure(mean, loadings * scale, cholesky / scale[:, None], noise.clamp(min=floor))
 
 
 class Free:
     """The free parameters as one vector: the loadings, the correlations, the means, and the noise's logarithms."""
 
-    def __init__(self, mask: Tensor) -> None:
+    def __init__(self, mask: Tensor, is_orthogonal: bool) -> None:
         self.mask, self.at = mask, tuple(mask.nonzero().T)
-        self.below = tuple(torch.tril_indices(mask.shape[1], mask.shape[1], -1, device=mask.device))
+        self.below = tuple(
+            torch.tril_indices(size := 0 if is_orthogonal else mask.shape[1], size, -1, device=mask.device)
+        )
         self.sizes = [len(self.at[0]), len(self.below[0]), len(mask), len(mask)]
 
     def vector(self, model: Structure) -> Tensor:
@@ -71,12 +78,12 @@ class Free:
         return Structure(mean, torch.zeros_like(self.mask).index_put(self.at, loadings), cholesky, log_noise.exp())
 
 
-def undetermined_factors(mask: Tensor) -> list[int]:
+def undetermined_factors(free: Free) -> list[int]:
     """Return the factors whose parameters can change without changing the covariance, at a point in general position.
 
     To first order Sigma changes by A B' + B A' + dD, with B = Lambda Phi and A = dLambda, and by Lambda dPhi Lambda'.
     """
-    free, generator = Free(mask := mask.cpu()), torch.Generator().manual_seed(0)
+    mask, generator = free.mask, torch.Generator().manual_seed(0)
     point = torch.rand(sum(free.sizes), generator=generator, dtype=torch.float64) + 0.5
     point[free.sizes[0] : sum(free.sizes[:2])] *= 0.5 / mask.shape[1]
     _, loadings, cholesky, _ = free.structure(point)
@@ -119,20 +126,21 @@ def _expected_log_likelihood(sums: Expected, model: Parameters) -> Tensor:
     return -0.5 * (squares / noise + sums.seen * noise.log()).sum()
 
 
-def standard_errors(free: Free, point: Tensor, information: Tensor, is_held: Tensor) -> list[Tensor] | None:
+def standard_errors(
+    structure: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]], point: Tensor, information: Tensor, kept: Tensor
+) -> list[Tensor] | None:
     """Return those of the loadings, of the standardized loadings and of the correlations, by the delta method.
 
-    A noise variance that `is_held` at its floor counts as known. Without a maximum there are none.
+    `structure` gives the loadings, L and the noise at a point. Only its `kept` coordinates count as uncertain. Without
+    a maximum there are no errors.
     """
-    kept = torch.cat([is_held.new_ones(len(point) - len(is_held)), ~is_held])
     cholesky, failed = torch.linalg.cholesky_ex(information[kept][:, kept])
     if failed or not information.isfinite().all():
         return None
 
     def reported(vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        model = free.structure(vector)
-        scale = (model.parameters().weight.square().sum(1) + model.noise).sqrt()
-        return model.loadings, model.loadings / scale[:, None], model.cholesky @ model.cholesky.T
+        loadings, root, noise = structure(vector)
+        return loadings, loadings / ((loadings @ root).square().sum(1) + noise).sqrt()[:, None], root @ root.T
 
     steps = 1e-6 * torch.eye(len(point)).to(point)[kept]
     changes = ([(a - b) / 2e-6 for a, b in zip(reported(point + s), reported(point - s), strict=True)] for s in steps)

@@ -61,7 +61,7 @@ def note_heywood_cases(model: FactorModel) -> None:
 
 def assess_fit(model: FactorModel, train: Part, moments: Moments | None) -> None:
     """Set the degrees of freedom, the BIC and, where there is one, the test. `moments` are those of `train`."""
-    n, (width, factors) = train.size, model.gaussian.weight.shape
+    n, width = train.size, model.schema.width
     is_complete = moments is not None and not moments.has_gaps
     if is_complete and model.converged:
         fitted = model.history["train/log_likelihood"][-1]
@@ -70,13 +70,7 @@ def assess_fit(model: FactorModel, train: Part, moments: Moments | None) -> None
     unseen = 0 if is_complete else _unseen_pairs(model, train)
     if model.solution.mask is None:
         note_if_undetermined(model, unseen)
-        dof = factor_fit.degrees_of_freedom(width, factors, unseen)
-    else:
-        dof = (
-            factor_fit.degrees_of_freedom(width, 0, unseen)
-            - int(model.solution.mask.sum())
-            - factors * (factors - 1) // 2
-        )
+    dof = factor_fit.degrees_of_freedom(width, 0, unseen) - model.solution.free_parameters
     free = width * (width + 3) // 2 - unseen - max(0, dof)
     model.fit_statistics = {"dof": dof, "bic": free * math.log(n) - 2 * (n * fitted + _log_jacobian(model, train))}
     if not is_wide(train.rows.flatten(1)):
@@ -163,10 +157,14 @@ def _describe(model: FactorModel, covariance: Tensor, unit: Tensor) -> None:
     """Add the KMO and the scales' reliabilities, for sums of the columns in these units."""
     statistics, (_, weight, noise, _) = model.fit_statistics, model.gaussian.get()
     statistics["kmo"] = factor_fit.kmo(covariance)
-    for name, signs in zip(latent_names_of(model), model.solution.scales().T, strict=True):
+    for j, (name, signs) in enumerate(zip(latent_names_of(model), model.solution.scales().T, strict=True)):
         if signs.abs().sum() > 1:
             statistics[f"omega_{name}"] = factor_fit.omega(signs, unit[:, None] * weight, unit.square() * noise)
             statistics[f"alpha_{name}"] = factor_fit.alpha(signs, covariance)
+        if model.solution.general is not None:
+            own = factor_fit.omega(signs, unit[:, None] * weight, unit.square() * noise, factor=j)
+            statistics[f"omega_hierarchical_{name}"] = own
+            statistics |= {"omega_hierarchical": own} if j == model.solution.general else {}
 
 
 def assess_item_fit(model: FactorModel, train: Part) -> None:
@@ -182,7 +180,8 @@ def assess_item_fit(model: FactorModel, train: Part) -> None:
     kind = model.gaussian.kind
     of_a_number = 1 + (kind.support == "real") + len(kind.starts)
     own = sum(len(c.categories) - len(c.unchosen) - 1 if c.categories else of_a_number for c in model.schema.columns)
-    model.fit_statistics = {"bic": (own + width * factors - factors * (factors - 1) // 2) * math.log(n) - 2 * total}
+    own += sum(len(c.categories) - 2 for c in model.schema.columns if c.kind == "categorical")  # their scores
+    model.fit_statistics = {"bic": (own + model.solution.free_parameters) * math.log(n) - 2 * total}
     rows = model.gaussian.standardizer(train.rows)
     if (
         model.gaussian.items().has_grid
@@ -195,6 +194,7 @@ def assess_item_fit(model: FactorModel, train: Part) -> None:
     center, scale = center_and_scale(rows)
     if (
         len(rows) > width
+        and not model.gaussian.unordered
         and (scale > 0).all()
         and (found := factor_fit.saturated_fit(rows, center, scale.square().diag()))
     ):
@@ -204,8 +204,9 @@ def assess_item_fit(model: FactorModel, train: Part) -> None:
 def reliability_table(model: FactorModel) -> pd.DataFrame:
     """Return a line for each factor. Omega and alpha are NaN where it has under two items, or the fit no covariance."""
     names, statistics, lines = model.schema.value_names, model.fit_statistics, []
+    kinds = ["omega", "alpha"] if model.solution.general is None else ["omega", "omega_hierarchical", "alpha"]
     for factor, signs in zip(latent_names_of(model), model.solution.scales().T.tolist(), strict=True):
-        figures = [statistics.get(f"{figure}_{factor}", math.nan) for figure in ("omega", "alpha")]
+        figures = [statistics.get(f"{figure}_{factor}", math.nan) for figure in kinds]
         reversed_items = ", ".join(name for name, sign in zip(names, signs, strict=True) if sign < 0)
         lines.append((factor, *figures, sum(map(bool, signs)), reversed_items))
-    return pd.DataFrame(lines, columns=["factor", "omega", "alpha", "items", "reversed"]).set_index("factor")
+    return pd.DataFrame(lines, columns=["factor", *kinds, "items", "reversed"]).set_index("factor")

@@ -174,10 +174,12 @@ class PPCA(_ExactOrAmortized):
 class FactorAnalysis(_ExactOrAmortized):
     """Factor analysis by maximum likelihood on all observed cells: x ~ N(mu, W W' + D), with D diagonal.
 
-    `transform` gives the regression scores of the rotated factors. With a pattern, `components_std_` has the standard
-    errors of `components_`. With ordinal columns, `discriminations_` (columns, factors) and `intercepts_` (columns,
-    levels - 1) are the a and d of P(x > k) = sigmoid(a'z + d_k), and `thresholds_` are the points at which a
-    standardized latent response passes into the next level. They are NaN where a column is real or has no such level.
+    `transform` gives the regression scores of the rotated factors. With a pattern, `components_std_`, `loadings_std_`
+    and `factor_correlation_std_` have standard errors. With ordinal columns, `discriminations_` (columns, factors) and
+    `intercepts_` (columns, levels - 1) are the a and d of P(x > k) = sigmoid(a'z + d_k), and `thresholds_` are the
+    points at which a standardized latent response passes into the next level. They are NaN where a column is real or
+    has no such level. `category_scores_` has the score of each level of an unordered category, by which its logit
+    moves with a'z.
 
     Attributes
     ----------
@@ -207,19 +209,22 @@ class FactorAnalysis(_ExactOrAmortized):
     _: KW_ONLY
     rotation: str | None = None
     pattern: Mapping[str, Sequence[str]] | None = None
+    orthogonal: bool = False
     likelihood: str = "gaussian"
     max_iter: int = 2000
 
     def _module_class(self) -> type[LatentModule]:
-        if self.pattern is not None and self.inference == "amortized":
-            raise InputError("pattern needs inference='exact'; leave one of them out.")
+        if (self.pattern is not None or self.orthogonal) and self.inference == "amortized":
+            raise InputError(
+                f"{'pattern' if self.pattern else 'orthogonal'} needs inference='exact'; leave one of them out."
+            )
         if self.likelihood != "gaussian" and self.inference == "amortized":
             raise InputError(f"likelihood={self.likelihood} needs inference='exact'; leave one of them out.")
         return super()._module_class()
 
     @property
     def reliability_(self) -> pd.DataFrame:
-        """Each factor's `omega` and `alpha`, its number of `items`, and those that are `reversed`."""
+        """Each factor's `omega` and `alpha`, its `items` and `reversed` ones, and any `omega_hierarchical`."""
         check_is_fitted(self)
         return reliability_table(self.module_)
 
@@ -230,16 +235,24 @@ class FactorAnalysis(_ExactOrAmortized):
         self.factor_correlation_ = self.module_.solution.factor_correlation.cpu().numpy()
         self.explained_variance_ratio_ = self.module_.solution.explained_variance_ratio.cpu().numpy()
         self.fit_statistics_ = dict(module.fit_statistics)
-        for name in ("components_std_", "discriminations_", "intercepts_", "thresholds_"):
+        of_errors = "components_std_", "loadings_std_", "factor_correlation_std_"
+        for name in (*of_errors, "discriminations_", "intercepts_", "thresholds_", "category_scores_"):
             self.__dict__.pop(name, None)
         if isinstance(part := self.module_.gaussian, ItemFactors) and len(part.ordinal):
             slopes = part.pattern().index_fill(0, part.real, np.nan)
             tables = (self._by_column(own, np.nan) for own in (slopes, part.intercept_table(), part.thresholds()))
             self.discriminations_, self.intercepts_, self.thresholds_ = tables
+            if part.unordered:
+                columns = zip((module.schema.columns[j] for j in part.unordered), part.scores.tolist(), strict=True)
+                self.category_scores_ = {
+                    own.name: dict(zip(own.categories, scores, strict=False)) for own, scores in columns
+                }
         if (mask := self.module_.solution.mask) is not None:
             self.components_ = np.where(self._by_column(mask).T > 0, self.components_, 0)
         if len(errors := getattr(module, "weight_std", ())):
             self.components_std_ = self._by_column(self.module_.gaussian.unit[:, None] * errors).T
+            self.loadings_std_ = self._by_column(self.module_.loadings_std)
+            self.factor_correlation_std_ = self.module_.factor_correlation_std.cpu().numpy()
 
     def parallel_analysis(self, X: Any) -> pd.DataFrame:
         """Return each eigenvalue of X's correlation matrix, its 95% point for noise, and whether to keep its factor."""

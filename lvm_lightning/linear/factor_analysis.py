@@ -12,7 +12,7 @@ from lvm_lightning.core.training.inference import Inference
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
 from lvm_lightning.errors import InputError
-from lvm_lightning.linear import diagnostics
+from lvm_lightning.linear import diagnostics, item_fit
 from lvm_lightning.linear.base import LinearModule
 from lvm_lightning.linear.factor_em import FactorEM, PatternEM
 from lvm_lightning.linear.item_factors import ItemFactors, factors_for
@@ -35,13 +35,16 @@ class FactorAnalysisModule(LinearModule, described_by=(FactorSolution,)):
 
     The M-step is parameter-expanded and accelerated. The likelihood has local maxima, so EM starts from the best that
     a search from many starts finds (factor_search.py). An ordinal column has P(x_j > k | z) =
-    sigmoid(w_j' z + d_jk) instead. The likelihood is then found on a grid of z, for up to three factors.
+    sigmoid(w_j' z + d_jk) instead. Columns that are declared counts or categories have their own likelihoods too.
+    z is then integrated out by quadrature.
 
     Parameters
     ----------
     pattern : dict of str to list of str, or None
         For a confirmatory model, each factor's name with the columns that load on it. All other loadings are 0, the
         factors correlate, and columns that it does not name are left out. An array's columns are x0, x1 and so on.
+    orthogonal : bool
+        Whether a pattern's factors are uncorrelated. With one that all columns load on, that is a bifactor model.
     likelihood : str
         That of the numbers: "gaussian"; "student_t", which resists outliers; "poisson" or "negative_binomial" for a
         table of counts, whose means are exp(W z + mu); or the name of your own.
@@ -58,7 +61,7 @@ class FactorAnalysisModule(LinearModule, described_by=(FactorSolution,)):
 
     name = "fa"
     title = "Factor analysis"
-    needs = Needs(ordinal=True, logarithms=True)
+    needs = Needs(ordinal=True, declared=True, logarithms=True)
     report_sections = ("factors", "item_curves")
     latent_title = "factors"
     _isotropic = False
@@ -72,6 +75,7 @@ class FactorAnalysisModule(LinearModule, described_by=(FactorSolution,)):
         latent_dim: PositiveInt | None = None,
         rotation: Rotation = None,
         pattern: ColumnsByFactor = None,
+        orthogonal: bool = False,
         likelihood: str = "gaussian",
         parameter_uncertainty: bool = True,
         max_iter: PositiveInt = 2000,
@@ -83,9 +87,13 @@ class FactorAnalysisModule(LinearModule, described_by=(FactorSolution,)):
         self._pattern: Pattern | None = None
         if self._kind.support == "count":
             self.needs = Needs(counts=True)
+        if orthogonal and pattern is None:
+            raise InputError(
+                "orthogonal applies only beside a pattern; leave it out, as rotation decides that without one."
+            )
         if pattern is not None:
             if likelihood != "gaussian":
-                raise InputError(f"pattern takes Gaussian columns only; leave it or likelihood={likelihood} out.")
+                raise InputError(f"pattern takes its numbers as Gaussian; leave it or likelihood={likelihood} out.")
             if rotation or latent_dim not in (None, len(pattern)):
                 raise InputError(f"pattern fixes the factors; leave {'rotation' if rotation else 'latent_dim'} out.")
             # A confirmatory model is a hypothesis about these columns as they are.
@@ -98,7 +106,9 @@ class FactorAnalysisModule(LinearModule, described_by=(FactorSolution,)):
 
     @property
     def solution(self) -> FactorSolution:
-        return FactorSolution(self.gaussian, None if self._pattern is None else self._pattern.mask)
+        return FactorSolution(
+            self.gaussian, None if self._pattern is None else self._pattern.mask, self.hparams["orthogonal"]
+        )
 
     @property
     def loadings(self) -> Tensor:
@@ -108,17 +118,22 @@ class FactorAnalysisModule(LinearModule, described_by=(FactorSolution,)):
     def _build(self) -> None:
         self.gaussian, self.uncertainty = factors_for(self.schema, self._kind), ParameterPosterior(isotropic=False)
         if self.hparams["pattern"] is not None:
-            if isinstance(self.gaussian, ItemFactors):
+            if isinstance(self.gaussian, ItemFactors) and self.gaussian.unordered:
                 raise InputError(
-                    "pattern takes real columns only; leave it out, or do not declare the columns ordinal."
+                    f"pattern takes no unordered categories, such as {self.schema.quoted(self.gaussian.unordered)}; "
+                    "declare them ordinal, or leave them out."
                 )
-            self._pattern = Pattern(self.hparams["pattern"], self.gaussian, self._noise_floor)
+            self._pattern = Pattern(
+                self.hparams["pattern"], self.gaussian, self._noise_floor, self.hparams["orthogonal"]
+            )
+            if isinstance(self.gaussian, ItemFactors):
+                self.gaussian.tiers = self._pattern.tiers()
             for name in ("weight_std", "loadings_std", "factor_correlation_std"):  # empty until the fit is reviewed
                 self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def _new_inference(self) -> Inference:
         if isinstance(self.gaussian, ItemFactors):
-            return Quadrature(self)
+            return Quadrature(self, self._pattern)
         return FactorEM(self) if self._pattern is None else PatternEM(self, self._pattern)
 
     def _finish(self) -> None:
@@ -135,13 +150,26 @@ class FactorAnalysisModule(LinearModule, described_by=(FactorSolution,)):
         diagnostics.review(self, train, moments := self.inference.moments)
         if self._pattern is None:
             return
-        if errors := self._pattern.standard_errors(train.blocks(), moments, self.solution.uniquenesses < 1e-4):
+        if isinstance(self.inference, Quadrature):
+            errors = self._review_items(train, self.inference)
+        else:
+            errors = self._pattern.standard_errors(train.blocks(), moments, self.solution.uniquenesses < 1e-4)
+        if errors:
             self.weight_std, self.loadings_std, self.factor_correlation_std = errors
         else:
             self.notes.append(
                 "These data do not determine all loadings, so there are no standard errors. A factor of two columns "
                 "that is unrelated to the others is a usual cause."
             )
+
+    def _review_items(self, train: Part, inference: Quadrature) -> list[Tensor] | None:
+        """Test the fit, and return the standard errors."""
+        fitted = inference.coordinates, inference.state.ascent.point.to(self.device), train
+        if self.schema.width > item_fit.MOST_TESTED_COLUMNS:
+            self.notes.append(f"The fit of over {item_fit.MOST_TESTED_COLUMNS} ordinal columns has no chi-square test.")
+        else:
+            self.fit_statistics |= item_fit.tested(*fitted)
+        return item_fit.standard_errors(*fitted)
 
     def _sample_size(self, width: int) -> int:
         """With gaps, the starts are compared on the sample."""

@@ -55,7 +55,7 @@ class PatternEM(FactorEM):
         self.pattern.start(data)
 
     def _observe(self, n_rows: int, seen: Tensor) -> None:
-        sizing.observe(self.model, n_rows, seen, mask=self.pattern.mask)
+        sizing.observe(self.model, n_rows, seen, pattern=self.pattern)
 
     def _trial(self) -> Parameters:
         return self.pattern.parameters(self.state.trial)

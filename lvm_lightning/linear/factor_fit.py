@@ -114,7 +114,7 @@ def alpha(signs: Tensor, covariance: Tensor) -> float:
     return items / (items - 1) * float(1 - signs.abs() @ covariance.diagonal() / (signs @ covariance @ signs))
 
 
-def omega(signs: Tensor, weight: Tensor, noise: Tensor) -> float:
-    """Return McDonald's omega: the share of that sum's implied variance that comes from the factors."""
-    common = (signs @ weight).square().sum()
-    return float(common / (common + signs.abs() @ noise))
+def omega(signs: Tensor, weight: Tensor, noise: Tensor, factor: int | slice = slice(None)) -> float:
+    """Return McDonald's omega: the share of that sum's implied variance that comes from the factors, or from one."""
+    common = (signs @ weight).square()
+    return float(common[factor].sum() / (common.sum() + signs.abs() @ noise))

@@ -21,7 +21,6 @@ from lvm_lightning.linear.diagnostics import FactorModel, reliability_table
 from lvm_lightning.linear.item_factors import ItemFactors
 from lvm_lightning.linear.parallel_analysis import parallel_analysis
 from lvm_lightning.linear.sizing import sample_of
-from lvm_lightning.parts import graded
 
 _SMALL, _WIDEST, _CURVES = 0.3, 10, 30  # a loading; factors in a table; items
 _ROTATIONS = {
@@ -42,7 +41,11 @@ def factors(module: FactorModel, splits: Splits) -> Iterator[Section]:
     yield _factors(module)
     if len(getattr(module, "weight_std", ())):
         yield _estimates(module)
-    yield _scree(module.schema.modelled(sample_of(splits.train.rows)), module)
+    rows, part = sample_of(splits.train.rows), module.gaussian
+    yield _scree(
+        part.as_numbers(rows)[0] if isinstance(part, ItemFactors) and part.unordered else module.schema.modelled(rows),
+        module,
+    )
 
 
 def _order(module: FactorModel) -> np.ndarray:
@@ -83,8 +86,11 @@ def _fit(module: FactorModel) -> Section:
         shown = {"chi-square": Rounded.of(found["chi_square"], 1), "df": found["dof"], "p": p, "RMSEA (90%)": rmsea}
         correction = ", with Bartlett's correction" * (module.solution.mask is None)
         caption = (
-            f"Against any covariance{correction}. RMSEA under 0.06, CFI and TLI over 0.95 and SRMR under 0.08 are good."
+            "C2, on the margins and pairs"
+            if isinstance(module.gaussian, ItemFactors)
+            else f"Against any covariance{correction}"
         )
+        caption += ". RMSEA under 0.06, CFI and TLI over 0.95 and SRMR under 0.08 are good."
         is_good, is_fair = (
             found["rmsea"] < most and found["cfi"] > least for most, least in ((0.06, 0.95), (0.08, 0.9))
         )
@@ -101,7 +107,10 @@ def _factors(module: FactorModel) -> Section:
     shares, names = module.solution.explained_variance_ratio.cpu().numpy(), latent_names_of(module)
     table = pd.DataFrame({"factor": names, "variance": shares * module.schema.width, "share": shares})
     table["cumulative"], caption = shares.cumsum(), "The variance of the standardised columns that each factor explains"
-    if module.solution.mask is not None or module.hparams["rotation"] not in (None, "varimax"):
+    if (module.solution.mask is not None and not module.solution.is_orthogonal) or module.hparams["rotation"] not in (
+        None,
+        "varimax",
+    ):
         table = beside(table, pd.DataFrame(module.solution.factor_correlation.cpu().numpy(), columns=names))
         caption += ", the factors' correlations"
     scales = reliability_table(module).reset_index(drop=True)
@@ -109,6 +118,9 @@ def _factors(module: FactorModel) -> Section:
     table = beside(table, scales)
     low = [name for name, omega in zip(names, scales["omega"], strict=True) if omega < 0.7]
     finding = f"The sum of the items is not very reliable, with an omega under 0.7, for {listed(low)}." * bool(low)
+    if (own := module.fit_statistics.get("omega_hierarchical")) is not None:
+        finding = f"The general factor explains {own:.0%} of the variance of the items' sum. {finding}".strip()
+        caption += " Omega hierarchical counts only the factor itself."
     shown = rounded(table.drop(columns=["variance", "cumulative"])) if len(names) <= _WIDEST else None
     return Section("factors", "Factors", caption, table=table, table_on_page=False, shown=shown, finding=finding)
 
@@ -118,7 +130,7 @@ def _estimates(module: Any) -> Section:
     own, columns = module.solution.mask.T.nonzero().T  # in the order of the factors
     parts = unit * module.gaussian.pattern(), unit * module.weight_std, module.loadings, module.loadings_std
     lines = [np.array(module.schema.value_names)[columns], *(part.cpu()[columns, own] for part in parts)]
-    first, second = np.triu_indices(len(names), 1)
+    first, second = np.triu_indices(0 if module.solution.is_orthogonal else len(names), 1)
     correlations = [
         part.cpu()[first, second] for part in (module.solution.factor_correlation, module.factor_correlation_std)
     ]
@@ -126,8 +138,10 @@ def _estimates(module: Any) -> Section:
     blocks = [names[own], *lines], [names[first], names[second], *correlations * 2]
     table = pd.concat([pd.DataFrame(dict(zip(titles, block, strict=True))) for block in blocks])
     caption = (
-        "The loadings in the columns' own units, then the factors' correlations. Standard errors are from the observed "
-        "information."
+        "The loadings in the columns' own units or in logits, then any correlations. Standard errors are from the "
+    )
+    caption += (
+        "products of the rows' gradients." if isinstance(module.gaussian, ItemFactors) else "observed information."
     )
     shown = rounded(table, 3).rename(columns=lambda title: title.replace("_", " "))
     return Section("estimates", "Estimates", caption, table=table, shown=shown)
@@ -158,8 +172,8 @@ def item_curves(module: FactorModel, splits: Splits) -> Iterator[Section]:
     figure = Figure((7.5, 0.3 + 1.45 * math.ceil(len(drawn) / across)))
     for place, j in enumerate(drawn):
         factor, column = int(slopes[j].abs().argmax()), module.schema.columns[j]
-        intercepts = part.intercepts[[ordinal.index(j)]].cpu()
-        chances = graded.log_chances(z[:, None] * slopes[j, factor], intercepts)[:, 0].exp()
+        eta = (z[:, None] * slopes[j, factor]).expand(-1, len(ordinal)).to(part.weight)
+        chances = part.items().of_answers.log_chances(eta)[:, ordinal.index(j)].exp().cpu()
         axes = figure.add_subplot(math.ceil(len(drawn) / across), across, place + 1)
         for level, shade in enumerate(np.linspace(0, 0.9, len(column.categories))):
             axes.plot(z, chances[:, level], color=colormaps["viridis"](shade), linewidth=1.2)

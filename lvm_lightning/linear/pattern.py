@@ -13,15 +13,27 @@ from lvm_lightning.linear import confirmatory
 from lvm_lightning.linear.confirmatory import Structure
 from lvm_lightning.linear.em_steps import Expected, Parameters
 from lvm_lightning.linear.gaussian import LinearGaussian
+from lvm_lightning.linear.items import Tiers
 from lvm_lightning.linear.moments import Covariance, Moments
 
 
 class Pattern:
-    """Takes EM's steps for a linear-Gaussian model whose loadings are 0 outside the pattern."""
+    """Says which loadings and correlations are free, and takes EM's steps for a linear-Gaussian model under that."""
 
-    def __init__(self, pattern: Mapping[str, list[str]], gaussian: LinearGaussian, floor: float) -> None:
+    def __init__(
+        self, pattern: Mapping[str, list[str]], gaussian: LinearGaussian, floor: float, is_orthogonal: bool
+    ) -> None:
         self.mask, self.gaussian, self.floor = _mask_of(pattern, gaussian.schema), gaussian, floor
-        _require_identified(self.mask, list(pattern))
+        self.is_orthogonal, self.free = is_orthogonal, confirmatory.Free(self.mask, is_orthogonal)
+        _require_identified(self.free, list(pattern))
+
+    def tiers(self) -> Tiers | None:
+        """Describe a bifactor pattern."""
+        general = int(self.mask.sum(0).argmax())
+        others = self.mask.index_fill(1, torch.tensor([general]), 0)
+        if not (self.is_orthogonal and others.any()) or others.sum(1).max() > 1:
+            return None
+        return Tiers(general, others.argmax(1).where(others.any(1), general))
 
     def _get(self, trial: Tensor | None = None) -> Structure:
         """Return the model's structure, or else the one that the accelerator proposes."""
@@ -43,7 +55,9 @@ class Pattern:
     def step(self, expected: Expected, trial: Tensor | None) -> tuple[Tensor, Tensor]:
         """Take the M-step. Return the parameters before and after it, as the accelerator's vectors."""
         before = self._get(trial)
-        self._set(after := confirmatory.m_step(expected, before, self.mask.to(before.mean), self.floor))
+        self._set(
+            after := confirmatory.m_step(expected, before, self.mask.to(before.mean), self.floor, self.is_orthogonal)
+        )
         return before.as_vector(), after.as_vector()
 
     def flip(self, signs: Tensor) -> None:
@@ -52,12 +66,15 @@ class Pattern:
 
     def standard_errors(self, blocks: Iterable[Tensor], moments: Moments | None, held: Tensor) -> list[Tensor] | None:
         """Return those of `confirmatory.standard_errors`, from the rows' moments if they are complete."""
-        part, free = self.gaussian, confirmatory.Free(self.mask.to(self.gaussian.weight))
+        part, free = self.gaussian, confirmatory.Free(self.mask.to(self.gaussian.weight), self.is_orthogonal)
         e_steps: Iterable = (partial(Expected.of_rows, part.standardizer(rows)) for rows in blocks)
         if moments is not None and not moments.has_gaps:
             e_steps = [partial(Expected.of_covariance, Covariance(moments, part.center, part.unit))]
         information = confirmatory.observed_information(free, point := free.vector(self._get()), e_steps)
-        return confirmatory.standard_errors(free, point, information, held)
+        kept = torch.cat(
+            [held.new_ones(len(point) - len(held)), ~held]
+        )  # a noise variance at its floor counts as known
+        return confirmatory.standard_errors(lambda vector: free.structure(vector)[1:], point, information, kept)
 
 
 def _mask_of(pattern: Mapping[str, list[str]], schema: Schema) -> Tensor:
@@ -83,12 +100,16 @@ def _place(column: str, names: list[str], factor: str) -> int:
     return alike[0]
 
 
-def _require_identified(mask: Tensor, factors: list[str]) -> None:
-    if not (loose := confirmatory.undetermined_factors(mask)):
+def _require_identified(free: confirmatory.Free, factors: list[str]) -> None:
+    if not (loose := confirmatory.undetermined_factors(free)):
         return
-    (width, count), sizes = mask.shape, mask.sum(0).long().tolist()
-    wanted, known = int(mask.sum()) + count * (count - 1) // 2, width * (width - 1) // 2
-    if single := [repr(factors[j]) for j in loose if sizes[j] == 1]:
+    width, sizes = len(free.mask), free.mask.sum(0).long().tolist()
+    wanted, known = sum(free.sizes[:2]), width * (width - 1) // 2
+    if not confirmatory.undetermined_factors(confirmatory.Free(free.mask, is_orthogonal=True)):
+        why = "its factors cannot be told apart if they correlate; set orthogonal=true, as a bifactor model does"
+    elif (pairs := [repr(factors[j]) for j in loose if sizes[j] == 2]) and not free.sizes[1] and len(factors) > 1:
+        why = f"{listed(pairs)} has two columns, and a factor that correlates with no other needs three; give it more"
+    elif single := [repr(factors[j]) for j in loose if sizes[j] == 1]:
         why = f"{listed(single)} has one column, whose own noise cannot be told from the factor; give it more"
     elif wanted > known:
         why = f"it has {wanted} loadings and correlations to fit from {known} covariance(s); add columns, or free fewer"

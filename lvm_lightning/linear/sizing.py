@@ -13,6 +13,7 @@ from lvm_lightning.linear.em_steps import Parameters
 from lvm_lightning.linear.factor_fit import degrees_of_freedom
 from lvm_lightning.linear.moments import LARGEST_SIDE
 from lvm_lightning.linear.parallel_analysis import parallel_analysis
+from lvm_lightning.linear.pattern import Pattern
 
 
 def sample_of(rows: Tensor) -> Tensor:
@@ -39,23 +40,24 @@ def factors_among(schema: Schema, given: int | None, sample: Tensor, n_rows: int
 
 
 def observe(
-    model: Any, n_rows: int, seen: Tensor | None = None, start: Parameters | None = None, mask: Tensor | None = None
+    model: Any, n_rows: int, seen: Tensor | None = None, start: Parameters | None = None, pattern: Pattern | None = None
 ) -> None:
     """Give the parameters' posterior the training rows, or if they are many, each column's number of cells.
 
-    Its sampler begins at `start`, or else at the model's own parameters. `mask` is a confirmatory pattern's.
+    Its sampler begins at `start`, or else at the model's own parameters. It has no orthogonal patterns.
     """
     if not model.hparams["parameter_uncertainty"]:
         return
     part, sample, problem = model.gaussian, model._sample.flatten(1), None
     if seen is None:
         seen = (~sample.isnan()).sum(0) * (n_rows / len(sample))
-    if len(sample) == n_rows and factor_gibbs.is_small(*sample.shape) and part.has_sampler:
+    has_sampler = part.has_sampler and not (pattern and pattern.is_orthogonal)
+    if len(sample) == n_rows and factor_gibbs.is_small(*sample.shape) and has_sampler:
         weight, noise = (part.pattern(), part.noise) if start is None else start[1:3]
         rows, weight, noise = (
             each.detach().cpu().numpy() for each in (part.standardizer(model._sample), weight, noise)
         )
         levels = np.array([len(column.categories) for column in model.schema.columns] or [0] * model.schema.width)
-        free = None if mask is None else mask.numpy()
+        free = None if pattern is None else pattern.mask.numpy()
         problem = factor_gibbs.Problem(rows, weight, noise, levels, free, model._isotropic, model._noise_floor)
     model.uncertainty.observe(seen, problem if problem is not None and problem.is_affordable else None)

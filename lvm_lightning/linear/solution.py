@@ -25,15 +25,35 @@ class FactorSolution:
 
     gaussian: LinearGaussian
     mask: Tensor | None = None
+    is_orthogonal: bool = False  # its pattern holds the correlations at 0
+
+    @property
+    def general(self) -> int | None:
+        """The position of a bifactor model's general factor, on which every column loads."""
+        if self.mask is None or not self.is_orthogonal or self.mask.shape[1] == 1:
+            return None
+        return next((j for j, is_general in enumerate(self.mask.all(0).tolist()) if is_general), None)
+
+    @property
+    def free_parameters(self) -> int:
+        """The number of loadings and correlations, less those that a rotation could fix."""
+        width, factors = self.gaussian.weight.shape
+        pairs = factors * (factors - 1) // 2
+        return (
+            width * factors - pairs
+            if self.mask is None
+            else int(self.mask.sum()) + (0 if self.is_orthogonal else pairs)
+        )
 
     def scales(self) -> Tensor:
         """Return each factor's items as (columns, factors): 1, or -1 for a reversed one.
 
-        Without a pattern, an item belongs to the factor on which it loads highest.
+        Without a pattern, an item belongs to the factor on which it loads highest. In a bifactor model, its
+        loading on the general factor says whether it is reversed.
         """
         sizes = self.loadings.abs()
         belongs = sizes == sizes.amax(1, keepdim=True) if self.mask is None else self.mask.to(sizes)
-        return belongs * self.loadings.sign()
+        return belongs * (self.loadings if self.general is None else self.loadings[:, self.general, None]).sign()
 
     def implied_variance(self) -> Tensor:
         return self.gaussian.weight.square().sum(1) + self.gaussian.noise

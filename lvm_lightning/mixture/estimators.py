@@ -27,8 +27,9 @@ class _Mixture(Generates):
         Their weights. What these lack of 1 belongs to clusters without rows.
     means_ : array (clusters, real columns)
         Their means.
-    covariances_ : array (clusters, real columns, real columns)
-        Their covariances; with `covariance="diagonal"`, the diagonals alone.
+    covariance_ : str
+        The form of `covariances_` that was given or chosen. With "factor", `ranks_` has each cluster's number of
+        factors, `components_` (clusters, factors, real columns) their weights, and `noise_variance_` the rest.
     alpha_ : float
         The concentration that was given or learned.
     elbo_ : float
@@ -38,7 +39,8 @@ class _Mixture(Generates):
     """
 
     _: KW_ONLY
-    covariance: str = "full"
+    covariance: str = "auto"
+    max_factors: int | None = None
     categories: bool = True
     column_types: Mapping[str, Any] | str | None = None
     prior_variance: float | None = None
@@ -50,9 +52,27 @@ class _Mixture(Generates):
 
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
-        self.weights_, self.means_, self.covariances_ = (part.cpu().numpy() for part in self.module_.clusters())
+        posterior, self.covariance_ = self.module_.posterior, self.module_.covariance
+        self.weights_, (self.means_, rest, weight) = (
+            posterior.weights().cpu().numpy(),
+            (own.cpu().numpy() for own in posterior.shapes()),
+        )
+        for name in ("ranks_", "components_", "noise_variance_"):
+            self.__dict__.pop(name, None)
+        if self.covariance_ == "factor":
+            self.ranks_, self.components_, self.noise_variance_ = (
+                np.array(self.module_.ranks),
+                weight.swapaxes(1, 2),
+                rest,
+            )
         self.n_clusters_, self.n_iter_ = len(self.weights_), len(module.history.get("train/elbo", ()))
         self.elbo_, self.alpha_ = module.fit_statistics.get("elbo", np.nan), module.fit_statistics["alpha"]
+
+    @property
+    def covariances_(self) -> np.ndarray:
+        """The covariances (clusters, real columns, real columns); with `covariance="diagonal"`, the diagonals alone."""
+        check_is_fitted(self)
+        return self.module_.clusters()[2].cpu().numpy()
 
     @property
     def profiles_(self) -> pd.DataFrame:

@@ -19,6 +19,7 @@ from lvm_lightning.data.schema import Column
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.data.text import listed
+from lvm_lightning.mixture.inference import Shapes
 from lvm_lightning.mixture.module import FEWEST_SHOWN, MixtureModule
 
 _PROFILED_COLUMNS, _TRAITS, _LABELS = 48, 3, 20
@@ -44,14 +45,16 @@ def density_sections(module: Any, splits: Splits) -> Iterator[Section]:
 
 @SECTIONS.named("mixture")
 def mixture_sections(module: MixtureModule, splits: Splits) -> Iterator[Section | None]:
-    weights, means, covariances = (part.cpu().numpy() for part in module.clusters())
+    weights, shapes = module.posterior.weights().cpu().numpy(), module.posterior.shapes()
     contrasts = _contrasts(module, weights)
     yield _traits(module, contrasts, weights, thin(splits.train.rows, 2000))
-    yield _profiles(module, contrasts, covariances)
+    yield _profiles(module, contrasts, shapes.variances().sqrt().cpu().numpy())
     yield _by_label(module, splits)
     yield from density_sections(module, splits)
-    if means.shape[1] > 1:
-        yield _ellipses(module, splits, weights, means, covariances)
+    if module.covariance == "factor":
+        yield _factors(module, shapes)
+    if shapes.mean.shape[1] > 1:
+        yield _ellipses(module, splits, weights, *(part.cpu().numpy() for part in shapes))
     yield _weights(module, weights)
     if can_list(splits):
         table = listing(splits, tasks.clusters(module, torch.cat([part.rows for part in splits.parts.values()])))
@@ -64,7 +67,12 @@ def _colour(cluster: int) -> str:
 
 
 def _ellipses(
-    module: MixtureModule, splits: Splits, weights: np.ndarray, means: np.ndarray, covariances: np.ndarray
+    module: MixtureModule,
+    splits: Splits,
+    weights: np.ndarray,
+    means: np.ndarray,
+    covariances: np.ndarray,
+    factors: np.ndarray,
 ) -> Section:
     rows, unit = thin(splits.train.rows, 2000), module.mixture.reals(module.standardizer.unit[None])[0].cpu().numpy()
     labels = tasks.clusters(module, rows)["cluster"].to_numpy()
@@ -85,7 +93,7 @@ def _ellipses(
     axes.scatter(across, up, c=list(map(_colour, labels)), s=12, linewidths=0, alpha=0.7)
     for k, (center, covariance) in enumerate(zip((means - origin) @ view, covariances, strict=True)):
         projected = view.T @ (covariance[:, None] * view if covariance.ndim == 1 else covariance @ view)
-        variances, turn = np.linalg.eigh(projected)
+        variances, turn = np.linalg.eigh(projected + (view.T @ factors[k]) @ (factors[k].T @ view))
         angle, lengths = np.degrees(np.arctan2(turn[1, 0], turn[0, 0])), 2 * np.sqrt(-2 * np.log(0.05) * variances)
         if module.sizes[k] < FEWEST_SHOWN - 0.5:  # its centre would be a row
             continue
@@ -95,6 +103,13 @@ def _ellipses(
     axes.autoscale_view()
     axes.set(xlabel=names[0], ylabel=names[1])
     return Section("clusters", "Clusters", caption, figure)
+
+
+def _factors(module: MixtureModule, shapes: Shapes) -> Section:
+    shares = (1 - shapes.rest / shapes.variances()).mean(1).cpu().numpy()
+    table = pd.DataFrame({"cluster": range(len(shares)), "factors": module.ranks, "explained": shares})
+    caption = "The number of factors that each cluster needs, and their mean share of a column's variance within it."
+    return Section("cluster_factors", "Factors", caption, table=table, shown=rounded(table))
 
 
 def _weights(module: MixtureModule, weights: np.ndarray) -> Section:
@@ -179,9 +194,8 @@ def _by_label(module: MixtureModule, splits: Splits) -> Section | None:
     return Section("labels", "Clusters and labels", caption, table=table, finding=finding)
 
 
-def _profiles(module: MixtureModule, contrasts: _Contrasts, covariances: np.ndarray) -> Section:
+def _profiles(module: MixtureModule, contrasts: _Contrasts, spreads: np.ndarray) -> Section:
     profiles, places, _, scores = contrasts
-    spreads = np.sqrt(covariances if covariances.ndim == 2 else covariances.diagonal(axis1=1, axis2=2))
     table, owners = pd.DataFrame({"column": profiles.index}), [j for j, _ in places]
     for k, spread in enumerate(spreads):
         by_line = pd.Series(spread, _reals(module)).reindex(owners).to_numpy()

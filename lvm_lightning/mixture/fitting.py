@@ -16,6 +16,7 @@ from lvm_lightning.mixture.inference import Sums
 from lvm_lightning.mixture.search import MoveKind, Search, Setting
 
 FIRST_COMPONENTS = 30  # where their number is not given
+_FIRST_OF_FACTORS = 8  # fewer, as each needs enough rows to show its factors
 
 
 @dataclass
@@ -53,7 +54,8 @@ class CoordinateAscent(Inference):
     def _may_restate(self) -> bool:
         """Whether components might restate a category, which takes real columns for that to shift."""
         discrete = self.model._at_start.discrete
-        return self.model.schema.inferred and discrete is not None and bool(discrete.real and discrete.categorical)
+        is_open = self.model.schema.inferred and self.model._at_start.pools_sums
+        return is_open and discrete is not None and bool(discrete.real and discrete.categorical)
 
     def _find_clusters(self, search: Search) -> None:
         """Once the search is done, join the components that are one cluster."""
@@ -138,7 +140,10 @@ class CoordinateAscent(Inference):
         """A large sample is first searched in part, as the search begins with many clusters and takes many steps."""
         seed = self.model.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ())))
         few = Part(setting.sample).sample(SAMPLE_ROWS)
-        first = moves.start(self.model.mixture, few, self.model.hparams["n_components"] or FIRST_COMPONENTS, seed)
+        count = self.model.hparams["n_components"] or (
+            FIRST_COMPONENTS if setting.model.pools_sums else _FIRST_OF_FACTORS
+        )
+        first = moves.start(self.model.mixture, few, count, seed)
         search = Search(first, first, self.model._at_start.prior)
         if len(few) < len(setting.sample):
             search = self._converge(search, replace(setting, sample=few)).carried_to(len(setting.sample))

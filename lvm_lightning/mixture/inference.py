@@ -7,9 +7,9 @@ same sums: for few columns, for many, and for rows with gaps.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from operator import add
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from lvm_lightning.core.numerics.statistics import Statistics
 from lvm_lightning.mixture.components import Components, Prior
 from lvm_lightning.mixture.discrete import Discrete
 from lvm_lightning.mixture.gaps import conditioned_for_sums
+from lvm_lightning.mixture.predictive import Predictive, StudentPredictive
 from lvm_lightning.mixture.weights import Dirichlet, Sticks, Weights
 
 _WIDEST_QUADRATIC = 30  # columns; above, a row's d^2 / 2 products cost more than they save
@@ -51,14 +52,75 @@ class Sums(Statistics):
         return Sums(factor * self.count, factor * self.moments, factor * self.entropy, factor * self.tallies)
 
 
+class Shapes(NamedTuple):
+    """Each cluster's real columns have this mean, and the covariance `rest` + weight weight'."""
+
+    mean: Tensor
+    rest: Tensor  # (clusters, d, d), or its diagonal
+    weight: Tensor  # (clusters, d, factors)
+
+    def variances(self) -> Tensor:
+        return (self.rest if self.rest.ndim == 2 else self.rest.diagonal(dim1=1, dim2=2)) + self.weight.square().sum(2)
+
+
+# Gives the sums of real columns, from those, the clusters' log weights, whether there are gaps to fill, and `Assign`.
+RealsStep = Callable[[Tensor, Tensor, bool, Assign], Sums]
+
+
 @dataclass(frozen=True)
 class Mixture:
-    """The model, for standardized rows."""
+    """The model, for standardized rows. A subclass may replace the real columns' Normal-Wishart components."""
 
     prior: Prior
     weight_prior: Sticks | Dirichlet
     diagonal: bool
     discrete: Discrete | None = None  # its columns keep their own values
+
+    pools_sums: ClassVar[bool] = True  # those of two clusters add up to those of their union
+
+    # The real columns' components
+
+    def _log_evidence_of_reals(self, moments: Tensor) -> Tensor:
+        return Components.given(moments, self.prior).log_evidence(self.prior)
+
+    def _moments_of(self, rows: Tensor) -> Tensor:
+        u = F.pad(rows.T[..., None] if self.diagonal else rows[None], (1, 0), value=1)
+        return u.mT @ u
+
+    def _reals_step(self, moments: Tensor) -> RealsStep:
+        components = Components.given(moments, self.prior)
+        return partial(_of_gaussians, components.mean, *components.expected_log_density())
+
+    def _predictive_of(self, moments: Tensor) -> Predictive:
+        return StudentPredictive(Components.given(moments, self.prior))
+
+    def means(self, moments: Tensor) -> Tensor:
+        return Components.given(moments, self.prior).mean.flatten(1)
+
+    def totals(self, moments: Tensor) -> Tensor:
+        """Return the sum of all real cells in each cluster."""
+        return moments[:, :, 1:, 0].sum((1, 2))
+
+    def shapes(self, moments: Tensor) -> Shapes:
+        mean, full = self.means(moments), Components.given(moments, self.prior).covariance()
+        return Shapes(mean, full.flatten(1) if self.diagonal else full[:, 0], mean.new_zeros(*mean.shape, 0))
+
+    def best_prior(self, moments: Tensor) -> Prior:
+        return Components.given(moments, self.prior).best_prior()
+
+    def pruned(self, sums: Sums, cluster: int) -> Sums | None:
+        """Return the sums without that cluster's weakest factor, if it has any."""
+        return None
+
+    def improved(self, sums: Sums) -> Sums:
+        """Update whatever the components have beyond their conjugate posterior."""
+        return sums
+
+    def divergences(self, sums: Sums) -> Tensor:
+        """Say how unlike each two clusters are, for a model that cannot pool their sums."""
+        raise NotImplementedError
+
+    # All columns
 
     def reals(self, x: Tensor) -> Tensor:
         return x if self.discrete is None else self.discrete.reals(x)
@@ -79,39 +141,44 @@ class Mixture:
     def log_evidence(self, sums: Sums) -> Tensor:
         if self.discrete is not None and not self.discrete.real:
             return self.discrete.log_evidence(sums.tallies)
-        of_reals = Components.given(sums.moments, self.prior).log_evidence(self.prior)
+        of_reals = self._log_evidence_of_reals(sums.moments)
         return of_reals if self.discrete is None else of_reals + self.discrete.log_evidence(sums.tallies)
 
     def elbo(self, sums: Sums) -> float:
         """Return the ELBO at the best q(parameters) for these sums: the log evidences plus the assignments' entropy."""
         return float(self.log_evidence(sums).sum() + sums.entropy) + self.weights(sums.count).elbo_term
 
+    def expected_log_joint(self, sums: Sums) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the log weights, and the components' means, offsets and precisions, in E log p(row, cluster)."""
+        components = Components.given(sums.moments, self.prior)
+        log_weight = sums.count.new_tensor(self.weights(sums.count).expected_log)
+        return log_weight, components.mean, *components.expected_log_density()
+
     def divergence(self, sums: Sums) -> float:
         """Return KL(q(weights, components) || their prior), for the posterior that these sums give.
 
         It is what the expected log joint density of the rows and their clusters exceeds the log evidence by.
         """
-        log_weight, mean, offset, precision, *_ = self.assigner(sums)
+        log_weight, mean, offset, precision = self.expected_log_joint(sums)
         centring = torch.cat([-mean[..., None], torch.eye(mean.shape[-1]).to(mean).expand_as(precision)], -1)
         squares = (precision * (centring @ sums.moments @ centring.mT)).sum()
         expected = log_weight @ sums.count + (offset * sums.moments[..., 0, 0]).sum() - squares / 2
         return float(expected + sums.entropy) - self.elbo(sums)
 
-    def predictive(self, count: Tensor, moments: Tensor) -> tuple[Tensor, Components]:
+    def predictive(self, count: Tensor, moments: Tensor) -> tuple[Tensor, Predictive]:
         """Return the weights and the components by size. The last is the prior, for a row that opens a new cluster."""
         order = count.argsort(descending=True, stable=True)
         weights = count.new_tensor(self.weights(count).expected)[order]
         left_over = (1 - weights.sum()).clamp(min=0)[None]
         with_empty = torch.cat([moments[order], moments.new_zeros(1, *moments.shape[1:])])  # torch 2.9 cannot pad it
-        return torch.cat([weights, left_over]), Components.given(with_empty, self.prior)
+        return torch.cat([weights, left_over]), self._predictive_of(with_empty)
 
     def sums_of(self, x: Tensor, labels: Tensor) -> Sums:
         """Return the sums of complete rows that are assigned outright. There are no empty clusters among them."""
         parts = [x[labels == label] for label in labels.unique()]
         reals, count = list(map(self.reals, parts)), x.new_tensor(list(map(len, parts)))
-        blocks = (F.pad(rows.T[..., None] if self.diagonal else rows[None], (1, 0), value=1) for rows in reals)
         tallies = [x[:0, 0] if self.discrete is None else self.discrete.features(rows).sum(0) for rows in parts]
-        return Sums(count, torch.stack([u.mT @ u for u in blocks]), x.new_zeros(()), torch.stack(tallies))
+        return Sums(count, torch.stack([*map(self._moments_of, reals)]), x.new_zeros(()), torch.stack(tallies))
 
     def e_step(self, x: Tensor, current: Sums, labels: Tensor | None = None) -> Sums:
         """Return the sums of x under the posterior of `current`, and fill `labels` with the likeliest clusters."""
@@ -128,19 +195,15 @@ class Mixture:
         else:
             log_weight = self.weight_prior.expected_log(current.count, alpha)
         coefficients = current.tallies if self.discrete is None else self.discrete.expected_log(current.tallies)
-        if not current.moments.numel():  # there is no real column
-            return Assigner(log_weight, current.moments, current.moments, current.moments, self.discrete, coefficients)
-        components = Components.given(current.moments, self.prior)
-        return Assigner(log_weight, components.mean, *components.expected_log_density(), self.discrete, coefficients)
+        of_reals = self._reals_step(current.moments) if current.moments.numel() else _without_reals
+        return Assigner(log_weight, of_reals, self.discrete, coefficients)
 
 
 class Assigner(NamedTuple):
     """What an E-step needs of the posterior. One serves all batches of a pass."""
 
     log_weight: Tensor
-    mean: Tensor
-    offset: Tensor
-    precision: Tensor
+    of_reals: RealsStep
     discrete: Discrete | None
     coefficients: Tensor  # of the discrete columns' features
 
@@ -158,18 +221,23 @@ class Assigner(NamedTuple):
                 labels[rows] = responsibility.max(0).indices
             return responsibility, entropy
 
-        sums = self._of_reals(x if self.discrete is None else self.discrete.reals(x), must_fill, assign)
+        sums = self.of_reals(x if self.discrete is None else self.discrete.reals(x), self.log_weight, must_fill, assign)
         sums.tallies = tallies
         return sums
 
-    def _of_reals(self, x: Tensor, must_fill: bool, assign: Assign) -> Sums:
-        if not x.shape[1]:
-            responsibility, entropy = assign(self.log_weight[:, None], slice(None))
-            return Sums(responsibility.sum(1), x.new_zeros(len(self.mean), 0, 2, 2), entropy)
-        if self.mean.shape[-1] <= _WIDEST_QUADRATIC and not must_fill:
-            return _by_features(x, self.log_weight, self.mean, self.offset, self.precision, assign)
-        terms = self.log_weight + self.offset[:, 0], self.mean[:, 0], self.precision[:, 0]
-        return reduce(add, (_by_rows if must_fill else _by_members)(x, *terms, assign))
+
+def _without_reals(x: Tensor, log_weight: Tensor, must_fill: bool, assign: Assign) -> Sums:
+    responsibility, entropy = assign(log_weight[:, None], slice(None))
+    return Sums(responsibility.sum(1), x.new_zeros(len(log_weight), 0, 2, 2), entropy)
+
+
+def _of_gaussians(
+    mean: Tensor, offset: Tensor, precision: Tensor, x: Tensor, log_weight: Tensor, must_fill: bool, assign: Assign
+) -> Sums:
+    if mean.shape[-1] <= _WIDEST_QUADRATIC and not must_fill:
+        return _by_features(x, log_weight, mean, offset, precision, assign)
+    terms = log_weight + offset[:, 0], mean[:, 0], precision[:, 0]
+    return reduce(add, (_by_rows if must_fill else _by_members)(x, *terms, assign))
 
 
 def _assign(logits: Tensor) -> tuple[Tensor, Tensor]:

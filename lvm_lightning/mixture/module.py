@@ -1,7 +1,8 @@
 """Mixtures by variational inference, with moves that find the number of clusters."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -17,15 +18,17 @@ from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.mixture.components import VARIANCE_RANGE, Prior
 from lvm_lightning.mixture.diagnostics import on_discrete_columns, on_outliers
 from lvm_lightning.mixture.discrete import Discrete
+from lvm_lightning.mixture.factor_mixture import FactorMixture
 from lvm_lightning.mixture.fitting import FIRST_COMPONENTS, FiniteAscent, StickBreakingAscent
 from lvm_lightning.mixture.inference import Mixture
 from lvm_lightning.mixture.posterior import MixturePosterior
 from lvm_lightning.mixture.weights import Dirichlet, Sticks
 from lvm_lightning.parts.standardizer import Standardizer
 
-Covariance = Literal["full", "diagonal"]
+Covariance = Literal["auto", "full", "diagonal", "factor"]
 
 _SAMPLE_CELLS = 2**22
+_NARROW, _MOST_FACTORS = 20, 128
 _MOST_COMPONENTS = 200  # where their number is not given
 FEWEST_SHOWN = 3  # rows of a cluster whose profile a report shows
 
@@ -52,8 +55,11 @@ class MixtureModule(PassModule):
 
     Parameters
     ----------
-    covariance : {"full", "diagonal"}
-        The form of each cluster's covariance. Diagonal ones suit hundreds of columns.
+    covariance : {"auto", "full", "diagonal", "factor"}
+        The form of each cluster's covariance. With "factor" each has loadings and a diagonal noise, and finds its own
+        number of factors. "auto" is that for d > 20 real columns and under d^2 rows, and otherwise "full".
+    max_factors : int or None
+        The most factors that a cluster may have. None allows one for every two columns, and at most 128.
     categories : bool
         Whether text, numbers with at most twelve values and declared counts are modelled as such, as in latent class
         analysis. False takes every number for a real one, and text only where there is no number.
@@ -91,28 +97,52 @@ class MixtureModule(PassModule):
 
     def _build(self) -> None:
         self.standardizer = Standardizer(self.schema)
-        discrete, is_diagonal = _discrete_columns(self.schema), self.hparams["covariance"] == "diagonal"
-        self._has_reals = discrete is None or bool(discrete.real)
-        self._at_start = replace(self._at_start, diagonal=is_diagonal or not self._has_reals, discrete=discrete)
+        discrete = _discrete_columns(self.schema)
+        self._reals = self.schema.width if discrete is None else len(discrete.real)
+        self._has_reals, self._at_start = bool(self._reals), replace(self._at_start, discrete=discrete)
+        self._take(self.hparams["covariance"])
         for name in ("count", "moments", "tallies")[: 2 + (discrete is not None)]:
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         if discrete is not None:
             self.register_buffer("cluster_of", torch.zeros(0, dtype=torch.int64))
+
+    def _take(self, covariance: str) -> None:
+        """Make the model of that form of the covariances. Until the rows are known, "auto" is "full"."""
+        self.covariance = "diagonal" if not self._has_reals else "full" if covariance == "auto" else covariance
+        parts = (
+            self._at_start.prior,
+            self._at_start.weight_prior,
+            self.covariance == "diagonal",
+            self._at_start.discrete,
+        )
+        most = min(self._reals, self.hparams["max_factors"] or min(_MOST_FACTORS, max(1, self._reals // 2)))
+        self._at_start = FactorMixture(*parts, most) if self.covariance == "factor" else Mixture(*parts)
+
+    def _restore(self, stored: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
+        super()._restore(stored, weights)
+        if weights["moments"].ndim == 3:
+            self._take("factor")
 
     @property
     def _most(self) -> int:
         return self.hparams["n_components"] or _MOST_COMPONENTS
 
     def _initialize(self, rows: Tensor) -> None:
-        if not self.mixture.diagonal:
+        size = max(len(rows), self._fitted_with.get("rows", 0))
+        is_wide = self._reals > _NARROW and size < self._reals**2 and not self.hparams["memoized"]
+        if self.hparams["covariance"] == "auto" and (is_wide or self.hparams["max_factors"]):
+            self._take("factor")
+        if self.covariance == "full":
             count, width = min(self.hparams["n_components"] or FIRST_COMPONENTS, len(rows)), self.schema.width
             what = f"Full covariances of {width:,} columns"
-            require_matrices(12 * count, width, self.trainer.strategy.root_device, what, "use covariance=diagonal")
+            require_matrices(12 * count, width, self.trainer.strategy.root_device, what, "use covariance=factor")
         self.standardizer.measure(rows)
 
     def _sample_size(self, width: int) -> int:
         """Splits are proposed from the sample, which takes many rows for each entry of a full covariance."""
-        wanted = 0 if self._at_start.diagonal else min(40 * width**2, _SAMPLE_CELLS // width)
+        wanted = (
+            0 if self.hparams["covariance"] in ("diagonal", "factor") else min(40 * width**2, _SAMPLE_CELLS // width)
+        )
         return max(super()._sample_size(width), wanted)
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
@@ -120,6 +150,12 @@ class MixtureModule(PassModule):
 
     def _finish(self) -> None:
         self.fit_statistics |= {"n_clusters": self.n_clusters, "alpha": self.mixture.weights(self.count).alpha}
+        if (
+            isinstance(model := self.mixture, FactorMixture)
+            and model.most_factors in self.ranks
+            and model.most_factors < self._reals // 2
+        ):
+            self.notes.append(f"A cluster uses all {model.most_factors} factors, and may have more; raise max_factors.")
         if "variance" in self._learned and self.mixture.prior.variance <= VARIANCE_RANGE[0]:
             self.notes.append(
                 "Some clusters are flat or all but points, as repeated values or dependent columns make them, so "
@@ -127,7 +163,24 @@ class MixtureModule(PassModule):
             )
 
     def _idle_options(self) -> dict[str, str]:
-        return dict.fromkeys(() if self._has_reals else ("prior_variance", "mean_precision"), "to real columns")
+        idle = (
+            {"memoized": "to full and diagonal covariances"}
+            if self.covariance == "factor"
+            else {"max_factors": "to covariance=factor"}
+        )
+        return idle | dict.fromkeys(() if self._has_reals else ("prior_variance", "mean_precision"), "to real columns")
+
+    def _choices(self) -> list[str]:
+        if self.covariance != "factor" or self.hparams["covariance"] != "auto" or self.hparams["max_factors"]:
+            return []
+        return ["the rows are too few for full covariances, so each cluster has factors (covariance=factor)"]
+
+    def _chosen_options(self) -> dict[str, str]:
+        return {"covariance": self.covariance}
+
+    @property
+    def log_likelihood_kind(self) -> str:  # type: ignore[override]
+        return "lower bound" if self.covariance == "factor" else "exact"
 
     def _held_data(self) -> str | None:
         is_tiny = (self.count >= 0.5) & (self.count < FEWEST_SHOWN - 0.5)
@@ -160,6 +213,11 @@ class MixtureModule(PassModule):
     def sizes(self) -> Tensor:
         """The expected number of rows in each cluster."""
         return self.posterior.sizes
+
+    @property
+    def ranks(self) -> list[int]:
+        """The number of factors of each cluster."""
+        return self.posterior.shapes().weight.any(1).sum(1).tolist()
 
     def clusters(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the expected weights, and the real columns' means and covariances. Diagonal ones are (clusters, d)."""
@@ -220,7 +278,8 @@ class DPMixtureModule(MixtureModule):
         self,
         *,
         n_components: PositiveInt | None = None,
-        covariance: Covariance = "full",
+        covariance: Covariance = "auto",
+        max_factors: PositiveInt | None = None,
         categories: bool = True,
         alpha: PositiveFloat | None = None,
         alpha_shape: PositiveFloat = 1.0,
@@ -249,7 +308,7 @@ class DPMixtureModule(MixtureModule):
 
     def _choices(self) -> list[str]:
         if (count := self.posterior.components_in_use) == self.n_clusters:
-            return []
+            return super()._choices()
         return [f"components that only a category parts are joined, so {count} of them form {self.n_clusters} clusters"]
 
 
@@ -281,7 +340,8 @@ class FiniteMixtureModule(MixtureModule):
         self,
         *,
         n_components: PositiveInt = 3,
-        covariance: Covariance = "full",
+        covariance: Covariance = "auto",
+        max_factors: PositiveInt | None = None,
         categories: bool = True,
         alpha: PositiveFloat = 1.0,
         prior_variance: PositiveFloat | None = None,

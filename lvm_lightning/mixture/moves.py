@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lvm_lightning.core.numerics.linalg import squared_distances
 from lvm_lightning.data.statistics.sampling import one_in
-from lvm_lightning.mixture.components import Components
 from lvm_lightning.mixture.inference import Mixture, Sums
 
 _SPLIT_ROWS = 2000
@@ -34,8 +33,15 @@ def start(model: Mixture, x: Tensor, most: int, seed: int) -> Sums:
 
 
 def merge_gains(model: Mixture, sums: Sums) -> list[tuple[float, int, int]]:
-    """Return (gain in the ELBO, j, k) for merging each pair, the best first. The gain omits the lost entropy."""
-    own, pairs = model.log_evidence(sums), torch.triu_indices(len(sums.count), len(sums.count), 1)
+    """Return (gain in the ELBO, j, k) for merging each pair, the best first. The gain omits the lost entropy.
+
+    Where sums cannot be pooled, the clusters' divergence stands in for the loss.
+    """
+    pairs = torch.triu_indices(len(sums.count), len(sums.count), 1)
+    if not model.pools_sums:
+        losses = model.divergences(sums).cpu()[*pairs].round(decimals=6)
+        return sorted(zip((-losses).tolist(), *pairs.tolist(), strict=True), reverse=True)
+    own = model.log_evidence(sums)
     found: list[tuple[float, int, int]] = []
     for j, k in pairs.to(own.device).split(max(1, 2**22 // (sums.moments[0].numel() + sums.tallies.shape[1])), 1):
         a, b = sums.count[j], sums.count[k]
@@ -53,6 +59,15 @@ def merged(sums: Sums, j: int, k: int) -> Sums:
     return joined(without(sums, j, k), sums.take([j]) + sums.take([k]))
 
 
+def restarted(model: Mixture, sums: Sums, rows: Tensor, *clusters: int) -> Sums | None:
+    """Put one cluster in the place of these, and start it from their rows in the sample, if they have any."""
+    if not len(rows):
+        return None
+    filled = model.filled(rows, model.reals(rows).nanmean(0).nan_to_num())
+    fresh = model.improved(model.e_step(rows, model.sums_of(filled, rows.new_zeros(len(rows)))))
+    return joined(without(sums, *clusters), fresh.times(sums.count[list(clusters)].sum() / len(rows)))
+
+
 def joined(a: Sums, b: Sums) -> Sums:
     return Sums(
         torch.cat([a.count, b.count]), torch.cat([a.moments, b.moments]), a.entropy, torch.cat([a.tallies, b.tallies])
@@ -67,12 +82,12 @@ def split(model: Mixture, cluster: Sums, rows: Tensor, is_sample: bool) -> Sums 
     """
     if len(rows) < 4:
         return None
-    most = max(_SPLIT_ROWS, 3 * cluster.moments.numel())
+    most = max(_SPLIT_ROWS, 3 * cluster.moments.numel() if model.pools_sums else 0)
     step = max(math.ceil(len(rows) / most), 2 if is_sample and len(rows) >= _HALVED_ROWS else 1)
     chosen = torch.zeros(len(rows), dtype=torch.bool).index_fill_(0, one_in(step, len(rows)), True)
     some, others = rows[chosen], rows[~chosen]
-    filled = model.filled(some, Components.given(cluster.moments, model.prior).mean.flatten())
-    whole = model.e_step(some, cluster)
+    filled = model.filled(some, model.means(cluster.moments)[0])
+    whole = model.improved(model.e_step(some, cluster))
     found = [
         _refine(model, some, model.sums_of(filled, side), model.elbo(whole)) for side in _cuts(model.points(filled))
     ]
@@ -129,7 +144,7 @@ def _flattest(white: Tensor, axes: Tensor) -> Tensor:
 def _refine(model: Mixture, rows: Tensor, halves: Sums, whole: float) -> _Split:
     gain = -math.inf
     for step in range(_SPLIT_STEPS):
-        halves, before = model.e_step(rows, halves), gain
+        halves, before = model.improved(model.e_step(rows, halves)), gain
         gain = _elbo_by_size(model, halves) - whole
         if gain - before < 0.02 or gain + (_SPLIT_STEPS - step) * (gain - before) < _HOPELESS:
             break

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from lvm_lightning.data.schema import Column
 from lvm_lightning.mixture import predictive
-from lvm_lightning.mixture.components import Components
 from lvm_lightning.mixture.discrete import Discrete
-from lvm_lightning.mixture.inference import Mixture
+from lvm_lightning.mixture.inference import Mixture, Shapes
 from lvm_lightning.parts.graded import median_and_chance
 from lvm_lightning.parts.standardizer import Standardizer
 
@@ -57,7 +56,7 @@ class MixturePosterior:
         members = (cluster.unique()[:, None] == cluster).to(values)
         return torch.tensordot(members[(members @ count).argsort(descending=True, stable=True)], values, 1)
 
-    def _predictive(self) -> tuple[Tensor, Components]:
+    def _predictive(self) -> tuple[Tensor, predictive.Predictive]:
         return self.mixture.predictive(self.count, self.moments)
 
     def _ordered_tallies(self) -> Tensor:
@@ -69,7 +68,7 @@ class MixturePosterior:
         (weights, components), discrete = self._predictive(), self.mixture.discrete
         for start in range(0, len(x), _CHUNK):
             rows = self.standardizer(x[start : start + _CHUNK])
-            for part in predictive.predicted(self.mixture.reals(rows), components):
+            for part in components.predicted(self.mixture.reals(rows)):
                 joint = part.log_density + weights.log()[:, None]
                 if discrete is not None:
                     joint += discrete.log_predictive(rows[part.rows], self._ordered_tallies())
@@ -122,14 +121,14 @@ class MixturePosterior:
     def sample(self, n: int) -> Tensor:
         weights, components = self._predictive()
         clusters = weights.multinomial(n, replacement=True)
-        return self._with_discrete(predictive.sample(components, clusters), clusters)
+        return self._with_discrete(components.sample(clusters), clusters)
 
     def draw_gaps(self, x: Tensor) -> Tensor:
         clusters = self.count.new_empty(len(x), dtype=torch.int64)
         for rows, joint, _ in self._joint(x):
             clusters[rows] = joint.softmax(0).T.multinomial(1)[:, 0]
         reals = self.mixture.reals(self.standardizer(x))
-        return self._with_discrete(predictive.sample_given(reals, self._predictive()[1], clusters), clusters)
+        return self._with_discrete(self._predictive()[1].sample_given(reals, clusters), clusters)
 
     def _with_discrete(self, rows: Tensor, clusters: Tensor) -> Tensor:
         """Draw the other columns beside standardized real ones, and return the rows in their own units."""
@@ -139,7 +138,7 @@ class MixturePosterior:
 
     def profiles(self) -> tuple[list[tuple[int, int | None]], Tensor]:
         """Return each column, with its level if it has any, and the clusters' means or probabilities of those."""
-        means, discrete = self.clusters()[1], self.mixture.discrete
+        means, discrete = self.shapes().mean, self.mixture.discrete
         if discrete is None:
             return [(j, None) for j in range(self.standardizer.schema.width)], means
         levels = [(j, k) for j, size in zip(discrete.categorical, discrete.sizes, strict=True) for k in range(size)]
@@ -148,14 +147,21 @@ class MixturePosterior:
         order = sorted(range(len(places)), key=lambda at: places[at][0])
         return [places[at] for at in order], values[:, order]
 
+    def weights(self) -> Tensor:
+        return self._by_cluster(self._predictive()[0])
+
+    def shapes(self) -> Shapes:
+        """Return the real columns' means and covariances, in their own units."""
+        mean, rest, weight = self.mixture.shapes(self._by_cluster(self._in_order(self.moments)))
+        center, unit = self.mixture.reals(torch.stack([self.standardizer.center, self.standardizer.unit]))
+        return Shapes(
+            center + unit * mean, rest * unit * (unit if rest.ndim == 2 else unit[:, None]), unit[:, None] * weight
+        )
+
     def clusters(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the expected weights, and the real columns' means and covariances. Diagonal ones are (clusters, d)."""
-        weights = self._by_cluster(self._predictive()[0])
-        components = Components.given(self._by_cluster(self._in_order(self.moments)), self.mixture.prior)
-        center, unit = self.mixture.reals(torch.stack([self.standardizer.center, self.standardizer.unit]))
-        full = components.covariance()
-        covariance = full.flatten(1) * unit**2 if self.mixture.diagonal else full[:, 0] * unit * unit[:, None]
-        return weights, center + unit * components.mean.flatten(1), covariance
+        mean, rest, weight = self.shapes()
+        return self.weights(), mean, rest if self.mixture.pools_sums else rest.diag_embed() + weight @ weight.mT
 
 
 def _best_level(column: Column, chances: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.mixture import moves
-from lvm_lightning.mixture.components import Components, Prior
+from lvm_lightning.mixture.components import Prior
 from lvm_lightning.mixture.inference import Mixture, Sums
 
 _STEPS_BETWEEN_MOVES = 10
@@ -19,7 +19,7 @@ _TRIAL_STEPS = 30
 _LEAST_GAIN = 1e-6  # nats; less may be rounding
 _EMPTY = 1e-12  # rows
 
-MoveKind = Literal["merge", "split", "delete"]
+MoveKind = Literal["merge", "split", "delete", "prune", "restart"]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Search:
         return replace(setting.model, prior=self.prior)
 
     def _learn_prior(self, sums: Sums, setting: Setting) -> float:
-        best = Components.given(sums.moments, self.prior).best_prior()
+        best = self.model(setting).best_prior(sums.moments)
         self.prior = replace(self.prior, **{key: getattr(best, key) for key in setting.learned})
         return self.model(setting).elbo(sums)
 
@@ -117,8 +117,8 @@ class Search:
         self.on_trial, self.current = move or (None, self.best)
         self.done = move is None and has_converged
 
-    def _move(self, kind: MoveKind, *clusters: int) -> Move:
-        count, total = self.best.count, self.best.moments[:, :, 1:, 0].sum((1, 2))
+    def _move(self, setting: Setting, kind: MoveKind, *clusters: int) -> Move:
+        count, total = self.best.count, setting.model.totals(self.best.moments)
         total = total + self.best.tallies @ torch.arange(self.best.tallies.shape[1]).to(total).sin()
         marks = (f"{10 * math.log(count[k]):.0f}/{5 * total[k] / count[k]:z.0f}" for k in clusters)
         return Move(kind, " ".join(marks))
@@ -130,27 +130,49 @@ class Search:
         pairs = moves.merge_gains(self.model(setting), best) if size > 1 else []
         for rank, (gain, j, k) in enumerate(pairs):
             worth_trying = gain > 0 or (not self.costly_passes and rank < 3)
-            if worth_trying and (move := self._move("merge", j, k)) not in self.failed:
-                return move, moves.merged(best, j, k)
+            is_new = worth_trying and (move := self._move(setting, "merge", j, k)) not in self.failed
+            if is_new and (merged := self._merged(setting, best, j, k)):
+                return move, merged
         smallest = 10 * float(best.count.sum()) / len(setting.sample) if self.costly_passes else math.inf
         for k in reversed(range(size if size > 1 else 0)):
-            if best.count[k] < smallest and (move := self._move("delete", k)) not in self.failed:
+            if best.count[k] < smallest and (move := self._move(setting, "delete", k)) not in self.failed:
                 return move, moves.without(best, k)
-        return self._next_split(setting, pairs)
+        for k in range(size):
+            is_new = (move := self._move(setting, "prune", k)) not in self.failed
+            if is_new and (fewer := self.model(setting).pruned(best, k)):
+                return move, fewer
+        labels = self._labels(setting, best)
+        for k in range(0 if setting.model.pools_sums else size):  # a factor that was switched off may be needed by now
+            is_new = (move := self._move(setting, "restart", k)) not in self.failed
+            if is_new and (fresh := moves.restarted(self.model(setting), best, setting.sample[labels == k], k)):
+                return move, fresh
+        return self._next_split(setting, pairs, labels)
 
-    def _next_split(self, setting: Setting, pairs: list[tuple[float, int, int]]) -> tuple[Move, Sums] | None:
-        best, model = self.best, self.model(setting)
+    def _labels(self, setting: Setting, sums: Sums) -> Tensor:
         labels = setting.sample.new_zeros(len(setting.sample), dtype=torch.int64)
-        model.e_step(setting.sample, best, labels)
+        self.model(setting).e_step(setting.sample, sums, labels)
+        return labels
+
+    def _merged(self, setting: Setting, sums: Sums, j: int, k: int) -> Sums | None:
+        if setting.model.pools_sums:
+            return moves.merged(sums, j, k)
+        labels = self._labels(setting, sums)
+        return moves.restarted(self.model(setting), sums, setting.sample[(labels == j) | (labels == k)], j, k)
+
+    def _next_split(
+        self, setting: Setting, pairs: list[tuple[float, int, int]], labels: Tensor
+    ) -> tuple[Move, Sums] | None:
+        best, model = self.best, self.model(setting)
         for k in range(len(best.count)):
-            if (move := self._move("split", k)) in self.failed:
+            if (move := self._move(setting, "split", k)) in self.failed:
                 continue
             halves = moves.split(model, best.take([k]), setting.sample[labels == k], self.costly_passes)
-            rest = moves.without(best, k)
-            if len(best.count) >= setting.most:  # at the truncation, the closest pair of the others is merged
-                others = [(i - (i > k), j - (j > k)) for _, i, j in pairs if k not in (i, j)]
-                halves, rest = (halves, moves.merged(rest, *others[0])) if others else (None, rest)
-            if halves is not None:
+            rest: Sums | None = moves.without(best, k)
+            if halves is not None and len(best.count) >= setting.most:  # at the truncation, two others are merged
+                others = [(i, j) for _, i, j in pairs if k not in (i, j)]
+                rest = self._merged(setting, best, *others[0]) if others else None
+                rest = rest and moves.without(rest, k - sum(other < k for other in others[0]))
+            if halves is not None and rest is not None:
                 return move, moves.joined(rest, halves)
             self.failed.append(move)
         return None
@@ -158,6 +180,7 @@ class Search:
 
 def _tidied(model: Mixture, sums: Sums) -> tuple[Sums, float]:
     """Drop empty clusters and sort the sticks by size, unless that lowers the ELBO. Also return the ELBO."""
+    sums = model.improved(sums)
     order = sums.count.argsort(descending=True, stable=True)
     order = order[sums.count[order] > _EMPTY]
     bound = model.elbo(sums)

@@ -309,6 +309,9 @@ class Bernoulli(Likelihood):
     def site(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return 4 * y - 2, torch.full_like(y, 2)
 
+    def slope_and_curvature(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
+        return y - (chance := f.sigmoid()), chance * (1 - chance)
+
 
 @dataclass
 class Categorical(Likelihood):
@@ -362,3 +365,54 @@ class Ordinal(Likelihood):
     def slope_and_curvature(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
         p, q = ((f + edge).sigmoid() for edge in graded.edges_of(y, self.intercepts))
         return 1 - p - q, p * (1 - p) + q * (1 - q)
+
+
+@dataclass
+class Nominal(Categorical):
+    """Bock's (1972) model of unordered categories: the logit of category k is score_k f + intercept_k."""
+
+    scores: Tensor  # (columns, levels)
+    intercepts: Tensor
+
+    def log_chances(self, f: Tensor) -> Tensor:
+        return (f[..., None] * self.scores + self.intercepts).log_softmax(-1)
+
+    def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
+        return (self.log_chances(f) * (y[..., None] == torch.arange(self.scores.shape[1], device=f.device))).sum(-1)
+
+    def slope_and_curvature(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
+        chances = self.log_chances(f).exp()
+        mean = (chances * self.scores).sum(-1)
+        return self.scores.T.gather(0, y.long()) - mean, (chances * self.scores.square()).sum(-1) - mean.square()
+
+
+class ByColumn(Likelihood):
+    """Several likelihoods, each for some positions on the last axis of y and f."""
+
+    def __init__(self, *parts: tuple[Tensor, Likelihood]) -> None:
+        self.parts = [(at, own) for at, own in parts if len(at)]
+        self.order = torch.cat([at for at, _ in parts]).argsort()
+
+    def _each(self, method: str, *tensors: Tensor, axis: int = -1) -> Any:
+        results = [getattr(own, method)(*(part[..., at] for part in tensors)) for at, own in self.parts]
+        if isinstance(results[0], Tensor):
+            return torch.cat(results, axis).index_select(axis, self.order)
+        return tuple(torch.cat(own, -1)[..., self.order] for own in zip(*results, strict=True))
+
+    def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
+        return self._each("log_prob", y, f)
+
+    def sample(self, f: Tensor) -> Tensor:
+        return self._each("sample", f)
+
+    def moments(self, f: Tensor) -> tuple[Tensor, Tensor]:
+        return self._each("moments", f)
+
+    def log_chances(self, f: Tensor) -> Tensor:
+        return self._each("log_chances", f, axis=-2)
+
+    def site(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self._each("site", y)
+
+    def slope_and_curvature(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
+        return self._each("slope_and_curvature", y, f)

@@ -112,7 +112,7 @@ class StickBreakingPrior(Prior):
     def _distribution(self, for_bound: bool) -> Clusters:
         model, sums, dtype = self.mixture, self.sums, self.origin.dtype
         if for_bound:
-            log_weight, mean, offset, precision, *_ = model.assigner(sums)
+            log_weight, mean, offset, precision = model.expected_log_joint(sums)
             normalizer = 0.5 * (precision[:, 0].logdet() - mean.shape[-1] * LOG_2PI)
             return Clusters(log_weight + offset[:, 0] - normalizer, mean[:, 0], precision[:, 0].inverse(), None, dtype)
         weights, posterior = model.predictive(sums.count, sums.moments)

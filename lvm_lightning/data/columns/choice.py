@@ -137,7 +137,7 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
         return ordinal_column(table, name, masks_wild_cells=needs.wild_cells == "missing")
     asked = None if asked == "ordinal" else asked
     if asked == "count":
-        if needs.categories:
+        if needs.categories or (needs.declared and needs.infers):
             return Column(name, "count")
         return Column(name, support=COUNTS, is_declared_count=True) if needs.infers else Column(name)
     if asked == "real":
@@ -159,8 +159,9 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
     is_number = held in ("floating", "integer", "mixed-integer-float", "decimal") and cells.dtype != "category"
     if asked is None and (is_number or (held == "boolean" and not needs.categories)):
         return Column(name)
-    if not needs.categories:
+    if not (needs.categories or (needs.declared and asked and needs.infers)):
         unless = " unless categories=true" if needs.classes else " unless they are declared ordinal" * needs.ordinal
+        unless += " or categorical" if needs.declared else ""
         return f"text or categories, and this model takes numbers only{unless}"
     if asked is None and held.startswith("mixed") and cells.dtype != "category":
         return f"a mixture of kinds of value; {table.type_option(name, 'categorical')} makes them categories"
