@@ -7,6 +7,7 @@ checkpoint: ??? # a run's model.ckpt, or a file from estimator.save
 config: null # for a run with code of your own: its .hydra/config.yaml. This imports what that file names
 task: ??? # embed | decode | reconstruct | impute | score | sample | cluster | predict | forecast
 input: null # a table, or pictures as a folder or .npy; not for sample. To forecast with inputs: their future rows
+# For a model that was fitted to several files, the input may be several too: {gene:new.csv}
 output: ??? # .csv, .tsv, .xlsx, .parquet or .npy; pictures as .npy or .png
 n: 100 # rows to sample
 steps: 12 # to forecast, after the input's series or, without one, after the training series

@@ -1,6 +1,7 @@
 # Quote a path with unusual characters twice: 'data.path="é (1).csv"'. docs/tables.md has the details.
 _target_: lvm_lightning.data.tables.table
 path: ??? # .csv, .tsv, .xlsx, .parquet or a folder of those, .feather, .npy, .sav, .dta, .h5ad, a 10x folder, .npz, .mtx
+# For bayesian_pca, the path may be several files that are joined on the id, one for each view: [gene.csv,lipid.csv]
 test_path: null
 
 columns: null # fit only these

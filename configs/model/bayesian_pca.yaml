@@ -6,7 +6,8 @@ model:
   # docs/options.md#bayesian_pca describes these options.
   _target_: lvm_lightning.models.BayesianPCAModule
   latent_dim: null
-  noise: shared
+  views: null
+  noise: auto
   standardize: auto
   prior_shape: 0.001
   prior_rate: 1e-6

@@ -23,12 +23,14 @@ from lvm_lightning.data.files.options import ReadOptions, read_options, unusable
 from lvm_lightning.data.files.pictures import read_mask, read_pictures
 from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.files.table import Table
+from lvm_lightning.data.joined import Files, by_view, read_joined
 from lvm_lightning.data.parsing.cells import typed
 from lvm_lightning.data.schema import Column, Needs, Schema
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.data.series_arrays import SeriesArray
 from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.streams import Streaming, file_to_stream
+from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 
 
@@ -47,7 +49,7 @@ Reader = Callable[[], Iterator[Input]]  # each call goes through the input again
 def reader(
     module: Any,
     task: str,
-    path: Path,
+    given: str | list[str] | dict[str, str],
     *,
     stream: Streaming = "auto",
     transpose: bool | None = None,
@@ -59,7 +61,9 @@ def reader(
         raise InputError("task=score needs targets beside the pictures; use task=predict, or log_likelihood in Python.")
     schema = _of_latent_points(module) if task == "decode" else schema
     options = as_in_training(schema, options)
-    for problem in unusable_reading(path, options, row_table):
+    if not isinstance(given, str):
+        return _joined(schema, given, options, task)
+    for problem in unusable_reading(path := Path(given).expanduser(), options, row_table):
         raise InputError(problem)
     if module.needs.counts and task != "decode" and sparse.is_sparse_file(path):
         if transpose is None and not sparse.has_names(path):
@@ -95,6 +99,20 @@ def _rows(schema: Schema, cells: Table, options: ReadOptions, task: str) -> Inpu
     index = tuple(name for name in cells.index if name not in schema.names and name not in conditions_in(cells, schema))
     cells = replace(cells, frame=cells.frame.assign(**labelled) if labelled else cells.frame, index=index)
     return Input(cells, values, rows if task == "score" else as_fitted(schema, rows, line), line)
+
+
+def _joined(schema: Schema, files: Files, options: ReadOptions, task: str) -> Reader:
+    """A view without a file is missing in every row."""
+    if not (views := schema.reading.get("views")):
+        raise InputError("This model was fitted to one file; join the inputs into one, and give that.")
+    for view in by_view(files).keys() - views.keys():
+        raise InputError(
+            f"This model has no view {view!r}; give input={{view:file}} with its views {listed([*views])}."
+        )
+    cells, given = read_joined(files, schema.reading["joined_on"], options, schema.keys, views)
+    absent = [name for view, names in views.items() if view not in given for name in names]
+    whole = _rows(schema, replace(cells, frame=cells.frame.reindex(columns=[*cells.frame, *absent])), options, task)
+    return lambda: iter([whole])
 
 
 def _series_array(schema: Schema, array: SeriesArray, task: str) -> Reader:

@@ -34,6 +34,7 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.regressors import is_ahead
 from lvm_lightning.data.series.timeline import Timeline, lay_out
 from lvm_lightning.errors import InputError
+from lvm_lightning.runs.folder import paths_in
 
 
 @checked
@@ -41,7 +42,7 @@ def predict(
     *,
     checkpoint: str,
     task: str,
-    input: str | None,
+    input: str | list[str] | dict[str, str] | None,
     output: str,
     n: PositiveInt,
     steps: PositiveInt,
@@ -67,7 +68,7 @@ def predict(
         )
     target = Path(output).expanduser()
     pictures = module.schema.is_image and task in ("sample", "reconstruct", "decode", "impute", "forecast")
-    _require_usable(target, pictures, checkpoint, input, mask)
+    _require_usable(target, pictures, checkpoint, mask, *paths_in(input))
     if cluster is not None and not (task == "sample" and "cluster" in inspect.signature(module.sample).parameters):  # type: ignore[arg-type]
         raise InputError("cluster applies only to task=sample, of a VAE with prior=stick_breaking; leave it out.")
     if draws is not None and (task != "impute" or pictures or data.get("stream") is True):
@@ -95,7 +96,7 @@ def predict(
     if input is None and task == "sample":
         results = [_sample(module, n, seed, condition, cluster, has_names)]
     elif pictures and module.schema.timing is not None and task in ("forecast", "impute", "reconstruct"):
-        given = None if input is None else next(reader(module, task, Path(input).expanduser(), **data)())
+        given = None if input is None else next(reader(module, task, input, **data)())
         conditions_of(module.schema, Table(pd.DataFrame()), condition, False)  # to refuse one
         results = [_videos(module, task, given, steps, target if uncertainty else None)]
     elif input is None:
@@ -103,7 +104,7 @@ def predict(
         results = [tasks.forecast_table(cast(can.Forecasts, module), steps, uncertainty=uncertainty)]
     else:
         data = {**data, "stream": False} if draws else data  # a draw's parameters serve all rows
-        blocks = reader(module, task, Path(input).expanduser(), **data)
+        blocks = reader(module, task, input, **data)
         if mask is not None:
             masked = with_holes(next(blocks()), module.schema, Path(mask).expanduser())
             blocks = partial(iter, [masked])

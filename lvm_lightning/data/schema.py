@@ -44,7 +44,7 @@ class Needs:
     window: int = 0  # it is trained on pieces of series with that many steps, and its steps may be pictures
     all_rows: bool = False  # it holds them all at once, so streaming would save nothing
     conditions: bool = False  # it can model rows given other columns
-    columns: tuple[str, ...] = ()  # it models only these, if it names any
+    columns: tuple[str, ...] = ()  # it models only these, if it names any; they may have * and ?
     counts: bool = False  # all its cells are counts, which may come as a sparse matrix
     infers: bool = True  # False only to resume a fit whose stored schema is not `inferred`
 

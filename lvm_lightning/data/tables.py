@@ -25,6 +25,7 @@ from lvm_lightning.data.files.matrices import AnnotatedMatrix
 from lvm_lightning.data.files.options import Names, ReadOptions, read_options, unusable_reading
 from lvm_lightning.data.files.read import read_cells
 from lvm_lightning.data.files.table import ColumnType, Table
+from lvm_lightning.data.joined import read_joined
 from lvm_lightning.data.parsing.cells import typed
 from lvm_lightning.data.parsing.value_labels import is_fully_labelled, with_value_labels
 from lvm_lightning.data.schema import Needs, Schema, with_bulk
@@ -54,7 +55,7 @@ _NAMES_OF_TIMES = ("time", "t", "step", "year", "quarter", "month", "week", "day
 def table(
     needs: Needs,
     *,
-    path: str,
+    path: str | Annotated[list[str] | dict[str, str], Field(min_length=1)],
     test_path: str | None = None,
     columns: Names | None = None,
     drop: Names | None = None,
@@ -98,8 +99,8 @@ def table(
     asked.factors = factors or []
     holdout = Holdout(val_fraction, test_fraction, split_seed)
 
-    source = Path(path).expanduser()
-    if sparse.is_sparse_file(source) and (needs.counts or not sparse.has_names(source)):
+    source = Path(path).expanduser() if isinstance(path, str) else None
+    if source and sparse.is_sparse_file(source) and (needs.counts or not sparse.has_names(source)):
         others = {"test_path": test_path, "time_step": time_step, "stream": stream is True, "factors": factors}
         others |= {role: given[role] for role in ("target", "noise_std", "time")}
         for name in (name for name, value in others.items() if value):
@@ -113,19 +114,29 @@ def table(
         if stream is True:
             raise InputError(f"data.stream=true cannot serve data.{in_memory}; leave one of them out.")
         stream = False
-    file = file_to_stream(source, stream, needs, options)
+    if source is None and (test_path or stream is True):
+        raise InputError("data.test_path and data.stream=true apply only to one file; leave them out.")
+    file, views = source and file_to_stream(source, stream, needs, options), dict[str, list[str]]()
     as_text = [*asked.single.values(), *asked.more_targets, *asked.drop, *asked.factors, *(categorical or ())]
-    cells = read_cells(source, options, keep_as_text=as_text) if file is None else telling_rows(file, asked, options)
+    if source is None:
+        cells, views = read_joined(path, id, options, as_text)
+        path = cells.source
+    else:
+        cells = (
+            read_cells(source, options, keep_as_text=as_text) if file is None else telling_rows(file, asked, options)
+        )
+    assert isinstance(path, str)
     if needs.time and time is None:
         asked = _with_time_from_index(cells, asked)
     assignment = Assignment(cells, asked, needs)
     cells = typed(cells, _types_to_parse(cells, assignment, asked), options)
     schema, rows = assignment.encode(cells, options)
-    schema = _with_layer(schema, cells)
+    schema = _with_views(_with_layer(schema, cells), views, assignment.roles.get("id"))
 
     notes, label = list(cells.notes), assignment.roles.get("label")
     problems = unusable_roles(assignment.roles, needs) + unusable_types(cells, assignment.types, schema, needs)
-    problems += unusable_reading(source, options) + [UNUSABLE_CONDITION] * bool(condition and not needs.conditions)
+    problems += unusable_reading(source, options) if source else []
+    problems += [UNUSABLE_CONDITION] * bool(condition and not needs.conditions)
     if time_step is not None and not (needs.time and "time" in assignment.roles):
         problems.append("data.time_step applies only to kalman and sequence_vae, beside data.time; leave it out.")
     if split_seed and (needs.time or not holdout.takes_rows(needs)):
@@ -197,6 +208,13 @@ def _with_layer(schema: Schema, cells: Table) -> Schema:
         return schema
     conventions = schema.reading.get("conventions", {}) | {"layer": cells.layer}
     return replace(schema, reading=schema.reading | {"conventions": conventions})
+
+
+def _with_views(schema: Schema, views: dict[str, list[str]], key: str | None) -> Schema:
+    """Record which of the modelled columns came from which file."""
+    modelled = set(schema.value_names)
+    kept = {view: own for view, names in views.items() if (own := [name for name in names if name in modelled])}
+    return replace(schema, reading=schema.reading | {"views": kept, "joined_on": key}) if views else schema
 
 
 def _unit_columns(assignment: Assignment) -> UnitColumns:

@@ -1,6 +1,8 @@
 """Names are compared and listed here in the way that people read them."""
 
 import unicodedata
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 from lvm_lightning.errors import shortened
 
@@ -45,3 +47,10 @@ def shareable(notes: list[str]) -> list[str]:
 def spell_time(time: object) -> str:
     """Write a time as text, and midnight as a plain date."""
     return str(time).removesuffix(" 00:00:00")
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """Return the name that equals the pattern, or else those that fit it in any case, with * and ? as in a shell."""
+    if pattern in names:
+        return [pattern]
+    return [name for name in names if fold(name) == fold(pattern) or fnmatchcase(fold(name), fold(pattern))]

@@ -1,92 +1,28 @@
 """Bayesian PCA with automatic relevance determination."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from lvm_lightning._options import checked
 from lvm_lightning.core.training.inference import Inference
-from lvm_lightning.core.training.passes import Iteration
+from lvm_lightning.data.schema import Schema
+from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.errors import InputError
 from lvm_lightning.linear import em_steps, variational_pca
 from lvm_lightning.linear.base import LinearModule, scales_by_column
-from lvm_lightning.linear.gaussian_em import GaussianEM, LinearState
-from lvm_lightning.linear.moments import Covariance
+from lvm_lightning.linear.item_factors import ItemFactors, factors_for
+from lvm_lightning.linear.parameter_posterior import ParameterPosterior
+from lvm_lightning.linear.variational_em import SiteEM, VariationalEM
+from lvm_lightning.linear.views import members_of, with_likelihoods
 from lvm_lightning.parts import standardizing
 
-_FIRST_SIZE, _LARGEST_SIZE = 64, 256  # components, where their number is not given
-_ROUNDING = 1e-13  # of the largest eigenvalue
+_KINDS = {"count": "counts, which are negative binomial", "binary": "0/1 answers, which are Bernoulli"}
 
-
-@dataclass
-class RelevanceState(LinearState):
-    relevance: Tensor = field(default_factory=lambda: torch.empty(0))  # 1 / E[alpha] of each component
-    capped: int | None = None  # the first number of components, if the data would have allowed more
-    varies: Tensor | None = None  # whether each column does, if some are constant
-
-
-class _VariationalEM(GaussianEM):
-    """Its M-step updates a posterior of W and mu, and drops the components that are not relevant."""
-
-    state_type = RelevanceState
-    state: RelevanceState
-
-    def _unit(self, variance: Tensor, sample: Tensor, size: int | None) -> Tensor:
-        self.state.varies = None if (variance > 0).all() else variance > 0
-        return super()._unit(variance, sample, None)
-
-    def _observe(self, n_rows: int, seen: Tensor) -> None:
-        """It has a posterior of its own. That takes z to be independent of W and mu, which leaves its scores' error."""
-        self.model.uncertainty.observe(seen)
-
-    def _choose_size(self, sample: Tensor, n_rows: int) -> int:
-        return self._capped(self.model.hparams["latent_dim"] or _FIRST_SIZE, n_rows)
-
-    def _capped(self, size: int, n_rows: int) -> int:
-        self.state.capped = size if size < min(self.model.schema.width - 1, n_rows - 2) else None
-        return max(1, min(size, self.model.schema.width - 1, n_rows - 2))
-
-    def _start(self, data: Covariance, size: int) -> None:
-        values, vectors = data.principal(size)
-        while self._may_grow(data, values):
-            values, vectors = data.principal(self._capped(2 * len(values), data.rows))
-        # Components that span all the rows would leave no noise, and a new row off that span no density.
-        left_over = data.variance.sum() - values.cumsum(0)
-        size = max(1, int((left_over > _ROUNDING * values[0]).sum()))
-        model = em_steps.ppca(data, values[:size], vectors[:, :size], floor=1e-8)[0]
-        self.gaussian.set(model)
-        self.state.relevance = model.weight.square().mean(0) + model.noise[0] / data.rows
-
-    def _may_grow(self, data: Covariance, values: Tensor) -> bool:
-        """Say whether the last eigenvalue is still above the spectrum that noise of the others' mean would have."""
-        if (
-            self.model.hparams["latent_dim"]
-            or self.model.schema.is_image
-            or not 0 < (self.state.capped or 0) < _LARGEST_SIZE
-        ):
-            return False
-        others = self.model.schema.width - len(values)
-        noise = (data.variance.sum() - values.sum()) / others
-        return bool(values[-1] > 2 * noise * (1 + (others / (data.rows - len(values))) ** 0.5) ** 2)
-
-    def m_step(self, statistics: em_steps.Expected) -> Iteration:
-        size = self.model.latent_dim
-        new = variational_pca.update_of_varying(
-            self.state.varies,
-            statistics,
-            self._trial(),
-            self.state.relevance,
-            self.model._priors,
-            self.model._isotropic,
-        )
-        self.gaussian.set(new.model)
-        self.gaussian.mean_var, self.state.relevance = new.mean_var, new.relevance
-        elbo = float(new.elbo) / statistics.rows - self.state.jacobian
-        self.model.fit_statistics = {"n_components": self.model.latent_dim, "elbo": elbo}
-        relevance = {f"relevance/z{j + 1}": value for j, value in enumerate(new.relevance.tolist())}
-        return Iteration(elbo, relevance, converged=None if size == self.model.latent_dim else False)
+Views = Annotated[dict[str, str | Annotated[list[str], Field(min_length=1)]], Field(min_length=1)]
 
 
 class BayesianPCAModule(LinearModule):
@@ -99,8 +35,13 @@ class BayesianPCAModule(LinearModule):
     ----------
     latent_dim : int or None
         The number of components to start from. None takes 64, and up to 256 of a table that plainly has more.
-    noise : {"shared", "column"}
-        Whether the columns share one noise precision. One for each column is Bayesian factor analysis.
+    views : dict of str to str or list of str, or None
+        Each view's name with its columns, or with patterns such as "gene_*". Each has its own alpha_i, so that a
+        component may be shared by views or private to one. Other columns are left out. None makes a view of each file,
+        where the data are several.
+    noise : {"auto", "shared", "column"}
+        Whether the columns share one noise precision. One for each column is Bayesian factor analysis. "auto" is that
+        with views, and otherwise "shared".
     prior_shape : float
         The shape of the Gamma priors on each alpha_i and on the noise precision.
     prior_rate : float
@@ -120,16 +61,18 @@ class BayesianPCAModule(LinearModule):
 
     name = "bayesian_pca"
     title = "Bayesian PCA"
-    report_sections = ("weights", "relevance")
+    report_sections = ("views", "weights", "relevance")
     _objective_name = "elbo"
-    inference: _VariationalEM
+    inference: VariationalEM
+    view_members: Tensor | None = None  # (views, columns), with 1 where a column is in a view
 
     @checked
     def __init__(
         self,
         *,
         latent_dim: PositiveInt | None = None,
-        noise: Literal["shared", "column"] = "shared",
+        views: Views | None = None,
+        noise: Literal["auto", "shared", "column"] = "auto",
         standardize: standardizing.Standardize = "auto",
         prior_shape: PositiveFloat = 1e-3,
         prior_rate: PositiveFloat = 1e-6,
@@ -140,8 +83,51 @@ class BayesianPCAModule(LinearModule):
         super().__init__(max_iter, tol)
         self.save_hyperparameters()
         self._priors = variational_pca.Priors(prior_shape, prior_rate, mean_precision)
-        self._isotropic = noise == "shared"
+        self._isotropic = noise != "column" and views is None
         self.needs = standardizing.needs_of(standardize if self._isotropic else True)
+        if views is not None:
+            named = tuple(name for own in views.values() for name in ([own] if isinstance(own, str) else own))
+            self.needs = replace(self.needs, columns=named, declared=True)
+
+    def _views_in(self, schema: Schema) -> dict[str, list[str]]:
+        given = self.hparams["views"] or schema.reading.get("views", {})
+        return {view: [own] if isinstance(own, str) else own for view, own in given.items()}
+
+    @property
+    def view_names(self) -> list[str]:
+        return list(self._views_in(self.schema))
+
+    def _choose(self, splits: Splits) -> Splits:
+        if not (views := self._views_in(splits.schema)):
+            return splits
+        rows = torch.cat([part.rows for part in splits.parts.values()])
+        return replace(splits, schema=with_likelihoods(splits.schema, members_of(views, splits.schema), rows))
+
+    def _build(self) -> None:
+        views = self._views_in(self.schema)
+        if views and self.hparams["noise"] == "shared":
+            raise InputError("With views each column has its own noise; leave noise=shared out.")
+        if many := [j for j, column in enumerate(self.schema.columns) if len(column.categories) > 2]:
+            raise InputError(
+                f"A view takes no category of over two levels, such as {self.schema.quoted(many)}; leave it out."
+            )
+        self._isotropic = self.hparams["noise"] != "column" and not views
+        self.view_members = members_of(views, self.schema) if views else None
+        self.gaussian, self.uncertainty = factors_for(self.schema), ParameterPosterior(self._isotropic)
+
+    @property
+    def view_variance_ratio(self) -> Tensor:
+        """The share of each view's variance that each component explains: (views, components)."""
+        assert self.view_members is not None
+        members, squares = self.view_members.to(self.gaussian.weight), self.gaussian.weight.square()
+        return (members / members.sum(1, keepdim=True)) @ (squares / (squares.sum(1) + self.gaussian.noise)[:, None])
+
+    def _choices(self) -> list[str]:
+        lines = super()._choices()
+        for view, line in zip(self.view_names, () if self.view_members is None else self.view_members, strict=True):
+            kinds = {self.schema.columns[j].kind for j in line.nonzero()[:, 0].tolist()}
+            lines += [f"the view {view!r} holds {_KINDS[kind]}" for kind in kinds & _KINDS.keys() if len(kinds) == 1]
+        return lines
 
     def _chosen_options(self) -> dict[str, Any]:
         """Its number of components is inferred, and so is uncertain too."""
@@ -149,13 +135,22 @@ class BayesianPCAModule(LinearModule):
 
     def _idle_options(self) -> dict[str, str]:
         return (
-            {"standardize": "to noise=shared"} if self.hparams["standardize"] is False and not self._isotropic else {}
+            {"standardize": "to noise=shared, and without views"}
+            if self.hparams["standardize"] is False and not self._isotropic
+            else {}
         )
 
     def _new_inference(self) -> Inference:
-        return _VariationalEM(self)
+        return SiteEM(self) if isinstance(self.gaussian, ItemFactors) else VariationalEM(self)
 
     def _finish(self) -> None:
+        if self.view_members is not None:
+            order = (self.view_members.sum(1).to(self.gaussian.weight) @ self.view_variance_ratio).argsort(
+                descending=True, stable=True
+            )
+            self.gaussian.rotate(torch.eye(len(order)).to(self.gaussian.weight)[:, order])
+            if self.inference.state.relevance.numel():
+                self.inference.state.relevance = self.inference.state.relevance[:, order]
         self.gaussian.rotate(em_steps.signs_of_largest(self.gaussian.weight).diag())
         if not self.latent_dim:
             self.notes.append("No component stands out from the noise: the columns look independent.")

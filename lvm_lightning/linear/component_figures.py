@@ -19,6 +19,7 @@ from lvm_lightning.linear.bayesian_pca import BayesianPCAModule
 from lvm_lightning.linear.pca import PCAModule
 
 _NAMED_ROWS = 60  # more columns than this are drawn without their names
+_ACTIVE = 0.01
 _SHOWN = 30  # components
 
 
@@ -125,6 +126,30 @@ def _biplot(module: PCAModule, splits: Splits) -> Section:
     axes.set(xlabel=f"z1 ({shares[0]:.1%})", ylabel=f"z2 ({shares[1]:.1%})")
     caption = "The rows on the first two components. An arrow shows the way in which a column grows, for the longest."
     return Section("biplot", "Biplot", caption, figure)
+
+
+@SECTIONS.named("views")
+def views(module: BayesianPCAModule, splits: Splits) -> Iterator[Section]:
+    if not (module.view_names and module.latent_dim):
+        return
+    shares, names = module.view_variance_ratio.cpu().numpy(), latent_names_of(module)
+    shown = shares[:, :_SHOWN]
+    figure = Figure((min(7.5, 2.6 + 0.45 * shown.shape[1]), 1.1 + 0.35 * len(shares)))
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(shown, cmap="Blues", vmin=0, aspect="auto"), format=PercentFormatter(1, 0), aspect=8)
+    axes.set_xticks(range(shown.shape[1]), names[:_SHOWN], rotation=90 * (shown.shape[1] > 12))
+    axes.set_yticks(
+        range(len(shares)),
+        [f"{short(view, 20)} ({total:.0%})" for view, total in zip(module.view_names, shares.sum(1), strict=True)],
+    )
+    counts = (shares > _ACTIVE).sum(0)
+    finding = (
+        f"Of {len(names)} components, {(counts > 1).sum()} explain over {_ACTIVE:.0%} of several views, and "
+        f"{(counts == 1).sum()} of one view alone."
+    )
+    caption = "The share of each view's variance that each component explains. Beside its name is that of all together."
+    table = beside(pd.DataFrame({"view": module.view_names}), pd.DataFrame(shares, columns=names))
+    yield Section("views", "Views", caption, figure, table, table_on_page=False, finding=finding)
 
 
 @SECTIONS.named("relevance")

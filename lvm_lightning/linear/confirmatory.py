@@ -50,7 +50,7 @@ def start(data: Covariance, mask: Tensor) -> Structure:
 
 def m_step(expected: Expected, before: Structure, mask: Tensor, floor: float, is_orthogonal: bool) -> Structure:
     """Regress each column on its own factors L z. Their covariance is fitted too, and then scaled to a correlation."""
-    of_factors = expected.moved(torch.zeros_like(expected.all_z), before.cholesky.T)
+    of_factors = expected.turned(before.cholesky.T)
     mean, loadings, noise, cholesky = em_steps.regressions(of_factors, mask)
     scale = cholesky.norm(dim=1)
     cholesky = scale.diag() if is_orthogonal else cholesky

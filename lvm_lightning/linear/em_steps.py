@@ -5,6 +5,7 @@ There are n rows, d columns and k latent dimensions. By Woodbury's identity only
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple, Self
 
 import torch
@@ -18,6 +19,7 @@ from lvm_lightning.core.numerics.tracing import is_concrete
 from lvm_lightning.linear.moments import Covariance
 
 _CELLS_AT_ONCE = 2**20
+_BLOCK_WORK = 2**23  # multiplications that a block of rows with the same gaps must save
 _LEAST_SPREAD = 0.03  # a factor's variance in the rows where a column is observed, of its 1 in all rows
 _SWEPT_ROWS, _SWEPT_LATENT, _SWEPT_PRECISION = 500, 16, 1e4  # the fewest rows, and the most of the others
 
@@ -55,6 +57,20 @@ def groups(x: Tensor, latent: int) -> Iterator[tuple[Tensor, bool]]:
     for has_gaps in (False, True):
         size = _rows_at_once(x.shape[1], latent if has_gaps else 1)
         yield from ((index, has_gaps) for index in (gappy == has_gaps).nonzero()[:, 0].split(size) if len(index))
+
+
+def _with_common_gaps(x: Tensor, latent: int) -> tuple[list[Tensor], Tensor]:
+    """Return the blocks of rows that share their gaps with enough others to repay a pass of their own, and the rest."""
+    if (fewest := max(2 * latent, _BLOCK_WORK // (x.shape[1] * max(1, latent) ** 2))) > len(x) or not is_concrete(x):
+        return [], x
+    marks = (1 - _observed(x)) @ torch.rand(x.shape[1], dtype=x.dtype, generator=torch.Generator().manual_seed(0))
+    values, which, counts = marks.unique(return_inverse=True, return_counts=True)
+    blocks, is_left = [], torch.ones(len(x), dtype=torch.bool)
+    for common in ((counts >= fewest) & (values > 0)).nonzero()[:, 0]:
+        gaps = (rows := x[which == common]).isnan()
+        if (gaps == gaps[0]).all() and not gaps.all():
+            blocks, is_left = [*blocks, *rows.split(_rows_at_once(x.shape[1], 1))], is_left & (which != common)
+    return blocks, x[is_left] if blocks else x
 
 
 def _rows_at_once(width: int, latent: int) -> int:
@@ -127,6 +143,8 @@ class Expected(Statistics):
     entry for all columns.
     """
 
+    BY_COLUMN = "seen", "x", "xx", "xz", "z", "zz"
+
     rows: int
     seen: Tensor  # (d or 1,)
     x: Tensor  # (d,)
@@ -142,8 +160,11 @@ class Expected(Statistics):
     @classmethod
     def of_rows(cls, x: Tensor, model: Parameters) -> Self:
         """Take the E-step on rows x (n, d), with NaN for missing."""
+        parts: Iterator[Self]
         if x.is_cpu:
+            blocks, x = _with_common_gaps(x, model.weight.shape[1])
             parts = (cls._of_group(x[index], model, has_gaps) for index, has_gaps in groups(x, model.weight.shape[1]))
+            parts = chain(parts, (cls._of_block(rows, model) for rows in blocks))
         else:  # picking out the complete rows would wait for the host
             parts = (cls._of_group(rows, model, True) for rows in x.split(_rows_at_once(*model.weight.shape)))
         return sum(parts, next(parts))
@@ -160,6 +181,17 @@ class Expected(Statistics):
         with_x = filled.sum(0), filled.square().sum(0), (z.mean.T @ filled).T
         totals = len(x) * z.log_det.mean(), log_likelihood(x, model, z).sum()
         return cls(len(x), by_column[0], *with_x, *by_column[1:], all_z, all_zz, *totals)
+
+    @classmethod
+    def _of_block(cls, x: Tensor, model: Parameters) -> Self:
+        """Rows that all lack the same columns are complete rows of the others."""
+        seen, cov = ~x[0].isnan(), model.weight_cov
+        own_cov = cov if cov is None or len(cov) == 1 else cov[seen]
+        own = cls._of_group(x[:, seen], Parameters(*(part[seen] for part in model[:3]), own_cov), False)
+        by_column = {name: getattr(own, name) for name in cls.BY_COLUMN}
+        return replace(
+            own, **{n: s.new_zeros(len(seen), *s.shape[1:]).index_put_((seen,), s) for n, s in by_column.items()}
+        )
 
     @classmethod
     def of_covariance(cls, data: Covariance, model: Parameters) -> Self:
@@ -182,19 +214,31 @@ class Expected(Statistics):
         with_x = n * data.mean, n * (data.variance + data.mean.square()), n * cross.addr(data.mean, z)
         return cls(n, z.new_full((1,), n), *with_x, n * z[None], zz[None], n * z, zz, n * log_det, n * likelihood)
 
-    def moved(self, shift: Tensor, matrix: Tensor) -> Self:
-        """Return the statistics of z' = (z - shift) @ matrix."""
+    def shifted(self, shift: Tensor) -> Self:
+        """Return the statistics of z - shift."""
 
         def second(zz: Tensor, z: Tensor, count: Tensor | int) -> Tensor:
-            return matrix.T @ (zz - outer(z, shift) - outer(shift, z) + count * outer(shift, shift)) @ matrix
+            halfway = z - count * shift / 2
+            return torch.addcmul(zz, halfway[..., None], -shift).addcmul_(shift[:, None], -halfway[..., None, :])
 
         return replace(
             self,
-            xz=self.xz.addr(self.x, -shift) @ matrix,
-            z=self.z.addr(self.seen, -shift) @ matrix,
-            zz=second(self.zz, self.z, self.seen[:, None, None]),
-            all_z=(self.all_z - self.rows * shift) @ matrix,
+            xz=self.xz.addr(self.x, -shift),
+            z=self.z.addr(self.seen, -shift),
+            zz=second(self.zz, self.z, self.seen[:, None]),
+            all_z=self.all_z - self.rows * shift,
             all_zz=second(self.all_zz, self.all_z, self.rows),
+        )
+
+    def turned(self, matrix: Tensor) -> Self:
+        """Return the statistics of z @ matrix."""
+        return replace(
+            self,
+            xz=self.xz @ matrix,
+            z=self.z @ matrix,
+            zz=matrix.T @ self.zz @ matrix,
+            all_z=self.all_z @ matrix,
+            all_zz=matrix.T @ self.all_zz @ matrix,
             log_det=self.log_det + 2 * self.rows * torch.linalg.slogdet(matrix).logabsdet,
         )
 

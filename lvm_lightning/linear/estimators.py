@@ -272,6 +272,10 @@ class BayesianPCA(_Linear, Generates):
         The noise variance in the data's units. It is an array where each column has its own scale.
     elbo_ : float
         The evidence lower bound, in nats per row and with all its constants.
+    view_names_ : list of str
+        The names of any views.
+    view_variance_ratio_ : array (views, components) or None
+        The mean share of a column's variance that each component explains in each view.
 
     Examples
     --------
@@ -287,7 +291,8 @@ class BayesianPCA(_Linear, Generates):
     n_components: int | None = None
     _: KW_ONLY
     column_types: Mapping[str, Any] | str | None = None
-    noise: str = "shared"
+    views: Mapping[str, str | Sequence[str]] | None = None
+    noise: str = "auto"
     standardize: bool | str = "auto"
     prior_shape: float = 1e-3
     prior_rate: float = 1e-6
@@ -298,3 +303,5 @@ class BayesianPCA(_Linear, Generates):
     def _adopt(self, module: LatentModule) -> None:
         super()._adopt(module)
         self.elbo_ = module.fit_statistics.get("elbo", np.nan)
+        self.view_names_ = self.module_.view_names
+        self.view_variance_ratio_ = self.module_.view_variance_ratio.cpu().numpy() if self.view_names_ else None

@@ -22,8 +22,8 @@ from lvm_lightning.parts.likelihoods import ByColumn, Gaussian, Likelihood, Nega
 
 GRIDS = {1: (0.1, 7.0), 2: (0.3, 5.8), 3: (0.45, 5.2)}  # the spacing and radius for each number of factors
 _NODES = {1: 21, 2: 9, 3: 6}  # of a Gauss-Hermite rule, along each factor
-_POINTS, _ROUGH_POINTS = 512, 128
-WID = 1.0
+_POINTS, _ROUGH_POINTS, _ROUGH_RULES = 512, 64, 251
+_WIDENING = 1.15
 _BIFACTOR_SPACING, _BIFACTOR_STEPS, _BIFACTOR_ROWS = 0.35, 15, 512
 _CELLS = 2**18
 
@@ -39,27 +39,27 @@ def _grid(factors: int) -> tuple[Tensor, Tensor]:
 
 @cache
 def _rule(factors: int, is_rough: bool) -> tuple[Tensor, Tensor, float]:
-    """Return points for N(0, I) with their log weights, and by how much a row's Gaussian is widened for them.
+    """Return sets of points for N(0, I), their log weights, and by how much a row's Gaussian is widened for them.
 
-    A sum over all rows, as in a fit, needs fewer points than one row's answer does, if their covariance is exact.
+    A sum over all rows, as in a fit, needs fewer points than one row's answer does, if the rows have different sets.
     """
-    if is_rough and factors not in _NODES:
-        return (points := even_points(_ROUGH_POINTS, factors)), points.new_zeros(len(points)).log_softmax(0), WID
     if factors in _NODES:
         nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_NODES[factors]))
         points, each = (torch.cartesian_prod(*[line] * factors).view(-1, factors) for line in (nodes, weights))
-        return points, each.log().sum(1).log_softmax(0), 1.0
-    return _sobol(_POINTS, factors), torch.zeros(_POINTS).double().log_softmax(0), 1.15
+        return points[None], each.log().sum(1).log_softmax(0), 1.0
+    sets, count = (_ROUGH_RULES, _ROUGH_POINTS) if is_rough else (1, _POINTS)
+    return _sobol(sets, count, factors), torch.zeros(count).double().log_softmax(0), _WIDENING
 
 
-def _sobol(count: int, factors: int) -> Tensor:
-    half = torch.quasirandom.SobolEngine(factors, scramble=True, seed=0).draw(count // 2, dtype=torch.float64)
-    return torch.special.ndtri(torch.cat([half, 1 - half]).clamp(1e-9, 1 - 1e-9))
+def _sobol(sets: int, count: int, factors: int) -> Tensor:
+    half = torch.quasirandom.SobolEngine(factors, scramble=True, seed=0).draw(sets * count // 2, dtype=torch.float64)
+    half = half.view(sets, -1, factors)
+    return torch.special.ndtri(torch.cat([half, 1 - half], 1).clamp(1e-9, 1 - 1e-9))
 
 
 def even_points(count: int, factors: int) -> Tensor:
     """Return evenly spread points for N(0, I), whose mean and covariance are exact."""
-    points = _sobol(max(count, 4 * factors), factors)
+    points = _sobol(1, max(count, 4 * factors), factors)[0]
     return torch.linalg.solve_triangular(
         torch.linalg.cholesky(points.T @ points / len(points)), points.T, upper=False
     ).T
@@ -242,18 +242,16 @@ class Items(NamedTuple):
     def at_modes(self, x: Tensor, is_rough: bool = False) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield chunks of rows, with points (samples, n, factors) around their modes and log weights for the prior."""
         normal, log_weights, widening = _rule(self.weight.shape[1], is_rough)
-        normal = normal.to(x)
-        at_points = standard_normal_log_prob(normal).sum(1) - log_weights.to(x)
+        normal, marks = normal.to(x), 1000 * torch.arange(2, x.shape[1] + 2).to(x).sqrt()
+        at_points = standard_normal_log_prob(normal).sum(2) - log_weights.to(x)
         for block in x.split(max(16, 2 * _CELLS // self.weight.numel())):
-            size = max(8, _CELLS // (len(normal) * x.shape[1]))
+            size = max(8, _CELLS // (len(log_weights) * x.shape[1]))
             for rows, mode, cholesky in zip(*(part.split(size) for part in (block, *self._modes(block))), strict=True):
-                steps = torch.linalg.solve_triangular(
-                    cholesky / widening, normal.expand(len(rows), -1, -1), upper=False, left=False
-                )
-                z, log_density = (
-                    mode + steps.transpose(0, 1),
-                    at_points[:, None] + log_det_from_cholesky(cholesky / widening) / 2,
-                )
+                # A row's cells choose its set, so that the order of the rows changes nothing.
+                own = (rows.nan_to_num().round() @ marks).long() % len(normal)
+                steps = torch.linalg.solve_triangular(cholesky / widening, normal[own], upper=False, left=False)
+                z = mode + steps.transpose(0, 1)
+                log_density = at_points[own].T + log_det_from_cholesky(cholesky / widening) / 2
                 yield rows, z, standard_normal_log_prob(z).sum(2) - log_density
 
     def typical_levels(self, chances: Tensor) -> tuple[Tensor, Tensor]:

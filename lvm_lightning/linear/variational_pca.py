@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.core.numerics.densities import LOG_2PI
-from lvm_lightning.core.numerics.linalg import each_times, inverse_and_log_det, outer
+from lvm_lightning.core.numerics.linalg import each_times, inverse_and_log_det
+from lvm_lightning.linear import view_rotation
 from lvm_lightning.linear.em_steps import Expected, Parameters
 
 _PRUNE_BELOW = 0.02  # the share of E|w_i|^2 that its mean accounts for
@@ -30,63 +31,88 @@ class Update(NamedTuple):
     elbo: Tensor  # of all rows, before any component was dropped
 
 
-def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Priors, isotropic: bool) -> Update:
+class Layout(NamedTuple):
+    """What the columns share."""
+
+    isotropic: bool  # one noise precision
+    views: Tensor | None = None  # (views, columns), with 1 where a column is in a view. Each has its own alpha_i
+    is_known: Tensor | None = None  # the columns whose noise is held at 1
+
+
+def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Priors, layout: Layout) -> Update:
     """Take the variational M-step, given the statistics of q(Z).
 
     It updates q(mu), q(W) and q(tau), shifts and rotates z to the best coordinates, updates q(alpha), and drops the
-    components that have been switched off.
+    components that have been switched off. With views, `relevance` is (views, components).
     """
-    width, tau = len(model.mean), 1 / model.noise
+    width, tau, views = len(model.mean), 1 / model.noise, layout.views
     mean_var = 1 / (priors.mean_precision + tau * expected.seen)
     mean = mean_var * tau * (expected.x - (model.weight * expected.z).sum(1))
 
-    taus = tau[:1] if isotropic else tau  # columns that share tau and their rows share a covariance
-    cov, log_det = inverse_and_log_det(torch.diag(1 / relevance) + taus[:, None, None] * expected.zz)
+    taus = tau[:1] if layout.isotropic else tau  # columns that share tau and their rows share a covariance
+    precision = (taus[:, None, None] * expected.zz).contiguous()
+    precision.diagonal(dim1=1, dim2=2).add_(1 / relevance if views is None else views.T @ (1 / relevance))
+    cov, log_det = inverse_and_log_det(precision)
     weight = each_times(cov, tau[:, None] * (expected.xz - mean[:, None] * expected.z))
 
-    counts, errors = expected.seen.expand(width), _squared_errors(expected, mean, mean_var, weight, cov)
-    if isotropic:
-        counts, errors = counts.sum(0, keepdim=True), errors.sum(0, keepdim=True)
-    tau = ((priors.shape + counts / 2) / (priors.rate + errors / 2)).expand(width)
+    def noise_at(mean: Tensor, expected: Expected) -> tuple[Tensor, Tensor]:
+        """Return 1 / E[tau] under the best q(tau), and the bound's terms for the cells and for tau."""
+        counts, errors = expected.seen.expand(width), _squared_errors(expected, mean, mean_var, weight, cov)
+        if layout.isotropic:
+            counts, errors = counts.sum(0, keepdim=True), errors.sum(0, keepdim=True)
+        noise = (priors.rate + errors / 2) / (priors.shape + counts / 2)
+        terms = _gamma_evidence(counts, errors, priors) - 0.5 * LOG_2PI * counts
+        if layout.is_known is not None:
+            noise, terms = noise.where(~layout.is_known, 1), terms.where(~layout.is_known, -errors / 2)
+        return noise.expand(width), terms.sum()
 
-    shift = _best_shift(expected, mean, weight, cov, tau, priors)
-    to_z, to_weight = _best_map(expected, shift, weight.T @ weight + width * cov.mean(0), width, priors)
-    expected, mean = expected.moved(shift, to_z), mean + weight @ shift
-    weight, cov = weight @ to_weight, to_weight.T @ cov @ to_weight
-    weight_log_det = width * (2 * torch.linalg.slogdet(to_weight).logabsdet - log_det.mean())
-
+    shift = _best_shift(expected, mean, weight, cov, 1 / noise_at(mean, expected)[0], priors)
+    expected, mean = expected.shifted(shift), mean + weight @ shift
     # The shift changed the errors, so q(tau) is brought up to date: the bound below holds only at its optimum.
-    errors = _squared_errors(expected, mean, mean_var, weight, cov)
-    errors = errors.sum(0, keepdim=True) if isotropic else errors
-    noise = ((priors.rate + errors / 2) / (priors.shape + counts / 2)).expand(width)
-    signal = weight.square().sum(0)
-    norms = signal + width * cov.mean(0).diagonal()
-    relevance = (priors.rate + norms / 2) / (priors.shape + width / 2)
+    noise, of_cells = noise_at(mean, expected)
 
+    members = weight.new_ones(1, width) if views is None else views
+    sizes, spreads = (
+        members.sum(1, keepdim=True),
+        torch.tensordot(members, cov, 1) if len(cov) == width else width * cov,
+    )
+    grams = (weight.T * members[:, None]) @ weight + spreads
+    if views is None:
+        to_weight = _best_map(expected, grams[0], width, priors)
+    else:
+        to_weight = view_rotation.improving_map(expected.all_zz, expected.rows, grams, sizes, priors.shape, priors.rate)
+    to_z, log_volume = torch.linalg.inv_ex(to_weight).inverse, torch.linalg.slogdet(to_weight).logabsdet
+    weight, cov = weight @ to_weight, to_weight.T @ cov @ to_weight
+
+    signal, norms = members @ weight.square(), (grams @ to_weight * to_weight).sum(1)
     scaled_var = priors.mean_precision * mean_var
     elbo = (
-        (_gamma_evidence(counts, errors, priors) - 0.5 * LOG_2PI * counts).sum()
-        + _gamma_evidence(torch.full_like(norms, width), norms, priors).sum()
-        + 0.5 * (weight.numel() + weight_log_det)
-        + 0.5 * (expected.rows * len(norms) + expected.log_det - expected.all_zz.trace())
+        of_cells
+        + _gamma_evidence(sizes.expand_as(norms), norms, priors).sum()
+        + 0.5 * (weight.numel() - width * log_det.mean())
+        + 0.5 * (expected.rows * len(to_z) + expected.log_det - (to_z @ expected.all_zz * to_z).sum())
         + 0.5 * (1 + scaled_var.log() - scaled_var - priors.mean_precision * mean.square()).sum()
+        + (width - expected.rows) * log_volume
     )
-    kept = signal > _PRUNE_BELOW * norms
-    return Update(Parameters(mean, weight[:, kept], noise, cov[:, kept][:, :, kept]), mean_var, relevance[kept], elbo)
+    kept, relevance = (signal > _PRUNE_BELOW * norms).any(0), (priors.rate + norms / 2) / (priors.shape + sizes / 2)
+    if not kept.all():
+        weight, cov, relevance = weight[:, kept], cov[:, kept][:, :, kept], relevance[:, kept]
+    return Update(Parameters(mean, weight, noise, cov), mean_var, relevance[0] if views is None else relevance, elbo)
 
 
 def update_of_varying(
-    varies: Tensor | None, expected: Expected, model: Parameters, relevance: Tensor, priors: Priors, isotropic: bool
+    varies: Tensor | None, expected: Expected, model: Parameters, relevance: Tensor, priors: Priors, layout: Layout
 ) -> Update:
     """Take the `update` on the columns that vary, since a constant one would count as proof that there is no noise.
 
     That column keeps its value as its mean, has no weights, and gets the others' noise.
     """
     if varies is None:
-        return update(expected, model, relevance, priors, isotropic)
-    by_column = {name: getattr(expected, name) for name in ("seen", "x", "xx", "xz", "z", "zz")}
+        return update(expected, model, relevance, priors, layout)
+    by_column = {name: getattr(expected, name) for name in Expected.BY_COLUMN}
     own = replace(expected, **{name: sums[varies] for name, sums in by_column.items() if len(sums) == len(varies)})
-    new = update(own, Parameters(*(part[varies] for part in model[:3])), relevance, priors, isotropic)
+    of_varying = Layout(layout.isotropic, *(None if part is None else part[..., varies] for part in layout[1:]))
+    new = update(own, Parameters(*(part[varies] for part in model[:3])), relevance, priors, of_varying)
 
     def among_all(part: Tensor, otherwise: Tensor) -> Tensor:
         return otherwise.expand(len(varies), *part.shape[1:]).index_put((varies,), part)
@@ -121,15 +147,14 @@ def _best_shift(expected: Expected, mean: Tensor, weight: Tensor, cov: Tensor, t
     return torch.linalg.solve_ex(curvature, gradient).result
 
 
-def _best_map(expected: Expected, shift: Tensor, gram: Tensor, width: int, priors: Priors) -> tuple[Tensor, Tensor]:
-    """Return the pair (A, A^-T) that maximizes the bound under z A and W A^-T (Luttinen and Ilin, 2010).
+def _best_map(expected: Expected, gram: Tensor, width: int, priors: Priors) -> Tensor:
+    """Return the R that maximizes the bound under W R and R^-1 z (Luttinen and Ilin, 2010).
 
     It whitens z and makes E[W'W] = `gram` diagonal; each component's scale then solves a quadratic.
     """
-    n, center = expected.rows, expected.all_z / expected.rows
-    second = expected.all_zz / n - outer(center, center) + outer(center - shift, center - shift)
+    n, second = expected.rows, expected.all_zz / expected.rows
     cholesky = torch.linalg.cholesky_ex(second).L
     norms, axes = (part.flip(-1) for part in torch.linalg.eigh(cholesky.T @ gram @ cholesky))
     a, b, c = norms * (n + 2 * priors.shape), 2 * priors.rate * (n - width) - n * norms, 2 * n * priors.rate
     scale = (((b.square() + 4 * a * c).sqrt() - b) / (2 * a)).sqrt()
-    return torch.linalg.solve_triangular(cholesky.T, axes, upper=True) / scale, cholesky @ axes * scale
+    return cholesky @ axes * scale

@@ -1,9 +1,10 @@
 """One folder for one run: finding a new folder, and moving an earlier run out of a used one."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 # What a run writes, as patterns. A user's other files in the folder stay where they are.
 OF_A_RUN = (
@@ -27,6 +28,13 @@ def new_folder(wanted: Path) -> Path:
     return folder
 
 
+def paths_in(option: Any) -> list[Any]:
+    """List the files of an option that names none, one or several."""
+    if isinstance(option, str) or not isinstance(option, Iterable):
+        return [option]
+    return list(option.values() if isinstance(option, Mapping) else option)
+
+
 def set_earlier_run_aside(folder: Path, inputs: Iterable[object], also: tuple[str, ...] = ()) -> Path | None:
     """Move the run that `folder` holds, with the files `also`, to a new folder beside it, and return that.
 
@@ -36,7 +44,7 @@ def set_earlier_run_aside(folder: Path, inputs: Iterable[object], also: tuple[st
     folder = folder.resolve()
     if not (folder / "run.json").is_file():
         return None
-    needed = [Path(str(path)).expanduser().resolve() for path in inputs if path is not None]
+    needed = [Path(str(path)).expanduser().resolve() for own in inputs for path in paths_in(own) if path is not None]
     if folder / "last.ckpt" in needed and not (folder / "model.ckpt").exists():
         return None
     try:

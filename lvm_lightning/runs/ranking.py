@@ -14,6 +14,7 @@ import pandas as pd
 from lvm_lightning.data.files.disk import natural_order
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
+from lvm_lightning.runs.folder import paths_in
 from lvm_lightning.runs.mean_limits import limits, standard_error
 from lvm_lightning.runs.record import (
     RECORD,
@@ -232,7 +233,8 @@ def _ranking_by(metric: str, minimize: bool, runs: list[Run]) -> Ranking:
 
 def _source(run: Run) -> str:
     data = run.record.settings["data"]
-    return data.get("path") or data.get("root") or data.get("name") or data["_target_"].split(".")[-1]
+    source = data.get("path") or data.get("root") or data.get("name") or data["_target_"].split(".")[-1]
+    return " + ".join(paths_in(source))
 
 
 def _added(runs: list[Run]) -> list[str]:

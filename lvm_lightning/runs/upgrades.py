@@ -19,6 +19,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "models.AmortizedFactorAnalysisModule": _BY_GRADIENTS,
     "models.AmortizedPPCAModule": _BY_GRADIENTS,
     "models.BayesianLinearModule": {"target_transform": None},
+    "models.BayesianPCAModule": {"views": None},
     "models.DPMixtureModule": {"categories": False, "max_factors": None},
     "models.FactorAnalysisModule": {"pattern": None, "orthogonal": False, "likelihood": "gaussian"} | _KNOWN_PARAMETERS,
     "models.FiniteMixtureModule": {"categories": False, "max_factors": None},

@@ -78,7 +78,9 @@ def test_without_components_the_elbo_is_the_evidence_of_a_gaussian_mean():
     x, beta = 3 + torch.randn(6, 2, dtype=torch.float64), 0.7
     model = em_steps.Parameters(x.new_zeros(2), x.new_zeros(2, 0), x.new_ones(2), x.new_zeros(1, 0, 0))
     priors = variational_pca.Priors(1e7, 1e7, beta)
-    found = variational_pca.update(em_steps.Expected.of_rows(x, model), model, x.new_zeros(0), priors, True)
+    found = variational_pca.update(
+        em_steps.Expected.of_rows(x, model), model, x.new_zeros(0), priors, variational_pca.Layout(True)
+    )
     evidence = MultivariateNormal(x.new_zeros(6), torch.eye(6).to(x) + 1 / beta).log_prob(x.T).sum()
     assert found.elbo.item() == pytest.approx(evidence.item(), abs=1e-4)
 

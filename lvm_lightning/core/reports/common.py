@@ -26,7 +26,7 @@ from lvm_lightning.data.statistics.sampling import thin
 PLOTTED_ROWS = 2000
 LISTED_ROWS = 100_000
 _PANELS = 12
-_MOVE_MARKERS = {"merge": "v", "split": "^", "delete": "x"}
+_MOVE_MARKERS = {"merge": "v", "split": "^", "delete": "x", "prune": "<", "restart": "o"}
 _CURVES = {"elbo": "ELBO", "log_likelihood": "log-likelihood", "log_marginal_likelihood": "log marginal likelihood"}
 
 

@@ -14,7 +14,7 @@ from lvm_lightning.data.parsing.cells import clean_text
 from lvm_lightning.data.parsing.dates import date_readings
 from lvm_lightning.data.schema import COUNTS, Column, Kind, Needs, Schema, Support, Value
 from lvm_lightning.data.statistics.shared_unit import are_alike
-from lvm_lightning.data.text import fold, tidy
+from lvm_lightning.data.text import fold, matching, tidy
 from lvm_lightning.errors import InputError
 
 MAX_CATEGORIES = 100
@@ -40,7 +40,7 @@ def choose_columns(
     if not may_take_categories:
         _require_used(table, required, skipped)
     refused, sample = dict(skipped), contents.sample_of(table, columns)
-    meant = {*types, *required, *needs.columns}
+    meant = {*types, *required, *filter(None, map(table.named_like, needs.columns))}
     ids = _ids(table, columns, meant, as_inputs or bool(needs.target)) if needs.infers else set()
     values_of, keeps_constants = contents.few_values(table, columns, sample), needs.keeps_constant_columns
     if keeps_constants == "if_alike":
@@ -74,11 +74,11 @@ def _described(
 ) -> tuple[list[Column], dict[str, str]]:
     """Return the columns whose type the model takes, and the reason why each other one is skipped."""
     columns, skipped = [], {}
-    dtypes, wanted = table.frame.dtypes.to_dict(), {fold(table.find(name, "the model")) for name in needs.columns}
+    dtypes, wanted = table.frame.dtypes.to_dict(), _named_by(needs, table)
     for name in offered:
         plain = dtypes[name].kind in "iuf" and name not in types
         column = Column(name) if plain else describe(table, name, types.get(name), name in required, needs)
-        if wanted and fold(name) not in wanted:
+        if wanted and name not in wanted:
             skipped[name] = "not named by the model"
         elif isinstance(column, str):
             skipped[name] = column
@@ -87,6 +87,11 @@ def _described(
         else:
             columns.append(Column(name, "count") if needs.counts else column)
     return _with_all_levels(table, columns, needs), skipped
+
+
+def _named_by(needs: Needs, table: Table) -> set[str]:
+    names = dict.fromkeys(table.frame)
+    return {name for own in needs.columns for name in matching(own, names) or [table.find(own, "the model")]}
 
 
 def _require_used(table: Table, required: Collection[str], skipped: Mapping[str, str]) -> None:
