@@ -34,7 +34,8 @@ class BayesianPCAModule(LinearModule):
     Parameters
     ----------
     latent_dim : int or None
-        The number of components to start from. None takes 64, and up to 256 of a table that plainly has more.
+        The number of components to start from. None takes 64, and without views up to 256 of a table that plainly
+        has more.
     views : dict of str to str or list of str, or None
         Each view's name with its columns, or with patterns such as "gene_*". Each has its own alpha_i, so that a
         component may be shared by views or private to one. Other columns are left out. None makes a view of each file,

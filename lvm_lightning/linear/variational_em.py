@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lvm_lightning.core.training.passes import Iteration
+from lvm_lightning.core.training.passes import Iteration, has_levelled_off
 from lvm_lightning.linear import em_steps, variational_pca
 from lvm_lightning.linear.em_steps import Expected, Parameters
 from lvm_lightning.linear.gaussian_em import GaussianEM, LinearState
@@ -74,6 +74,7 @@ class VariationalEM(GaussianEM):
         if (
             self.model.hparams["latent_dim"]
             or self.model.schema.is_image
+            or self.model.view_members is not None  # each column's own covariance costs the cube of the size
             or not 0 < (self.state.capped or 0) < _LARGEST_SIZE
         ):
             return False
@@ -97,7 +98,12 @@ class VariationalEM(GaussianEM):
         self.model.fit_statistics = {"n_components": self.model.latent_dim, "elbo": elbo}
         highest = torch.atleast_2d(new.relevance).amax(0)  # among the views
         relevance = {f"relevance/z{j + 1}": value for j, value in enumerate(highest.tolist())}
-        return Iteration(elbo, relevance, converged=None if size == self.model.latent_dim else False)
+        return Iteration(elbo, relevance, size == self.model.latent_dim and self._has_converged(elbo))
+
+    def _has_converged(self, elbo: float) -> bool:
+        """With views the bound creeps up for hundreds of iterations after the factors have been sorted out."""
+        looser = 1 if self.model.view_members is None else 100 * self.model.schema.width
+        return has_levelled_off([*self.model._curve(), elbo], looser * self.model.tol)
 
 
 class SiteEM(VariationalEM):

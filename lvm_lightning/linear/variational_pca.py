@@ -85,16 +85,21 @@ def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Pri
     weight, cov = weight @ to_weight, to_weight.T @ cov @ to_weight
 
     signal, norms = members @ weight.square(), (grams @ to_weight * to_weight).sum(1)
+    of_relevance = _gamma_evidence(sizes.expand_as(norms), norms, priors).sum(0)
     scaled_var = priors.mean_precision * mean_var
     elbo = (
         of_cells
-        + _gamma_evidence(sizes.expand_as(norms), norms, priors).sum()
+        + of_relevance.sum()
         + 0.5 * (weight.numel() - width * log_det.mean())
         + 0.5 * (expected.rows * len(to_z) + expected.log_det - (to_z @ expected.all_zz * to_z).sum())
         + 0.5 * (1 + scaled_var.log() - scaled_var - priors.mean_precision * mean.square()).sum()
         + (width - expected.rows) * log_volume
     )
     kept, relevance = (signal > _PRUNE_BELOW * norms).any(0), (priors.rate + norms / 2) / (priors.shape + sizes / 2)
+    if views is not None:  # a component that gains less than its priors cost is a local maximum, and would never fade
+        strength = (expected.seen / expected.rows / noise) @ weight.square()
+        cost = -of_relevance - (1 + cov.diagonal(dim1=1, dim2=2).log()).sum(0) / 2
+        kept &= expected.rows / 2 * (strength - strength.log1p()) > cost
     if not kept.all():
         weight, cov, relevance = weight[:, kept], cov[:, kept][:, :, kept], relevance[:, kept]
     return Update(Parameters(mean, weight, noise, cov), mean_var, relevance[0] if views is None else relevance, elbo)
