@@ -50,7 +50,11 @@ MODELS = {
     "kalman": lvm.StateSpaceModel(1, tol=1e-5),
     "sequence_vae": lvm.SequenceVAE(2, hidden=[8], window=16, eval_samples=4, max_epochs=3, batch_size=128),
 }
-CHECKED = MODELS | eval(f"{{{student.ROW}}}")  # with the manual's example of a new model
+COMBINED = {
+    "clusters of factors": lvm.DPMixture(3, covariance="factor", tol=1e-9),
+    "views": lvm.BayesianPCA(views={"first": "*[abc0]", "rest": "*[!abc0]"}),
+}
+CHECKED = MODELS | COMBINED | eval(f"{{{student.ROW}}}")  # with the manual's example of a new model
 INVARIANCES = ["check_methods_sample_order_invariance", "check_methods_subset_invariance"]
 SERIES = ["kalman", "sequence_vae"]  # they fail those, because a step's answer depends on the steps around it
 FLOAT32 = ["vae"]  # on some CPUs they do too: the rounding follows a row's place in its batch, and 1e-9 is asked

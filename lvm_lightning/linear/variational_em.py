@@ -15,6 +15,7 @@ from lvm_lightning.linear.sites import ExpectedAtSites, Sites
 from lvm_lightning.linear.variational_pca import Layout, Update
 
 _FIRST_SIZE, _LARGEST_SIZE = 64, 256  # components, where their number is not given
+_SORTING_STEPS = 12  # until then a view's own factor may still be spread over several weak components
 _ROUNDING = 1e-13  # of the largest eigenvalue
 
 
@@ -60,8 +61,9 @@ class VariationalEM(GaussianEM):
             self.state.relevance = self.state.relevance.repeat(len(views), 1)
 
     def _layout(self) -> Layout:
-        views = self.model.view_members
-        return Layout(self.model._isotropic, None if views is None else views.to(self.gaussian.center))
+        if (views := self.model.view_members) is None:
+            return Layout(self.model._isotropic)
+        return Layout(False, views.to(self.gaussian.center), weighs_costs=len(self.model._curve()) >= _SORTING_STEPS)
 
     def _set(self, model: Parameters, expected: Expected | None = None) -> None:
         self.gaussian.set(model)
@@ -102,8 +104,11 @@ class VariationalEM(GaussianEM):
 
     def _has_converged(self, elbo: float) -> bool:
         """With views the bound creeps up for hundreds of iterations after the factors have been sorted out."""
-        looser = 1 if self.model.view_members is None else 100 * self.model.schema.width
-        return has_levelled_off([*self.model._curve(), elbo], looser * self.model.tol)
+        if self.model.view_members is None:
+            return has_levelled_off([*self.model._curve(), elbo], self.model.tol)
+        return has_levelled_off(
+            [*self.model._curve()[_SORTING_STEPS:], elbo], 100 * self.model.schema.width * self.model.tol
+        )
 
 
 class SiteEM(VariationalEM):

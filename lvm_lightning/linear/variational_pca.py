@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     isotropic: bool  # one noise precision
     views: Tensor | None = None  # (views, columns), with 1 where a column is in a view. Each has its own alpha_i
     is_known: Tensor | None = None  # the columns whose noise is held at 1
+    weighs_costs: bool = False  # whether a component must repay what its priors cost
 
 
 def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Priors, layout: Layout) -> Update:
@@ -96,7 +97,7 @@ def update(expected: Expected, model: Parameters, relevance: Tensor, priors: Pri
         + (width - expected.rows) * log_volume
     )
     kept, relevance = (signal > _PRUNE_BELOW * norms).any(0), (priors.rate + norms / 2) / (priors.shape + sizes / 2)
-    if views is not None:  # a component that gains less than its priors cost is a local maximum, and would never fade
+    if layout.weighs_costs:  # a component that gains less than its priors cost is a local maximum, and would never fade
         strength = (expected.seen / expected.rows / noise) @ weight.square()
         cost = -of_relevance - (1 + cov.diagonal(dim1=1, dim2=2).log()).sum(0) / 2
         kept &= expected.rows / 2 * (strength - strength.log1p()) > cost
@@ -116,7 +117,8 @@ def update_of_varying(
         return update(expected, model, relevance, priors, layout)
     by_column = {name: getattr(expected, name) for name in Expected.BY_COLUMN}
     own = replace(expected, **{name: sums[varies] for name, sums in by_column.items() if len(sums) == len(varies)})
-    of_varying = Layout(layout.isotropic, *(None if part is None else part[..., varies] for part in layout[1:]))
+    views, is_known = (None if part is None else part[..., varies] for part in (layout.views, layout.is_known))
+    of_varying = layout._replace(views=views, is_known=is_known)
     new = update(own, Parameters(*(part[varies] for part in model[:3])), relevance, priors, of_varying)
 
     def among_all(part: Tensor, otherwise: Tensor) -> Tensor:

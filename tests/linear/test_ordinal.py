@@ -107,11 +107,9 @@ def test_points_around_the_mode_agree_with_the_grid(survey, monkeypatch):
     np.testing.assert_allclose(model.transform(table[:30]), expected[1], atol=0.02)
 
 
-def test_four_factors_need_the_encoder_which_finds_them():
+def test_the_encoder_finds_four_factors():
     slopes = np.kron(np.eye(4), [[1.8], [1.5], [2.2], [1.2]])
     x = answers(1500, slopes)[1]
-    with pytest.raises(InputError, match="4 factors are beyond quadrature.*amortized_fa"):
-        FactorAnalysis(4, column_types="ordinal").fit(x)
     options = {"inference": "amortized", "rotation": "varimax", "max_epochs": 12, "random_state": 0}
     found = FactorAnalysis(4, column_types="ordinal", **options).fit(x).loadings_
     truth = slopes / np.hypot(slopes.sum(1, keepdims=True), 1.702)

@@ -19,6 +19,7 @@ TABLE = MIXED[["length", "mass", "site", "ringed", "visits", "day", "planet"]]
 INPUTS, GREY = MIXED[["length", "site", "day"]].fillna({"length": 40, "site": "north"}), PIXELS[:, :1, :8, :8]
 GAPPY, BRIEF = MIXED[["length", "site", "day"]], {"restarts": 0, "max_iter": 10}
 SURVEY, GRADED = ROWS.assign(**(ROWS[[*"abcd"]] / 2).round().clip(4, 6)), dict.fromkeys("abcd", "ordinal")
+WHOLE, COUNTED = ROWS.assign(**ROWS[[*"ab"]].abs().round()), dict.fromkeys("ab", "count")
 WILD = ROWS.assign(a=ROWS["a"].mask(ROWS.index == 20, 9999))
 WEEKDAYS = pd.DataFrame({"mass": MIXED["mass"].to_numpy()}, pd.bdate_range("2024-01-01", periods=len(MIXED)))
 GROWING = MIXED[["month"]].assign(sales=np.exp(MIXED["sales"].interpolate() / 3))
@@ -61,6 +62,24 @@ CASES = {
     "fa-oblimin": (lvm.FactorAnalysis(2, rotation="oblimin"), ROWS.dropna()),
     "fa-varimax": (lvm.FactorAnalysis(2, rotation="varimax"), ROWS),
     "bayesian_pca-column-noise": (lvm.BayesianPCA(noise="column"), ROWS),
+    "bayesian_pca-views": (lvm.BayesianPCA(views={"first": "[abc]", "rest": "[def]"}), ROWS),
+    "bayesian_pca-count-view": (
+        lvm.BayesianPCA(views={"counts": "[ab]", "rest": "[c-f]"}, column_types=COUNTED),
+        WHOLE,
+    ),
+    "fa-mixed-columns": (lvm.FactorAnalysis(1, column_types=TYPES | {"site": "categorical"}, max_iter=9), TABLE),
+    "fa-bifactor-ordinal": (
+        lvm.FactorAnalysis(
+            pattern={"g": [*"abcdef"], "own": [*"abc"]}, orthogonal=True, column_types=GRADED, max_iter=9
+        ),
+        SURVEY,
+    ),
+    "dp_mixture-factors": (lvm.DPMixture(3, covariance="factor"), ROWS),
+    "sequence_vae-gp": (
+        lvm.SequenceVAE(2, dynamics="gp", window=16, time="month", **SMALL),
+        MIXED[["month", "sales", "mass"]],
+    ),
+    "kalman-partly-held": (lvm.StateSpaceModel(1, observation_matrix=[[1.0], [np.nan]]), MIXED[["length", "mass"]]),
     "gp-composed": (
         lvm.GPRegressor("rbf(columns=[length, site]) + periodic(period=21, columns=[day]) * rq + linear", restarts=0),
         INPUTS,
