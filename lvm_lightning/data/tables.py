@@ -116,7 +116,7 @@ def table(
         stream = False
     if source is None and (test_path or stream is True):
         raise InputError("data.test_path and data.stream=true apply only to one file; leave them out.")
-    file, views = source and file_to_stream(source, stream, needs, options), dict[str, list[str]]()
+    file, views = file_to_stream(source, stream, needs, options) if source else None, dict[str, list[str]]()
     as_text = [*asked.single.values(), *asked.more_targets, *asked.drop, *asked.factors, *(categorical or ())]
     if source is None:
         cells, views = read_joined(path, id, options, as_text)

@@ -65,7 +65,7 @@ def _with_common_gaps(x: Tensor, latent: int) -> tuple[list[Tensor], Tensor]:
         return [], x
     marks = (1 - _observed(x)) @ torch.rand(x.shape[1], dtype=x.dtype, generator=torch.Generator().manual_seed(0))
     values, which, counts = marks.unique(return_inverse=True, return_counts=True)
-    blocks, is_left = [], torch.ones(len(x), dtype=torch.bool)
+    blocks, is_left = list[Tensor](), torch.ones(len(x), dtype=torch.bool)
     for common in ((counts >= fewest) & (values > 0)).nonzero()[:, 0]:
         gaps = (rows := x[which == common]).isnan()
         if (gaps == gaps[0]).all() and not gaps.all():
@@ -187,7 +187,9 @@ class Expected(Statistics):
         """Rows that all lack the same columns are complete rows of the others."""
         seen, cov = ~x[0].isnan(), model.weight_cov
         own_cov = cov if cov is None or len(cov) == 1 else cov[seen]
-        own = cls._of_group(x[:, seen], Parameters(*(part[seen] for part in model[:3]), own_cov), False)
+        own = cls._of_group(
+            x[:, seen], Parameters(model.mean[seen], model.weight[seen], model.noise[seen], own_cov), False
+        )
         by_column = {name: getattr(own, name) for name in cls.BY_COLUMN}
         return replace(
             own, **{n: s.new_zeros(len(seen), *s.shape[1:]).index_put_((seen,), s) for n, s in by_column.items()}

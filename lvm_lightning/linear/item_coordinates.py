@@ -27,7 +27,7 @@ class Coordinates:
 
     def start(self, sample: Tensor, factors: int) -> Tensor:
         part, pattern = self.part, self.pattern
-        weight, raw, mean, noise = part.start(sample, factors, pattern and pattern.mask)
+        weight, raw, mean, noise = part.start(sample, factors, None if pattern is None else pattern.mask)
         if pattern is not None:
             weight = torch.cat([weight[pattern.free.at], weight.new_zeros(pattern.free.sizes[1])])
         further = [mean.new_full(part.real.shape, start) for start in free_starts(part.kind).values()]

@@ -29,14 +29,14 @@ class FactorSums(NamedTuple):
     of_latents: Tensor  # (clusters,), the entropy of any gaps, less KL(q(z) || p(z))
 
     @property
-    def count(self) -> Tensor:
+    def rows(self) -> Tensor:
         return self.gram[:, 0, 0]
 
     def packed(self, most: int) -> Tensor:
         """Return them as a mixture's `moments`, with room for `most` factors. Those of two batches add up."""
         room, last = (
             most - self.relevance.shape[1],
-            torch.cat([self.of_latents[:, None], self.count[:, None] * self.relevance], 1),
+            torch.cat([self.of_latents[:, None], self.rows[:, None] * self.relevance], 1),
         )
         by_column = torch.cat([self.squares[..., None], self.cross], 2)
         return F.pad(torch.cat([by_column, torch.cat([last[..., None], self.gram], 2)], 1), (0, room, 0, room))
@@ -81,7 +81,7 @@ class Factors:
 
     @property
     def dof(self) -> Tensor:
-        return PRIOR_DOF + self.sums.count[:, None]
+        return PRIOR_DOF + self.sums.rows[:, None]
 
     @property
     def precision(self) -> Tensor:
@@ -99,7 +99,7 @@ class Factors:
         """Return each cluster's part of the ELBO, with mu, W and the noise integrated out."""
         half, first = self.dof[:, 0] / 2, PRIOR_DOF / 2
         of_prior = first * math.log(PRIOR_DOF * self.prior.variance) - math.lgamma(first)
-        each = half.lgamma() + of_prior - (self.sums.count * math.log(math.pi) + self.log_det) / 2
+        each = half.lgamma() + of_prior - (self.sums.rows * math.log(math.pi) + self.log_det) / 2
         return self.width * each - half * self.scatter.log().sum(1) + self.sums.of_latents
 
     def _second_moment(self) -> Tensor:
@@ -124,7 +124,7 @@ class Factors:
     def _in_best_coordinates(self) -> FactorSums:
         """Shift and whiten z, and turn it so that the weights are orthogonal (Luttinen and Ilin, 2010)."""
         (gram, cross, squares, relevance, of_latents), second = self.sums, self._second_moment()
-        count, kappa, in_use = self.sums.count[:, None, None].clamp(min=1e-300), self.prior.kappa, relevance > 0
+        count, kappa, in_use = self.sums.rows[:, None, None].clamp(min=1e-300), self.prior.kappa, relevance > 0
         identity, both = torch.eye(relevance.shape[1]).to(gram), linalg.outer(in_use, in_use)
         pull = (gram[:, 1:, :1] - kappa * second[:, 1:, :1]) * in_use[..., None]
         shift = torch.linalg.solve_ex(count * identity + kappa * second[:, 1:, 1:], pull).result

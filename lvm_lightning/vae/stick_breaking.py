@@ -115,8 +115,9 @@ class StickBreakingPrior(Prior):
             log_weight, mean, offset, precision = model.expected_log_joint(sums)
             normalizer = 0.5 * (precision[:, 0].logdet() - mean.shape[-1] * LOG_2PI)
             return Clusters(log_weight + offset[:, 0] - normalizer, mean[:, 0], precision[:, 0].inverse(), None, dtype)
-        weights, posterior = model.predictive(sums.count, sums.moments)
-        dof, factor = predictive.student(posterior)
+        weights, students = model.predictive(sums.count, sums.moments)
+        assert isinstance(students, predictive.StudentPredictive)
+        dof, factor = predictive.student(posterior := students.components)
         scale = factor[..., None] * posterior.scatter[:, 0]
         return Clusters(weights.clamp(min=1e-30).log(), posterior.mean[:, 0], scale, dof[:, 0], dtype)
 
