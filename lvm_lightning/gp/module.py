@@ -300,7 +300,7 @@ class GPModule(Regressor, described_by=(ExactOrSparse,)):
             return self.predict(x)[0]
 
         def mean(rows: Tensor) -> Tensor:
-            return torch.stack([each.moments(rows, with_variance=False)[0] for each in self.process.components]).mean(0)
+            return torch.stack([each.means(rows) for each in self.process.components]).mean(0)
 
         return self._within_bounds(self.gaps.averaged(mean, self._flat(x))).squeeze(1)
 

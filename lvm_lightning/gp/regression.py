@@ -304,6 +304,25 @@ class Regression(GaussianProcess):
             covariances.append(left.diagonal_scatter(left.diagonal(dim1=1, dim2=2).clamp(min=0), dim1=1, dim2=2) + more)
         return torch.cat(means), torch.cat(covariances)
 
+    def means(self, x: Tensor) -> Tensor:
+        """Return the `moments`' means alone. All targets share a row's kernel values."""
+        if self.coupling is None:
+            return self.moments(x, with_variance=False)[0]
+        values, count = self.hyperparameters(), len(self.units)
+        if self.is_sparse:
+            q = self.sparse_posterior
+            held, alpha = self.z, q.projection.unwhitened(q.mean[:1, : len(self.z)])[0]
+        else:
+            held, alpha = self.x, self.posterior[0].alpha
+        weights = alpha[:, None] * self.coupling.matrix(values)[held[:, -1].long()]
+        return torch.cat(
+            [
+                self._prior_mean(self._for_each_target(part)).view(-1, count)
+                + self.covariance.between(values, part, held[:, :-1]) @ weights
+                for part in self._chunks(x)
+            ]
+        )
+
     def marginals(self, x: Tensor, with_variance: bool = True, held_mean: bool = False) -> tuple[Tensor, Tensor]:
         """Return the `moments` of a single target, each as (n,)."""
         mean, covariance = self.moments(x, with_variance, held_mean)

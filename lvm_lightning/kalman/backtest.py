@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.kalman.inference import Gaussian, Posterior, observed
-from lvm_lightning.kalman.likelihood import Coefficients, Steps
+from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
 _ORIGINS = 400

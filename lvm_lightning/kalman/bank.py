@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.kalman import starts
-from lvm_lightning.kalman.likelihood import Steps
+from lvm_lightning.kalman.steps import Steps
 
 
 class Settings(NamedTuple):

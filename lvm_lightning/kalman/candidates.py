@@ -17,8 +17,8 @@ from torch import Tensor
 from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.kalman import bank, starts
 from lvm_lightning.kalman.bank import Settings
-from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.starts import TRENDS, Structure
+from lvm_lightning.kalman.steps import Steps
 
 _FIRST_ROUND, _SECOND_ROUND = 256, 512  # filters
 _MOST_ERRORS = 2**25  # that a round may hold, which limits its filters where regressors are many

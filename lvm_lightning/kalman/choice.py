@@ -14,8 +14,9 @@ from lvm_lightning.kalman.bank import Settings
 from lvm_lightning.kalman.candidates import Candidates, Search
 from lvm_lightning.kalman.fitted import Fitted
 from lvm_lightning.kalman.learning import Learnable
-from lvm_lightning.kalman.likelihood import Likelihood, Steps
+from lvm_lightning.kalman.likelihood import Likelihood
 from lvm_lightning.kalman.starts import Structure
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 
 JUDGED_STEPS = 1000  # or three of the longest season

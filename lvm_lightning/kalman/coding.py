@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.errors import InputError
-from lvm_lightning.kalman.likelihood import Steps
+from lvm_lightning.kalman.steps import Steps
 
 
 class SeriesCoding(nn.Module):

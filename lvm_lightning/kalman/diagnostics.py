@@ -12,8 +12,8 @@ from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.text import listed
 from lvm_lightning.kalman import backtest
 from lvm_lightning.kalman.fitted import Fitted
-from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.starts import spectral_radius
+from lvm_lightning.kalman.steps import Steps
 
 StateSpace = Any  # the fitted module, which imports this file
 

@@ -12,9 +12,9 @@ from lvm_lightning.core.numerics.arguments import common_dtype, masked, require_
 from lvm_lightning.core.numerics.tracing import shows_any
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.kalman.inference import Gaussian, Posterior
-from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.sampling import draw_states
 from lvm_lightning.kalman.scan import symmetric
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 
 

@@ -16,8 +16,8 @@ from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.kalman.diagnostics import rolling_record
 from lvm_lightning.kalman.fitted import Fitted, Predictive
 from lvm_lightning.kalman.inference import Gaussian
-from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.module import StateSpaceModule
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.submodels import joined, side_by_side
 from lvm_lightning.linear.component_figures import hinton
 

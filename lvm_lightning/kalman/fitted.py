@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.kalman import inference, sampling
-from lvm_lightning.kalman.blocks import Answer, by_blocks
+from lvm_lightning.kalman.blocks import Answer, by_blocks, ends_by_blocks
 from lvm_lightning.kalman.inference import Gaussian, Posterior
-from lvm_lightning.kalman.likelihood import Coefficients, Likelihood, Steps
+from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
 Cells = Callable[[Posterior], tuple[Tensor, Tensor]]  # their means, without the regressors' part, and their variances
@@ -31,7 +32,7 @@ class Fitted:
     def to(cls, system: System, log_range: Tensor, likelihood: Likelihood) -> Self:
         """Complete a system with the coefficients and last states of training steps that are on its scale."""
         found = likelihood.coefficients(system)
-        last = [share.posterior(system, found).ends() for share in likelihood.shares]
+        last = [ends_by_blocks(share, system, found) for share in likelihood.shares]
         return cls(system, log_range, found, Gaussian(*map(torch.cat, zip(*last, strict=True))))
 
     @property
@@ -63,9 +64,12 @@ class Fitted:
 
     def ahead(self, future: Steps, past: Steps | None) -> tuple[Tensor, Tensor]:
         """Forecast steps that follow `past`, or the training series."""
-        posterior = self.posterior(future, self.ends if past is None else self.posterior(past).ends())
+        posterior = self.posterior(future, self.ends if past is None else self._ends_of(past))
         mean, variance = posterior.signal(posterior.predicted_columns())
         return mean + self._regression(future), variance + posterior.system.noise_variance
+
+    def _ends_of(self, steps: Steps) -> Gaussian:
+        return ends_by_blocks(steps.on_scale(self.log_range), self.system, self.coefficients)
 
     def updated(self, steps: Steps, series: list[int] | slice) -> tuple[Self, Gaussian]:
         """Return the model with these series' ends moved on by the steps, and the steps' filtered states."""

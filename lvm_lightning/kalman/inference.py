@@ -19,6 +19,7 @@ from lvm_lightning.kalman.scan import Parts, affine, scan, symmetric
 from lvm_lightning.kalman.system import System
 
 _FLAT = 1e12  # the variance of delta. It enters only as a precision, so it costs no digits
+_SERIES_CELLS = 2**12  # of all its steps' squares, above which a series is summed by one product
 
 
 class Gaussian(NamedTuple):
@@ -63,6 +64,8 @@ def end_to_end(system: System, first: Gaussian, last: Tensor, steps: int) -> tup
 class Surroundings(NamedTuple):
     """What the other blocks say about a block of steps that begins or ends inside a series."""
 
+    continues: bool = False  # its first series began in an earlier block
+    goes_on: bool = False  # its last series ends in a later one
     entering: Parts | None = None  # the predicted state at its first step
     predicted: Parts | None = None  # those at all its steps, if they are known already
     leaving: Parts | None = None  # r and N after its last step
@@ -91,6 +94,7 @@ class Posterior:
         self._columns = 1 + self.effects.shape[2]  # before delta's
         sizes = torch.tensor(lengths, device=x.device)
         self.last, self.first = sizes.cumsum(0) - 1, sizes.cumsum(0) - sizes
+        self._ending = slice(len(lengths) - self.around.goes_on)  # the series that end here
         self.series = torch.repeat_interleave(sizes, output_size=len(x))
         self.noise = noise_of(system.R, ~x.isnan(), system.C, system.diagonal)
         self.extra = system.states * system.diffuse
@@ -128,15 +132,20 @@ class Posterior:
         return *end_to_end(system, Gaussian(mean, covariance), self.last, len(self.x)), (mean[0], covariance[0])
 
     @cached_property
-    def _squares(self) -> Tensor:
-        """The squared whitened one-step errors, as a quadratic form in (1, e, delta). Both terms are positive."""
+    def _errors(self) -> Parts:
+        """a'b + c'd is a step's squared whitened error, as a quadratic form in (1, e, delta). Neither is negative."""
         left = self._data - _each(self.system.C, self._filtered.mean)
-        return (left.mT @ self.noise.times(left)).baddbmm_(self._score.mT, self._filtered.mean - self._predicted.mean)
+        return left, self.noise.times(left), self._score, self._filtered.mean - self._predicted.mean
+
+    def _squares(self, rows: slice) -> Tensor:
+        """Return some rows of each step's quadratic form."""
+        a, b, c, d = self._errors
+        return (a[..., rows].mT @ b).baddbmm_(c[..., rows].mT, d)
 
     def _delta(self, squares: Tensor) -> tuple[Gaussian, Tensor]:
         """Return delta's posterior, and what integrating it out adds to the log-likelihood."""
-        split = self._columns
-        precision, cross = squares[:, split:, split:].clone(), squares[:, split:, :split]
+        split, own = self._columns, squares[:, -self.extra :]
+        precision, cross = own[..., split:].clone(), own[..., :split]
         precision.diagonal(dim1=1, dim2=2).mul_(1 + 1e-14).add_(1 / _FLAT)
         cholesky = torch.linalg.cholesky_ex(precision).L
         covariance, mean = linalg.inverse_from_cholesky(cholesky), -torch.cholesky_solve(cross, cholesky)
@@ -151,8 +160,18 @@ class Posterior:
         """The sum of those squares over each series."""
         if self.around.series_squares is not None:
             return self.around.series_squares
-        squares = self._squares
-        return squares.new_zeros(len(self.lengths), *squares.shape[1:]).index_add_(0, self.series, squares)
+        size = self._data.shape[2]
+        if len(self.x) * size**2 > _SERIES_CELLS * len(self.lengths):
+            by_series = zip(*(part.split(self.lengths) for part in self._errors), strict=True)
+            sums = torch.stack(
+                [a.flatten(0, 1).T @ b.flatten(0, 1) + c.flatten(0, 1).T @ d.flatten(0, 1) for a, b, c, d in by_series]
+            )
+        else:
+            sums = self.x.new_zeros(len(self.lengths), size, size).index_add_(
+                0, self.series, self._squares(slice(None))
+            )
+        sums[0] += self.around.squares_before
+        return sums
 
     @cached_property
     def _delta_at_end(self) -> tuple[Gaussian, Tensor]:
@@ -163,12 +182,14 @@ class Posterior:
         squares, split = self.series_squares, self._columns
         before = squares[:, :split, :split]
         after = before.baddbmm(squares[:, :split, split:], self._delta_at_end[0].mean) if self.extra else before
-        return torch.stack([before.sum(0), after.sum(0)])
+        counted = self._ending if self.extra else slice(None)  # only then do a series' earlier blocks count here too
+        return torch.stack([before[counted].sum(0), after[counted].sum(0)])
 
     @cached_property
     def _delta_so_far(self) -> tuple[Gaussian, Tensor]:
-        sums = [part.cumsum(0) for part in self._squares.split(self.lengths)]
-        sums[0] += self.around.squares_before
+        sums = [part.cumsum(0) for part in self._squares(slice(self._columns, None)).split(self.lengths)]
+        if isinstance(before := self.around.squares_before, Tensor):
+            sums[0] += before[self._columns :]
         return self._delta(torch.cat(sums))
 
     def _without_delta(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:
@@ -181,10 +202,11 @@ class Posterior:
         return Gaussian(state.mean[..., : self._columns] + effect @ delta.mean, symmetric(covariance))
 
     def _log_densities(self) -> Tensor:
-        return -0.5 * (self._squares[:, 0, 0] + self._contraction[1] + self.noise.log_det)
+        a, b, c, d = (part[..., 0] for part in self._errors)
+        return -0.5 * ((a * b).sum(1) + (c * d).sum(1) + self._contraction[1] + self.noise.log_det)
 
     def log_likelihood(self) -> Tensor:
-        return self._log_densities().sum() + (self._delta_at_end[1].sum() if self.extra else 0)
+        return self._log_densities().sum() + (self._delta_at_end[1][self._ending].sum() if self.extra else 0)
 
     def log_densities(self) -> Tensor:
         """Return log p(x_t | x_1..t-1) of each step."""
@@ -228,15 +250,27 @@ class Posterior:
         matrix, shift, information = (part.flip(0) for part in steps)
         return tuple(part.flip(0) for part in affine(matrix, shift, information, after_all))
 
-    def gradients(self) -> Gaussian:
-        """Return the log-likelihood's gradient r in each predicted mean, with its columns for e, and curvature N."""
-        return self._without_delta(Gaussian(*(part[:-1] for part in self.backward)), sign=-1)
+    @cached_property
+    def has_next(self) -> Tensor:
+        """1 for a step that its series goes on from, and 0 for a last one."""
+        return torch.ones_like(self.x[:, 0]).index_fill_(0, self.last[self._ending], 0)
+
+    def next_gradients(self) -> Gaussian:
+        """Return the log-likelihood's gradient r in each next predicted mean, with columns for e, and curvature N."""
+        within = Gaussian(*(part[1:] * self.has_next[:, None, None] for part in self.backward))
+        return self._without_delta(within, sign=-1)
+
+    def first_gradients(self) -> Gaussian:
+        """Return those in the initial mean of each series that starts here."""
+        first = Gaussian(*(part[self.first] for part in self.backward))
+        r, N = self._without_delta(first, self._delta_at_end[0] if self.extra else None, sign=-1)
+        return Gaussian(r[int(self.around.continues) :], N[int(self.around.continues) :])
 
     def through_delta(self) -> Tensor:
         """Return the sum of Cov(r_t+1, z_t) that the uncertainty of delta makes, within each series."""
         r, columns = self.backward[0][1:], slice(self._columns, None)
         effect = self._filtered.mean.baddbmm(self.cross_covariance().mT, r)[..., columns]
-        moved = (r[..., columns] @ self._delta_at_end[0].covariance[self.series]).index_fill_(0, self.last, 0)
+        moved = r[..., columns] @ self._delta_at_end[0].covariance[self.series] * self.has_next[:, None, None]
         return torch.einsum("tic,tjc->ij", moved, effect)
 
     def cross_covariance(self) -> Tensor:

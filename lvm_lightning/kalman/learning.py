@@ -82,12 +82,14 @@ def e_step(posterior: Posterior, moves_a: bool = False) -> Expected:
     Means have a column for each entry of e ~ N(0, I), so the expectation of a product is its sum over columns.
     The gradient in A lacks the part of a diffuse start, unless the fit `moves_a`.
     """
-    noise, (mean, covariance), (r, N) = posterior.noise, posterior.smoothed_columns, posterior.gradients()
-    u = F.pad(mean, (0, 0, 0, 1))
+    noise, (mean, covariance), (next_r, next_N) = (
+        posterior.noise,
+        posterior.smoothed_columns,
+        posterior.next_gradients(),
+    )
+    u, goes_on = F.pad(mean, (0, 0, 0, 1)), posterior.has_next
     u[:, -1, 0] = 1
     second = F.pad(covariance, (0, 1, 0, 1)) + (u * u.mT if u.shape[2] == 1 else u @ u.mT)
-    goes_on = torch.ones_like(u[:, 0, 0]).index_fill_(0, posterior.last, 0)
-    next_r, next_N = goes_on[:, None, None] * r.roll(-1, 0), goes_on[:, None, None] * N.roll(-1, 0)
     known_start = posterior.backward[1][1:] * goes_on[:, None, None] if posterior.extra and moves_a else next_N
     by_transition = _products(next_r, mean) - torch.einsum("tij,tjk->ik", known_start, posterior.cross_covariance())
     transition = RegressionSums(
@@ -100,10 +102,11 @@ def e_step(posterior: Posterior, moves_a: bool = False) -> Expected:
     by_loading, by_noise = noise.expected(covariance)
     gram = noise.sums(second)
     by_coefficient = _products(weighted, u) - F.pad(by_loading, (0, 1))
-    by_covariance = 0.5 * (_products(weighted, weighted) + by_noise)
+    squares = weighted.square().sum((0, 2)).diag() if posterior.system.diagonal else _products(weighted, weighted)
+    by_covariance = 0.5 * (squares + by_noise)
     observation = RegressionSums(by_coefficient, by_covariance, gram, gram[:, -1, -1])
-    first_r, count = r[posterior.first], u.new_full((1,), len(posterior.first))
-    by_covariance = 0.5 * (_products(first_r, first_r) - N[posterior.first].sum(0))
+    first_r, first_N = posterior.first_gradients()
+    by_covariance, count = 0.5 * (_products(first_r, first_r) - first_N.sum(0)), u.new_full((1,), len(first_r))
     initial = RegressionSums(first_r.sum(0)[:, :1], by_covariance, count[:, None, None], count)
     return Expected(posterior.log_likelihood(), transition, observation, initial)
 
@@ -131,7 +134,9 @@ def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression
     The coefficient moves by sum E[error u'] (sum E[u u'])^-1, and S becomes the mean square of the new errors.
     """
     coefficient, covariance = now.coefficient.clone(), now.covariance
-    squares = 2 * covariance @ sums.by_covariance @ covariance + sums.count * covariance
+    is_full = free.floor is not None and free.ties is None  # otherwise only the diagonal is of use
+    moved = covariance @ sums.by_covariance @ covariance if is_full else covariance.square() * sums.by_covariance
+    squares = 2 * moved + sums.count * covariance
     if free.columns:
         cross = covariance @ sums.by_coefficient[:, free.columns]
         change = torch.cholesky_solve(cross[..., None], _gram_cholesky(sums, free))[..., 0]

@@ -31,11 +31,12 @@ from lvm_lightning.kalman.fitted import Fitted, Predictive
 from lvm_lightning.kalman.given import Matrix, has_steps, implied_states, is_partly_learned
 from lvm_lightning.kalman.inference import Gaussian, Posterior
 from lvm_lightning.kalman.learning import Learnable
-from lvm_lightning.kalman.likelihood import Likelihood, Steps
+from lvm_lightning.kalman.likelihood import Likelihood
 from lvm_lightning.kalman.search import Found, factors_in, search
 from lvm_lightning.kalman.series import AllSeries, SeriesModule
 from lvm_lightning.kalman.starts import TRENDS, Structure
 from lvm_lightning.kalman.state_space import starting_point
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.submodels import Submodel, Submodels, side_by_side
 from lvm_lightning.kalman.system import OPTIONS, System
 
@@ -328,7 +329,7 @@ class StateSpaceModule(SeriesModule):
 
     def _require_memory(self, steps: Steps, states: int) -> None:
         what = f"{len(steps.x):,} steps of {states:,} states"
-        require_matrices(30 * len(steps.x), states, self.device, what, "use fewer of either")
+        require_matrices(6 * len(steps.x), states, self.device, what, "use fewer of either")
 
     def _require_determined(self, likelihood: Likelihood, system: System) -> None:
         if names := [repr(self.coding.names()[j]) for j in likelihood.undetermined(system)]:

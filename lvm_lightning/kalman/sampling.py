@@ -5,8 +5,8 @@ from torch import Tensor
 
 from lvm_lightning.kalman.blocks import by_blocks
 from lvm_lightning.kalman.inference import Gaussian, end_to_end
-from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.scan import Parts, scan
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 
 

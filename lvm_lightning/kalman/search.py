@@ -12,8 +12,8 @@ from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.kalman import choice, starts, uncertainty
 from lvm_lightning.kalman.candidates import Search
-from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.starts import TRENDS, Structure
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.submodels import Submodel, joined
 from lvm_lightning.kalman.system import System
 from lvm_lightning.linear.parallel_analysis import parallel_analysis

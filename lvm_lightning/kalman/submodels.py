@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lvm_lightning.kalman import inference, sampling
 from lvm_lightning.kalman.fitted import Fitted, Predictive
 from lvm_lightning.kalman.inference import Gaussian
-from lvm_lightning.kalman.likelihood import Coefficients, Steps
+from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
 _MATRICES = System._fields[:7]

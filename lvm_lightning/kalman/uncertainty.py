@@ -6,8 +6,9 @@ from lvm_lightning.core.numerics.ascent import value_and_gradient
 from lvm_lightning.kalman import choice
 from lvm_lightning.kalman.candidates import Search
 from lvm_lightning.kalman.learning import Learnable
-from lvm_lightning.kalman.likelihood import Likelihood, Steps
+from lvm_lightning.kalman.likelihood import Likelihood
 from lvm_lightning.kalman.starts import NOISE_FLOOR, Structure, places_in_whole, spectral_radius
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 
 _MOST_COORDINATES = 120  # whose curvature is measured, at one pass of the smoother each

@@ -9,11 +9,13 @@ from sklearn.cluster import kmeans_plusplus
 from torch import Tensor
 
 from lvm_lightning.core.numerics.linalg import squared_distances
+from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.data.statistics.sampling import one_in
 from lvm_lightning.mixture.inference import Mixture, Sums
 
 _SPLIT_ROWS = 2000
 _HALVED_ROWS = 200  # fewer are all needed to find a cut
+_CUT_AXES = 30
 _SPLIT_STEPS = 25
 _HOPELESS = -20  # nats; a split may make up a smaller loss once the other clusters give way
 
@@ -119,8 +121,13 @@ def _cuts(rows: Tensor) -> list[Tensor]:
 
     Two groups of equal size show as low kurtosis, and a small group beside a large one as high kurtosis.
     """
-    left, lengths, _ = torch.linalg.svd(rows - rows.mean(0), full_matrices=False)
-    white = left[:, lengths > 1e-7][:, : min(30, len(rows) // 3)]
+    centred = rows - rows.mean(0)
+    if min(rows.shape) > 10 * _CUT_AXES:  # all axes would cost the square of the columns
+        with seeded(0, rows.device):
+            left, lengths, _ = torch.svd_lowrank(centred, _CUT_AXES + 10)
+    else:
+        left, lengths, _ = torch.linalg.svd(centred, full_matrices=False)
+    white = left[:, lengths > 1e-7][:, : min(_CUT_AXES, len(rows) // 3)]
     if not white.shape[1]:
         return []
     axes = torch.linalg.eigh((white * white.square().sum(1, keepdim=True)).T @ white).eigenvectors

@@ -11,8 +11,8 @@ from lvm_lightning.data.series.windows import Windows
 from lvm_lightning.kalman import inference
 from lvm_lightning.kalman.blocks import Answer, by_blocks, ends_by_blocks
 from lvm_lightning.kalman.inference import Gaussian, Posterior
-from lvm_lightning.kalman.likelihood import Steps
 from lvm_lightning.kalman.sampling import draw_states
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 from lvm_lightning.sequence_vae.dynamics import Dynamics, Evidence, Messages
 

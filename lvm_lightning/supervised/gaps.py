@@ -62,22 +62,29 @@ class Gaps(nn.Module):
         """Return completed rows (n, DRAWS, inputs). They are quasi-random, so a row always gets the same ones."""
         inputs, model = self.inputs, em_steps.Parameters(self.mean, self.weight, self.noise)
         rows = inputs.standardized(x)
-        z, count = em_steps.posterior(rows, model, has_gaps=True), int(rows.isnan().sum(1).max())
-        at = rows.isnan().byte().argsort(dim=1, descending=True, stable=True)[:, :count]  # the gaps come first
-        covariance = self.weight[at] @ z.cov @ self.weight[at].mT + self.noise[at].diag_embed()
-        mean, normal = self.mean + z.mean @ self.weight.T, _normal_points(count).to(x).expand(len(x), -1, -1)
-        at, empty = at[:, None].expand_as(normal), rows.new_zeros(len(x), DRAWS, len(self.mean))
-        drawn = mean[:, None] + empty.scatter(2, at, normal @ torch.linalg.cholesky_ex(covariance).L.mT)
-        drawn = drawn * inputs.scale[inputs.owner] + inputs.center[inputs.owner]
-        first = torch.searchsorted(inputs.owner, torch.arange(x.shape[1], device=x.device))
-        cells, uniform = drawn[..., first], torch.special.ndtr(empty.scatter(2, at, normal)[..., first])
+        z, first = em_steps.posterior(rows, model, has_gaps=True), torch.searchsorted(inputs.owner, inputs.owner)
+        mean, places = self.mean + z.mean @ self.weight.T, torch.arange(len(first), device=x.device)
+        # Only a category's first coordinate is read, and the covariance of thousands would cost their square.
+        kept = places[(places == first) | (inputs.owner.bincount()[inputs.owner] <= DRAWS)]
+        gaps, read = rows[:, kept].isnan(), torch.searchsorted(kept, first.unique())
+        at = gaps.byte().argsort(dim=1, descending=True, stable=True)[
+            :, : int(gaps.sum(1).max())
+        ]  # the gaps come first
+        weight, normal = self.weight[kept[at]], _normal_points(at.shape[1]).to(x).expand(len(x), -1, -1)
+        cholesky = torch.linalg.cholesky_ex(weight @ z.cov @ weight.mT + self.noise[kept[at]].diag_embed()).L
+        at, empty = at[:, None].expand_as(normal), rows.new_zeros(len(x), DRAWS, len(kept))
+        drawn = mean[:, None, kept[read]] + empty.scatter(2, at, normal @ cholesky.mT)[..., read]
+        cells, uniform = (
+            drawn * inputs.scale + inputs.center,
+            torch.special.ndtr(empty.scatter(2, at, normal)[..., read]),
+        )
         expected = (mean * inputs.scale[inputs.owner] + inputs.center[inputs.owner]) / inputs.step()
         for j, column in enumerate(inputs.columns):
             if column.categories:
                 shares = expected[:, inputs.owner == j]
                 shares = (torch.cat([1 - shares, shares], 1) if column.kind == "binary" else shares).clamp(min=0.02)
-                limits = (shares / shares.sum(1, keepdim=True)).cumsum(1)[:, None, :-1]
-                cells[..., j] = (uniform[..., j, None] > limits).sum(2)
+                limits = (shares / shares.sum(1, keepdim=True)).cumsum(1)[:, :-1].contiguous()
+                cells[..., j] = torch.searchsorted(limits, uniform[..., j].contiguous())
         return cells.where(x.isnan()[:, None], x[:, None])
 
     def _answers(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -9,7 +9,8 @@ from scipy.stats import multivariate_normal
 
 from lvm_lightning.kalman import blocks, learning, sampling
 from lvm_lightning.kalman.inference import Posterior
-from lvm_lightning.kalman.likelihood import Coefficients, Steps
+from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
 
@@ -156,7 +157,14 @@ def test_blocks_of_steps_give_what_one_posterior_does(seed, lengths, size, switc
         False: lambda posterior, _: (*posterior.filtered(), posterior.log_densities()),
         True: lambda posterior, _: (*posterior.smoothed, *posterior.cells()),
     }
+
+    def of_a_fit():
+        expected = Likelihood(steps).e_step(system, moves_a=True)
+        return expected.log_likelihood, *map(vars, expected.each()), blocks.ends_by_blocks(steps, system, coefficients)
+
+    at_once = of_a_fit()
     with patch.object(blocks, "_CELLS", {"cpu": 0}), patch.object(blocks, "_FEWEST_STEPS", size):
+        torch.testing.assert_close(of_a_fit(), at_once, atol=1e-7, rtol=1e-7)
         for smooths, answer in answers.items():
             found = blocks.by_blocks(answer, steps, system, coefficients, smooths)
             torch.testing.assert_close(

@@ -13,7 +13,7 @@ import lvm_lightning as lvm
 from lvm_lightning import StateSpaceModel
 from lvm_lightning.kalman import bank
 from lvm_lightning.kalman.fitted import Predictive
-from lvm_lightning.kalman.likelihood import Steps
+from lvm_lightning.kalman.steps import Steps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -15,7 +15,8 @@ from lvm_lightning.cli.prediction import predict
 from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.errors import InputError
 from lvm_lightning.kalman import learning
-from lvm_lightning.kalman.likelihood import Likelihood, Steps
+from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
