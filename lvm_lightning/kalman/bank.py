@@ -109,9 +109,10 @@ def _without_regressors(errors: Tensor, regressors: Tensor, log_constant: Tensor
     squares, count = errors.square().sum(0), regressors.shape[1]
     if not count:
         return Errors(log_constant, squares, len(errors))
-    gram = torch.einsum("tim,tjm->mij", regressors, regressors)
+    by_filter = regressors.permute(2, 1, 0).contiguous()
+    gram = by_filter @ by_filter.mT
     gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-10).add_(1e-12)  # a regressor may be constant in these steps
     cholesky = torch.linalg.cholesky_ex(gram).L
-    explained = torch.linalg.solve_triangular(cholesky, torch.einsum("tim,tjm->mij", regressors, errors), upper=False)
+    explained = torch.linalg.solve_triangular(cholesky, by_filter @ errors.permute(2, 0, 1).contiguous(), upper=False)
     log_constant = log_constant - cholesky.diagonal(dim1=1, dim2=2).log().sum(1)
     return Errors(log_constant, squares - explained.square().sum(1).T, max(0, len(errors) - count))

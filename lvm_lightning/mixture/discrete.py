@@ -49,10 +49,14 @@ class Discrete:
 
     def embedded(self, x: Tensor) -> Tensor:
         """Return the cells as coordinates in which clusters can be sought by distance, with gaps at the mean."""
-        owner, level = _layout(self.sizes, x.device)
-        cells, counts = x[:, list(self.categorical)].index_select(1, owner), x[:, list(self.counted)]
-        points = torch.cat([(cells == level).to(x) + 0 * cells, (counts / x.new_tensor(self.means)).sqrt()], 1)
-        return (points - points.nanmean(0)).nan_to_num()
+        owner, indicators = _layout(self.sizes, x.device)[0], self.features(x)[:, : sum(self.sizes)]
+        is_seen, counts = (
+            ~x[:, list(self.categorical)].isnan(),
+            (x[:, list(self.counted)] / x.new_tensor(self.means)).sqrt(),
+        )
+        shares = indicators.sum(0) / is_seen.sum(0).clamp(min=1)[owner]
+        centred = (indicators - shares).mul_(is_seen[:, owner]) if not is_seen.all() else indicators - shares
+        return torch.cat([centred, (counts - counts.nanmean(0)).nan_to_num()], 1) if self.counted else centred
 
     def log_constant(self, x: Tensor) -> Tensor:
         """Return the part of each row's log probability that is the same in every cluster."""

@@ -9,7 +9,9 @@ from lvm_lightning.errors import InputError
 
 
 def _corner(category: Tensor, count: int) -> Tensor:
-    return (category.round() == torch.arange(count, device=category.device)).to(category) * 0.5**0.5
+    """Adding 0 times the category makes all coordinates of a missing one NaN."""
+    is_own = category.round() == torch.arange(count, device=category.device)
+    return torch.add(0 * category, is_own, alpha=0.5**0.5)
 
 
 class Inputs(nn.Module):
@@ -40,8 +42,7 @@ class Inputs(nn.Module):
         if not any(self._corners):
             return x
         parts = zip(x.split(1, 1), self._corners, strict=True)
-        # Adding 0 v makes all coordinates of a missing category NaN.
-        return torch.cat([_corner(v, n) + 0 * v if n else v for v, n in parts], 1)
+        return torch.cat([_corner(v, n) if n else v for v, n in parts], 1)
 
     def standardized(self, x: Tensor, is_checked: bool = True) -> Tensor:
         return self(x, is_checked) / self.scale[self.owner]

@@ -115,7 +115,15 @@ class Gaps(nn.Module):
 
     def by_column(self, x: Tensor) -> Tensor:
         """Return the variance of each standardized input, which is 0 where it is observed: (n, inputs)."""
-        return torch.zeros_like(x).index_add_(1, self.inputs.owner, self.variance(self.inputs.standardized, x))
+        is_category = torch.tensor([column.kind == "categorical" for column in self.inputs.columns], device=x.device)
+
+        def pool(draws: Tensor) -> Tensor:  # two levels are at a distance of 1
+            spread = (draws / self.inputs.scale).var(1, correction=0).nan_to_num()
+            levels = draws[..., is_category]
+            spread[:, is_category] = (levels[:, None] != levels[:, :, None]).to(spread).mean((1, 2)) / 2
+            return spread
+
+        return self.averaged(lambda rows: rows, x, pool)
 
     def moments(self, latent: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
         """Return a mean (n, t) and covariance (n, t, t) that include the gaps, by the law of total covariance.
