@@ -52,7 +52,7 @@ MODELS = {
 }
 COMBINED = {
     "clusters of factors": lvm.DPMixture(3, covariance="factor", tol=1e-9),
-    "views": lvm.BayesianPCA(views={"first": "*[abc0]", "rest": "*[!abc0]"}),
+    "views": lvm.BayesianPCA(views={"first": "*[abc012]", "rest": "*[!abc012]"}),
 }
 CHECKED = MODELS | COMBINED | eval(f"{{{student.ROW}}}")  # with the manual's example of a new model
 INVARIANCES = ["check_methods_sample_order_invariance", "check_methods_subset_invariance"]
@@ -127,6 +127,7 @@ def test_scikit_learns_checks(name, monkeypatch):
     """They fit the model a hundred times and look only at its interface, so each fit is cut short."""
     model = clone(CHECKED[name])
     model.set_params(**{"max_iter": 2} if "max_iter" in model.get_params() else {})
+    model.set_params(**{"views": {"all": "*"}} if name == "views" else {})  # their tables have any width
     monkeypatch.setattr(factor_search, "_MOST_STARTS", factor_search._FEWEST_STARTS)
     results = check_estimator(model, on_fail=None, on_skip=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}

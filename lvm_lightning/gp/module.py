@@ -37,6 +37,18 @@ from lvm_lightning.supervised.predictive import Predictive
 
 _MOST_LEVELS = 30  # of an ordinal target
 
+_MOST_LEVELS, _MOST_LEVEL_CELLS = 2000, 2**25
+
+
+def _require_few_levels(schema: Schema, rows: int) -> None:
+    """Each level is a coordinate of every row, in each of the search's kernel matrices."""
+    for column in schema.input_columns:
+        if (levels := len(column.categories)) > _MOST_LEVELS and levels * rows > _MOST_LEVEL_CELLS:
+            raise InputError(
+                f"The input {column.name!r} has {levels:,} levels, and on this many rows a Gaussian process takes "
+                f"{_MOST_LEVELS:,}. Merge the rare ones, or leave it out."
+            )
+
 
 class GPModule(Regressor, described_by=(ExactOrSparse,)):
     """Gaussian-process regression: y = H beta + f(x) + noise, with f ~ GP(0, kernel) and H the basis of the mean.
@@ -153,6 +165,7 @@ class GPModule(Regressor, described_by=(ExactOrSparse,)):
             self.process.add_weak_priors()
 
     def _initialize(self, rows: Tensor) -> None:
+        _require_few_levels(self.schema, len(rows))
         super()._initialize(rows)
         for target, y in zip(self.schema.targets, self._targets_of(rows).T, strict=True):
             values = y[~y.isnan()].unique().tolist()
@@ -453,6 +466,7 @@ class GPClassifierModule(Classifier, described_by=(ExactOrSparse,)):
 
     def _initialize(self, rows: Tensor) -> None:
         self._require_classes(rows[:, -1])
+        _require_few_levels(self.schema, len(rows))
         super()._initialize(rows)
 
     def _sample_size(self, width: int) -> int:

@@ -31,7 +31,8 @@ def improving_map(second: Tensor, rows: int, grams: Tensor, sizes: Tensor, shape
         inverses = torch.linalg.inv_ex(maps).inverse
         values = excess * torch.linalg.slogdet(maps).logabsdet - (inverses @ second * inverses).sum((1, 2)) / 2
         values -= (weights * (rate + (grams @ maps[:, None] * maps[:, None]).sum(2) / 2).log()).sum((1, 2))
-        best = values.nan_to_num(-torch.inf).argmax()
+        values = values.nan_to_num(-torch.inf)
+        best = (values > values.max() - 1e-9 * rows).byte().argmax()  # the longest of those that tie within rounding
         total, second, grams = (
             total @ maps[best],
             inverses[best] @ second @ inverses[best].T,

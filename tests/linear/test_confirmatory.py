@@ -77,7 +77,8 @@ def test_oblimin_with_kaisers_normalisation_against_statsmodels():
     [
         ({"pattern": {"one": [*"abc"], "two": ["d"]}}, "not identified: 'two' has one column"),
         ({"pattern": {"one": [*"ab"]}}, "2 loadings and correlations to fit from 1 covariance"),
-        ({"pattern": {"one": [*"abcdef"], "two": [*"abc"]}}, "other loadings on .*'two' would fit any data as well"),
+        ({"pattern": {"one": [*"abcdef"], "two": [*"abc"]}}, "cannot be told apart if they correlate; set orth"),
+        ({"pattern": {"one": [*"abcdef"], "two": [*"abcdef"]}}, "other loadings on .*'two' would fit any data as well"),
         ({"pattern": {"one": [*"abz"]}}, "has no column 'z'"),
         ({"pattern": {"one": [*"abca"]}}, "names a column twice"),
         ({"pattern": PATTERN, "rotation": "varimax"}, "leave rotation out"),

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.base import clone, is_classifier
 
 import lvm_lightning as lvm
@@ -82,3 +83,21 @@ def test_a_model_from_before_gaps_says_to_fit_again(request):
     model = lvm.load(request.path.parents[1] / "stored" / "1" / "gp.ckpt")
     with pytest.raises(InputError, match="stored without a model of gaps; fit it again"):
         model.predict(np.array([[np.nan, 1, 1, 1, 1]]))
+
+
+def test_a_wide_categorys_draws_and_spread_are_those_of_its_indicators():
+    levels = np.array([f"v{j}" for j in np.arange(400) % 50], object)
+    x = pd.DataFrame({"site": levels, "size": np.arange(400) % 50 + np.random.default_rng(0).normal(size=400)})
+    x.loc[::7, "site"], x.loc[::5, "size"] = None, np.nan
+    model = lvm.KNNClassifier(3, column_types={"site": "categorical"}).fit(x, np.arange(400) % 2)
+    gaps, rows = model.module_.gaps, model._read(x)[1][:, :2].double()
+    by_coordinate = gaps.variance(gaps.inputs.standardized, rows)
+    expected = torch.column_stack([by_coordinate[:, :50].sum(1), by_coordinate[:, 50]])
+    torch.testing.assert_close(gaps.by_column(rows), expected)
+    assert ((expected > 1e-9) == rows.isnan()).all()
+
+
+def test_thousands_of_levels_on_many_rows_are_refused():
+    x = pd.DataFrame({"site": [f"v{j % 4000}" for j in range(10_000)], "size": np.sin(np.arange(10_000))})
+    with pytest.raises(InputError, match="'site' has 4,000 levels"):
+        lvm.GPRegressor(inducing=20, column_types={"site": "categorical"}).fit(x, np.cos(np.arange(10_000)))
