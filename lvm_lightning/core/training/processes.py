@@ -90,7 +90,15 @@ class Spread(DDPStrategy):
 def supervised(trainer: lightning.Trainer) -> Iterator[None]:
     """Make sure that no spawned process outlives the fit, and explain one that was killed."""
     if not private_api.is_spawned(trainer):
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if trainer.world_size == 1 or "by peer" not in str(error):  # gloo has no class for a lost connection
+                raise
+            raise errors.LVMError(
+                "Another node of the fit has ended; see its output. To go on, start all nodes again with ckpt_path, "
+                "and give each the run's last.ckpt."
+            ) from None
         return
     port, others = os.environ.get("MASTER_PORT"), set(multiprocessing.active_children())
     method = multiprocessing.get_start_method(allow_none=True)
