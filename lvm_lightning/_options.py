@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Annotated, ParamSpec, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
@@ -31,12 +31,12 @@ class OptionError(InputError):
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
-    validated = validate_call(config=_RULES)(function)
+    validated = cache(lambda: validate_call(config=_RULES)(function))  # building them all would slow every import
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            return validated(*args, **kwargs)
+            return validated()(*args, **kwargs)
         except ValidationError as error:
             problem = error.errors()[0]
             name = problem["loc"][0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.statistics import logarithms
-from lvm_lightning.kalman import inference, sampling
+from lvm_lightning.kalman import inference, sampling, steady
 from lvm_lightning.kalman.blocks import Answer, by_blocks, ends_by_blocks
 from lvm_lightning.kalman.inference import Gaussian, Posterior
 from lvm_lightning.kalman.likelihood import Likelihood
@@ -56,6 +56,8 @@ class Fitted:
         return densities + logarithms.log_jacobian(steps.x, self.log_range)
 
     def states(self, steps: Steps, smooths: bool) -> Gaussian:
+        if smooths and (found := steady.smoothed(steps.on_scale(self.log_range), self.system)):
+            return found
         return Gaussian(*self.by_step(lambda own, _: own.smoothed if smooths else own.filtered(), steps, smooths))
 
     def smoothed(self, cells: Cells, steps: Steps) -> tuple[Tensor, Tensor]:

@@ -118,7 +118,9 @@ def test_several_targets_are_one_dense_gaussian(pair):
     gain = np.linalg.solve(joint[np.ix_(seen, seen)], joint[np.ix_(seen, asked)]).T
     mean, covariance = gain @ known, joint[np.ix_(asked, asked)] - gain @ joint[np.ix_(seen, asked)]
     found = model.predict(new, return_cov=True)
-    np.testing.assert_allclose(found[0].ravel(), mean, rtol=1e-6)
+    np.testing.assert_allclose([found[0].ravel(), np.ravel(model.predict(new))], [mean, mean], rtol=1e-6)
+    sparse = GPRegressor(inducing=30, restarts=0, max_iter=3).fit(x, y)
+    np.testing.assert_allclose(sparse.predict(new), sparse.predict(new, return_std=True)[0], rtol=1e-6)
     np.testing.assert_allclose(found[1].reshape(4, 4), covariance, rtol=1e-4, atol=1e-8)
     given = pd.DataFrame({"level": [-5e3, 900], "flow": [0.7, np.nan]})
     expected = stats.multivariate_normal(mean[:2], covariance[:2, :2]).logpdf([0.7, -5e3])

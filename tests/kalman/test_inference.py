@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
-from lvm_lightning.kalman import blocks, learning, sampling
+from lvm_lightning.kalman import blocks, learning, sampling, steady
 from lvm_lightning.kalman.inference import Posterior
 from lvm_lightning.kalman.likelihood import Likelihood
 from lvm_lightning.kalman.steps import Coefficients, Steps
@@ -170,3 +170,13 @@ def test_blocks_of_steps_give_what_one_posterior_does(seed, lengths, size, switc
             torch.testing.assert_close(
                 found, answer(steps.posterior(system, coefficients), steps), atol=1e-8, rtol=1e-8
             )
+
+
+@pytest.mark.parametrize("diagonal", [True, False])
+def test_the_steady_state_gives_what_the_scan_does(diagonal):
+    system, x = random_system(0, diagonal=diagonal), data(0, 2500, missing=0)
+    found = steady.smoothed(Steps.of(x, [2500]), system)
+    torch.testing.assert_close(found, Posterior(system, x, [2500]).smoothed, atol=1e-10, rtol=0)
+    unsettled = system._replace(A=torch.eye(2).double(), Q=1e-9 * system.Q)
+    assert steady.smoothed(Steps.of(x, [2500]), unsettled) is None
+    assert steady.smoothed(Steps.of(data(0, 2500), [2500]), system) is None

@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import clevercsv
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -63,7 +62,7 @@ def read_csv(path: Path, size: int, options: ReadOptions, keep_as_text: Collecti
             f"{path}, row {row} is not {options.encoding.removesuffix('-sig')} text. Set data.encoding: cp1252 for "
             "Western European Excel, utf-16 for its 'Unicode Text'. Or save the file as 'CSV UTF-8'."
         ) from error
-    except (csv.Error, clevercsv.Error, pa.ArrowInvalid) as error:
+    except (csv.Error, pa.ArrowInvalid) as error:
         raise InputError(f"{path} cannot be read as a table ({error}); look for a quote that is not closed.") from error
     finally:
         csv.field_size_limit(longest)
@@ -141,11 +140,16 @@ def _as_in_training(lines: list[str], usual: str | None) -> str | None:
 
 
 def _detect_delimiter(lines: list[str]) -> str:
+    import clevercsv  # which takes a third of a second
+
     # The last lines are past any title; a few suffice, and a wide table's are long.
     filled = [line.rstrip("\r\n") for line in lines if line.strip()]
     short = [line for line in filled if len(line) < 20_000]
     sample = "\n".join((short if len(short) > len(filled) / 2 else filled)[-30:]).replace("\0", "")[:20_000]
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t", "|"]) if sample else None
+    try:
+        dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t", "|"]) if sample else None
+    except clevercsv.Error as error:
+        raise csv.Error(error) from error
     return (dialect and dialect.delimiter) or ","
 
 

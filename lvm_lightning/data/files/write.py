@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import xlsxwriter
 from pandas.api.types import infer_dtype
 from pyarrow import parquet
 
@@ -118,6 +117,8 @@ class _AllDigits(float):
 
 
 def _write_xlsx(frame: pd.DataFrame, path: Path, file: BinaryIO) -> None:
+    import xlsxwriter
+
     with xlsxwriter.Workbook(file, {"in_memory": True, "remove_timezone": True, "nan_inf_to_errors": True}) as book:
         sheet = book.add_worksheet()
         forms = "yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss", "hh:mm:ss", "[h]:mm:ss"

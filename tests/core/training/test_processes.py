@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from multiprocessing.context import SpawnProcess
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from torch.utils.data import DataLoader
 
 from lvm_lightning.core.training.fit import fit
@@ -96,6 +99,28 @@ def test_under_a_launcher_one_command_speaks_and_writes(launched, run, tmp_path,
     (folder,) = tmp_path.glob("*/*/*")
     assert [path.name for path in tmp_path.iterdir()] == ["outputs"] and folder.name in first.stdout
     spread, alone = json.loads((folder / "metrics.json").read_text()), run(*options)[1]
+    assert spread | {"fit_seconds": 0} == pytest.approx(alone | {"fit_seconds": 0}, abs=1e-8)
+
+
+def test_two_nodes_of_torchrun_with_their_own_folders_give_the_fit_of_one_process(run, tmp_path, monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(3000, 6)).cumsum(1)
+    rows[::7, 2] = np.nan
+    options = "model=ppca", "data=table", "data.path=x.npy", "data.stream=true", "report=false"
+    line = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-port={find_free_network_port()}"]
+    of_nodes, nodes = ("trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2", "hydra.run.dir=run"), []
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    for rank in "01":
+        (folder := tmp_path / rank).mkdir()
+        np.save(folder / "x.npy", rows)
+        nodes.append(subprocess.Popen([*line, f"--node-rank={rank}", TRAIN, *options, *of_nodes], cwd=folder))
+    try:
+        assert [node.wait(240) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [path.name for path in (tmp_path / "1").iterdir()] == ["x.npy"]
+    monkeypatch.chdir(tmp_path / "1")
+    spread, alone = json.loads((tmp_path / "0/run/metrics.json").read_text()), run(*options)[1]
     assert spread | {"fit_seconds": 0} == pytest.approx(alone | {"fit_seconds": 0}, abs=1e-8)
 
 
