@@ -16,7 +16,7 @@ from lvm_lightning.mixture.inference import Sums
 from lvm_lightning.mixture.search import MoveKind, Search, Setting
 
 FIRST_COMPONENTS = 30  # where their number is not given
-_FIRST_OF_FACTORS = 8  # fewer, as each needs enough rows to show its factors
+_FIRST_OF_FACTORS = 16  # fewer, as each needs enough rows to show its factors
 
 
 @dataclass
@@ -144,7 +144,7 @@ class CoordinateAscent(Inference):
             FIRST_COMPONENTS if setting.model.pools_sums else _FIRST_OF_FACTORS
         )
         first = moves.start(self.model.mixture, few, count, seed)
-        search = Search(first, first, self.model._at_start.prior)
+        search = Search(first, first, self.model._at_start.prior, learns_prior=not setting.model.pools_sums)
         if len(few) < len(setting.sample):
             search = self._converge(search, replace(setting, sample=few)).carried_to(len(setting.sample))
         return search

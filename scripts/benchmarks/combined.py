@@ -61,7 +61,7 @@ def _features(folder: Path) -> pd.DataFrame:
 def covariances(options: argparse.Namespace) -> None:
     digits = pd.DataFrame(np.random.default_rng(0).permutation(load_digits().data))
     for name, x in ("digits", digits), ("multiple_features", _features(options.folder)):
-        for covariance in "factor", "diagonal", "full":
+        for covariance in options.covariances:
             model, seconds = timed(DPMixture(covariance=covariance, random_state=0), x[: (n := len(x) * 4 // 5)])
             print(
                 f"{name}, {covariance}: {model.score(x[n:]):.1f}, {model.n_clusters_} clusters, {seconds:.0f} s",
@@ -182,6 +182,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=[*parts], help=", ".join(parts))
     parser.add_argument("--rscript")
+    parser.add_argument("--covariances", nargs="+", default=["factor", "diagonal", "full"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     print_machine()

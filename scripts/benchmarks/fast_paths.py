@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from sklearn.datasets import load_digits
 
-from lvm_lightning import PPCA, VAE, StateSpaceModel
+from lvm_lightning import PPCA, VAE, BayesianPCA, StateSpaceModel
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.training import private_api
-from lvm_lightning.kalman import inference, scan
+from lvm_lightning.kalman import inference, scan, steady
 from lvm_lightning.linear import em_steps
 from lvm_lightning.models import VAEModule
 from lvm_lightning.parts.dense import Dense
@@ -43,6 +43,17 @@ def fit_of(model: Any, data: Callable[[], Any]) -> Callable[[], Callable[[], Any
 def scores_of_pictures() -> Callable[[], Any]:
     x = pictures(1000, 1, 28)
     return partial(VAE(max_epochs=1, likelihood="bernoulli", random_state=0).fit(x).score, x)
+
+
+def without_a_view() -> np.ndarray:
+    x = factors(4000, 300)
+    x[:2000, :100] = np.nan
+    return x
+
+
+def smoothing() -> Callable[[], Any]:
+    x = factors(50_000, 16)
+    return partial(StateSpaceModel(4, max_iter=5, parameter_uncertainty=False).fit(x[:200]).smooth, x)
 
 
 def plain_scatter(x: torch.Tensor, center: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -69,6 +80,8 @@ PATHS: dict[str, tuple[Callable[[], Callable[[], Any]], list[tuple[Any, str, Any
     "onednn": (scores_of_pictures, [(Dense, "onednn", False)]),
     "scatter": (fit_of(PPCA(20), lambda: factors(60_000, 784)), [(linalg, "scatter", plain_scatter)]),
     "sweep": (fit_of(PPCA(10), lambda: factors(50_000, 50, 0.1)), [(em_steps, "_SWEPT_LATENT", 0)]),
+    "blocks": (fit_of(BayesianPCA(views={"all": "*"}), without_a_view), [(em_steps, "_BLOCK_WORK", 2**62)]),
+    "steady": (smoothing, [(steady, "smoothed", lambda steps, system: None)]),
     "scan": (
         fit_of(StateSpaceModel(2), lambda: factors(300, 4).cumsum(0)),
         [(scan, "scan", step_by_step), (inference, "scan", step_by_step)],

@@ -42,6 +42,12 @@ MODELS = {
     "gp_classifier": ["data.target=class", STEPS],
 }
 SHAPES = {"rows": [(10_000, 20), (100_000, 20)], "columns": [(200, 2000), (200, 20_000)], "images": [1000, 10_000]}
+SHAPES |= {"levels": [200, 2000], "regressors": [20, 200], "targets": [10, 100]}
+FURTHER = {  # the one model that each of those is for
+    "levels": {"finite_mixture": ["model.n_components=3", STEPS]},
+    "regressors": {"kalman": ["model.structure=local_level", STEPS]},
+    "targets": {"gp": ["model.inducing=100", "model.max_iter=2", "model.restarts=0"]},
+}
 EXACT_GP_ROWS = [(200, 20), (2000, 20)]
 
 
@@ -53,6 +59,23 @@ def write_table(folder: Path, rows: int, columns: int) -> list[str]:
         frame = pd.DataFrame(x).add_prefix("x").rename(columns={"x0": "y"})
         frame.assign(**{"class": (z[:, 0] > 2).astype(int)}).to_parquet(path)
     return ["data=table", f"data.path={path}"]
+
+
+def write_further(folder: Path, kind: str, count: int) -> list[str]:
+    """Write a table with that many levels of a category, regressors or targets, and return the options for it."""
+    generator, path = np.random.default_rng(0), folder / f"{kind}{count}.parquet"
+    rows, width = {"levels": (10_000, 2), "regressors": (1000, count), "targets": (300, 5)}[kind]
+    frame = pd.DataFrame(generator.normal(size=(rows, width))).add_prefix("x")
+    y = pd.DataFrame(
+        np.sin(frame[["x0"]].to_numpy()) + generator.normal(size=(rows, count if kind == "targets" else 1))
+    )
+    if kind == "levels":
+        frame["site"] = [f"v{j}" for j in generator.integers(count, size=rows)]
+    if kind == "targets":
+        frame = frame.mask(generator.random(frame.shape) < 0.1)
+    frame.join(y := y.add_prefix("y")).to_parquet(path)
+    roles = "data.categorical=[site]" if kind == "levels" else f"data.target=[{','.join(y)}]"
+    return ["data=table", f"data.path={path}", roles]
 
 
 def write_images(folder: Path, count: int) -> list[str]:
@@ -89,17 +112,21 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for kind in arguments.only:
             print(f"\n{kind}: {SHAPES[kind]}" + f"; Gaussian processes {EXACT_GP_ROWS}" * (kind == "rows"))
-            for model in arguments.models:
+            models = FURTHER.get(kind, MODELS)
+            for model in (model for model in arguments.models if model in models):
                 if kind == "images" and (model == "kalman" or "data.target" in str(MODELS[model])):
                     continue
                 print(f"  {model:16}", end="")
                 for shape in EXACT_GP_ROWS if kind == "rows" and model.startswith("gp") else SHAPES[kind]:
-                    data = (
-                        write_images(Path(scratch), shape) if kind == "images" else write_table(Path(scratch), *shape)
-                    )
+                    if kind in FURTHER:
+                        data = write_further(Path(scratch), kind, shape)
+                    elif kind == "images":
+                        data = write_images(Path(scratch), shape)
+                    else:
+                        data = write_table(Path(scratch), *shape)
                     data += ["model.likelihood=bernoulli"] if (model, kind) == ("vae", "images") else []
                     ours, theirs = context.Pipe()
-                    process = context.Process(target=measure, args=([f"model={model}", *data, *MODELS[model]], theirs))
+                    process = context.Process(target=measure, args=([f"model={model}", *data, *models[model]], theirs))
                     process.start()
                     process.join(arguments.timeout)
                     print(f"{ours.recv() if ours.poll() else 'did not finish':>24}", end="", flush=True)
