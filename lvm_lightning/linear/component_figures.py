@@ -144,8 +144,8 @@ def views(module: BayesianPCAModule, splits: Splits) -> Iterator[Section]:
     )
     counts = (shares > _ACTIVE).sum(0)
     finding = (
-        f"Of {len(names)} components, {(counts > 1).sum()} explain over {_ACTIVE:.0%} of several views, and "
-        f"{(counts == 1).sum()} of one view alone."
+        f"Components that explain over {_ACTIVE:.0%} of several views: {(counts > 1).sum()}. "
+        f"Of one view alone: {(counts == 1).sum()}."
     )
     caption = "The share of each view's variance that each component explains. Beside its name is that of all together."
     table = beside(pd.DataFrame({"view": module.view_names}), pd.DataFrame(shares, columns=names))

@@ -49,7 +49,9 @@ def factors(module: FactorModel, splits: Splits) -> Iterator[Section]:
 
 
 def _order(module: FactorModel) -> np.ndarray:
-    """Sort the columns by their factor, and within it by the size of their loading."""
+    """Sort the columns by their factor, and within it by the size of their loading. A pattern keeps their order."""
+    if module.solution.mask is not None:
+        return np.arange(module.schema.width)
     sizes = module.loadings.abs().cpu().numpy()
     return np.lexsort((-sizes.max(1), sizes.argmax(1)))
 

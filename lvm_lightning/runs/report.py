@@ -34,7 +34,7 @@ def write_report(
         folder / "report.html",
         "report",
         module=module,
-        source=Path(splits.source).name or splits.source,
+        source=" + ".join(Path(file).name or file for file in splits.source.split(" + ")),
         size=summary.size_of(splits),
         ending=summary.ending_of(module, metrics),
         findings=[section.finding for section in shown if section.finding] or summary.scores_in_words(module, metrics),
