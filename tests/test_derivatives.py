@@ -21,13 +21,13 @@ PIXELS = np.load(STORED / "pixels.npy")[:, :, :8, :8]
 MIXED = TABLE.assign(b=TABLE["b"].round().abs(), c=np.where(TABLE["c"] > 10, "x", "y"), d=TABLE["d"].round() % 3)
 SMALL = {"hidden": [4], "max_epochs": 1, "eval_samples": 2, "random_state": 0}
 
-# A search or a count of neighbours has no derivative, and a VAE's answers without one are tested apart.
+# A search or a count of neighbours has no derivative, and the VAEs' answers without one are tested apart.
 LINEAR = ["ppca", "fa", "amortized_ppca", "amortized_fa", "bayesian_pca", "kalman"]
 METHODS = {name: ["log_likelihood", "embed", "reconstruct", "decode"] for name in LINEAR}
 METHODS |= {"dp_mixture": ["log_likelihood"], "finite_mixture": ["log_likelihood", "cluster_probabilities"]}
 METHODS |= {name: ["log_likelihood", "predict"] for name in ("gp", "bayesian_linear")}
 METHODS |= {"pca": ["embed", "decode"], "gp_classifier": ["forward"], "gplvm": ["decode"], "kde": ["log_likelihood"]}
-METHODS |= {"vae": ["forward"], "knn": []}
+METHODS |= {"vae": ["forward"], "knn": [], "sequence_vae": []}
 VARIANTS = {
     "kalman": {"noise": "full"},
     "gp": {"kernel": "matern12 + rbf", "ard": True},

@@ -107,6 +107,16 @@ class PretendDevice(torch.overrides.TorchFunctionMode):
             raise WrongDevice(f"{name} mixes devices")
 
 
+def tagging_vmap(*given, vmap=torch.vmap, **options):
+    """No tag can be read inside vmap, so its results take that of its arguments."""
+
+    def mapped(*arguments):
+        result = vmap(*given, **options)(*arguments)
+        return tree_map(lambda leaf: leaf.to(CUDA), result) if any(map(is_tagged, arguments)) else result
+
+    return mapped
+
+
 @pytest.fixture
 def pretend_device(monkeypatch):
     """Within the mode that this gives, a Trainer on the CPU moves its model and batches to the pretend device."""
@@ -116,6 +126,7 @@ def pretend_device(monkeypatch):
     def pretending():
         with monkeypatch.context() as patch, PretendDevice():
             patch.setattr(SingleDeviceStrategy, "root_device", CUDA)
+            patch.setattr(torch, "vmap", tagging_vmap)
             patch.setattr(noise, "_windows", noise._new_windows)  # another thread would not pretend
             patch.setattr(CPUAccelerator, "setup_device", lambda *args: None)
             patch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())

@@ -187,9 +187,10 @@ class Posterior:
 
     @cached_property
     def _delta_so_far(self) -> tuple[Gaussian, Tensor]:
-        sums = [part.cumsum(0) for part in self._squares(slice(self._columns, None)).split(self.lengths)]
+        rows = slice(self._columns - 1, None)  # those for e would cost the square of the regressors
+        sums = [part.cumsum(0) for part in self._squares(rows).split(self.lengths)]
         if isinstance(before := self.around.squares_before, Tensor):
-            sums[0] += before[self._columns :]
+            sums[0] += before[rows]
         return self._delta(torch.cat(sums))
 
     def _without_delta(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:

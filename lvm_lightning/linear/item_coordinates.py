@@ -40,8 +40,9 @@ class Coordinates:
         assert self.pattern is not None
         free, identity = self.pattern.free, torch.eye(self.pattern.mask.shape[1]).to(point)
         loadings, below = point[: sum(free.sizes[:2])].split(free.sizes[:2])
-        root = identity.index_put(free.below, below)
-        return point.new_zeros(free.mask.shape).index_put(free.at, loadings), root / root.norm(dim=1, keepdim=True)
+        at, pairs = (tuple(index.to(point.device) for index in own) for own in (free.at, free.below))
+        root = identity.index_put(pairs, below)
+        return point.new_zeros(free.mask.shape).index_put(at, loadings), root / root.norm(dim=1, keepdim=True)
 
     def items(self, point: Tensor) -> Items:
         part, names, width = self.part, [*free_starts(self.part.kind)], self.part.schema.width

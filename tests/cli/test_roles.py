@@ -38,7 +38,7 @@ ROLES = {
     "positive": (["sd"], ALL - PREDICTS, lambda s: any(c.logged or c.kind == "positive" for c in s.schema.columns)),
     "ordinal": (["n"], {"vae", "fa", "amortized_fa", *MIXTURES}, lambda s: columns_of(s)["n"] == "ordinal"),
     "wild_cells": ("keep", ALL, lambda s: not s.schema.masks_wild_cells),
-    "categorical": (["n"], {*PREDICTS, "vae", *MIXTURES}, lambda s: columns_of(s)["n"] == "categorical"),
+    "categorical": (["n"], {*PREDICTS, "vae", "fa", *MIXTURES}, lambda s: columns_of(s)["n"] == "categorical"),
     "date": (["day"], ALL, lambda s: columns_of(s)["day"] == "date"),
     "val_fraction": (0.25, ALL, lambda s: len(s.parts["val"]) == 10),
     "test_fraction": (0.25, ALL, lambda s: len(s.parts["test"]) == 10),

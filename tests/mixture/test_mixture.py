@@ -110,7 +110,7 @@ def test_the_expected_log_weights_are_the_means_of_draws():
 def test_a_rows_predictive_density_is_what_it_adds_to_the_evidence(diagonal):
     x, model = torch.tensor(blobs((5,))[0]), Mixture(Prior(0.3, 0.5), Dirichlet(1, 1), diagonal)
     before, after = (model.sums_of(rows, torch.zeros(len(rows))) for rows in (x[:4], x))
-    (predicted,) = predictive.predicted(x[4:], Components.given(before.moments, model.prior))
+    (predicted,) = predictive.StudentPredictive(Components.given(before.moments, model.prior)).predicted(x[4:])
     assert predicted.log_density.item() == pytest.approx(
         (model.log_evidence(after) - model.log_evidence(before)).item()
     )

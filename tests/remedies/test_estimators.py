@@ -20,6 +20,7 @@ from lvm_lightning import (
     GPClassifier,
     GPRegressor,
     KNNClassifier,
+    SequenceVAE,
     StateSpaceModel,
 )
 
@@ -83,7 +84,12 @@ SATURDAY = pd.DataFrame({"t": pd.to_datetime(["2024-01-05", "2024-01-06", "2024-
         r"with X.transpose\(0, 3, 1, 2\)",
         {"X": np.tile(IMAGES, (1, 3, 2, 2))},
     ),
-    (fit(PCA, SEQUENCES), r"give X\[:, None\].* one long table with a group", {"X": SEQUENCES[:, None]}, AS_LONG_TABLE),
+    (
+        fit(PCA, SEQUENCES),
+        r"give X\[:, None\].* give them to SequenceVAE",
+        {"X": SEQUENCES[:, None]},
+        fit(SequenceVAE, SEQUENCES, max_epochs=1),
+    ),
     (fit(PCA, TABLE.a.to_numpy()), r"using array.reshape\(-1, 1\)", {"X": TABLE.a.to_numpy().reshape(-1, 1)}),
     (use("of_images", "impute", X=IMAGES, draws=2), "(draws) needs a table, .*; leave it out", r"-\1"),
     (use("ppca", "transform", X=with_cell(TABLE, "a", "x")), "is no number; correct it", {"X": TABLE}),
@@ -129,10 +135,10 @@ def test_tables(follow, row):
         "-inference -max_epochs",
     ),
     (
-        factors(ANSWERS, pattern=ONE_FACTOR, column_types="ordinal"),
-        "leave it out, or do not declare the columns ordinal",
-        "-pattern",
-        "-column_types",
+        factors(ANSWERS, pattern=ONE_FACTOR, column_types={"a": "categorical"}),
+        "declare them ordinal, or leave them out",
+        {"column_types": {"a": "ordinal"}},
+        {"pattern": {"f": list("bcd")}, "column_types": None},
     ),
     (factors(pattern={"f": list("aabcd")}), "name each once", {"pattern": ONE_FACTOR}),
     (factors(pattern={"f": list("abc"), "g": ["d"]}), "give it more", {"pattern": {"f": list("ab"), "g": list("cd")}}),
@@ -147,12 +153,8 @@ def test_tables(follow, row):
         "merge some",
         {"pattern": {"f": list("abcdef")}},
     ),
-    (
-        factors(ANSWERS, n_components=5, column_types="ordinal"),
-        r"lower (n_components), or use .* in Python is (inference='amortized')",
-        r"\1=1",
-        r"\2",
-    ),
+    (factors(orthogonal=True), "(orthogonal) applies only beside a pattern; leave it out", r"-\1"),
+    (factors(WIDE, pattern={"f": list("abcdef"), "g": list("abc")}), "set orthogonal=true", "orthogonal=True"),
     (fit(DPMixture, BLOBS, n_components=2, max_iter=30), "are in use; raise (n_components)", r"\1=6"),
     (fit(GPLVM, kernel="rbf + white", inducing=4), "leave white out of the kernel", "kernel=rbf"),
     (
@@ -387,12 +389,12 @@ def test_series(follow, row):
 
 
 @rows(
-    (fit(DPMixture, RANDOM.normal(size=(4, 500))), "use (covariance=diagonal)", r"\1"),
+    (fit(DPMixture, RANDOM.normal(size=(4, 500)), covariance="full"), "use (covariance=factor)", r"\1"),
     (use("gp", "predict", X=np.zeros((4000, 4)), return_cov=True), "ask for fewer at once", {"X": TABLE}),
     (use("gp", "sample_y", X=TABLE, n_samples=10**7), "draw fewer at a time", "n_samples=2"),
     (fit(GPLVM, inducing=1000, X=RANDOM.normal(size=(1000, 2))), "lower (inducing), or use vae", r"\1=2"),
     (fit(StateSpaceModel, RANDOM.normal(size=(N, 700))), "fit fewer, or their first components", {"X": TABLE}),
-    (kalman(season=200, harmonics=99), "states would need .*; use fewer of either", "season=4, harmonics=2"),
+    (kalman(season=600, harmonics=299), "states would need .*; use fewer of either", "season=4, harmonics=2"),
     (fit(VAE, hidden=[4000, 4000]), "(hidden)=.* lower the largest of these", r"\1=[4]"),
 )
 def test_too_little_memory(follow, row, monkeypatch):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
@@ -71,6 +72,11 @@ class Spread(DDPStrategy):
             start_method="popen" if launched else "spawn",
         )
         self.seed, self.one_node, self.spawns = seed, one_node, not launched
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """On a cluster's login node, Lightning would advise each spawned process to use srun before any hook runs."""
+        warnings.filterwarnings("ignore", "The `srun` command")
+        super().__setstate__(state)
 
     def connect(self, model: lightning.LightningModule) -> None:
         """Give a spawned process the settings of its parent. This is the first hook that runs in it."""

@@ -53,13 +53,14 @@ def test_samples_imputations_and_draws_are_possible(fitted):
 
 
 def test_the_module_takes_and_gives_sizes_in_their_own_units(fitted):
-    rows = fitted._read(GAPPY[:20])[1]
+    rows = getattr(rows := fitted._read(GAPPY[:20])[1], "steps", rows)
     np.testing.assert_array_equal(rows[:, 0], GAPPY["price"][:20])
     np.testing.assert_allclose(fitted.module_.log_likelihood(rows), fitted.score_samples(GAPPY[:20]))
     assert 0.3 < fitted.module_.sample(500)[:, 0].median() / TABLE["price"].median() < 3
 
 
-@pytest.mark.parametrize("name", [name for name in GENERATES if name != "gplvm"])  # whose score is a bound
+# The GPLVM's score is a bound, and that of a step depends on the rows before it.
+@pytest.mark.parametrize("name", [name for name in GENERATES if name not in ("gplvm", *contract.SERIES)])
 def test_the_score_of_a_size_is_a_density_over_all_numbers(name):
     model = clone(contract.MODELS[name]).set_params(random_state=0, **{"eval_samples": 100} if name == "vae" else {})
     model.fit(TABLE[["price", "celsius"]])
