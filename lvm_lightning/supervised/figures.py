@@ -131,6 +131,8 @@ def _relevance(module: Any, splits: Splits) -> Iterator[Section]:
     units = [target.scale if len(targets) > 1 else 1.0 for target in targets]
 
     def answer(inputs: Tensor) -> np.ndarray:
+        if hasattr(module, "predict_mean"):  # which spares the variances
+            return tasks.as_array(module.predict_mean(inputs)) / units
         return tasks.probabilities(module, inputs) if classifies else tasks.predict(module, inputs, False)[0] / units
 
     order, before, changes = np.random.default_rng(0).permutation(len(x)), answer(x), []
