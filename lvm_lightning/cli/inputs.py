@@ -62,6 +62,10 @@ def reader(
     schema = _of_latent_points(module) if task == "decode" else schema
     options = as_in_training(schema, options)
     if not isinstance(given, str):
+        if transpose or row_table or stream is True:
+            raise InputError(
+                "data.transpose, data.row_table and data.stream=true apply only to one file; leave them out."
+            )
         return _joined(schema, given, options, task)
     for problem in unusable_reading(path := Path(given).expanduser(), options, row_table):
         raise InputError(problem)

@@ -36,17 +36,16 @@ from lvm_lightning.supervised.outcomes import Outcome, outcome_of
 from lvm_lightning.supervised.predictive import Predictive
 
 _MOST_LEVELS = 30  # of an ordinal target
-
-_MOST_LEVELS, _MOST_LEVEL_CELLS = 2000, 2**25
+_MOST_INPUT_LEVELS, _MOST_LEVEL_CELLS = 2000, 2**25
 
 
 def _require_few_levels(schema: Schema, rows: int) -> None:
     """Each level is a coordinate of every row, in each of the search's kernel matrices."""
     for column in schema.input_columns:
-        if (levels := len(column.categories)) > _MOST_LEVELS and levels * rows > _MOST_LEVEL_CELLS:
+        if (levels := len(column.categories)) > _MOST_INPUT_LEVELS and levels * rows > _MOST_LEVEL_CELLS:
             raise InputError(
                 f"The input {column.name!r} has {levels:,} levels, and on this many rows a Gaussian process takes "
-                f"{_MOST_LEVELS:,}. Merge the rare ones, or leave it out."
+                f"{_MOST_INPUT_LEVELS:,}. Merge the rare ones, or leave it out."
             )
 
 

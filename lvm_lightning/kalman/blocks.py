@@ -14,7 +14,7 @@ from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
 _CELLS = {"cpu": 2**19, "cuda": 2**25}  # of one matrix for each step of a block
-_FEWEST_STEPS = 256
+FEWEST_STEPS = 256
 
 Answer = Callable[[Posterior, Steps], tuple[Tensor, ...]]
 
@@ -49,7 +49,7 @@ def posteriors(
     """Yield each block with its posterior. If that `smooths`, the last comes first; otherwise it may only filter."""
     columns = 1 + (coefficients.cov_sqrt.shape[2] if coefficients else 0) + system.states * system.diffuse
     cells = max(system.states**2, max(system.width, system.states) * columns)
-    blocks = list(_blocks(steps, max(_FEWEST_STEPS, _CELLS[steps.x.device.type] // cells)))
+    blocks = list(_blocks(steps, max(FEWEST_STEPS, _CELLS[steps.x.device.type] // cells)))
     if len(blocks) <= 1:
         yield steps.posterior(system, coefficients), Block(steps, slice(None), slice(None), Surroundings())
         return

@@ -23,7 +23,7 @@ from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
-from lvm_lightning.kalman import diagnostics, learning, starts, uncertainty
+from lvm_lightning.kalman import blocks, diagnostics, learning, starts, uncertainty
 from lvm_lightning.kalman.backtest import horizon_for
 from lvm_lightning.kalman.choice import JUDGED_STEPS
 from lvm_lightning.kalman.coding import SeriesCoding
@@ -329,7 +329,13 @@ class StateSpaceModule(SeriesModule):
 
     def _require_memory(self, steps: Steps, states: int) -> None:
         what = f"{len(steps.x):,} steps of {states:,} states"
-        require_matrices(6 * len(steps.x), states, self.device, what, "use fewer of either")
+        require_matrices(
+            6 * len(steps.x) + 24 * min(len(steps.x), blocks.FEWEST_STEPS),
+            states,
+            self.device,
+            what,
+            "use fewer of either",
+        )
 
     def _require_determined(self, likelihood: Likelihood, system: System) -> None:
         if names := [repr(self.coding.names()[j]) for j in likelihood.undetermined(system)]:

@@ -194,3 +194,8 @@ def test_intervals_of_large_counts_are_as_wide_as_the_counts_vary(likelihood, me
     truth = stats.norm(means[150:], truth.std()[150:])  # as such counts all but are
     assert 0.85 < np.mean(truth.cdf(upper) - truth.cdf(lower)) < 0.95
     assert np.mean((upper - lower) / np.diff(truth.interval(0.9), axis=0)) == pytest.approx(1, abs=0.15)
+
+
+def test_an_ordinal_target_of_over_thirty_levels_is_refused():
+    with pytest.raises(InputError, match="has 31 value"):
+        GPRegressor(likelihood="ordinal").fit(np.linspace(0, 1, 62)[:, None], np.arange(62) // 2)

@@ -163,7 +163,7 @@ def test_blocks_of_steps_give_what_one_posterior_does(seed, lengths, size, switc
         return expected.log_likelihood, *map(vars, expected.each()), blocks.ends_by_blocks(steps, system, coefficients)
 
     at_once = of_a_fit()
-    with patch.object(blocks, "_CELLS", {"cpu": 0}), patch.object(blocks, "_FEWEST_STEPS", size):
+    with patch.object(blocks, "_CELLS", {"cpu": 0}), patch.object(blocks, "FEWEST_STEPS", size):
         torch.testing.assert_close(of_a_fit(), at_once, atol=1e-7, rtol=1e-7)
         for smooths, answer in answers.items():
             found = blocks.by_blocks(answer, steps, system, coefficients, smooths)

@@ -115,6 +115,8 @@ def test_files_are_joined_on_their_id_and_new_rows_may_lack_one(files, run, conf
 
     overrides = f"checkpoint={folder / 'model.ckpt'}", f"output={tmp_path / 'z.csv'}", "task=embed", "uncertainty=false"
     predict(**configure("predict", *overrides, f"input=[{tmp_path / 'gene.csv'}]"))
+    with pytest.raises(InputError, match="apply only to one file"):
+        predict(**configure("predict", *overrides, f"input=[{tmp_path / 'gene.csv'}]", "data.transpose=true"))
     found = pd.read_csv(tmp_path / "z.csv", dtype={"sample": str}, index_col="sample")
     assert found.index.tolist() == x.index.tolist()
     x.iloc[:, 16:] = np.nan

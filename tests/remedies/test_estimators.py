@@ -394,7 +394,7 @@ def test_series(follow, row):
     (use("gp", "sample_y", X=TABLE, n_samples=10**7), "draw fewer at a time", "n_samples=2"),
     (fit(GPLVM, inducing=1000, X=RANDOM.normal(size=(1000, 2))), "lower (inducing), or use vae", r"\1=2"),
     (fit(StateSpaceModel, RANDOM.normal(size=(N, 700))), "fit fewer, or their first components", {"X": TABLE}),
-    (kalman(season=600, harmonics=299), "states would need .*; use fewer of either", "season=4, harmonics=2"),
+    (kalman(season=200, harmonics=99), "states would need .*; use fewer of either", "season=4, harmonics=2"),
     (fit(VAE, hidden=[4000, 4000]), "(hidden)=.* lower the largest of these", r"\1=[4]"),
 )
 def test_too_little_memory(follow, row, monkeypatch):
