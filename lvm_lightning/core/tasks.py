@@ -218,9 +218,7 @@ def impute_images(module: can.Imputes, images: Any) -> tuple[np.ndarray, np.ndar
     """Return images with their holes filled, and each pixel's standard deviation."""
     shape = module.schema.shape
     is_series = isinstance(images, Sequences)
-    pixels = module.schema.flatten(
-        images.steps[images.asked] if isinstance(images, Sequences) else images, torch.float64
-    )
+    pixels = module.schema.flatten(images.steps[images.asked] if is_series else images, torch.float64)
     filled, std = module.impute(images if is_series else pixels)
     filled = filled.to(pixels).reshape(pixels.shape).where(pixels.isnan(), pixels)  # a user's model may round them
     return as_array(filled).reshape(-1, *shape), std.detach().cpu().numpy().reshape(-1, *shape)

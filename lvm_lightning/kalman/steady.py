@@ -6,6 +6,7 @@ from torch import Tensor
 from lvm_lightning.core.numerics.linalg import outer
 from lvm_lightning.core.numerics.tracing import is_concrete
 from lvm_lightning.kalman.inference import Gaussian, Posterior, Surroundings
+from lvm_lightning.kalman.scan import symmetric
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 
@@ -35,8 +36,7 @@ def smoothed(steps: Steps, system: System) -> Gaussian | None:
         return None
     r = _recursion((system.A @ G).T, tail.backward[0][0, :, 0], ((h - a[:-1] @ J) @ G).flip(0)).flip(0)
     head = Posterior(system, x[:_END], [_END], around=Surroundings(predicted=predicted, leaving=(r[0, :, None], N)))
-    covariance = P - P @ N @ P
-    middle = (a + r @ P)[:-1], ((covariance + covariance.T) / 2).expand(len(h), -1, -1)
+    middle = (a + r @ P)[:-1], symmetric(P - P @ N @ P).expand(len(h), -1, -1)
     return Gaussian(*map(torch.cat, zip(head.smoothed, middle, tail.smoothed, strict=True)))
 
 
@@ -45,7 +45,7 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 
 
 def _recursion(matrix: Tensor, first: Tensor, shifts: Tensor) -> Tensor:
-    """Return all states of s -> matrix s + shift, by doubling. It ends once the matrix's power is only rounding."""
+    """Return all states of s -> matrix s + shift, by doubling. It ends once the matrix's power has vanished."""
     states, span = torch.cat([first[None], shifts]), 1
     while span < len(states) and matrix.abs().max() > 1e-100:
         states = torch.cat([states[:span], torch.addmm(states[span:], states[:-span], matrix.T)])

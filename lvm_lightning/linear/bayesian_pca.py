@@ -86,13 +86,13 @@ class BayesianPCAModule(LinearModule):
         self._priors = variational_pca.Priors(prior_shape, prior_rate, mean_precision)
         self._isotropic = noise != "column" and views is None
         self.needs = standardizing.needs_of(standardize if self._isotropic else True)
-        if views is not None:
-            named = tuple(name for own in views.values() for name in ([own] if isinstance(own, str) else own))
+        self._views = {view: [own] if isinstance(own, str) else own for view, own in (views or {}).items()}
+        if self._views:
+            named = tuple(name for own in self._views.values() for name in own)
             self.needs = replace(self.needs, columns=named, declared=True)
 
     def _views_in(self, schema: Schema) -> dict[str, list[str]]:
-        given = self.hparams["views"] or schema.reading.get("views", {})
-        return {view: [own] if isinstance(own, str) else own for view, own in given.items()}
+        return self._views or schema.reading.get("views", {})
 
     @property
     def view_names(self) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from lvm_lightning.data.schema import Column, Schema
+from lvm_lightning.data.schema import Column, Schema, Support
 from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.data.text import listed, matching
 from lvm_lightning.errors import InputError
@@ -42,7 +42,7 @@ def with_likelihoods(schema: Schema, members: Tensor, rows: Tensor) -> Schema:
     for at in (line.nonzero()[:, 0].tolist() for line in members):
         supports, cells = [columns[j].support for j in at], thin(rows, _JUDGED_ROWS)[:, at].double().numpy()
         is_undeclared = all(columns[j].kind == "real" and not columns[j].logged for j in at)
-        if not is_undeclared or any(own is not None and own == type(own)() for own in supports):
+        if not is_undeclared or Support() in supports:
             continue
         if ((own := rows[:, at].nan_to_num()) < 0).any() or (own % 1 > 0).any():
             continue

@@ -67,10 +67,9 @@ class Gaps(nn.Module):
         # Only a category's first coordinate is read, and the covariance of thousands would cost their square.
         kept = places[(places == first) | (inputs.owner.bincount()[inputs.owner] <= DRAWS)]
         gaps, read = rows[:, kept].isnan(), torch.searchsorted(kept, first.unique())
-        at = gaps.byte().argsort(dim=1, descending=True, stable=True)[
-            :, : int(gaps.sum(1).max())
-        ]  # the gaps come first
-        weight, normal = self.weight[kept[at]], _normal_points(at.shape[1]).to(x).expand(len(x), -1, -1)
+        count = int(gaps.sum(1).max())
+        at = gaps.byte().argsort(dim=1, descending=True, stable=True)[:, :count]  # the gaps come first
+        weight, normal = self.weight[kept[at]], _normal_points(count).to(x).expand(len(x), -1, -1)
         cholesky = torch.linalg.cholesky_ex(weight @ z.cov @ weight.mT + self.noise[kept[at]].diag_embed()).L
         at, empty = at[:, None].expand_as(normal), rows.new_zeros(len(x), DRAWS, len(kept))
         drawn = mean[:, None, kept[read]] + empty.scatter(2, at, normal @ cholesky.mT)[..., read]
