@@ -14,7 +14,7 @@ model:
   activation: silu
   window: 64
   eval_samples: 200
-  lr: 0.01
+  lr: null
   patience: auto
   optimizer: null
   scheduler: null

@@ -70,7 +70,7 @@ class SequenceVAE(Embeds, Generates):
     activation: str = "silu"
     window: int = 64
     eval_samples: int = 200
-    lr: float = 1e-2
+    lr: float | None = None
     patience: int | str | None = "auto"
     optimizer: Any = None
     scheduler: Any = None

@@ -38,6 +38,7 @@ from lvm_lightning.vae.pixels import CensoredPixels, suited_likelihood
 Series = Tensor | Sequences
 
 _MOST_DIMENSIONS = 6
+_LR, _PICTURE_LR = 1e-2, 3e-3  # at the first, a fit of pictures can diverge
 _QUICKER = 6.0  # the dynamics' and the noise's learning rate, over the networks'
 _VALIDATION_DRAWS = 4
 _PATIENT_STEPS = 120
@@ -76,6 +77,8 @@ class SequenceVAEModule(GradientModule):
         The number of steps into which series are cut for training. A slower cycle is hard to learn.
     eval_samples : int
         The number of draws that estimate a step's log-likelihood.
+    lr : float or None
+        Adam's learning rate, which halves without progress. None takes 0.01, or for pictures 0.003.
 
     Attributes
     ----------
@@ -119,12 +122,12 @@ class SequenceVAEModule(GradientModule):
         activation: Literal["silu", "relu", "tanh"] = "silu",
         window: Annotated[int, Field(ge=2)] = 64,
         eval_samples: PositiveInt = 200,
-        lr: PositiveFloat = 1e-2,
+        lr: PositiveFloat | None = None,
         patience: Patience = "auto",
         optimizer: Factory | None = None,
         scheduler: Factory | None = None,
     ) -> None:
-        super().__init__(lr=lr, patience=patience, optimizer=optimizer, scheduler=scheduler)
+        super().__init__(lr=lr or _LR, patience=patience, optimizer=optimizer, scheduler=scheduler)
         self.save_hyperparameters(ignore=["optimizer", "scheduler"])
         if kernel is not None:
             parse_kernel(kernel)
@@ -158,6 +161,8 @@ class SequenceVAEModule(GradientModule):
         options, schema = self.hparams, self.schema
         self.latent_dim = size = options["latent_dim"] or min(_MOST_DIMENSIONS, schema.width)
         self._require_memory()
+        if options["lr"] is None and schema.is_image:
+            self.lr = _PICTURE_LR
         seasons = [own for own in (schema.timing or Timing()).clock.seasons() if 2 * own <= options["window"]]
         if options["dynamics"] == "gp":
             self.prior = GPDynamics(size, options["kernel"] or default_kernel(seasons))

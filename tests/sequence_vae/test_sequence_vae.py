@@ -281,3 +281,10 @@ def test_a_users_own_trainer_takes_videos_and_forecasts_after_given_ones():
 def test_mistakes_are_named(options, data, message):
     with pytest.raises(InputError, match=message):
         lvm.SequenceVAE(**options, **BRIEF).fit(data)
+
+
+@pytest.mark.parametrize(("shape", "given", "rate"), [((3,), None, 0.01), ((4, 4), None, 0.003), ((4, 4), 0.02, 0.02)])
+def test_pictures_get_a_lower_learning_rate_unless_one_is_given(shape, given, rate):
+    x = np.random.default_rng(0).normal(size=(4, 12, *shape))
+    model = lvm.SequenceVAE(1, hidden=[4], lr=given, max_epochs=1).fit(x)
+    assert model.module_.history["lr"][0] == pytest.approx(rate)
