@@ -142,11 +142,6 @@ def main() -> None:
         harness.print_table(
             f"A whole fit on kin8nm, {len(x):,} rows", harness.in_turns(fit, 1), "log marginal likelihood"
         )
-    if torch.cuda.is_available():
-        x = np.random.default_rng(0).normal(size=(20_000, 8))
-        on_gpu = {"lvm_lightning": ours, "GPyTorch": gpytorch_step}
-        steps = {name: make(x, np.sin(x).sum(1), "cuda") for name, make in on_gpu.items()}
-        harness.print_table("The same on the GPU, 20,000 rows", harness.in_turns(steps, 5), "value")
 
 
 if __name__ == "__main__":

@@ -46,13 +46,14 @@ def line(title: str, figures: Any, seconds: float | None = None) -> None:
     )
 
 
-def svgp(x: pd.DataFrame, y: pd.Series, n: int, epochs: int) -> tuple[float, float]:
+def svgp(x: pd.DataFrame, y: pd.Series, n: int, epochs: int, device: str = "cpu") -> tuple[float, float]:
     """GPyTorch's SVGP with 512 inducing inputs, in float32, by Adam at 0.01 on batches of 1,024."""
     import gpytorch
 
     torch.manual_seed(0)
     table = torch.tensor(pd.get_dummies(x).to_numpy(float), dtype=torch.float32)
     table, target = (table - table[:n].mean(0)) / table[:n].std(0), torch.tensor(y.to_numpy(), dtype=torch.float32)
+    table, target = table.to(device), target.to(device)
     center, scale = target[:n].mean(), target[:n].std()
 
     class Model(gpytorch.models.ApproximateGP):
@@ -65,29 +66,36 @@ def svgp(x: pd.DataFrame, y: pd.Series, n: int, epochs: int) -> tuple[float, flo
         def forward(self, rows: torch.Tensor) -> Any:
             return gpytorch.distributions.MultivariateNormal(self.mean(rows), self.kernel(rows))
 
-    started, model, noise = time.perf_counter(), Model(), gpytorch.likelihoods.GaussianLikelihood()
+    started, model, noise = (
+        time.perf_counter(),
+        Model().to(device),
+        gpytorch.likelihoods.GaussianLikelihood().to(device),
+    )
     elbo = gpytorch.mlls.VariationalELBO(noise, model, n)
     optimizer = torch.optim.Adam([*model.parameters(), *noise.parameters()], 0.01)
     for _ in range(epochs):
-        for batch in torch.randperm(n).split(1024):
+        for batch in torch.randperm(n, device=device).split(1024):
             optimizer.zero_grad()
             (-elbo(model(table[batch]), (target[batch] - center) / scale)).backward()
             optimizer.step()
     seconds = time.perf_counter() - started
     with torch.no_grad():
-        return rmse(
-            center + scale * torch.cat([model.eval()(part).mean for part in table[n:].split(1024)]), y[n:]
-        ), seconds
+        predicted = center + scale * torch.cat([model.eval()(part).mean for part in table[n:].split(1024)])
+    return rmse(predicted.cpu(), y[n:]), seconds
+
+
+def diamonds(folder: Path) -> tuple[pd.DataFrame, pd.Series, int]:
+    """Return the inputs, the logarithm of the price, and the number of training rows, which come first."""
+    table = pd.read_parquet(folder / "diamonds.parquet")
+    return table.drop(columns="price"), np.log(table["price"]), 43_000
 
 
 def large(folder: Path) -> None:
-    diamonds, arm = pd.read_parquet(folder / "diamonds.parquet"), pd.read_csv(folder / "kin8nm.csv")
+    arm = pd.read_csv(folder / "kin8nm.csv")
     for title, x, y, n, epochs, settings in (
         (
             "diamonds",
-            diamonds.drop(columns="price"),
-            np.log(diamonds["price"]),
-            43_000,
+            *diamonds(folder),
             30,
             [{"inducing": 128, "max_iter": 20}],
         ),

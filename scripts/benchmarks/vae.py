@@ -17,9 +17,8 @@ import vae_floors as floors
 import vae_peers as peers
 
 from lvm_lightning.core.training.fit import fit
-from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.images import torchvision_images
-from lvm_lightning.data.splits.parts import Part, Splits
+from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.models import VAEModule
 
 
@@ -52,7 +51,7 @@ def usual_epochs(module: peers.UsualVAE, loader: Any, epochs: int, accelerator: 
     return -trainer.callback_metrics["loss"].item()
 
 
-def on_cpu(splits: Splits, rounds: int) -> None:
+def compare(splits: Splits, rounds: int) -> None:
     images = splits.train.rows
     ours = our_module()
     pythae = peers.PythaeRun(torch.bernoulli(images / 255), peers.encoder_layers(), peers.decoder_layers(), "bce")
@@ -87,15 +86,6 @@ def on_cpu(splits: Splits, rounds: int) -> None:
     harness.print_table("2,000 test images, 200 importance samples", harness.in_turns(scorers, 3), "log-likelihood")
 
 
-def on_gpu(splits: Splits, rounds: int) -> None:
-    tensors = Batches(Part((splits.train.rows / 255).cuda()), splits.schema, peers.BATCH, shuffle=True)
-    contenders = {
-        "lvm_lightning": partial(our_epochs, our_module(), splits, 10, accelerator="cuda"),
-        "eager Lightning, tensors": partial(usual_epochs, peers.UsualVAE(), tensors, 10, "cuda"),
-    }
-    harness.print_table("Ten epochs on the GPU", harness.in_turns(contenders, rounds), "last training ELBO")
-
-
 def peak_memory(root: str) -> float:
     splits, module = load(root), our_module(eval_samples=5000)
     our_epochs(module, splits, 1)
@@ -107,13 +97,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--gpu", action="store_true", help="time the GPU and not the CPU")
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     harness.print_machine()
-    (on_gpu if arguments.gpu else on_cpu)(load(arguments.root), arguments.rounds)
+    compare(load(arguments.root), arguments.rounds)
     peak = harness.in_fresh_process(peak_memory, arguments.root)
     print(f"\nPeak memory of an epoch and of scoring with 5,000 samples: {peak:,.0f} MB")
 

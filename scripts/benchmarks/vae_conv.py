@@ -6,6 +6,7 @@ python scripts/benchmarks/vae_conv.py
 import logging
 import warnings
 from functools import partial
+from typing import Any
 
 import harness
 import numpy as np
@@ -25,21 +26,24 @@ from lvm_lightning.parts.networks import default_channels
 IMAGES = 6400
 
 
-def patches() -> torch.Tensor:
+def patches(count: int) -> torch.Tensor:
     """Cut scikit-learn's two photographs into pieces, so that nothing has to be downloaded."""
-    cut = partial(extract_patches_2d, patch_size=(32, 32), max_patches=IMAGES // 2, random_state=0)
+    cut = partial(extract_patches_2d, patch_size=(32, 32), max_patches=count // 2, random_state=0)
     return torch.tensor(np.concatenate(list(map(cut, load_sample_images().images)))).permute(0, 3, 1, 2).contiguous()
 
 
-def our_epoch(module: VAEModule, splits: Splits) -> float:
-    fit(module, splits, batch_size=peers.BATCH, max_epochs=1, review=False)
-    return (module.reconstruct(few := splits.train.rows[:: IMAGES // 50]) - few / 255).square().mean().sqrt().item()
+def our_epochs(module: VAEModule, splits: Splits, epochs: int = 1, **trainer: Any) -> float:
+    fit(module, splits, batch_size=peers.BATCH, max_epochs=epochs, review=False, **trainer)
+    few = splits.train.rows[:: splits.train.size // 50]
+    return (module.reconstruct(few).cpu() - few / 255).square().mean().sqrt().item()
 
 
-def their_epoch(run: peers.PythaeRun, images: torch.Tensor) -> float:
-    run.epoch()
+def their_epochs(run: peers.PythaeRun, images: torch.Tensor, epochs: int = 1) -> float:
+    for _ in range(epochs):
+        run.epoch()
+    few = images[:: len(images) // 50].to(run.trainer.device) / 255
     with torch.no_grad():
-        redrawn = run.model.decoder(run.model.encoder(few := images[:: IMAGES // 50] / 255).embedding).reconstruction
+        redrawn = run.model.decoder(run.model.encoder(few).embedding).reconstruction
     return (redrawn - few).square().mean().sqrt().item()
 
 
@@ -48,15 +52,15 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     harness.print_machine()
-    splits = split_images("photographs", Part(images := patches()), VAEModule.needs, Holdout(0))
+    splits = split_images("photographs", Part(images := patches(IMAGES)), VAEModule.needs, Holdout(0))
     ours, default = (VAEModule(likelihood=name, lr=peers.LR) for name in ("gaussian", "discretized"))
     pythae = peers.PythaeRun(images / 255, *peers.conv_layers(default_channels(32, 32)), "mse")
-    our_epoch(ours, splits), our_epoch(default, splits), pythae.epoch()  # untimed: they also load libraries
+    our_epochs(ours, splits), our_epochs(default, splits), pythae.epoch()  # untimed: they also load libraries
     contenders = {
-        "lvm_lightning, gaussian": partial(our_epoch, ours, splits),
+        "lvm_lightning, gaussian": partial(our_epochs, ours, splits),
         "floor": floors.conv_epoch(ours, partial(ours.objective, images[: peers.BATCH]), IMAGES // peers.BATCH),
-        "Pythae, squared error": partial(their_epoch, pythae, images),
-        "lvm_lightning, discretized": partial(our_epoch, default, splits),
+        "Pythae, squared error": partial(their_epochs, pythae, images),
+        "lvm_lightning, discretized": partial(our_epochs, default, splits),
     }
     harness.print_table(f"One epoch of {IMAGES:,} images", harness.in_turns(contenders, 3), "RMSE of a reconstruction")
 

@@ -37,7 +37,7 @@ def conv_layers(channels: list[int]) -> tuple[nn.Module, nn.Module]:
 class PythaeRun:
     """Pythae has no dynamic binarization, so it is spared that work: it gets grey images binarized beforehand."""
 
-    def __init__(self, images: Tensor, encoder: nn.Module, decoder: nn.Module, loss: str) -> None:
+    def __init__(self, images: Tensor, encoder: nn.Module, decoder: nn.Module, loss: str, device: str = "cpu") -> None:
         from pythae.data.datasets import BaseDataset
         from pythae.models import VAE, VAEConfig
         from pythae.models.base.base_utils import ModelOutput
@@ -66,7 +66,7 @@ class PythaeRun:
         shape = VAEConfig(input_dim=tuple(images.shape[1:]), latent_dim=LATENT, reconstruction_loss=loss)
         self.model = VAE(shape, Encoder(), Decoder())
         options = BaseTrainerConfig(
-            output_dir=self.folder.name, per_device_train_batch_size=BATCH, learning_rate=LR, no_cuda=True
+            output_dir=self.folder.name, per_device_train_batch_size=BATCH, learning_rate=LR, no_cuda=device == "cpu"
         )
         rows = BaseDataset(images, torch.zeros(len(images)))
         self.trainer = BaseTrainer(self.model, rows, training_config=options)
