@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lvm_lightning.bayesopt.space import Space
 from lvm_lightning.bayesopt.surrogate import Surrogate
-from lvm_lightning.core.numerics.lbfgs import maximize
+from lvm_lightning.core.numerics.densities import LOG_2PI
+from lvm_lightning.core.numerics.lbfgs import maximize_with_gradient
 
 Acquisition = Literal["ei", "ucb", "thompson"]
 AcquisitionFunction = Callable[[Tensor], Tensor]
@@ -19,15 +20,16 @@ _SPREAD, _NEARBY, _STARTS = 1024, 256, 8
 _SPENT = 1.5e-3  # a gain that is too little, as a share of the values' range
 _LAST_TRIALS, _MOST_BASINS = 4, 3
 _REFINING_TURN, _NEAR = 3, 0.9  # one turn in so many still goes to a point that correlates so closely with the best
+_NUDGE = 1e-5  # of a position, for a difference
+_CERTAIN = 10.0  # standard deviations, beyond which the expected improvement is z itself
 _UCB_WIDTH = 2.0  # standard deviations
 
 
 def log_improvement(z: Tensor) -> Tensor:
-    """Return log E max(0, z + e) = log(phi(z) + z Phi(z)) for e ~ N(0, 1). Its gradient survives at very low z."""
-    high, low = z.clamp(min=-1), z.clamp(-1e4, -1)
-    direct = torch.exp(-0.5 * high.square()) / math.sqrt(2 * math.pi) + high * torch.special.ndtr(high)
-    share = torch.log1p(low * math.sqrt(math.pi / 2) * torch.special.erfcx(-low / math.sqrt(2)))
-    return torch.where(z > -1, direct.log(), share - 0.5 * z.square() - 0.5 * math.log(2 * math.pi))
+    """Return log E max(0, z + e) = log(phi(z) + z Phi(z)) for e ~ N(0, 1). It stays finite at very low z."""
+    usual = z.clamp(-1e4, _CERTAIN)
+    share = torch.log1p(usual * math.sqrt(math.pi / 2) * torch.special.erfcx(usual / -math.sqrt(2)))
+    return share - 0.5 * (z.clamp(max=_CERTAIN).square() + LOG_2PI) + (z.clamp(min=_CERTAIN) / _CERTAIN).log()
 
 
 def acquisition_function(kind: Acquisition, model: Surrogate, generator: torch.Generator) -> AcquisitionFunction:
@@ -48,9 +50,9 @@ def acquisition_function(kind: Acquisition, model: Surrogate, generator: torch.G
         return model.log_usable
     if kind == "ei":
         return expected_improvement
-    optimistic = lower_bound if kind == "ucb" else model.sample_path(generator)
+    optimistic = lower_bound if kind == "ucb" else model.process.sample_path(generator)
     # Against the worst value, a far lower one beyond a constraint would outweigh its small chance.
-    worst = float(model.y.max()) if model.is_feasible.all() else model.lowest
+    worst = float(model.process.y.max()) if model.is_feasible.all() else model.lowest
     return lambda points: (worst - optimistic(points)).clamp(min=1e-9).log() + model.log_usable(points)
 
 
@@ -75,7 +77,7 @@ def next_points(space: Space, kind: Acquisition, model: Surrogate, generator: to
 
 def _is_spent(model: Surrogate, proposal: Tensor, generator: torch.Generator) -> bool:
     """Say whether the last trials gained little, and the next is expected to gain little, beside the values' range."""
-    little = _SPENT * float(model.y.max() - model.y.min())
+    little = _SPENT * float(model.process.y.max() - model.process.y.min())
     if len(model.levels) <= _LAST_TRIALS or not model.levels[:-_LAST_TRIALS].min() - model.levels.min() < 3 * little:
         return False
     return bool(acquisition_function("ei", model, generator)(proposal).exp() < little)
@@ -87,7 +89,7 @@ def candidates(space: Space, function: AcquisitionFunction, model: Surrogate, ge
         points = space.grid()
         return points[function(points).argsort(descending=True, stable=True)]
     spread = space.of_uniform(torch.rand(_SPREAD, len(space), generator=generator, dtype=torch.float64))
-    nearby = model.x[model.levels.argsort()[:4]].repeat(_NEARBY // 4, 1)
+    nearby = model.process.x[model.levels.argsort()[:4]].repeat(_NEARBY // 4, 1)
     steps = torch.randn(len(nearby), len(space.numeric), generator=generator, dtype=torch.float64)
     nearby[:, space.numeric] += steps * torch.logspace(-3, -0.5, len(nearby), dtype=torch.float64)[:, None]
     nearby = space.snapped(nearby)
@@ -104,15 +106,24 @@ def candidates(space: Space, function: AcquisitionFunction, model: Surrogate, ge
 
 
 def _maximized(space: Space, function: AcquisitionFunction, starts: Tensor) -> Tensor:
-    """Maximize the acquisition function from all starts at once, as their sum separates by start."""
+    """Maximize the acquisition function from all starts at once, as their sum separates by start.
+
+    Its gradient is by central differences. A call costs little more for many points than for one, and autograd twice.
+    """
     if not space.numeric:
         return starts
-    columns = torch.tensor(space.numeric)
+    columns, nudges = torch.tensor(space.numeric), _NUDGE * torch.eye(len(space), dtype=torch.float64)[space.numeric]
+    nudges = torch.cat([nudges, -nudges, 0 * nudges[:1]])[:, None]
 
     def at(positions: Tensor) -> Tensor:
         return starts.index_copy(1, columns, positions.view(len(starts), -1))
 
+    @torch.inference_mode()
+    def evaluate(positions: Tensor) -> tuple[Tensor, Tensor]:
+        values = function((at(positions) + nudges).flatten(0, 1)).view(len(nudges), -1)
+        above, below, here = values.split(len(columns))
+        return here.sum(), (above - below).T.flatten() / (2 * _NUDGE)
+
     start = starts[:, columns].flatten()
     box = torch.stack([torch.zeros_like(start), torch.ones_like(start)])
-    found = maximize(lambda positions: function(at(positions)).sum(), start, box, max_iter=25, tol=1e-4)
-    return space.snapped(at(found.point))
+    return space.snapped(at(maximize_with_gradient(evaluate, start, box, max_iter=25, tol=1e-4).point))

@@ -9,84 +9,61 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.bayesopt.constraints import Constraints, Limits
+from lvm_lightning.bayesopt.process import TrialProcess
 from lvm_lightning.bayesopt.space import Space, Trial
-from lvm_lightning.core.numerics.lbfgs import maximize
-from lvm_lightning.gp.kernel_syntax import Given, parse_kernel
-from lvm_lightning.gp.regression import Regression
 
-# Positions run from 0 to 1 and values are standardized, so one set of priors serves every problem.
-_KERNEL = "matern52(variance=lognormal(1, 1.5), lengthscale=lognormal({lengthscale}, 0.8))"
-_NOISE = {False: Given((1e-8,), learned=True, prior_sd=5.0), True: Given((0.03,), learned=True, prior_sd=2.0)}
-_FREQUENCIES = 512
 _BASIN = 0.25  # the least correlation with a basin's best point
 
 
-class _Observed:
-    """A Gaussian process with the points and standardized values that it holds."""
-
-    x: Tensor
-    y: Tensor
-    process: Regression
-
-    def observe_mean(self, points: Tensor) -> Tensor:
-        """Take the posterior mean at these points as observed, and return it."""
-        guesses = self.process.marginals(points, with_variance=False)[0]
-        self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, guesses])
-        self.process.observe(self.x, self.y)
-        return guesses
-
-
-class Surrogate(_Observed):
+class Surrogate:
     """A Gaussian process for a function to be minimized. The `first` trials were spread out, and show its scale."""
 
     def __init__(self, space: Space, trials: Sequence[Trial], noisy: bool, first: int, limits: Constraints) -> None:
         self.successes = [trial for trial in trials if trial.succeeded]
-        self.x = space.points(self.successes)
         values = torch.tensor([trial.value for trial in self.successes], dtype=torch.float64)
         self._scale = _Scale(values, first)
-        self.y = self._scale.forward(values)
-        self.process = _fitted(space, self.x, self.y, _NOISE[noisy])
-        self.levels = self.process.marginals(self.x, with_variance=False)[0] if noisy else self.y
+        self.process = TrialProcess(space, space.points(self.successes), self._scale.forward(values), noisy)
+        self.levels = self.process.marginals(self.process.x)[0] if noisy else self.process.y
         self.is_feasible = torch.tensor([limits.are_met(trial) for trial in self.successes])
         self.levels = self.levels.where(self.is_feasible, math.inf)
         self.lowest = float(self.levels.min())  # infinite until a trial has met the constraints
         measured = ((name, [trial for trial in trials if name in trial.outcomes]) for name in limits)
         self._constraints = [_Constraint(space, name, own, limits[name], noisy) for name, own in measured if own]
-        self._space, self._noise, self._barriers = space, _NOISE[noisy], list[Callable[[Tensor], Tensor]]()
-        self._outcomes: Regression | None = None
+        self._space, self._noisy, self._barriers = space, noisy, list[Callable[[Tensor], Tensor]]()
+        self._outcomes: TrialProcess | None = None
         failed = [trial for trial in trials if trial.value is not None and not trial.succeeded]
         signs = [1.0 if len(trial.outcomes) == len(limits) else -1.0 for trial in self.successes] + [-1.0] * len(failed)
         if min(signs) < 0:  # a result whose constraints are unknown is of no more use than a failure
-            self._outcomes = _fitted(
-                space, space.points([*self.successes, *failed]), self.y.new_tensor(signs), _NOISE[True]
+            self._outcomes = TrialProcess(
+                space, space.points([*self.successes, *failed]), values.new_tensor(signs), True
             )
         if failed:
             self.condition_on_mean(space.points(failed), may_improve=False)
 
     def condition_on_mean(self, points: Tensor, may_improve: bool = True) -> None:
         """Take the posterior mean at these points as observed, so that none is proposed again."""
-        guesses = self.observe_mean(points)
+        guesses = self.process.observe_mean(points)
         if may_improve:
             is_likely = self.log_feasible(points) > math.log(0.5)
             self.lowest = min(self.lowest, float(guesses.where(is_likely, math.inf).min()))
         for constraint in self._constraints:
-            constraint.observe_mean(points)
+            constraint.process.observe_mean(points)
 
     def likeness_to_best(self, points: Tensor) -> Tensor:
         """Return the function's prior correlation between these points and the best trial."""
-        process, values = self.process, self.process.hyperparameters()
-        best = process.x[self.levels.argmin()][None]
-        return process.between(values, process.inputs(points), best)[:, 0] / process.diagonal(values, best)
+        return self.process.correlation(points, self.process.x[self.levels.argmin()])
 
     def beyond_best_basin(self) -> Self | None:
         """Return a model of the trials outside the best one's basin, with a barrier around it, if there are enough."""
-        other, outside = copy.copy(self), self.likeness_to_best(self.x) < _BASIN
+        other, outside = copy.copy(self), self.likeness_to_best(self.process.x) < _BASIN
         other.is_feasible = self.is_feasible[outside[: len(self.levels)]]
-        if other.is_feasible.sum() < 3 or not (rest := self.y[outside]).std() > 0:
+        if other.is_feasible.sum() < 3 or not (rest := self.process.y[outside]).std() > 0:
             return None
-        other.x, other.y = self.x[outside], (rest - rest.mean()) / rest.std()
-        other.levels = other.y[: len(other.is_feasible)].where(other.is_feasible, math.inf)
-        other.lowest, other.process = float(other.levels.min()), _fitted(self._space, other.x, other.y, self._noise)
+        other.process = TrialProcess(
+            self._space, self.process.x[outside], (rest - rest.mean()) / rest.std(), self._noisy
+        )
+        other.levels = other.process.y[: len(other.is_feasible)].where(other.is_feasible, math.inf)
+        other.lowest = float(other.levels.min())
         other._barriers = [*self._barriers, lambda points: -2 * (self.likeness_to_best(points) / _BASIN) ** 4]
         return other
 
@@ -95,7 +72,7 @@ class Surrogate(_Observed):
 
         The search holds the prior mean, whose uncertainty would only draw it further to the corners.
         """
-        mean, variance = self.process.marginals(points, held_mean=held_mean)
+        mean, variance = self.process.marginals(points, held_mean)
         return mean, variance.clamp(min=1e-14).sqrt()
 
     def in_own_units(self, values: Tensor) -> Tensor:
@@ -112,37 +89,11 @@ class Surrogate(_Observed):
         total = sum((barrier(points) for barrier in self._barriers), self.log_feasible(points))
         if self._outcomes is None:
             return total
-        mean, variance = self._outcomes.marginals(points, held_mean=True)
-        return total + torch.special.log_ndtr(mean / (variance + self._outcomes.noise_variance()).sqrt())
-
-    def sample_path(self, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
-        """Draw one posterior function: a prior draw of random Fourier features, updated by Matheron's rule."""
-        process, values = self.process, self.process.hyperparameters()
-        term = process.covariance.terms[0]
-
-        def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.float64)
-
-        # The spectrum of a Matern 5/2 kernel is Student's t with 5 degrees of freedom.
-        frequencies = normal(process.x.shape[1], _FREQUENCIES) / normal(5, _FREQUENCIES).square().mean(0).sqrt()
-        weights = normal(2, _FREQUENCIES) * (values[term.variance.at] / _FREQUENCIES).sqrt()
-
-        def prior(coordinates: Tensor) -> Tensor:
-            phases = term.scaled(values, coordinates) @ frequencies
-            return phases.sin() @ weights[0] + phases.cos() @ weights[1]
-
-        drawn = prior(process.x) + process.noise_variance().sqrt() * normal(len(self.y))
-        correction = torch.cholesky_solve(drawn[:, None], process.posterior[0].cholesky)[:, 0]
-
-        def path(points: Tensor) -> Tensor:
-            coordinates = process.inputs(points)
-            deviation = prior(coordinates) - process.covariance.between(values, coordinates, process.x) @ correction
-            return process.marginals(points, with_variance=False)[0] + deviation
-
-        return path
+        mean, variance = self._outcomes.marginals(points)
+        return total + torch.special.log_ndtr(mean / (variance + self._outcomes.noise_variance).sqrt())
 
 
-class _Constraint(_Observed):
+class _Constraint:
     """A Gaussian process for one outcome, which gives the chance that it is within its limits.
 
     Distances from the limits grow only logarithmically, or a far outcome would flatten those near them.
@@ -155,12 +106,11 @@ class _Constraint(_Observed):
         ends, warped = (values / unit).asinh().tensor_split([2])
         warped = warped.clamp(-(most := float(warped.nan_to_num(0, 0, 0).abs().max()) + 1), most)  # infinite ones
         center, spread = warped.mean(), float(warped.std(correction=0)) or 1.0
-        self.x, self.y = space.points(trials), (warped - center) / spread
         self.low, self.high = ((ends - center) / spread).clamp(-1e6, 1e6).tolist()
-        self.process = _fitted(space, self.x, self.y, _NOISE[noisy])
+        self.process = TrialProcess(space, space.points(trials), (warped - center) / spread, noisy)
 
     def log_probability(self, points: Tensor) -> Tensor:
-        mean, variance = self.process.marginals(points, held_mean=True)
+        mean, variance = self.process.marginals(points)
         low, high = ((end - mean) / variance.clamp(min=1e-14).sqrt() for end in (self.low, self.high))
         # Of the interval and its mirror image, the one in the lower tail loses no digits.
         low, high = (torch.special.log_ndtr(z.clamp(-1e4, 1e4)) for z in (low.minimum(-high), high.minimum(-low)))
@@ -184,23 +134,3 @@ class _Scale:
     def inverse(self, values: Tensor) -> Tensor:
         excess = values * self.spread + self.center
         return self.fence + self.unit * excess.where(excess < 0, excess.expm1())
-
-
-def _fitted(space: Space, x: Tensor, y: Tensor, noise: Given) -> Regression:
-    kernel = parse_kernel(_KERNEL.format(lengthscale=0.25 * len(space) ** 0.5))
-    process = Regression(space.schema(), kernel, ard=True, mean="constant", noise=noise)
-    process.observe(x, y)
-    vector = process.hyperparameters
-
-    def log_posterior(theta: Tensor) -> Tensor:
-        return process.log_marginal_likelihood(theta) + vector.log_prior(theta)
-
-    # From little noise a search can only explain noise by wiggles, so it also starts from much.
-    starts = [vector.theta, vector.theta.clone()]
-    starts[1][vector.positions("noise_variance")] = torch.tensor(0.1 / noise.values[0]).log().item()
-    bounds = vector.bounds.clone()
-    bounds[1, vector.positions("noise_variance")] = torch.tensor(2 / noise.values[0]).log().item()
-    with torch.no_grad():
-        start = max(starts, key=lambda theta: float(log_posterior(theta)))
-    process.set_theta(maximize(log_posterior, start, bounds, max_iter=50, tol=1e-4).point)
-    return process

@@ -95,7 +95,12 @@ class Solved:
     alpha: Tensor  # C^-1 (y - H beta)
     log_marginal_likelihood: Tensor
     whitened_basis: Tensor  # L^-1 H
-    beta_cov_sqrt: Tensor  # R R' = (H' C^-1 H)^-1, the covariance of beta under a flat prior
+    least_squares: Tensor  # its pseudo-inverse
+
+    @property
+    def beta_cov_sqrt(self) -> Tensor:
+        """R R' = (H' C^-1 H)^-1, which is the covariance of beta under a flat prior."""
+        return torch.linalg.qr(self.least_squares.T).R.T
 
 
 def solve(matrix: Tensor, y: Tensor, basis: Tensor) -> Solved | None:
@@ -113,7 +118,7 @@ def solve(matrix: Tensor, y: Tensor, basis: Tensor) -> Solved | None:
     beta = inverse @ target
     residual = (target - design @ beta)[:, None]
     alpha = linalg.solve_lower(cholesky, residual, transposed=True)[:, 0]
-    return Solved(cholesky, beta, alpha, log_density(cholesky, residual), design, torch.linalg.qr(inverse.T).R.T)
+    return Solved(cholesky, beta, alpha, log_density(cholesky, residual), design, inverse)
 
 
 def log_density(cholesky: Tensor, whitened: Tensor) -> Tensor:

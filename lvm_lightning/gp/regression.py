@@ -270,10 +270,10 @@ class Regression(GaussianProcess):
         """Return the centre that was taken from each cell's target. A `Linked` likelihood adds that itself."""
         return self._own(points.new_tensor(self.offsets), points) if self.has_noise else 0.0
 
-    def _factors(self, points: Tensor, with_variance: bool = True, held_mean: bool = False) -> _Factors:
+    def _factors(self, points: Tensor, with_variance: bool = True) -> _Factors:
         """For an exact process, the mean is h' beta + k' C^-1 (y - H beta), and k' C^-1 k leaves the variance.
 
-        The uncertainty of the mean's coefficients beta adds to that variance, unless they are `held_mean`.
+        The uncertainty of the mean's coefficients beta adds to that variance.
         """
         if self.is_sparse:
             q = self.sparse_posterior
@@ -285,15 +285,13 @@ class Regression(GaussianProcess):
         if not with_variance:
             return _Factors(mean, nothing, nothing)
         removed = exact.explained(solved.cholesky, cross)
-        return _Factors(
-            mean, removed, nothing if held_mean else exact.mean_effect(solved, self.basis(points), removed.T)
-        )
+        return _Factors(mean, removed, exact.mean_effect(solved, self.basis(points), removed.T))
 
-    def moments(self, x: Tensor, with_variance: bool = True, held_mean: bool = False) -> tuple[Tensor, Tensor]:
+    def moments(self, x: Tensor, with_variance: bool = True) -> tuple[Tensor, Tensor]:
         """Return the functions' posterior means (n, targets) and each row's covariance (n, targets, targets)."""
         values, count, means, covariances = self.hyperparameters(), len(self.units), [], []
         for part in self._chunks(x):
-            mean, *factors = self._factors(self._for_each_target(part), with_variance, held_mean)
+            mean, *factors = self._factors(self._for_each_target(part), with_variance)
             removed, added = (factor.reshape(len(part), count, factor.shape[1]) for factor in factors)
             prior = self.covariance.diagonal(values, part)[:, None, None]
             if self.coupling is None:
@@ -322,11 +320,6 @@ class Regression(GaussianProcess):
                 for part in self._chunks(x)
             ]
         )
-
-    def marginals(self, x: Tensor, with_variance: bool = True, held_mean: bool = False) -> tuple[Tensor, Tensor]:
-        """Return the `moments` of a single target, each as (n,)."""
-        mean, covariance = self.moments(x, with_variance, held_mean)
-        return mean[:, 0], covariance[:, 0, 0]
 
     def joint(self, coordinates: Tensor, prior: bool = False) -> tuple[Tensor, Tensor]:
         """Return the mean and covariance of the functions at all rows, under the posterior or the prior."""

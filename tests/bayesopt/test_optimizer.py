@@ -18,7 +18,7 @@ def bowl(x, y):
     return (x - 0.5) ** 2 + 2 * (y + 1) ** 2
 
 
-@pytest.mark.parametrize("z", [4.0, 0.0, -0.999, -1.001, -8.0, -40.0, -500.0])
+@pytest.mark.parametrize("z", [15.0, 9.9, 4.0, 0.0, -1.0, -8.0, -40.0, -500.0])
 def test_log_expected_improvement_against_quadrature(z):
     area = integrate.quad(lambda t: t * np.exp(t * z - t * t / 2), 0, 40 / max(1, -z), epsabs=0)[0]
     point = torch.tensor(z, dtype=torch.float64, requires_grad=True)

@@ -26,18 +26,34 @@ def maximize(
     on_iteration: Callable[[float], object] = lambda value: None,
 ) -> Maximum:
     """Maximize from `start` within `bounds` (2, size), until an iteration gains under `tol` times max(1, |value|)."""
+
+    def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False), torch.enable_grad():
+            value = function(point := point.clone().requires_grad_())
+            return value, torch.autograd.grad(value, point)[0] if value.isfinite() else point
+
+    return maximize_with_gradient(evaluate, start, bounds, max_iter, tol, on_iteration)
+
+
+def maximize_with_gradient(
+    evaluate: Callable[[Tensor], tuple[Tensor, Tensor]],
+    start: Tensor,
+    bounds: Tensor | None,
+    max_iter: int,
+    tol: float,
+    on_iteration: Callable[[float], object] = lambda value: None,
+) -> Maximum:
+    """Do the same for a function that gives its own gradient beside its value."""
     worst = -math.inf
 
-    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal worst
-        with torch.inference_mode(False), torch.enable_grad():
-            point = torch.tensor(values, device=start.device, requires_grad=True)
-            value = function(point)
-            if value.isfinite() and (gradient := torch.autograd.grad(value, point)[0]).isfinite().all():
-                worst = max(worst, -value.item())
-                return -value.item(), -gradient.cpu().numpy()
+        value, gradient = (part.numpy(force=True) for part in evaluate(torch.tensor(point, device=start.device)))
+        if math.isfinite(value) and np.isfinite(gradient).all():
+            worst = max(worst, -float(value))
+            return -float(value), -gradient
         # The line search backs away from a high finite value, and gives up on an infinite one.
-        return (worst + 1 + abs(worst) if math.isfinite(worst) else math.inf), np.zeros_like(values)
+        return (worst + 1 + abs(worst) if math.isfinite(worst) else math.inf), np.zeros_like(point)
 
     found = scipy.optimize.minimize(
         loss,
