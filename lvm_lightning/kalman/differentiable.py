@@ -11,6 +11,7 @@ from torch import Tensor
 from lvm_lightning.core.numerics.arguments import common_dtype, masked, require_shape
 from lvm_lightning.core.numerics.tracing import shows_any
 from lvm_lightning.errors import DivergedError, InputError
+from lvm_lightning.kalman import covariances
 from lvm_lightning.kalman.inference import Gaussian, Posterior
 from lvm_lightning.kalman.sampling import draw_states
 from lvm_lightning.kalman.scan import symmetric
@@ -168,17 +169,20 @@ class _Batch:
         require_shape("initial_mean", mean, (k,), *[(series, k)] if mean.ndim > 1 else [])
         covariance = _covariance("initial_covariance", x.new_ones(k) if covariance is None else covariance, k)
         require_shape("initial_covariance", covariance, (k, k), (series, k, k))
+        if R.ndim == 1:
+            noise = _checked("observation_covariance", R, d)[:, None]
+        else:
+            noise = self._by_step("observation_covariance", _covariance("observation_covariance", R, d), d, d)
         self.system = System(
             self._by_step("transition_matrix", A, k, k),
             self._by_step("transition_covariance", _covariance("transition_covariance", Q, k), k, k),
             self._by_step("observation_matrix", C, d, k),
             x.new_zeros(d, dtype=torch.float64),
-            self._by_step("observation_covariance", _covariance("observation_covariance", R, d), d, d),
+            noise,
             mean.double(),
             covariance,
-            diagonal=R.ndim == 1,
         )
-        if shows_any(torch.linalg.cholesky_ex(self.system.R.detach()).info > 0):
+        if shows_any(covariances.is_singular(noise.detach())):
             raise DivergedError("observation_covariance is not positive definite; keep its variances above 0.")
 
     def _by_step(self, name: str, matrix: Tensor, *shape: int) -> Tensor:
@@ -203,8 +207,13 @@ class _Batch:
         return States(self.as_given(states.mean), self.as_given(states.covariance), log_likelihood)
 
 
-def _covariance(name: str, given: Tensor, size: int) -> Tensor:
+def _checked(name: str, given: Tensor, size: int) -> Tensor:
     require_shape(name, given, (*given.shape[:-2], size, size), (size,))
     if shows_any((given if given.ndim == 1 else given.diagonal(dim1=-2, dim2=-1)) < 0):
         raise InputError(f"{name} has a negative variance; compute it from a logarithm or a Cholesky factor.")
-    return given.double().diag_embed() if given.ndim == 1 else symmetric(given.double())
+    return given.double()
+
+
+def _covariance(name: str, given: Tensor, size: int) -> Tensor:
+    given = _checked(name, given, size)
+    return given.diag_embed() if given.ndim == 1 else symmetric(given)

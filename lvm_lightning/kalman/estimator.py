@@ -26,6 +26,7 @@ from lvm_lightning.data.splits.screening import as_fitted
 from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
+from lvm_lightning.kalman import covariances
 from lvm_lightning.kalman.inference import Gaussian
 from lvm_lightning.kalman.module import StateSpaceModule
 from lvm_lightning.kalman.series_inputs import beside, columns_named, for_each_row, inputs_table, timed, with_index
@@ -186,7 +187,8 @@ class StateSpaceModel(Embeds, Generates):
         estimates, structures = self.module_.submodels.estimates(), self.module_.structures
         system = joined([model.system for model in estimates])
         for name, (option, _) in OPTIONS.items():
-            setattr(self, f"{option}_", getattr(system, name).cpu().numpy())
+            if name != "R":
+                setattr(self, f"{option}_", getattr(system, name).cpu().numpy())
         self.components_, self.noise_variance_ = system.C.mT.cpu().numpy(), system.noise_variance.cpu().numpy()
         self.n_iter_ = len(module.history["train/log_likelihood"])
         self.structure_ = _one_or_each([own.trend for own in structures] or ["dynamic_factor"])
@@ -195,6 +197,12 @@ class StateSpaceModel(Embeds, Generates):
         self.coef_names_ = self.module_.coding.names()
         self.coef_, self.coef_std_ = (part.squeeze(0).cpu().numpy() for part in self.module_._coefficients())
         self.fit_statistics_ = dict(module.fit_statistics)
+
+    @property
+    def observation_covariance_(self) -> np.ndarray:
+        """It is made when asked for, as a diagonal one of many columns would outweigh all else."""
+        system = joined([model.system for model in self.module_.submodels.estimates()])
+        return covariances.as_matrix(system.R).cpu().numpy()
 
     def _timeline(
         self, X: Any, inputs: Any = None, continues: bool = False, keeps_wild_cells: bool = False

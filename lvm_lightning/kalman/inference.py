@@ -96,7 +96,7 @@ class Posterior:
         self.last, self.first = sizes.cumsum(0) - 1, sizes.cumsum(0) - sizes
         self._ending = slice(len(lengths) - self.around.goes_on)  # the series that end here
         self.series = torch.repeat_interleave(sizes, output_size=len(x))
-        self.noise = noise_of(system.R, ~x.isnan(), system.C, system.diagonal)
+        self.noise = noise_of(system.R, ~x.isnan(), system.C)
         self.extra = system.states * system.diffuse
         self._data = F.pad((x - system.offset).nan_to_num_()[..., None], (0, self._columns - 1 + self.extra))
         self._data[..., 1 : self._columns] = self.effects
@@ -302,7 +302,7 @@ class Posterior:
         """Return the mean and variance of each missing cell, given the whole series."""
         state, C = self.smoothed_columns, self.system.C
         signal, variance = self.signal(state)
-        if not self.system.diagonal:  # a step's other residuals tell about the noise in its gaps
+        if not self.system.has_diagonal_noise:  # a step's other residuals tell about the noise in its gaps
             residuals = self.residuals(state)
             noise = self.noise.completed(residuals)
             effect = C - self.noise.completed(C.expand(len(signal), -1, -1))

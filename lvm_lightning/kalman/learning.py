@@ -6,7 +6,7 @@ and of the first state on 1. One E-step gives the likelihood's gradient in each,
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.statistics import Statistics
+from lvm_lightning.kalman import covariances
 from lvm_lightning.kalman.inference import Posterior
 from lvm_lightning.kalman.scan import symmetric
 from lvm_lightning.kalman.system import System
@@ -102,7 +103,8 @@ def e_step(posterior: Posterior, moves_a: bool = False) -> Expected:
     by_loading, by_noise = noise.expected(covariance)
     gram = noise.sums(second)
     by_coefficient = _products(weighted, u) - F.pad(by_loading, (0, 1))
-    squares = weighted.square().sum((0, 2)).diag() if posterior.system.diagonal else _products(weighted, weighted)
+    is_diagonal = posterior.system.has_diagonal_noise
+    squares = weighted.square().sum((0, 2))[:, None] if is_diagonal else _products(weighted, weighted)
     by_covariance = 0.5 * (squares + by_noise)
     observation = RegressionSums(by_coefficient, by_covariance, gram, gram[:, -1, -1])
     first_r, first_N = posterior.first_gradients()
@@ -136,15 +138,15 @@ def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression
     coefficient, covariance = now.coefficient.clone(), now.covariance
     is_full = free.floor is not None and free.ties is None  # otherwise only the diagonal is of use
     moved = covariance @ sums.by_covariance @ covariance if is_full else covariance.square() * sums.by_covariance
-    squares = 2 * moved + sums.count * covariance
+    squares = 2 * moved + sums.count[:, None] * covariance
     if free.columns:
-        cross = covariance @ sums.by_coefficient[:, free.columns]
+        cross = covariances.times(covariance, sums.by_coefficient[:, free.columns])
         change = torch.cholesky_solve(cross[..., None], _gram_cholesky(sums, free))[..., 0]
         coefficient[:, free.columns] += change
-        squares -= change @ cross.T
+        squares -= (change * cross).sum(1, keepdim=True) if covariances.is_column(squares) else change @ cross.T
     if free.floor is not None and free.ties is not None:
-        variances = _by_tie(squares.diagonal(), free.ties) / _by_tie(sums.count, free.ties).clamp(min=1)
-        covariance = variances.maximum(free.floor).diag()
+        variances = _by_tie(covariances.variances(squares), free.ties) / _by_tie(sums.count, free.ties).clamp(min=1)
+        covariance = covariances.diagonal_like(covariance, variances.maximum(free.floor))
     elif free.floor is not None:
         floors = torch.outer(free.floor, free.floor).sqrt()
         values, vectors = torch.linalg.eigh(symmetric(squares) / sums.count.clamp(min=1) / floors)
@@ -152,38 +154,61 @@ def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression
     return Regression(coefficient, covariance)
 
 
+class OneStepErrors(NamedTuple):
+    """Errors with the covariance `own` + `shared` `shared`'. Its methods return maps of matrices."""
+
+    own: Tensor
+    shared: Tensor
+
+    @classmethod
+    def of_each_regression(cls, system: System) -> list[Self]:
+        nothing, moved = system.Q[:, :0], system.C @ _scaled_sqrt(system.Q)
+        return [cls(system.Q, nothing), cls(system.R, moved), cls(system.initial_covariance, nothing)]
+
+    def times_std(self) -> Callable[[Tensor], Tensor]:
+        variances = covariances.variances(self.own) + self.shared.square().sum(1)
+        return variances.sqrt().where(variances > 0, 1)[:, None].mul
+
+    def times_sqrt(self) -> Callable[[Tensor], Tensor]:
+        """With a diagonal D and the SVD D^-1/2 shared = U S V', a root is D^1/2 (I + U (sqrt(1 + S^2) - 1) U')."""
+        if self.own.shape[0] == self.own.shape[1]:
+            return _scaled_sqrt(self.own + self.shared @ self.shared.T).matmul
+        U, S, _ = torch.linalg.svd(self.shared / (std := self.own.sqrt()), full_matrices=False)
+        return lambda matrix: std * matrix.addmm(U * ((1 + S.square()).sqrt() - 1), U.T @ matrix)
+
+
 def local_coordinates(
-    now: Regression, sums: RegressionSums, free: Learnable, error_covariance: Tensor, least: Tensor
+    now: Regression, sums: RegressionSums, free: Learnable, errors: OneStepErrors, least: Tensor
 ) -> tuple[int, Callable[[Tensor], Regression]]:
     """Return a number of coordinates for L-BFGS, and the map from them to a regression, with `now` at their origin.
 
     They are scaled so that the likelihood's Hessian is near a multiple of I, and they let a variance reach its floor.
-    `error_covariance` is that of the outputs' one-step errors, which sets how well the coefficient is known.
+    The outputs' one-step `errors` set how well the coefficient is known.
     A standard deviation moves in proportion to itself, or to that in `least` if it is smaller.
     """
-    size, count, mask = now.covariance.shape[-1], sums.count.clamp(min=1), free.in_coefficient
+    size, count, mask = now.covariance.shape[-2], sums.count.clamp(min=1), free.in_coefficient
     split = size * len(free.columns) if mask is None else int(mask.sum())
-    floor = now.covariance.new_zeros(size, size) if free.floor is None else free.floor.diag()
-    error_sqrt, above = _scaled_sqrt(error_covariance), _shared(now.covariance) - floor
+    floor = covariances.diagonal_like(now.covariance, count.new_zeros(size) if free.floor is None else free.floor)
+    above = _shared(now.covariance) - floor
     above = above if free.in_covariance is None else above * free.in_covariance
-    above = _scaled_sqrt(above) if free.ties is None else above.diagonal().clamp(min=0)
+    is_full = free.floor is not None and free.ties is None
+    above = _scaled_sqrt(above) if is_full else covariances.variances(above).clamp(min=0)
     whitening = torch.linalg.inv_ex(_gram_cholesky(sums, free)).inverse
-    if mask is not None:  # the rows must not mix
-        error_sqrt = error_covariance.diagonal().sqrt().where(error_covariance.diagonal() > 0, 1).diag()
+    times_error_sqrt = errors.times_sqrt() if mask is None else errors.times_std()  # with a mask, rows must not mix
 
     def coefficient_at(theta: Tensor) -> Tensor:
         coefficient = now.coefficient.clone()
         if free.columns:
             theta = theta if mask is None else theta.new_zeros(mask.shape).masked_scatter(mask, theta)
-            coefficient[..., free.columns] += error_sqrt @ (theta.view(size, 1, -1) @ whitening)[:, 0]
+            coefficient[..., free.columns] += times_error_sqrt((theta.view(size, 1, -1) @ whitening)[:, 0])
         return coefficient
 
     def covariance_at(theta: Tensor) -> Tensor:
         if free.floor is None:
             return now.covariance
         if free.ties is not None:
-            unit = (above.maximum(least.diagonal()) / (2 * _by_tie(count, free.ties))).sqrt()
-            covariance = floor + (above.sqrt() + unit * theta[free.ties]).square().diag()
+            unit = (above.maximum(covariances.variances(least)) / (2 * _by_tie(count, free.ties))).sqrt()
+            covariance = floor + covariances.diagonal_like(floor, (above.sqrt() + unit * theta[free.ties]).square())
         else:
             step = symmetric(theta.view(size, size)) * (1 if free.in_covariance is None else free.in_covariance)
             moved = above + above @ step / (2 * count).sqrt()

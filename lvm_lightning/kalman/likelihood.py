@@ -88,8 +88,7 @@ class Likelihood:
         """The variances of `units` set the least size of a step in a standard deviation."""
         moves_a = bool(learnable[0].columns)
         here = self.e_step(system, moves_a)
-        typical = system.typical()
-        errors = typical.Q, typical.R + typical.C @ typical.Q @ typical.C.T, typical.initial_covariance
+        errors = learning.OneStepErrors.of_each_regression(system.typical())
         least = [0 * part if units is None else part for _, part in learning.regressions((units or system).typical())]
         parts = zip(learning.regressions(system), here.each(), learnable, errors, least, strict=True)
         sizes, maps = zip(*(learning.local_coordinates(*part) for part in parts), strict=True)

@@ -219,10 +219,9 @@ class StateSpaceModule(SeriesModule):
         return self.coding(series).numbered(before) if self._varies else self.coding(series)
 
     def _initialize(self, rows: Tensor) -> None:
-        what = f"The noise of {self.schema.width:,} columns"
-        require_matrices(
-            20, self.schema.width, self.trainer.strategy.root_device, what, "fit fewer, or their first components"
-        )
+        if self.hparams["noise"] == "full" or self.hparams["observation_covariance"] is not None:
+            what, device = f"The noise of {self.schema.width:,} columns", self.trainer.strategy.root_device
+            require_matrices(20, self.schema.width, device, what, "fit fewer, or learn it with noise=diagonal")
 
     def _new_inference(self) -> Inference:
         return _Rounds(self)
@@ -300,10 +299,10 @@ class StateSpaceModule(SeriesModule):
         return system
 
     def _draws(self, system: System, start: System, likelihood: Likelihood, learnable: list[Learnable]) -> list[System]:
-        count = uncertainty.draw_count(likelihood.rows, max(system.states, system.width))
+        count = uncertainty.draw_count(likelihood.rows, max(part.numel() for part in system.typical()[:5]))
         if not (count and self.hparams["parameter_uncertainty"]):
             return []
-        if self.structures and self._holds_nothing and system.diagonal and not self._searches:
+        if self.structures and self._holds_nothing and system.has_diagonal_noise and not self._searches:
             return uncertainty.of_variances(
                 system, likelihood.steps, self.structures[0], self.hparams["harmonics"], count
             )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.tracing import is_concrete
+from lvm_lightning.kalman import covariances
 
 
 class DiagonalNoise:
@@ -31,9 +32,9 @@ class DiagonalNoise:
         """Return the sums over steps of W C P and of the diagonal of W C P C' W - W, for states of covariance P."""
         if self.loadings.ndim == 3 or self.variances.ndim == 2:
             by_step = (weighted := self.times(self.loadings)) @ covariance
-            return by_step.sum(0), ((by_step * weighted).sum(2) - self.weight).sum(0).diag()
+            return by_step.sum(0), ((by_step * weighted).sum(2) - self.weight).sum(0)[:, None]
         by_loading = linalg.each_times(torch.tensordot(self.weight.T, covariance, 1), self.loadings)
-        return by_loading, ((by_loading * self.loadings).sum(1) / self.variances - self.weight.sum(0)).diag()
+        return by_loading, ((by_loading * self.loadings).sum(1) / self.variances - self.weight.sum(0))[:, None]
 
     def sums(self, values: Tensor) -> Tensor:
         """Sum `values` for each column, over the steps that bear on it."""
@@ -87,7 +88,7 @@ class FullNoise:
         return (self.covariance.diagonal(dim1=-2, dim2=-1) - explained).clamp(min=0)[self.which]
 
 
-def noise_of(covariance: Tensor, seen: Tensor, loadings: Tensor, diagonal: bool) -> DiagonalNoise | FullNoise:
-    if diagonal:
-        return DiagonalNoise(covariance.diagonal(dim1=-2, dim2=-1), seen, loadings)
+def noise_of(covariance: Tensor, seen: Tensor, loadings: Tensor) -> DiagonalNoise | FullNoise:
+    if covariances.is_column(covariance):
+        return DiagonalNoise(covariance[..., 0], seen, loadings)
     return FullNoise(covariance, seen, loadings)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lvm_lightning.kalman import covariances
 from lvm_lightning.kalman.blocks import by_blocks
 from lvm_lightning.kalman.inference import Gaussian, end_to_end
 from lvm_lightning.kalman.scan import Parts, scan
@@ -12,7 +13,9 @@ from lvm_lightning.kalman.system import System
 
 def _noise(covariance: Tensor, n: int) -> Tensor:
     """Return n draws as columns, (n, size, 1). The covariance may be singular, and may differ between them."""
-    scale = covariance.diagonal(dim1=-2, dim2=-1).clamp(min=1e-300).sqrt()[..., None]
+    scale = covariances.variances(covariance).clamp(min=1e-300).sqrt()[..., None]
+    if covariances.is_column(covariance):
+        return scale * scale.new_empty(n, scale.shape[-2], 1).normal_()
     jitter = 1e-12 * torch.eye(scale.shape[-2]).to(scale)  # of the correlations, so that no channel's unit matters
     cholesky = scale * torch.linalg.cholesky_ex(covariance / scale / scale.mT + jitter).L
     return cholesky @ scale.new_empty(n, scale.shape[-2], 1).normal_()

@@ -10,7 +10,7 @@ from torch import Tensor
 from lvm_lightning.data.schema import Schema, Support
 from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.data.statistics.sampling import thin
-from lvm_lightning.kalman import choice, starts, uncertainty
+from lvm_lightning.kalman import choice, covariances, starts, uncertainty
 from lvm_lightning.kalman.candidates import Search
 from lvm_lightning.kalman.starts import TRENDS, Structure
 from lvm_lightning.kalman.steps import Steps
@@ -60,7 +60,8 @@ def search(steps: Steps, schema: Schema, declared: Tensor, season: float | None,
     structures = tuple(own.structure for own in columns)
     if options["noise"] == "full" and width > 1:
         estimates = [own.estimate() for own in columns]
-        system = joined([model.system for model in estimates])._replace(diagonal=False)
+        system = joined([model.system for model in estimates])
+        system = system._replace(R=covariances.as_matrix(system.R))
         return Found(torch.cat([model.log_range for model in estimates], 1), structures, system=system)
     submodels = tuple(_submodel(own, int((~steps.x.isnan()).any(1).sum()), options) for own in columns)
     return Found(torch.cat([part.estimate.log_range for part in submodels], 1), structures, submodels)

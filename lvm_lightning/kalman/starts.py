@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lvm_lightning.kalman.system import System
 from lvm_lightning.linear import em_steps
-from lvm_lightning.linear.moments import Covariance, Moments
+from lvm_lightning.linear.moments import Covariance, Moments, is_wide
 
 NOISE_FLOOR = 1e-6  # of a channel's change from one value to the next; with less, the filter loses digits
 _MOST_HARMONICS = 6
@@ -111,7 +111,7 @@ def structural(columns: list[list[Component]], data: Summary) -> System:
         (change[column] * shares).diag(),
         torch.block_diag(*map(change.new_tensor, shown)),
         torch.zeros_like(change),
-        (0.3 * change).diag(),
+        0.3 * change[:, None],
         data.filled[0, column] * change.new_tensor([name == "level" for name in names]),
         change[column].diag(),
         diffuse=True,
@@ -137,7 +137,7 @@ def dynamic_factor(size: int, data: Summary, given: dict[str, Any]) -> System:
         wanted_cholesky = torch.linalg.cholesky(wanted + 1e-9 * _positive(wanted.diagonal()).diag())
         to_states = wanted_cholesky @ torch.linalg.cholesky(Q).inverse()
         C, Q, A = C @ to_states.inverse(), wanted, A if "A" in given else to_states @ A @ to_states.inverse()
-    system = System(A, Q, C, offset, noise.maximum(0.01 * data.change).diag(), identity[0] * 0, identity)
+    system = System(A, Q, C, offset, noise.maximum(0.01 * data.change)[:, None], identity[0] * 0, identity)
     system = system._replace(**given)
     if "initial_covariance" in given:
         return system
@@ -199,7 +199,7 @@ def _factors(x: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows, steps = (x - center) / unit, torch.arange(len(x), device=x.device)
     rows = torch.cat([rows[(steps + lag).clamp(max=len(x) - 1)] for lag in range(size // width + 1)], 1)
     zero = torch.zeros_like(rows[0])
-    data = Covariance(Moments.of(rows, zero, wide=False), zero, zero + 1)
+    data = Covariance(Moments.of(rows, zero, is_wide(rows)), zero, zero + 1)
     model = em_steps.ppca(data, *data.principal(size), floor=1e-4)[0]
     for _ in range(20):
         model = em_steps.m_step(em_steps.Expected.of_covariance(data, model), isotropic=False, floor=1e-4)

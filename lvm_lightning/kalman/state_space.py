@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lvm_lightning.kalman import starts
+from lvm_lightning.kalman import covariances, starts
 from lvm_lightning.kalman.given import given_parameters
 from lvm_lightning.kalman.learning import Learnable
 from lvm_lightning.kalman.system import System, varies
@@ -17,15 +17,19 @@ def starting_point(
     """Return the first system, and what may be learned of the transition, the observation and the initial state."""
     width, device, states = len(data.change), data.change.device, list(range(size))
     given = given_parameters(options, size, width, device)
+    diagonal = _is_diagonal(given["R"]) if "R" in given else options["noise"] == "diagonal" or width == 1
+    if "R" in given and diagonal:
+        given["R"] = covariances.variances(given["R"])[..., None]
     typical = {name: value.mean(0) if varies(name, value) else value for name, value in given.items()}
-    system = starts.structural(parts, data) if parts else starts.around_held_entries(size, data, typical)
+    held = {name: value for name, value in typical.items() if name != "R"}
+    system = starts.structural(parts, data) if parts else starts.around_held_entries(size, data, held)
+    system = system if diagonal else system._replace(R=covariances.as_matrix(system.R))
     ties = starts.ties(parts).to(device) if parts else None
     filled: dict[str, Any] = {name: value.where(~value.isnan(), getattr(system, name)) for name, value in given.items()}
     system = system._replace(**filled, diffuse=system.diffuse and "initial_covariance" not in given)
     floor = starts.NOISE_FLOOR * data.change
-    diagonal = _is_diagonal(given["R"]) if "R" in given else options["noise"] == "diagonal"
-    if torch.linalg.cholesky_ex(system.R).info.any():
-        system = system._replace(R=system.R + floor.diag())
+    if covariances.is_singular(system.R).any():
+        system = system._replace(R=system.R + covariances.diagonal_like(system.R, floor))
 
     # Where A and C are free to make up for any Q, it stays I and sets the states' scale.
     learns_q = "Q" not in given and bool(parts or "C" in given or ("A" in given and _fixes_scale(given["A"])))
@@ -40,7 +44,7 @@ def starting_point(
     def nan_in(name: str) -> Tensor:
         return typical[name].isnan() if name in given else torch.zeros_like(getattr(system, name), dtype=torch.bool)
 
-    return system._replace(diagonal=diagonal), [
+    return system, [
         _with_entries(transition, nan_in("A"), nan_in("Q"), least_q),
         _with_entries(
             Learnable(loadings, *noise), torch.column_stack([nan_in("C"), nan_in("offset")]), nan_in("R"), floor
@@ -50,7 +54,7 @@ def starting_point(
 
 
 def _is_diagonal(matrix: Tensor) -> bool:
-    return not matrix[..., ~torch.eye(matrix.shape[-1], dtype=torch.bool)].ne(0).any()
+    return covariances.is_column(matrix) or not matrix[..., ~torch.eye(matrix.shape[-1], dtype=torch.bool)].ne(0).any()
 
 
 def _fixes_scale(A: Tensor) -> bool:

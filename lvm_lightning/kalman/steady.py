@@ -26,7 +26,7 @@ def smoothed(steps: Steps, system: System) -> Gaussian | None:
     predicted = Posterior(system, x[:_END], [_END]).forward
     if not _agree(P := predicted[1][-1], predicted[1][_END // 2]):
         return None
-    weighted = torch.linalg.solve(system.R, system.C)
+    weighted = system.C / system.R if system.has_diagonal_noise else torch.linalg.solve(system.R, system.C)
     h, J = (x[_END:-_END] - system.offset) @ weighted, system.C.T @ weighted
     G = torch.linalg.inv(torch.eye(len(P)).to(P) + P @ J)
     a = _recursion(system.A @ G, predicted[0][-1, :, 0], h @ (G @ P @ system.A.T))

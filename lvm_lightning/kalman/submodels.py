@@ -14,16 +14,16 @@ from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
 _MATRICES = System._fields[:7]
-_BUFFERS = *_MATRICES, "form", "log_range", "coefficient_mean", "coefficient_cov_sqrt", "end_mean", "end_covariance"
+_BUFFERS = *_MATRICES, "diffuse", "log_range", "coefficient_mean", "coefficient_cov_sqrt", "end_mean", "end_covariance"
 
 
 class Stack(nn.Module):
-    """Stores Kalman models of one shape. `form` says whether R is diagonal, and whether the start is diffuse."""
+    """Stores Kalman models of one shape."""
 
     def __init__(self, models: Sequence[Fitted] = ()) -> None:
         super().__init__()
         fields = [
-            (*own.system[:7], own.log_range.new_tensor(own.system[7:]), own.log_range, *own.coefficients, *own.ends)
+            (*own.system[:7], own.log_range.new_tensor(own.system.diffuse), own.log_range, *own.coefficients, *own.ends)
             for own in models
         ]
         for j, name in enumerate(_BUFFERS):
@@ -31,7 +31,7 @@ class Stack(nn.Module):
 
     def models(self) -> list[Fitted]:
         return [
-            Fitted(System(*own[:7], *map(bool, own[7].tolist())), own[8], Coefficients(*own[9:11]), Gaussian(*own[11:]))
+            Fitted(System._make([*own[:7], bool(own[7])]), own[8], Coefficients(*own[9:11]), Gaussian(*own[11:]))
             for own in zip(*map(self.get_buffer, _BUFFERS), strict=True)
         ]
 
@@ -168,11 +168,9 @@ def side_by_side(states: Sequence[Gaussian]) -> Gaussian:
 
 
 def joined(systems: Sequence[System]) -> System:
-    """Return the one system of independent systems' columns."""
+    """Return the one system of independent systems' columns, whose noises are diagonal."""
     if len(systems) == 1:
         return systems[0]
-    matrices = (
-        torch.block_diag(*own) if own[0].ndim == 2 else torch.cat(own)
-        for own in zip(*(s[:7] for s in systems), strict=True)
-    )
-    return systems[0]._replace(**dict(zip(_MATRICES, matrices, strict=True)))  # type: ignore[arg-type]
+    A, Q, C, offset, R, mean, covariance, diffuse = zip(*systems, strict=True)
+    A, Q, C, covariance = (torch.block_diag(*own) for own in (A, Q, C, covariance))
+    return System(A, Q, C, torch.cat(offset), torch.cat(R), torch.cat(mean), covariance, diffuse[0])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from lvm_lightning.errors import InputError
+from lvm_lightning.kalman import covariances
 
 # The user's name for each of a System's tensors, and its shape in states (k) and channels (d).
 OPTIONS = {
@@ -26,7 +27,8 @@ def varies(name: str, value: Tensor) -> bool:
 class System(NamedTuple):
     """z_t+1 ~ N(A z_t, Q) and x_t ~ N(C z_t + offset, R).
 
-    Each of those five may have a first axis of steps, and the initial state one of series.
+    Each of those five may have a first axis of steps, and the initial state one of series. A diagonal R is the
+    column of its variances.
     """
 
     A: Tensor
@@ -36,7 +38,6 @@ class System(NamedTuple):
     R: Tensor
     initial_mean: Tensor
     initial_covariance: Tensor
-    diagonal: bool = True  # of R
     diffuse: bool = False  # then B is the square root of initial_covariance's diagonal
 
     @property
@@ -48,8 +49,12 @@ class System(NamedTuple):
         return self.C.shape[-2]
 
     @property
+    def has_diagonal_noise(self) -> bool:
+        return covariances.is_column(self.R)
+
+    @property
     def noise_variance(self) -> Tensor:
-        return self.R.diagonal(dim1=-2, dim2=-1)
+        return covariances.variances(self.R)
 
     def varying(self) -> dict[str, Tensor]:
         """Return the tensors that have an axis of steps."""

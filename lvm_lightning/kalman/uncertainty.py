@@ -15,13 +15,13 @@ _MOST_COORDINATES = 120  # whose curvature is measured, at one pass of the smoot
 _PRIOR_PRECISION = 0.02  # in coordinates in which known states would give a precision of 1
 
 
-def draw_count(steps: int, side: int) -> int:
+def draw_count(steps: int, cells: int) -> int:
     """Return how many draws stand for the posterior: fewer as it narrows, and none where it no longer matters.
 
-    `side` is that of the largest matrix that each must store.
+    `cells` is the size of the largest matrix that each must store.
     """
     count = 32 if steps <= 120 else 16 if steps <= choice.JUDGED_STEPS else 0
-    return count if count * side**2 <= 2**24 else 0
+    return count if count * cells <= 2**24 else 0
 
 
 def of_variances(system: System, steps: Steps, structure: Structure, harmonics: int | None, count: int) -> list[System]:
@@ -37,7 +37,7 @@ def of_variances(system: System, steps: Steps, structure: Structure, harmonics: 
         Q = torch.cat([settings.steps(system.states)[at, 0] for _, settings in drawn])
         R = torch.cat([settings.noise for _, settings in drawn]).to(system.R)
         floor = NOISE_FLOOR * system.initial_covariance.diagonal()[:: len(at)]
-        systems.append(system._replace(Q=Q.to(R).diag(), R=R.maximum(floor).diag()))
+        systems.append(system._replace(Q=Q.to(R).diag(), R=R.maximum(floor)[:, None]))
     return systems
 
 

@@ -56,7 +56,7 @@ class KalmanDynamics(Dynamics):
     def _system(self, root: Tensor) -> System:
         A, Q = self.matrices()
         identity, size = torch.eye(len(A)).to(A), self.latent_dim
-        C, R = F.pad(root, (0, len(A) - size)), identity[:size, :size]
+        C, R = F.pad(root, (0, len(A) - size)), A.new_ones(size, 1)
         return System(A, Q, C, A.new_zeros(size), R, A.new_zeros(len(A)), identity)
 
     def _of_z(self, states: Gaussian) -> Gaussian:

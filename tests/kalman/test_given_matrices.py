@@ -13,6 +13,7 @@ from scipy.stats import multivariate_normal
 import lvm_lightning as lvm
 from lvm_lightning.errors import InputError
 from lvm_lightning.kalman import blocks
+from lvm_lightning.kalman.covariances import as_matrix
 
 NAN = np.nan
 NAMES = "transition_matrix", "transition_covariance", "observation_matrix", "offset", "observation_covariance"
@@ -149,7 +150,7 @@ def test_the_entries_that_are_nan_take_statsmodels_maximum(name, tmp_path):
     np.testing.assert_allclose(fitted[np.isnan(given)], best, atol=2e-3)
     assert model.converged_ and model.score_samples(x).sum() == pytest.approx(value, abs=1e-4)
     for draw in model.module_.submodels.first.draws.models():
-        entries = np.concatenate([part.flatten() for part in draw.system[:5]])
+        entries = np.concatenate([part.flatten() for part in (*draw.system[:4], as_matrix(draw.system.R))])
         np.testing.assert_array_equal(entries == fitted, ~np.isnan(given))
 
 

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 
+from lvm_lightning import StateSpaceModel
 from lvm_lightning.kalman import blocks, learning, sampling, steady
+from lvm_lightning.kalman.covariances import as_matrix
 from lvm_lightning.kalman.inference import Posterior
 from lvm_lightning.kalman.likelihood import Likelihood
 from lvm_lightning.kalman.steps import Coefficients, Steps
@@ -21,10 +23,10 @@ def random_system(seed, k=2, d=3, diagonal=True):
         root = generator.normal(size=(size, size + 2))
         return root @ root.T / size
 
-    R = np.diag(covariance(d).diagonal()) if diagonal else covariance(d)
+    R = covariance(d).diagonal()[:, None] if diagonal else covariance(d)
     A, C = 0.9 * np.linalg.qr(generator.normal(size=(k, k)))[0], generator.normal(size=(d, k))
     parts = A, covariance(k), C, generator.normal(size=d), R, generator.normal(size=k), covariance(k)
-    return System(*map(torch.tensor, parts), diagonal)
+    return System(*map(torch.tensor, parts))
 
 
 def data(seed, steps, d=3, missing=0.3):
@@ -32,9 +34,13 @@ def data(seed, steps, d=3, missing=0.3):
     return torch.tensor(np.where(generator.random((steps, d)) < missing, np.nan, generator.normal(size=(steps, d))))
 
 
+def matrices(system):
+    return [part.numpy() for part in system._replace(R=as_matrix(system.R))[:7]]
+
+
 def sequential(system, x):
     """The textbook filter, a step at a time."""
-    A, Q, C, offset, R, mean, covariance = (part.numpy() for part in system[:7])
+    A, Q, C, offset, R, mean, covariance = matrices(system)
     for row in x.numpy():
         seen, density = ~np.isnan(row), 0
         if seen.any():
@@ -50,7 +56,7 @@ def sequential(system, x):
 
 def dense(system, x):
     """All states and cells as one Gaussian, conditioned on the observed cells."""
-    (A, Q, C, offset, R, first, spread), n = (part.numpy() for part in system[:7]), len(x)
+    (A, Q, C, offset, R, first, spread), n = matrices(system), len(x)
     moves = np.block([[np.linalg.matrix_power(A, abs(t - s)) * (s <= t) for s in range(n)] for t in range(n)])
     shocks = np.kron(np.eye(n), Q)
     shocks[: len(A), : len(A)] = spread
@@ -97,7 +103,7 @@ def test_the_gradient_equals_finite_differences(diagonal, diffuse):
             if diffuse and j == 2:
                 continue
             move = torch.randn_like(slope)
-            move = move if field == "coefficient" else move.diag().diag() if diagonal and j == 1 else move + move.T
+            move = move if field == "coefficient" or (diagonal and j == 1) else move + move.T
             values = []
             for step in (1e-6, -1e-6):
                 parts = learning.regressions(system)
@@ -180,3 +186,27 @@ def test_the_steady_state_gives_what_the_scan_does(diagonal):
     unsettled = system._replace(A=torch.eye(2).double(), Q=1e-9 * system.Q)
     assert steady.smoothed(Steps.of(x, [2500]), unsettled) is None
     assert steady.smoothed(Steps.of(data(0, 2500), [2500]), system) is None
+
+
+@given(st.integers(0, 999), st.integers(1, 4), st.integers(1, 5), st.booleans())
+def test_the_one_step_errors_have_the_root_of_their_covariance(seed, k, d, diagonal):
+    system = random_system(seed, k, d, diagonal)
+    root = learning.OneStepErrors.of_each_regression(system)[1].times_sqrt()(torch.eye(d).double())
+    torch.testing.assert_close(root @ root.T, as_matrix(system.R) + system.C @ system.Q @ system.C.T)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_diagonal_noise_is_never_a_matrix_of_columns_by_columns():
+    x, sizes = data(0, 12, d=150, missing=0.05).numpy(), set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.add(result.shape[-2:] if isinstance(result, torch.Tensor) else None)
+            return result
+
+    with Watch():
+        model = StateSpaceModel(1, max_iter=12, parameter_uncertainty=False).fit(x)
+        model.impute(x, return_std=True), model.forecast(2), model.sample(2)
+    assert (150, 1) in sizes and (150, 150) not in sizes
+    np.testing.assert_array_equal(model.observation_covariance_, np.diag(model.noise_variance_))

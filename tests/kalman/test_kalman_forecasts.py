@@ -141,7 +141,7 @@ def test_series_share_their_coefficients_as_generalized_least_squares_has_it():
 
 
 def test_the_gradient_with_regressors_is_that_of_the_likelihood():
-    parts = [[0.7, 0.2], [-0.1, 0.5]], np.eye(2), noise((3, 2)), noise(3), np.diag([1.0, 2, 3]), noise(2), np.eye(2)
+    parts = [[0.7, 0.2], [-0.1, 0.5]], np.eye(2), noise((3, 2)), noise(3), [[1], [2], [3]], noise(2), np.eye(2)
     system = System(*(torch.tensor(part, dtype=torch.float64) for part in parts))
     likelihood = Likelihood(Steps(torch.tensor(noise((20, 3), 1)), [12, 8], torch.tensor(noise((20, 2), 2))))
     for j, sums in enumerate(likelihood.e_step(system).each()):

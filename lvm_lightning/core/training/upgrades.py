@@ -134,6 +134,8 @@ def _as_one_submodel(weights: dict[str, Any]) -> None:
     weights["choice"] = chosen.repeat(len(logged), 1)
     moved = [name for name in weights if name.startswith(("system.", "coding.coef"))]
     own = {name.partition(".")[2]: weights.pop(name) for name in moved}
+    is_diagonal, own["diffuse"] = own.pop("form")
+    own["R"] = own["R"].diagonal()[:, None] if is_diagonal else own["R"]
     own["log_range"] = torch.where(logged, choice.new_tensor([[0], [torch.inf]]), 1)
     weights |= {f"submodels.0.estimates.{name}": value[None].double() for name, value in own.items()}
     weights |= {f"submodels.0.draws.{name}": choice.new_zeros(0) for name in own}
