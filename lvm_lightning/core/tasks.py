@@ -233,12 +233,12 @@ def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFram
     filled, spread = module.impute(rows)
     names = dict(zip((column.name for column in schema.columns), matched(table, schema), strict=True))
     values = decode(schema, possible(schema, _finite(filled)), index)
-    spreads = pd.DataFrame(spread.detach().cpu().numpy(), index, list(names))
-    for column in schema.columns if schema.masks_wild_cells else ():  # a wild cell was a gap only to the model
-        if column.bulk or schema.timing:
-            spreads[column.name] = spreads[column.name].where(
-                table.frame[names[column.name]].isna().to_numpy(), float(bool(column.categories))
-            )
+    spreads = pd.DataFrame(std := spread.detach().cpu().numpy(), index, list(names))
+    if schema.masks_wild_cells:  # a wild cell was a gap only to the model
+        is_masked = [bool(column.bulk or schema.timing) for column in schema.columns]
+        is_given = table.frame[list(names.values())].notna().to_numpy() & is_masked
+        certain = [float(bool(column.categories)) for column in schema.columns]
+        spreads = pd.DataFrame(np.where(is_given, np.array(certain, std.dtype), std), index, list(names))
     for name in (column.name for column in schema.columns if column.logged):  # the log-normal's, beside its median
         spreads[name] = values[name] * np.sqrt(np.expm1(spreads[name] ** 2)) * np.exp(spreads[name] ** 2 / 2)
     for name, constant in schema.constants.items():
@@ -254,7 +254,7 @@ def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFram
 
 def fill_gaps(cells: pd.DataFrame, gaps: pd.DataFrame, values: pd.DataFrame) -> pd.DataFrame:
     """Return `cells` with `values` where `gaps` is true. No other cell changes."""
-    filled = cells.copy()
+    filled = {}
     for name in values.columns[gaps[values.columns].any()]:
         column, gap = cells[name].copy(), gaps[name].to_numpy()
         guesses = values[name][gap].array if values[name].dtype == column.dtype else values[name].to_numpy()[gap]
@@ -271,7 +271,7 @@ def fill_gaps(cells: pd.DataFrame, gaps: pd.DataFrame, values: pd.DataFrame) -> 
             column = column.astype(object)
             column.iloc[gap] = values[name].to_numpy(object)[gap]
         filled[name] = column
-    return filled
+    return pd.concat([cells.drop(columns=list(filled)), *filled.values()], axis=1).reindex(columns=cells.columns)
 
 
 def beside(left: pd.DataFrame, right: pd.DataFrame) -> pd.DataFrame:

@@ -26,6 +26,7 @@ from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.errors import InputError
 
 SUFFIXES = (".npz", ".mtx", ".mtx.gz")
+_MOST_ROWS, _MOST_COLUMNS = 10**8, 10**6
 _BLOCK_CELLS = 2**22
 _HELD_CELLS = 2**23
 _UNLIKELY_TIE = 20  # cells above 0
@@ -111,6 +112,11 @@ def with_columns(matrix: AnnotatedMatrix, names: Sequence[str], asked_by: str) -
 
 def as_counts(matrix: Any, source: str, first_row: int = 0, names: Sequence[str] | None = None) -> Any:
     """Return the matrix in CSR form, if it holds only counts. A stored NaN is a gap."""
+    if scipy.sparse.issparse(matrix) and (matrix.shape[0] > _MOST_ROWS or matrix.shape[-1] > _MOST_COLUMNS):
+        raise InputError(
+            f"{source} has {matrix.shape[0]:,} rows and {matrix.shape[-1]:,} columns, and the limits are "
+            f"{_MOST_ROWS:,} and {_MOST_COLUMNS:,}. Keep fewer of them, such as those with the most counts."
+        )
     matrix = scipy.sparse.csr_array(matrix)
     if matrix.ndim != 2 or 0 in matrix.shape or matrix.dtype.kind not in "biuf":
         raise InputError(

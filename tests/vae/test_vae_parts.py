@@ -252,6 +252,12 @@ def test_what_is_no_count_is_refused_by_row_and_column(counts, kind, value):
             method(kind(wrong))
 
 
+@pytest.mark.parametrize("shape", [(200, 10**9), (10**10, 50)])
+def test_a_sparse_matrix_past_the_limits_is_refused_before_anything_has_its_size(shape):
+    with pytest.raises(InputError, match="the limits are 100,000,000 and 1,000,000"):
+        VAE(likelihood="poisson").fit(scipy.sparse.coo_array(([1], ([0], [0])), shape=shape))
+
+
 @pytest.mark.parametrize("likelihood", ["bernoulli", "gaussian", "discretized"])
 def test_holes_are_integrated_out_and_filled(likelihood):
     random = np.random.default_rng(0)

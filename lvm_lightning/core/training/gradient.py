@@ -16,7 +16,7 @@ from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.cuda_graph import GraphedStep
 from lvm_lightning.core.training.means import RowMeans, add_to_history, announce, prefixed
 from lvm_lightning.core.training.optimizers import Factory
-from lvm_lightning.core.training.plateau import Plateau, has_annealed
+from lvm_lightning.core.training.plateau import Plateau, has_annealed, has_fallen
 from lvm_lightning.core.training.preparation import has_callback
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
@@ -30,7 +30,8 @@ class GradientModule(LatentModule):
     """The base of a model that maximizes `objective`, watched on the validation rows or else the training rows.
 
     The learning rate halves after each third of `patience` epochs without progress. After all of them the fit
-    has converged, and it ends with its best weights. Your own schedule converges if it ends near 0 on a level curve.
+    has converged, and it ends with its best weights. A fit whose training objective collapses goes back to those, at a
+    quarter of the rate. Your own schedule converges if it ends near 0 on a level curve.
 
     Parameters
     ----------
@@ -260,7 +261,7 @@ class GradientModule(LatentModule):
         means = prefixed("train", self._train_means.pop(self.trainer)) | self._epoch_scores()
         steps.require_finite(self, means)
         if self._is_judged():
-            self._end_judged_epoch(None if self.trainer.enable_validation else means.get("train/objective"))
+            self._end_judged_epoch(means.get("train/objective"))
         means["lr"] = (
             self._epoch_lr if self._optimization.scheduler else self.trainer.optimizers[0].param_groups[0]["lr"]
         )
@@ -295,23 +296,52 @@ class GradientModule(LatentModule):
 
     def _end_judged_epoch(self, training_score: float | None) -> None:
         """Count the epoch, and judge it if it had a score. The training score stands in where nothing is validated."""
-        if training_score is not None:
+        stands_in = training_score is not None and not self.trainer.enable_validation
+        if training_score is not None and stands_in:
             weights = dict if has_callback(self.trainer, WeightAveraging) or self._is_led() else self._copy_of_weights
             self._plateau.check(training_score, self.current_epoch, weights, self._least_progress())
         self._plateau.end_epoch()
-        if self._checked or training_score is not None:
-            self._judge()
+        if self._checked or stands_in:
+            curve = [] if training_score is None else [*self.history.get("train/objective", ()), training_score]
+            self._judge(has_fallen(curve, self.current_epoch - self._plateau.best_epoch))
 
-    def _judge(self) -> None:
+    def _judge(self, is_fallen: bool) -> None:
         """At the end of an epoch that had a score, stop or lower the learning rate if there has been no progress."""
         patience, interval = self._patience() or 0, self.trainer.check_val_every_n_epoch or 1
+        is_stale, is_due = self._plateau.stale_epochs >= patience, self._plateau.has_passed_a_third(patience, interval)
         if self._is_led():
-            self.converged = self._plateau.stale_epochs >= patience
-        elif self._plateau.stale_epochs >= patience:
-            self.converged = self.trainer.should_stop = True
-        elif self._optimization.scheduler is None and self._plateau.has_passed_a_third(patience, interval):
-            for group in self.trainer.optimizers[0].param_groups:
-                group["lr"] /= 2
+            self.converged = is_stale
+        elif is_fallen and (is_due or is_stale) and self._can_go_back():
+            self._go_back()
+        elif is_stale:
+            self._stop(is_fallen)
+        elif is_due and self._optimization.scheduler is None:
+            self._lower_rate(2)
+
+    def _stop(self, is_fallen: bool) -> None:
+        self.converged, self.trainer.should_stop = not is_fallen, True
+        if is_fallen:
+            self.notes.append(
+                f"The training objective collapsed after epoch {self._plateau.best_epoch + 1}, whose weights are kept. "
+                "Fit again with a lower learning rate."
+            )
+
+    def _lower_rate(self, factor: float) -> None:
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] /= factor
+
+    def _can_go_back(self) -> bool:
+        is_ours = not (self._optimization.recipe or has_callback(self.trainer, WeightAveraging))
+        return is_ours and self.trainer.optimizers[0].param_groups[0]["lr"] > self.lr / 100
+
+    def _go_back(self) -> None:
+        """Start again from the best weights, with shorter steps. All changes are in place, for a CUDA graph's sake."""
+        self.load_state_dict(self._plateau.best_weights)
+        for state in self.trainer.optimizers[0].state.values():
+            for moment in state.values():
+                moment.zero_()
+        self._lower_rate(4)
+        self._plateau.stale_epochs = 0
 
     # A fit
 
@@ -374,4 +404,5 @@ class GradientModule(LatentModule):
         if self._is_led():
             self._plateau.best_weights = {}
         elif self._plateau.stale_epochs >= (self._patience() or math.inf):
-            self.converged = self.trainer.should_stop = True
+            since_best = self.current_epoch - 1 - self._plateau.best_epoch
+            self._stop(has_fallen(self.history.get("train/objective", []), since_best))

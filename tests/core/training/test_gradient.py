@@ -54,6 +54,28 @@ def test_a_fit_prints_nothing_and_leaves_global_state(splits, tmp_path, monkeypa
     assert capfd.readouterr() == ("", "") and not list(recwarn) and not list(tmp_path.iterdir())
 
 
+class Collapse(lightning.Callback):
+    """After the third epoch it kills the decoder's units, as one step that is far too long can."""
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 3:
+            module.decoder[0].bias.data.fill_(-1e4)
+            module.decoder[-1].bias.data.fill_(30)
+
+
+def test_a_fit_that_collapses_goes_back_and_ends_as_well_as_an_unbroken_one(splits):
+    options = {"lr": 0.02, "activation": "relu"}
+    unbroken, mended = (fitted(splits, options, callbacks=callbacks) for callbacks in ([], [Collapse()]))
+    best, scores = max(unbroken.history["val/objective"]), mended.history["val/objective"]
+    assert max(scores[:3]) < best - 1.5 and scores[3] < best - 100
+    assert mended.converged and max(scores) > best - 0.75
+
+
+def test_under_an_optimizer_of_ones_own_it_has_not_converged_and_says_why(splits):
+    module = fitted(splits, {"lr": 0.02, "optimizer": partial(torch.optim.Adam, lr=0.02)}, callbacks=[Collapse()])
+    assert not module.converged and any("collapsed after epoch 3" in note for note in module.notes)
+
+
 def test_early_stopping_ends_with_the_best_weights(splits):
     module = fitted(splits)
     scores = module.history["val/objective"]
