@@ -74,6 +74,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="module")
+def short_searches():
+    from short_searches import SHORTER, put_in_force
+
+    with pytest.MonkeyPatch.context() as patch:
+        put_in_force(patch, SHORTER)
+        yield
+
+
 @pytest.fixture(scope="session")
 def configure():
     @cache
@@ -212,9 +221,11 @@ def in_two_processes(launched, tmp_path_factory):
     """Fits {name: (module, data, settings)} in two gloo processes; gives each one's module, or refusal."""
     from lvm_lightning.core.training.base import LatentModule
 
+    from short_searches import in_force
+
     def in_two_processes(jobs):
         folder = tmp_path_factory.mktemp("processes")
-        (folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
+        (folder / "jobs.pickle").write_bytes(pickle.dumps((jobs, in_force())))
         for result in launched([Path(__file__).with_name("in_two_processes.py"), folder], folder):
             assert result.returncode == 0, result.stderr
         read = {".txt": Path.read_text, ".ckpt": LatentModule.load_from_checkpoint}

@@ -28,7 +28,7 @@ from lvm_lightning.lookup import estimator_for
 import student
 from trainers import own_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("short_searches")]
 
 BRIEF = {"max_epochs": 3, "batch_size": 64}
 MODELS = {

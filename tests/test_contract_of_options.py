@@ -15,7 +15,7 @@ from lvm_lightning.vae import clusters
 
 from trainers import own_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("short_searches")]
 
 RANDOM = np.random.default_rng(0)
 BATCH = np.arange(120) % 3

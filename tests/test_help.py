@@ -47,7 +47,10 @@ def test_every_parameter_is_described_with_its_default(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_described_attributes_are_those_of_a_fitted_model(name):
     model = clone(MODELS[name]).fit(*data_for(MODELS[name], pd.read_csv(ROOT / "tests/stored/rows.csv")))
-    assert entries("Attributes", type(model)).keys() == {key for key in vars(model) if key.endswith("_")}
+    made_when_asked = {key for key, value in vars(type(model)).items() if isinstance(value, property)}
+    assert entries("Attributes", type(model)).keys() - made_when_asked == {
+        key for key in vars(model) if key.endswith("_")
+    }
     assert all(hasattr(model.module_, key) for key in entries("Attributes", type(model.module_)))
 
 

@@ -22,13 +22,12 @@ import lvm_lightning as lvm
 from lvm_lightning.core.numerics import noise
 from lvm_lightning.core.reports import section
 from lvm_lightning.kalman.likelihood import Likelihood
-from lvm_lightning.parts import posteriors
 from lvm_lightning.vae import clusters
 
 import test_contract as contract
 import test_contract_of_options as options
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("short_searches")]
 
 CASES = runpy.run_path(str(Path(__file__).parent / "stored" / "cases.py"))
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -42,9 +41,9 @@ MAY_MIX = {
     "expand_as",
     "reshape_as",
 }
-BRIEF = {name: ["trainer.max_epochs=1"] for name in ("vae", "amortized_ppca", "amortized_fa")}
+BRIEF = {name: ["trainer.max_epochs=1"] for name in ("vae", "amortized_ppca", "amortized_fa", "sequence_vae")}
 BRIEF |= {name: ["model.max_iter=2"] for name in ("gp", "gp_classifier", "kalman", "bayesian_pca")}
-BRIEF |= {name: ["model.max_iter=2"] for name in ("dp_mixture", "finite_mixture")}
+BRIEF |= {name: ["model.max_iter=2"] for name in ("dp_mixture", "finite_mixture", "gplvm")}
 
 
 class WrongDevice(AssertionError):
@@ -190,7 +189,6 @@ def test_a_run_is_scored_and_reported(name, pretend_device, run, monkeypatch):
 @pytest.mark.parametrize("name", options.CASES)
 def test_the_vaes_options_keep_to_the_device(name, pretend_device, monkeypatch):
     monkeypatch.setattr(clusters, "_FIRST_STEPS", 3)
-    monkeypatch.setattr(posteriors, "_REFINING_STEPS", 2)
     _, x, condition = options.CASES[name]
     with pretend_device():
         model = options.unfitted(name).set_params(max_epochs=2).fit(x, condition=condition)

@@ -58,7 +58,7 @@ def on_seasons(model: StateSpace) -> Iterator[str]:
 def on_parameters(model: StateSpace, noise_floor: Tensor | None) -> Iterator[str]:
     system = model.submodels.first.estimate.system.typical()
     ratios = [] if noise_floor is None else (system.noise_variance / noise_floor.to(system.R)).tolist()
-    if names := [model.schema.value_names[j] for j, ratio in enumerate(ratios) if abs(ratio - 1) < 0.5]:
+    if names := [name for name, ratio in zip(model.schema.value_names, ratios, strict=False) if abs(ratio - 1) < 0.5]:
         yield f"The states follow {listed(names)} exactly: the observation noise is at its floor."
     radius = spectral_radius(system.A)
     if radius > 1.0001 and model.hparams["transition_matrix"] is None and not model.structures:

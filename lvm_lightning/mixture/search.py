@@ -165,6 +165,8 @@ class Search:
         self, setting: Setting, pairs: list[tuple[float, int, int]], labels: Tensor
     ) -> tuple[Move, Sums] | None:
         best, model = self.best, self.model(setting)
+        if setting.most <= len(best.count) <= 2:  # no two others could be merged to make room
+            return None
         for k in range(len(best.count)):
             if (move := self._move(setting, "split", k)) in self.failed:
                 continue

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -22,6 +21,7 @@ from lvm_lightning.core.training.gradient import GradientModule
 from lvm_lightning.data.columns.levels import categories_of, position_of
 from lvm_lightning.data.files.table import Table
 from lvm_lightning.data.schema import Column, Needs
+from lvm_lightning.data.splits.new_levels import with_levels_of
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import conditions
@@ -36,17 +36,15 @@ def with_new_levels(columns: Sequence[Column], given: Table) -> tuple[Column, ..
     """Return the conditions with the table's levels that have not been learned among their `later` ones."""
     extended = []
     for column in columns:
-        levels = categories_of(given.frame[given.find(column.name, "the model")]) if column.categories else ()
-        places = [position_of(level, column.categories) for level in levels]
-        categories = column.categories + tuple(level for level, at in zip(levels, places, strict=True) if np.isnan(at))
-        learned = (*(k for k in column.unchosen if k in places), *range(len(column.categories), len(categories)))
-        unchosen, kind = (
-            tuple(k for k in column.unchosen if k not in learned),
-            "categorical" if learned else column.kind,
-        )
-        extended.append(
-            replace(column, kind=kind, categories=categories, unchosen=unchosen, later=column.later + learned)
-        )
+        if column.categories:
+            cells = given.frame[given.find(column.name, "the model")]
+            wider = with_levels_of(cells, column)
+            places = {position_of(level, wider.categories) for level in categories_of(cells)}
+            unlearned = *column.unchosen, *range(len(column.categories), len(wider.categories))
+            if learned := tuple(k for k in unlearned if k in places):
+                unchosen = tuple(k for k in column.unchosen if k not in learned)
+                column = replace(wider, kind="categorical", unchosen=unchosen, later=column.later + learned)
+        extended.append(column)
     if tuple(extended) == tuple(columns):
         names = ", ".join(repr(column.name) for column in columns)
         raise InputError(f"X has no level of {names} that the model has not learned; use the model as it is.")

@@ -24,7 +24,7 @@ def contents(folder):
 
 def test_a_second_run_moves_the_first_aside_whole_and_so_does_one_that_fails(command, tmp_path):
     folder, where = tmp_path / "run", "hydra.run.dir=run"
-    assert command("train", tmp_path, "model=fa", where).returncode == 0
+    assert command("train", tmp_path, "model=fa", "model.latent_dim=1", where).returncode == 0
     first = {path: data for path, data in contents(folder).items() if path.name != ".lock"}
     (folder / "my notes.txt").write_text("mine")
     assert "is now in" in command("train", tmp_path, "model=kde", where, "report=false").stdout
@@ -94,7 +94,10 @@ def test_under_slurm_a_stray_checkpoint_is_not_resumed(run, tmp_path, monkeypatc
         (lambda x: lvm.PPCA(1).fit(x).sample(10**13), "n=10,000,000,000,000 rows would need"),
         (lambda x: lvm.StateSpaceModel(structure="local_level", max_iter=1).fit(x).sample(10**12), "would need"),
         (lambda x: lvm.GPRegressor(restarts=0).fit(x, x[0]).sample_y(x, 10**12), "functions at 20 rows would need"),
-        (lambda x: lvm.StateSpaceModel(1).fit(np.tile(x[:3], 50_000)), "noise of 100,000 columns would need"),
+        (
+            lambda x: lvm.StateSpaceModel(1, noise="full").fit(np.tile(x[:3], 50_000)),
+            "noise of 100,000 columns would need",
+        ),
         (lambda x: lvm.VAE(10**9).fit(x), "n_components=1000000000, .* would need"),
         (lambda x: lvm.VAE(hidden=[10**7] * 2).fit(x), r"hidden=\[10000000, 10000000\].* would need"),
         (lambda x: lvm.VAE(prior="vamp", prior_components=10**11).fit(x), "would need"),

@@ -180,8 +180,8 @@ def test_a_variational_fit_stores_a_posterior_for_each_draw(tmp_path, monkeypatc
     component = lvm.load(tmp_path / "gp.ckpt").module_.process.components[3]
     variance, length = component.hyperparameters().tolist()
     alone = GPRegressor(f"rbf(variance={variance}, lengthscale={length})", likelihood="poisson").fit(X, counts)
-    expected = alone.module_.process.marginals(torch.tensor(NEW))
-    torch.testing.assert_close(component.marginals(torch.tensor(NEW)), expected, atol=0.01, rtol=0.01)
+    expected = alone.module_.process.moments(torch.tensor(NEW))
+    torch.testing.assert_close(component.moments(torch.tensor(NEW)), expected, atol=0.01, rtol=0.01)
 
 
 def test_a_network_takes_no_mode():

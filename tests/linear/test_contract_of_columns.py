@@ -11,7 +11,7 @@ import lvm_lightning as lvm
 from lvm_lightning.core.training.fit import fit
 from lvm_lightning.core.training.save_last import SaveLast
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("short_searches")]
 
 RANDOM = np.random.default_rng(0)
 NUMBERS = RANDOM.normal(size=(150, 1)) + RANDOM.normal(size=(150, 2)).repeat(3, 1) + RANDOM.normal(size=(150, 6))

@@ -393,7 +393,18 @@ def test_series(follow, row):
     (use("gp", "predict", X=np.zeros((4000, 4)), return_cov=True), "ask for fewer at once", {"X": TABLE}),
     (use("gp", "sample_y", X=TABLE, n_samples=10**7), "draw fewer at a time", "n_samples=2"),
     (fit(GPLVM, inducing=1000, X=RANDOM.normal(size=(1000, 2))), "lower (inducing), or use vae", r"\1=2"),
-    (fit(StateSpaceModel, RANDOM.normal(size=(N, 700))), "fit fewer, or their first components", {"X": TABLE}),
+    (
+        fit(
+            StateSpaceModel,
+            RANDOM.normal(size=(N, 700)),
+            structure="dynamic_factor",
+            n_components=1,
+            noise="full",
+            max_iter=2,
+        ),
+        "learn it with (noise=diagonal)",
+        r"\1",
+    ),
     (kalman(season=200, harmonics=99), "states would need .*; use fewer of either", "season=4, harmonics=2"),
     (fit(VAE, hidden=[4000, 4000]), "(hidden)=.* lower the largest of these", r"\1=[4]"),
 )

@@ -249,8 +249,8 @@ def test_predict_gives_the_estimators_answers_for_an_array(shape, run, command, 
 
 def test_compare_ranks_it_beside_the_kalman_model(run, command, tmp_path):
     folders = [
-        run("model=sequence_vae", "data=seasons", "trainer.max_epochs=1")[0],
-        run("model=kalman", "model.latent_dim=3")[0],
+        run("model=sequence_vae", "data=seasons", "trainer.max_epochs=1", "report=false")[0],
+        run("model=kalman", "model.latent_dim=3", "model.max_iter=30", "report=false")[0],
     ]
     done = command("compare", tmp_path, *folders)
     assert done.returncode == 0, done.stderr

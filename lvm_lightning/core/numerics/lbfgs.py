@@ -48,7 +48,7 @@ def maximize_with_gradient(
 
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal worst
-        value, gradient = (part.numpy(force=True) for part in evaluate(torch.tensor(point, device=start.device)))
+        value, gradient = (part.detach().cpu().numpy() for part in evaluate(torch.tensor(point, device=start.device)))
         if math.isfinite(value) and np.isfinite(gradient).all():
             worst = max(worst, -float(value))
             return -float(value), -gradient

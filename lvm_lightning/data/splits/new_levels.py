@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -17,6 +18,13 @@ from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.data.text import Quoting, listed
 
 
+def with_levels_of(cells: pd.Series, column: Column) -> Column:
+    """Return a condition with the cells' new levels after its own."""
+    levels = categories_of(cells) if column.categories else ()
+    new = tuple(level for level in levels if np.isnan(position_of(level, column.categories)))
+    return replace(column, kind="categorical", categories=column.categories + new) if new else column
+
+
 def with_levels_in(path: Path, splits: Splits, options: ReadOptions) -> Splits:
     """Add to the conditions the levels that only this file of test rows has."""
     schema, options = splits.schema, as_in_training(splits.schema, options)
@@ -24,9 +32,7 @@ def with_levels_in(path: Path, splits: Splits, options: ReadOptions) -> Splits:
         return splits
     values, columns = rows_for(schema, read_cells(path, options), options)[0], {c.name: c for c in schema.conditions}
     for name, column in conditions_in(values, schema).items():
-        levels = categories_of(values.frame[name]) if column.categories else ()
-        if new := tuple(level for level in levels if np.isnan(position_of(level, column.categories))):
-            columns[column.name] = replace(column, kind="categorical", categories=column.categories + new)
+        columns[column.name] = with_levels_of(values.frame[name], column)
     return replace(splits, schema=replace(schema, conditions=tuple(columns.values())))
 
 

@@ -15,7 +15,7 @@ from lvm_lightning.runs.ranking import compare
 
 import test_contract as contract
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("short_searches")]
 
 RANDOM = np.random.default_rng(0)
 CAUSE = RANDOM.normal(size=200)
