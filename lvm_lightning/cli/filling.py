@@ -14,6 +14,7 @@ from lvm_lightning.cli.inputs import Input, Reader, conditions_of
 from lvm_lightning.core import imputations, tasks
 from lvm_lightning.core.numerics.memory import require_memory
 from lvm_lightning.data.columns.exact import floats_would_round, is_decimal, rounded_like
+from lvm_lightning.data.text import counted
 
 
 def drawn(
@@ -83,7 +84,7 @@ def imputed(
         titles = {n: f"{n}_probability" if c.categories else f"{n}_std" for n, c in modelled.items() if n in gappy}
         yield tasks.beside(filled, spreads[list(titles)].rename(columns=titles)) if uncertainty else filled
     if not is_quiet:
-        print(f"Filled {counts[gappy].sum():,} cells in {len(gappy)} columns.")
+        print(f"Filled {counted(counts[gappy].sum(), 'cell')} in {counted(len(gappy), 'column')}.")
 
 
 def _takes_fractions(dtype: Any, guesses: pd.Series) -> bool:

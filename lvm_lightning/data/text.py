@@ -19,6 +19,10 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split()).lstrip("'").rstrip(".")
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.10g} {noun}" + ("" if number == 1 else "s")
+
+
 def listed(names: list[str], most: int = 12, separator: str = ", ") -> str:
     """Join the first `most` names, or fewer if they are long, and count the others."""
     shown = [shortened(name, _LONGEST_LIST) for name in names[:most]]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.splits.parts import Part
-from lvm_lightning.data.text import listed
+from lvm_lightning.data.text import counted, listed
 from lvm_lightning.kalman import backtest
 from lvm_lightning.kalman.fitted import Fitted
 from lvm_lightning.kalman.starts import spectral_radius
@@ -33,7 +33,7 @@ def choices(model: StateSpace) -> Iterator[str]:
     logged = torch.cat([own.logged for own in model.submodels.estimates()])
     if not model.structures:
         scale = f", with the logarithm of {model.schema.quoted(logged)}" if logged.any() else ""
-        yield f"Structure: {model.latent_dim} factor(s) that all columns share{scale}"
+        yield f"Structure: {counted(model.latent_dim, 'factor')} that all columns share{scale}"
     alike = defaultdict(list)
     for name, structure, is_logged in zip(model.schema.value_names, model.structures, logged.tolist(), strict=False):
         alike[f"{structure}, on the logarithm" if is_logged else str(structure)].append(repr(name))

@@ -13,6 +13,7 @@ from lvm_lightning.core.reports.section import COLOURS, SECTIONS, Section, short
 from lvm_lightning.core.reports.summary import PARTS
 from lvm_lightning.data.series.timeline import keys_of
 from lvm_lightning.data.splits.parts import Splits
+from lvm_lightning.data.text import counted
 from lvm_lightning.kalman.diagnostics import rolling_record
 from lvm_lightning.kalman.fitted import Fitted, Predictive
 from lvm_lightning.kalman.inference import Gaussian
@@ -129,8 +130,8 @@ def _rolling(module: StateSpaceModule, splits: Splits) -> Iterator[Section]:
     season, horizon = module.fit_statistics["naive_season"], module.fit_statistics["rolling_horizon"]
     caption = (
         f"From many origins, the next {horizon} steps are forecast from the past alone, by the model and by the "
-        f"seasonal naive rule, which repeats the last {season} value(s). Coverage is that of the 95% intervals. The "
-        "training figures are of the series' later half, by one set of parameters that has seen it."
+        f"seasonal naive rule, which repeats the last {counted(season, 'value')}. Coverage is that of the 95% "
+        "intervals. The training figures are of the series' later half, by one set of parameters that has seen it."
     )
     if lines:
         yield Section("rolling_origin", "Rolling-origin forecasts", caption, table=pd.concat(lines, ignore_index=True))

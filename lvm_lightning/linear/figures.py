@@ -15,7 +15,7 @@ from torch import Tensor
 from lvm_lightning.core.reports.section import SECTIONS, Rounded, Section, rounded, short
 from lvm_lightning.core.tasks import beside, latent_names_of
 from lvm_lightning.data.splits.parts import Splits
-from lvm_lightning.data.text import listed
+from lvm_lightning.data.text import counted, listed
 from lvm_lightning.linear.component_figures import by_column, weights_section
 from lvm_lightning.linear.diagnostics import FactorModel, reliability_table
 from lvm_lightning.linear.item_factors import ItemFactors
@@ -160,7 +160,7 @@ def _scree(rows: Tensor, module: FactorModel) -> Section:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()
     caption = f"Eigenvalues of the correlation matrix. The number above noise, and so of factors suggested, is {count}."
-    finding = f"Parallel analysis suggests {count} factor(s)." * (count != len(latent_names_of(module)))
+    finding = f"Parallel analysis suggests {counted(count, 'factor')}." * (count != len(latent_names_of(module)))
     return Section("parallel_analysis", "Parallel analysis", caption, figure, table, False, finding=finding)
 
 

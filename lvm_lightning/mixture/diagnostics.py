@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.splits.parts import Part
-from lvm_lightning.data.text import Quoting, listed
+from lvm_lightning.data.text import Quoting, counted, listed
 from lvm_lightning.mixture.posterior import MixturePosterior
 
 
@@ -17,7 +17,7 @@ def on_outliers(model: MixturePosterior, train: Part) -> Iterator[str]:
         named = [f"cluster {k}" + f" (row {train.row_numbers[place]})" * (chance > 0.5) for k, chance, place in found]
         whole, without_rows = (
             f"A cluster of one row is an outlier, not a group: {listed(clusters)}. The other rows form "
-            f"{model.n_clusters - len(lone)} cluster(s)."
+            f"{counted(model.n_clusters - len(lone), 'cluster')}."
             for clusters in (named, [f"cluster {k}" for k in lone])
         )
         yield Quoting.of(whole, without_rows)

@@ -49,10 +49,16 @@ def write_report(
     )
 
 
+def _title_of(score: str) -> str:
+    if score.endswith("_se"):
+        return f"s.e. of {_title_of(score.removesuffix('_se'))}"
+    return _SCORE_NAMES.get(score, score.replace("_", " "))
+
+
 def _score_table(splits: Splits, metrics: dict[str, Any]) -> pd.DataFrame:
     names = [key.removeprefix("train/") for key in metrics if key.startswith("train/")]
     names = [name for name in names if not name.startswith(("rolling_", "naive_"))]  # they have a table of their own
-    titles = {name: _SCORE_NAMES.get(name, name.replace("_", " ")) for name in names}
+    titles = {name: _title_of(name) for name in names}
     lines = [
         {"part": summary.PARTS[part], **{title: metrics.get(f"{part}/{name}") for name, title in titles.items()}}
         for part in splits.parts

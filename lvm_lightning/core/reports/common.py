@@ -89,11 +89,13 @@ def embedding_of_batches(module: Any, splits: Splits) -> Section:
 def _latent_space(module: Any, z: np.ndarray, labels: np.ndarray | None, listed: Splits | None) -> Section:
     figure, drawn = Figure((7.5, 4.5)), thin(np.arange(len(z)), PLOTTED_ROWS)
     axes, names = figure.subplots(), tasks.latent_names_of(module, z.shape[1])
-    shown = sorted(np.argsort(-_use_of_dimensions(module, z))[:2])
-    points = z[drawn][:, shown] if len(shown) == 2 else np.column_stack([drawn, z[drawn]])
+    uses_one = getattr(module, "fit_statistics", {}).get("active_units") == 1  # another axis would magnify rounding
+    shown = sorted(np.argsort(-_use_of_dimensions(module, z))[: 1 if uses_one else 2])
+    points = z[drawn][:, shown] if len(shown) == 2 else np.column_stack([drawn, z[drawn][:, shown]])
     scatter(axes, points, None if labels is None else labels[drawn])
     axes.set(xlabel=names[shown[0]] if len(shown) == 2 else "row", ylabel=names[shown[-1]])
-    caption = "Each point is a row, placed by the model" + ", on its two most used dimensions" * (len(names) > 2) + "."
+    which = ", on its two most used dimensions" if len(shown) == 2 else ", on the one dimension that it uses"
+    caption = f"Each point is a row, placed by the model{which if len(names) > len(shown) else ''}."
     if listed is None:
         return Section("embedding", "Latent space", f"{caption} predict.py task=embed lists all rows.", figure)
     table = listing(listed, pd.DataFrame(z, columns=names))

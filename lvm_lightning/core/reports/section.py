@@ -77,6 +77,7 @@ def style() -> Iterator[None]:
         "font.family": _fonts(),
         "font.size": 9,
         "axes.titlesize": 9,
+        "axes.formatter.useoffset": False,
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.prop_cycle": cycler(color=COLOURS),

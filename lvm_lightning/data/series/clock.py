@@ -8,6 +8,7 @@ import pandas as pd
 
 from lvm_lightning.data.series import calendars
 from lvm_lightning.data.series.calendars import DAY, WEEK
+from lvm_lightning.data.text import counted
 
 _EPOCH, _SECOND = pd.Timestamp("1970-01-01"), pd.Timedelta(seconds=1)
 _YEAR = 365.25 * DAY
@@ -123,6 +124,6 @@ class Clock:
         if self.slots:
             days = ", ".join(calendars.DAY_NAMES[int(day)] for day in np.unique(np.array(self.slots) // DAY))
             return f"one of the {len(self.slots):,} times that they keep in a week (on {days})"
-        if self.unit == "second":
-            return f"{self.step / 86400:g} days" if self.step >= 86400 else f"{self.step:g} seconds"
-        return f"{self.step:g}" + ("" if self.unit == "number" else f" {self.unit.removesuffix(' end')}(s)")
+        if self.unit == "second" and self.step >= 86400:
+            return counted(self.step / 86400, "day")
+        return f"{self.step:g}" if self.unit == "number" else counted(self.step, self.unit.removesuffix(" end"))
