@@ -47,8 +47,9 @@ def learning_curve(module: Any) -> Section | None:
         reached = [curves["train/elbo"][int(step) - 1] for step in steps]
         axes.plot(steps, reached, _MOVE_MARKERS[kind], markersize=5, label=kind)
     later = np.concatenate([values[len(values) // 20 :] for values in curves.values()])
-    if np.ptp(later) > 0 and not moves:  # the first steps are often far below the rest
-        axes.set_ylim(later.min() - 0.1 * np.ptp(later), later.max() + 0.1 * np.ptp(later))
+    if np.isfinite(later).all() and not moves:  # the first steps are often far below the rest
+        margin = max(0.1 * np.ptp(later), 1e-3)  # a rise in the last digits must look level
+        axes.set_ylim(later.min() - margin, later.max() + margin)
     axes.set(xlabel="epoch" if module.uses_minibatches else "iteration", ylabel="nats per row")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(loc="lower right")
