@@ -182,12 +182,12 @@ def forecast_table(
 ) -> pd.DataFrame:
     ahead = forecast(module, steps, rows, line, inputs)
     table = beside(ahead.keys, ahead.mean)
-    for name in [
-        column.name for column in module.schema.columns if uncertainty and column.kind in ("real", "positive", "count")
-    ]:
-        limits = {"std": ahead.std[name], "lower_95": ahead.lower[name], "upper_95": ahead.upper[name]}
-        table = beside(table, pd.DataFrame(limits).add_prefix(f"{name}_"))
-    return table
+    if not uncertainty:
+        return table
+    names = [column.name for column in module.schema.columns if column.kind in ("real", "positive", "count")]
+    parts = {"std": ahead.std, "lower_95": ahead.lower, "upper_95": ahead.upper}
+    by_column = np.stack([part[names].to_numpy(float) for part in parts.values()], 2).reshape(len(table), -1)
+    return beside(table, pd.DataFrame(by_column, columns=[f"{name}_{part}" for name in names for part in parts]))
 
 
 def coefficients(module: can.HasRegressors) -> pd.DataFrame:
@@ -276,11 +276,12 @@ def fill_gaps(cells: pd.DataFrame, gaps: pd.DataFrame, values: pd.DataFrame) -> 
 
 def beside(left: pd.DataFrame, right: pd.DataFrame) -> pd.DataFrame:
     """Join two tables side by side. A new column whose name the user has taken gets a trailing underscore."""
-    names: list[str] = []
+    names, taken = [], set(left)
     for name in right:
-        while name in left or name in names:
+        while name in taken:
             name += "_"
         names.append(name)
+        taken.add(name)
     return pd.concat([left, right.set_axis(names, axis=1).set_axis(left.index)], axis=1)
 
 

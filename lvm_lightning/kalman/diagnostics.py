@@ -126,7 +126,7 @@ def rolling_record(model: StateSpace, name: str, part: Part) -> Record | None:
     if truth.isnan().all():
         return None
     inside = (
-        (ours.quantile(-Z_95) <= truth) & (truth <= ours.quantile(Z_95)),
+        (ours.cdf(truth) - 0.5).abs() <= 0.475,
         (truth - rule).square() <= Z_95**2 * rule_variance,
     )
     rmse = (truth - torch.stack([ours.mean(), rule])).square().nanmean((1, 2)).sqrt()

@@ -23,8 +23,10 @@ from lvm_lightning.kalman.submodels import joined, side_by_side
 from lvm_lightning.linear.component_figures import hinton
 
 _PANELS = 6
+_DRAWN_LOADINGS = 32
 _SHOWN_STEPS = 5000
 _LISTED_STEPS = 100_000
+_LISTED_CELLS = 200_000  # of a forecast
 _LAGS = 30
 
 
@@ -93,14 +95,16 @@ def _series(
 ) -> Section:
     past = len(signal.location)
     figure, panels = panels_for(module.schema.value_names[:_PANELS], 1.5)
+    signal, ahead = signal.of_columns(slice(_PANELS)), ahead and ahead.of_columns(slice(_PANELS))
     band = [signal.quantile(z).cpu().numpy() for z in (0, -1.96, 1.96)]
     fans = [[ahead.quantile(side)[0].cpu().numpy() for side in (-z, z)] for z in (0.674, 1.282, 1.96) if ahead]
+    forecast = ahead.mean()[0].cpu().numpy() if ahead else x[:0]
     for j, axes in enumerate(panels):
         smoothed = [line[:, j] for line in band]
         draw_band(axes, times[:past], smoothed[0], [smoothed[1:]], COLOURS[0], "smoothed")
         if ahead is not None:
             fan = [[limit[:, j] for limit in limits] for limits in fans]
-            draw_band(axes, times[past:], ahead.mean()[0, :, j].cpu().numpy(), fan, COLOURS[1], "forecast")
+            draw_band(axes, times[past:], forecast[:, j], fan, COLOURS[1], "forecast")
         size = 5 if past < 500 else 1
         axes.scatter(times[: len(x)], x[:, j], s=size, color="#1f2933", linewidths=0, label="data")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
@@ -111,11 +115,8 @@ def _series(
         else ". A forecast needs the future's inputs and matrices."
     )
     caption += which + f" The first {_PANELS} columns are shown." * (module.schema.width > _PANELS)
-    is_listed = (
-        ahead is not None
-        and not module.coding.inputs
-        and (len(times) - past) * len(module.submodels.first.estimate.ends.mean) <= _LISTED_STEPS
-    )
+    lines = (len(times) - past) * len(module.submodels.first.estimate.ends.mean)
+    is_listed = ahead is not None and not module.coding.inputs and lines * module.schema.width <= _LISTED_CELLS
     table = tasks.forecast_table(module, len(times) - past) if is_listed else None
     return Section("forecast", "Series and forecasts", caption, figure, table, table_on_page=False)
 
@@ -190,7 +191,10 @@ def _parameters(module: StateSpaceModule, steps: Steps) -> Section:
     table.insert(0, "column", columns)
     scaled = C / np.nanstd(steps.on_scale(module.submodels.log_range()).x.cpu().numpy(), 0).clip(1e-300)[:, None]
     caption = "How far a state moves each column: drawn in the column's standard deviations, listed in its own units."
-    return Section("loadings", "Loadings", caption, hinton(scaled, columns, states), table)
+    if is_wide := len(columns) > _DRAWN_LOADINGS:
+        caption += f" The first {_DRAWN_LOADINGS} columns are drawn."
+    figure = hinton(scaled[:_DRAWN_LOADINGS], columns[:_DRAWN_LOADINGS], states)
+    return Section("loadings", "Loadings", caption, figure, table, table_on_page=not is_wide)
 
 
 def _one_step_errors(model: Fitted, steps: Steps) -> np.ndarray:

@@ -128,9 +128,12 @@ class Predictive(NamedTuple):
     def _mixed(self, values: Tensor) -> Tensor:
         return values[..., 1:, :] if values.shape[-2] > 1 else values
 
+    def _has_logarithms(self) -> bool:
+        return bool((self.ranges[0] < self.ranges[1]).any())
+
     def _moments(self) -> tuple[Tensor, Tensor]:
-        is_logged = (self.ranges[0] < self.ranges[1]).any()
-        return logarithms.moments(self.location, self.variance.sqrt(), self.ranges if is_logged else self.ranges[:0])
+        ranges = self.ranges if self._has_logarithms() else self.ranges[:0]
+        return logarithms.moments(self.location, self.variance.sqrt(), ranges)
 
     def mean(self) -> Tensor:
         """Return the point value. That of an average is its median, which one runaway candidate cannot drag."""
@@ -141,13 +144,21 @@ class Predictive(NamedTuple):
         mean, std = map(self._mixed, self._moments())
         return (std.square() + (mean - self.mean()[..., None, :]).square()).mean(-2).sqrt()
 
+    def of_columns(self, columns: slice) -> Self:
+        location, variance, ranges = (part[..., columns] for part in (self.location, self.variance, self.ranges))
+        return self._replace(location=location, variance=variance, ranges=ranges)
+
+    def cdf(self, x: Tensor) -> Tensor:
+        """Return each cell's probability of lying below x, (..., columns)."""
+        scaled = logarithms.of(x[..., None, :], self._mixed(self.ranges)) if self._has_logarithms() else x[..., None, :]
+        errors = scaled - self._mixed(self.location)
+        return torch.special.ndtr(errors / self._mixed(self.variance).sqrt()).nan_to_num(0).mean(-2)
+
     def quantile(self, z: float) -> Tensor:
         """Return the quantile at the probability that the standard normal has below z, by bisection."""
         location, std, ranges = self._mixed(self.location), self._mixed(self.variance).sqrt(), self._mixed(self.ranges)
-        low, high = logarithms.undo(location + z * std, ranges).aminmax(dim=-2, keepdim=True)
+        low, high = logarithms.undo(location + z * std, ranges).aminmax(dim=-2)
         for _ in range(50 if location.shape[-2] > 1 else 0):
-            middle = (low + high) / 2
-            below = torch.special.ndtr((logarithms.of(middle, ranges) - location) / std).nan_to_num(0)
-            is_low = below.mean(-2, keepdim=True) < 0.5 * math.erfc(-z / 2**0.5)
+            is_low = self.cdf(middle := (low + high) / 2) < 0.5 * math.erfc(-z / 2**0.5)
             low, high = middle.where(is_low, low), high.where(is_low, middle)
-        return high[..., 0, :]
+        return high
