@@ -52,7 +52,7 @@ class StoredIndex:
         self._periods = {
             field: column["numpy_type"]
             for field, column in columns.items()
-            if field in schema.names and str(column["numpy_type"]).startswith("period[")
+            if str(column.get("numpy_type")).startswith("period[") and field in schema.names
         }
         self._fields: dict[str, str] = {}  # the name that each stored level gets
         self._ranges: dict[str, range] = {}  # evenly spaced whole numbers are stored in the notes alone
