@@ -93,12 +93,7 @@ def diamonds(folder: Path) -> tuple[pd.DataFrame, pd.Series, int]:
 def large(folder: Path) -> None:
     arm = pd.read_csv(folder / "kin8nm.csv")
     for title, x, y, n, epochs, settings in (
-        (
-            "diamonds",
-            *diamonds(folder),
-            30,
-            [{"inducing": 128, "max_iter": 20}],
-        ),
+        ("diamonds", *diamonds(folder), 30, []),
         ("kin8nm", arm.iloc[:, :-1], arm.iloc[:, -1], 7372, 90, [{"inducing": 512, "max_iter": 10}]),
     ):
         print(f"\n{title}: RMSE, log-likelihood, share inside 90% intervals")
