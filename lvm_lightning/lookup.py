@@ -8,12 +8,12 @@ from typing import Any
 
 from lvm_lightning import models  # noqa: F401  (it registers every module)
 from lvm_lightning.core.estimators.base import ESTIMATORS, Estimator, estimator
-from lvm_lightning.core.estimators.verbs import Embeds, Generates, Imputes
+from lvm_lightning.core.estimators.verbs import EmbeddingMethods, GenerativeMethods, ImputerMethods
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.core.training.storage import MODULES
 from lvm_lightning.errors import InputError, brief
-from lvm_lightning.supervised.estimators import Classifies, Regresses
+from lvm_lightning.supervised.estimators import ClassifierMethods, RegressorMethods
 
 _FIT_OPTIONS = {"batch_size": None, "max_epochs": None, "column_types": None}
 
@@ -99,8 +99,8 @@ def _derived(module: type[LatentModule]) -> type[Estimator]:
 
 def _verbs(module: type[LatentModule]) -> tuple[type[Estimator], ...]:
     if module.needs.target is not None:
-        return (Regresses if module.needs.target == "real" else Classifies,)
-    verbs = {"embed": Embeds, "log_likelihood": Generates, "impute": Imputes}
+        return (RegressorMethods if module.needs.target == "real" else ClassifierMethods,)
+    verbs = {"embed": EmbeddingMethods, "log_likelihood": GenerativeMethods, "impute": ImputerMethods}
     return (*(kind for method, kind in verbs.items() if hasattr(module, method)), Estimator)
 
 

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import lvm_lightning as lvm
 from lvm_lightning.core.numerics import noise
 from lvm_lightning.core.reports import section
-from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.likelihood import SeriesLikelihood
 from lvm_lightning.vae import clusters
 
 import test_contract as contract
@@ -168,9 +168,9 @@ def test_a_model_fits_and_answers_as_on_the_cpu(name, pretend_device):
 
 @pytest.mark.parametrize("name", CASES["CASES"])
 def test_every_part_keeps_to_the_device(name, pretend_device, monkeypatch):
-    model, search = CASES["CASES"][name][0], Likelihood.quasi_newton
+    model, search = CASES["CASES"][name][0], SeriesLikelihood.quasi_newton
     # Further iterations would only repeat the same operations.
-    monkeypatch.setattr(Likelihood, "quasi_newton", lambda *given: search(*given[:3], 1, *given[4:]))
+    monkeypatch.setattr(SeriesLikelihood, "quasi_newton", lambda *given: search(*given[:3], 1, *given[4:]))
     model.set_params(**{"max_iter": 3} if "max_iter" in model.get_params() else {})
     with pretend_device():
         assert CASES["answers"](CASES["fitted"](name), name) and model.module_.device == CUDA

@@ -23,7 +23,7 @@ from lvm_lightning.core.training.means import add_to_history
 from lvm_lightning.supervised.base import Regressor, TargetTransform
 from lvm_lightning.supervised.left_out import given_leverage
 from lvm_lightning.supervised.outcomes import Outcome
-from lvm_lightning.supervised.predictive import Predictive
+from lvm_lightning.supervised.predictive import TargetPredictive
 
 _MOST_REWEIGHTINGS = 30
 
@@ -236,7 +236,7 @@ class BayesianLinearModule(Regressor):
     def _outcome(self) -> Outcome:
         return self._gaussian_outcome(self.center.new_tensor(self.fit_statistics["noise_variance"]))
 
-    def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, Predictive]:
+    def _left_out(self, rows: Tensor, units: np.ndarray | None = None) -> tuple[Tensor, TargetPredictive]:
         """A row is left out of the weights and of both variances, and its copies are left out with it."""
         units = self._with_copies(rows, units)
         others = len(rows) - (1 if units is None else int(np.bincount(units).max()))
@@ -246,7 +246,7 @@ class BayesianLinearModule(Regressor):
             self._modelled_targets(rows) - residual[:, None],
             self._gaussian_outcome(noise[:, None]),
         )
-        return self._targets_of(rows).to(mean), Predictive.independent(likelihood, mean, variance[:, None])
+        return self._targets_of(rows).to(mean), TargetPredictive.independent(likelihood, mean, variance[:, None])
 
     def _integrated_anew(self, rows: Tensor, units: np.ndarray | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return each row's residual, noise variance and function's variance, given the other units."""

@@ -11,13 +11,13 @@ from lvm_lightning.baselines.bayesian_linear import BayesianLinearModule
 from lvm_lightning.baselines.kde import KDEModule
 from lvm_lightning.baselines.knn import KNNModule
 from lvm_lightning.core.estimators.base import estimator
-from lvm_lightning.core.estimators.verbs import Generates
+from lvm_lightning.core.estimators.verbs import GenerativeMethods
 from lvm_lightning.core.training.base import LatentModule
-from lvm_lightning.supervised.estimators import Classifies, Regresses
+from lvm_lightning.supervised.estimators import ClassifierMethods, RegressorMethods
 
 
 @estimator
-class KernelDensity(Generates):
+class KernelDensity(GenerativeMethods):
     """A kernel density estimate with a Gaussian on each row: the baseline for the mixtures.
 
     Attributes
@@ -44,7 +44,7 @@ class KernelDensity(Generates):
 
 
 @estimator
-class BayesianLinearRegression(Regresses):
+class BayesianLinearRegression(RegressorMethods):
     """Bayesian linear regression, with a Gaussian prior on the weights of fixed features.
 
     Attributes
@@ -95,7 +95,7 @@ class BayesianLinearRegression(Regresses):
 
 
 @estimator
-class KNNClassifier(Classifies):
+class KNNClassifier(ClassifierMethods):
     """Classification by the vote of the nearest rows in standardized inputs: the baseline for `GPClassifier`.
 
     Attributes

@@ -20,7 +20,7 @@ _POINTS = 96  # along each axis of the grid
 NEGLIGIBLE = 30  # nats below the highest density
 
 
-class Posterior(NamedTuple):
+class WeightPosterior(NamedTuple):
     """The weights along the m eigenvectors have this mean, and the covariance diag(variances) + between between'."""
 
     mean: Tensor
@@ -59,14 +59,16 @@ class Ridge:
         squares = (along / spread).sum(-1) + self.residual_squares
         return -0.5 * (squares / noise + spread.log().sum(-1) + self.rows * (2 * math.pi * noise).log())
 
-    def posterior(self, weight_variance: float | None, noise_variance: float | None) -> Posterior:
+    def posterior(self, weight_variance: float | None, noise_variance: float | None) -> WeightPosterior:
         """Return the mean and covariance of the weights' posterior, a mixture of Gaussians over a grid of variances."""
         ratio, noise, probability = self._grid(weight_variance, noise_variance)
         shares, gain = probability.sum(1), ratio / (1 + ratio * self.spectrum)
         mean = shares @ (means := gain * self.fitted)
         between = torch.linalg.qr(shares.sqrt()[:, None] * (means - mean)).R.T
         usual_weight, usual_noise = (probability * (ratio * noise).log()).sum().exp(), (probability * noise).sum()
-        return Posterior(mean, (probability * noise).sum(1) @ gain, between, usual_weight.item(), usual_noise.item())
+        return WeightPosterior(
+            mean, (probability * noise).sum(1) @ gain, between, usual_weight.item(), usual_noise.item()
+        )
 
     def _grid(self, weight: float | None, noise: float | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return ratios (g, 1), noise variances and their probabilities (g, h), on a grid that zooms in on the mass."""

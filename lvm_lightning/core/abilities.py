@@ -55,7 +55,7 @@ class Imputes(Fitted, Protocol):
     def impute(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...
 
 
-class Samples(Fitted, Protocol):
+class DrawsRows(Fitted, Protocol):
     def sample(self, n: int, /) -> Tensor: ...
 
 
@@ -72,7 +72,7 @@ class Classifies(Fitted, Protocol):
     def predict_log_proba(self, x: Tensor, /) -> Tensor: ...
 
 
-class Predictive(Protocol):
+class ForecastDistribution(Protocol):
     """The distribution of each cell of a forecast, whose shape is (series, steps, columns)."""
 
     def mean(self) -> Tensor: ...
@@ -81,7 +81,7 @@ class Predictive(Protocol):
 
 
 class Forecasts(Fitted, Protocol):
-    def _ahead(self, steps: int, x: Sequences | None, inputs: Tensor | None, /) -> Predictive: ...
+    def _ahead(self, steps: int, x: Sequences | None, inputs: Tensor | None, /) -> ForecastDistribution: ...
 
 
 class Regressors(Protocol):

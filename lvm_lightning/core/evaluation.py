@@ -31,15 +31,15 @@ _IN_NATS = ("log_likelihood", "elbo")
 
 
 @dataclass
-class Evaluation:
+class RunScores:
     metrics: dict[str, Any] = field(default_factory=dict)  # the flat record that becomes metrics.json
     by_row: dict[str, np.ndarray] = field(default_factory=dict)  # each held-out part's log-likelihoods
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the values that those score
 
 
 @torch.no_grad()
-def evaluate(module: LatentModule, splits: Splits) -> Evaluation:
-    result, limit = Evaluation(), most_scored_training_rows(module)
+def evaluate(module: LatentModule, splits: Splits) -> RunScores:
+    result, limit = RunScores(), most_scored_training_rows(module)
     train, has_errors = splits.train.thinned(limit), hasattr(module, "_rough_scores")
     for name, part in splits.parts.items():
         scored = train if name == "train" and limit else part

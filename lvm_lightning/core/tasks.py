@@ -205,7 +205,7 @@ def from_latent(module: can.Autoencodes, z: np.ndarray) -> pd.DataFrame | np.nda
     return _as_rows(module, module.decode(torch.tensor(z)))
 
 
-def sample(module: can.Samples, n: int, seed: int | None, **options: Any) -> pd.DataFrame | np.ndarray:
+def sample(module: can.DrawsRows, n: int, seed: int | None, **options: Any) -> pd.DataFrame | np.ndarray:
     size = getattr(module, "latent_dim", 0)
     cells = 4 * (module.schema.width + size) + (4 * size**2 if module.schema.timing else 0)  # a row's, with its copies
     require_memory(8 * n * cells, module.device, f"A sample of n={n:,} rows", "draw fewer at a time")

@@ -11,7 +11,7 @@ from torch import Tensor
 from lvm_lightning.core.numerics.arguments import common_dtype, masked, require_shape
 from lvm_lightning.core.numerics.tracing import shows_any
 from lvm_lightning.errors import DivergedError, InputError
-from lvm_lightning.gp.exact import Conditioned
+from lvm_lightning.gp.exact import ConditionedProcess
 
 
 class Function(NamedTuple):
@@ -76,7 +76,9 @@ def _symmetric(covariance: Tensor) -> Tensor:
     return (covariance.double() + covariance.mT) / 2
 
 
-def _conditioned(covariance: Tensor, y: Tensor, noise_variance: Tensor | float, mask: Tensor | None) -> Conditioned:
+def _conditioned(
+    covariance: Tensor, y: Tensor, noise_variance: Tensor | float, mask: Tensor | None
+) -> ConditionedProcess:
     axes = max(0, covariance.ndim - 2)
     if y.ndim not in (axes + 1, axes + 2):
         raise InputError(f"y has shape {tuple(y.shape)}; give it the leading axes of covariance, and then its rows.")
@@ -89,7 +91,7 @@ def _conditioned(covariance: Tensor, y: Tensor, noise_variance: Tensor | float, 
     require_shape("noise_variance", noise, (), (1,), *dict.fromkeys([(n,), (*batch, n)]))
     if shows_any(columns.isnan().any(-1) != columns.isnan().all(-1)):
         raise InputError("A row of y lacks only some of its targets; call this once for each target.")
-    process = Conditioned(_symmetric(covariance), columns, noise)
+    process = ConditionedProcess(_symmetric(covariance), columns, noise)
     if shows_any(~process.cholesky.diagonal(dim1=-2, dim2=-1).isfinite()):
         raise DivergedError("The covariance is not positive definite; compute it in float64, or raise noise_variance.")
     return process

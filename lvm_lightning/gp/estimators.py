@@ -14,11 +14,11 @@ from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.errors import InputError
 from lvm_lightning.gp.module import GPClassifierModule, GPModule
-from lvm_lightning.supervised.estimators import Classifies, Regresses, marginal_likelihood_of
+from lvm_lightning.supervised.estimators import ClassifierMethods, RegressorMethods, marginal_likelihood_of
 
 
 @estimator
-class GPRegressor(Regresses):
+class GPRegressor(RegressorMethods):
     """Gaussian-process regression, averaged over the posterior of its hyperparameters where rows are few.
 
     Attributes
@@ -105,7 +105,7 @@ class GPRegressor(Regresses):
 
 
 @estimator
-class GPClassifier(Classifies):
+class GPClassifier(ClassifierMethods):
     """Gaussian-process classification by the Laplace approximation. With many classes, each is set against the rest.
 
     Attributes

@@ -202,7 +202,7 @@ def leave_one_out(solved: Solved, y: Tensor, units: np.ndarray | None = None) ->
     return (y - residual).where(is_known, 0), variance.where(is_known, solved.cholesky.norm(dim=1) ** 2)
 
 
-class Conditioned:
+class ConditionedProcess:
     """Processes with the mean 0, given noisy values y (..., n, targets) in which a row of NaN is missing.
 
     All of it is differentiable. A missing row is cut loose from the others, so that the batch keeps its shape.

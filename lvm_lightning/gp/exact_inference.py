@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.gp import draws
-from lvm_lightning.gp.search import Search, SearchState
+from lvm_lightning.gp.search import HyperparameterSearch, SearchState
 from lvm_lightning.gp.sparse import DEFAULT_INDUCING
 
 _LONG = 60  # seconds
@@ -30,7 +30,9 @@ class ExactInference:
             return
         if not state.starts:
             self._warn_if_long()
-        search = Search(process, self.model.hparams["max_iter"], self.model.hparams["tol"], self._log_best)
+        search = HyperparameterSearch(
+            process, self.model.hparams["max_iter"], self.model.hparams["tol"], self._log_best
+        )
         search.try_next_start(state)
         if state.starts > self.model.hparams["restarts"]:
             self.model.converged, state.done = search.finish(), True

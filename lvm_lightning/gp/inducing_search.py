@@ -14,7 +14,7 @@ from lvm_lightning.errors import DivergedError
 from lvm_lightning.gp import sparse
 from lvm_lightning.gp.process import GaussianProcess
 from lvm_lightning.gp.search import SearchState
-from lvm_lightning.gp.sparse import Cells, Fitted, Posterior, PosteriorSearch, Projection
+from lvm_lightning.gp.sparse import BoundedPosterior, Cells, PosteriorSearch, Projection, SparsePosterior
 
 _WINDOW = 3  # iterations over which progress is judged
 
@@ -43,7 +43,7 @@ class InducingSearch:
     cells: int
     tol: float
     max_iter: int
-    report: Callable[[Fitted], None]  # is told each posterior that is better than those before
+    report: Callable[[BoundedPosterior], None]  # is told each posterior that is better than those before
     result: bool = False  # whether it has converged
 
     def __post_init__(self) -> None:
@@ -70,7 +70,7 @@ class InducingSearch:
     def _gradient(self, point: Tensor, stand_in: Callable[[Projection], Tensor]) -> Tensor:
         return value_and_gradient(lambda at: stand_in(self._projection(at)), point)[1]
 
-    def _gradient_by_rows(self, point: Tensor, posterior: Posterior, cells: Cells) -> Tensor:
+    def _gradient_by_rows(self, point: Tensor, posterior: SparsePosterior, cells: Cells) -> Tensor:
         def of(chunk: Cells) -> Tensor:
             return self._gradient(point, partial(sparse.stand_in_by_rows, posterior, cells=chunk))
 
@@ -82,7 +82,7 @@ class InducingSearch:
         self._point = self.state.ascent.proposal(torch.cat([process.hyperparameters.bounds, free], 1))
         start, tol = process.sparse_posterior if process.is_sparse else None, 0.1 * self.tol * self.cells
         self._search = PosteriorSearch(self._projection(self._point), process.is_gaussian, start, tol)
-        self._accepted: tuple[Fitted, float] | None = None  # with its value, while its gradient is awaited
+        self._accepted: tuple[BoundedPosterior, float] | None = None  # with its value, while its gradient is awaited
 
     def statistics(self, cells: Cells) -> Any:
         """Return the sites' sums at the proposed point, or once that is accepted the gradient there."""
@@ -112,7 +112,7 @@ class InducingSearch:
             self._propose()
         return self.result
 
-    def _accept(self, fitted: Fitted, value: float) -> bool:
+    def _accept(self, fitted: BoundedPosterior, value: float) -> bool:
         reached = self.state.reached
         has_levelled_off = len(reached) >= _WINDOW and value - reached[-_WINDOW] < _WINDOW * self.tol
         self.result = has_levelled_off or not len(self._point)
@@ -123,7 +123,7 @@ class InducingSearch:
         self._keep(fitted, value)
         return True
 
-    def _move(self, fitted: Fitted, value: float, gradient: Tensor) -> None:
+    def _move(self, fitted: BoundedPosterior, value: float, gradient: Tensor) -> None:
         point, vector = self._point, self.process.hyperparameters
         gradient = gradient + self._gradient(point, partial(sparse.stand_in_for_divergence, fitted.posterior))
         gradient[: len(vector.theta)] += value_and_gradient(vector.log_prior, point[: len(vector.theta)])[1]
@@ -131,7 +131,7 @@ class InducingSearch:
         self._keep(fitted, value)
         self._propose()
 
-    def _keep(self, fitted: Fitted, value: float) -> None:
+    def _keep(self, fitted: BoundedPosterior, value: float) -> None:
         self.process.set_sparse(self._point[: len(self.process.hyperparameters.theta)], fitted.posterior)
         self.state.reached.append(value)
         self.report(fitted)

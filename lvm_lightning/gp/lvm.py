@@ -19,7 +19,7 @@ from lvm_lightning.gp.kernel_syntax import parse_kernel
 from lvm_lightning.gp.latent_process import LatentProcess
 from lvm_lightning.gp.sparse import choose_inducing
 from lvm_lightning.linear import em_steps
-from lvm_lightning.linear.moments import Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import Moments, SampleCovariance, is_wide
 from lvm_lightning.parts import standardizing
 from lvm_lightning.parts.standardizer import Standardizer, imputed, require_finite
 
@@ -118,7 +118,7 @@ class GPLVMModule(PassModule):
             self.schema, scale.square(), rows, self.latent_dim, self.hparams["standardize"]
         )
         x, zeros = self._standardized(rows), rows.new_zeros(width)
-        data = Covariance(Moments.of(x, zeros, is_wide(x)), zeros, zeros + 1)
+        data = SampleCovariance(Moments.of(x, zeros, is_wide(x)), zeros, zeros + 1)
         values, vectors = data.principal(min(self.latent_dim, width, n))
         generator = torch.Generator().manual_seed(0)
         mean = torch.randn(n, self.latent_dim, generator=generator, dtype=torch.float64).to(x) / 10

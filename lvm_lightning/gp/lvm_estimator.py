@@ -5,13 +5,13 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from lvm_lightning.core.estimators.base import estimator
-from lvm_lightning.core.estimators.verbs import Embeds, Generates
+from lvm_lightning.core.estimators.verbs import EmbeddingMethods, GenerativeMethods
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.gp.lvm import GPLVMModule
 
 
 @estimator
-class GPLVM(Embeds, Generates):
+class GPLVM(EmbeddingMethods, GenerativeMethods):
     """The Bayesian GP-LVM: probabilistic PCA with a kernel, which switches off the latent dimensions it does not need.
 
     Attributes

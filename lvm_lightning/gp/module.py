@@ -33,7 +33,7 @@ from lvm_lightning.supervised import heavy_tails
 from lvm_lightning.supervised.base import Classifier, Regressor, TargetTransform
 from lvm_lightning.supervised.mixture import AnyPredictive, PredictiveMixture
 from lvm_lightning.supervised.outcomes import Outcome, outcome_of
-from lvm_lightning.supervised.predictive import Predictive
+from lvm_lightning.supervised.predictive import TargetPredictive
 
 _MOST_LEVELS = 30  # of an ordinal target
 _MOST_INPUT_LEVELS, _MOST_LEVEL_CELLS = 2000, 2**25
@@ -296,7 +296,7 @@ class GPModule(Regressor, described_by=(ExactOrSparse,)):
         bounds = bounds_of(self.schema.targets).to(means)
         return PredictiveMixture.of(
             [
-                Predictive(self._outcome_of(process, known_noise), means[:, j], covariances[:, j], bounds)
+                TargetPredictive(self._outcome_of(process, known_noise), means[:, j], covariances[:, j], bounds)
                 for j, process in enumerate(processes)
             ]
         )
@@ -378,7 +378,7 @@ class GPModule(Regressor, described_by=(ExactOrSparse,)):
 
     def _left_out_of(
         self, process: Regression, rows: Tensor | None, units: np.ndarray | None
-    ) -> tuple[Tensor, Predictive]:
+    ) -> tuple[Tensor, TargetPredictive]:
         values = process.hyperparameters()
         if not process.is_sparse:
             if units is not None and process.coupling is not None:  # a row has a cell for each target
@@ -400,7 +400,7 @@ class GPModule(Regressor, described_by=(ExactOrSparse,)):
         offset = process.offset(cells.x)
         noise = by_row(process.noise_of(cells), 1)
         y, outcome = by_row(cells.y[:, 0] + offset, torch.nan), self._with_noise(process, noise)
-        left_out = Predictive.independent(outcome, by_row(mean + offset, 0), by_row(variance, 1))
+        left_out = TargetPredictive.independent(outcome, by_row(mean + offset, 0), by_row(variance, 1))
         return y.exp() if self._takes_logs else y, left_out
 
 

@@ -92,11 +92,11 @@ class GaussianProcess(NoticesMoves):
         self.hyperparameters.theta = theta.detach()
         self.forget()
 
-    def set_sparse(self, theta: Tensor, posterior: sparse.Posterior) -> None:
+    def set_sparse(self, theta: Tensor, posterior: sparse.SparsePosterior) -> None:
         self.z, self.site_precision, self.site_shift = posterior.projection.z, posterior.precision, posterior.shift
         self.set_theta(theta)
 
-    def set_draws(self, thetas: Tensor, posteriors: Sequence[sparse.Posterior] = ()) -> None:
+    def set_draws(self, thetas: Tensor, posteriors: Sequence[sparse.SparsePosterior] = ()) -> None:
         """A sparse process also needs its posterior under each draw."""
         self.drawn_theta = thetas
         if posteriors:
@@ -125,11 +125,11 @@ class GaussianProcess(NoticesMoves):
         return len(self.z) > 0
 
     @cached_property
-    def sparse_posterior(self) -> sparse.Posterior:
+    def sparse_posterior(self) -> sparse.SparsePosterior:
         with torch.inference_mode(False):
             projection = Projection(self, self.hyperparameters(), self.z)
             projection.cholesky  # noqa: B018  (so that it is not made in inference mode)
-            return sparse.Posterior.of(projection, self.site_precision, self.site_shift)
+            return sparse.SparsePosterior.of(projection, self.site_precision, self.site_shift)
 
     def forget(self, *args: Any) -> None:
         for name in _KEPT:

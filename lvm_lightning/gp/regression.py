@@ -84,7 +84,7 @@ class Regression(GaussianProcess):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
         self.register_buffer("kept_row", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("seen", torch.zeros(0, dtype=torch.bool))
-        self._last_sites: dict[int, sparse.Posterior] = {}
+        self._last_sites: dict[int, sparse.SparsePosterior] = {}
 
     def cells(self, x: Tensor, y: Tensor, known_noise: Tensor, gap_variance: Tensor) -> Cells:
         """Return the observed cells of rows with the coordinates x and the targets y (n, targets)."""
@@ -208,7 +208,7 @@ class Regression(GaussianProcess):
             matrices = torch.stack([matrix(theta) for theta in thetas])
         return exact.log_evidences(matrices.to(self.y), self.y, self.basis(self.x))
 
-    def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse.Fitted | None:
+    def _variational_fit(self, values: Tensor, cells: Cells, tol: float) -> sparse.BoundedPosterior | None:
         """Fit with every cell as an inducing input, from the sites of the last gradient. None says that this failed."""
         fit = sparse.PosteriorSearch(Projection(self, values, cells.x), False, self._last_sites.get(len(cells.x)), tol)
         try:

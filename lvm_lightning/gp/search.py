@@ -25,7 +25,7 @@ class SearchState(FitState):
 
 
 @dataclass
-class Search:
+class HyperparameterSearch:
     """Maximizes log p(y | x, theta) + log p(theta), and leaves the best theta in `process`.
 
     theta is log(value / starting value) of each learned hyperparameter.

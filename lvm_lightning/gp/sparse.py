@@ -42,12 +42,12 @@ class Cells(NamedTuple):
         return Cells(*(part[index] for part in self))
 
 
-class Kernel(Protocol):
+class KernelFunction(Protocol):
     def between(self, values: Tensor, a: Tensor, b: Tensor) -> Tensor: ...
     def diagonal(self, values: Tensor, a: Tensor) -> Tensor: ...
 
 
-class Prior(Kernel, Protocol):
+class ProcessPrior(KernelFunction, Protocol):
     """A Gaussian process and its likelihood, as functions of the hyperparameters' values."""
 
     @property
@@ -60,7 +60,7 @@ class Prior(Kernel, Protocol):
 class Projection:
     """The map from inputs to the features (w, h), for one set of hyperparameters and inducing inputs."""
 
-    prior: Prior
+    prior: ProcessPrior
     values: Tensor
     z: Tensor
 
@@ -106,7 +106,7 @@ class Projection:
 
 
 @dataclass
-class Sums(Statistics):
+class SiteSums(Statistics):
     precision: Tensor  # (functions, p, p): of precision phi phi', with phi = (w, h)
     shift: Tensor  # (functions, p): of shift phi
     expected: Tensor  # of E log p(y | f), under the posterior that gave the sites; without one, of log p(y | 0)
@@ -114,7 +114,7 @@ class Sums(Statistics):
 
 
 @dataclass
-class Posterior:
+class SparsePosterior:
     """q(v) = N(mean, P^-1) for each function, with P = I + the sites' precision. beta maximizes the bound."""
 
     projection: Projection
@@ -158,7 +158,7 @@ class Posterior:
         v, trace = self.mean[:, : len(self.projection.z)], self.covariance.diagonal(dim1=1, dim2=2).sum()
         return 0.5 * (trace + v.square().sum() - v.numel() + linalg.log_det_from_cholesky(self.cholesky).sum())
 
-    def collapsed_bound(self, sums: Sums) -> Tensor:
+    def collapsed_bound(self, sums: SiteSums) -> Tensor:
         """Return log N(y; H beta, W W' + noise) - tr(K - W W') / (2 noise), for Gaussian noise."""
         explained = (self.shift * self.mean).sum() - linalg.log_det_from_cholesky(self.cholesky).sum()
         return sums.expected - sums.lost + 0.5 * explained
@@ -194,10 +194,10 @@ def _positive(variance: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def site_sums(projection: Projection, posterior: Posterior | None, cells: Cells) -> Sums:
+def site_sums(projection: Projection, posterior: SparsePosterior | None, cells: Cells) -> SiteSums:
     """Sum the sites that follow from `posterior`, which may be of other hyperparameters, or else rough ones."""
 
-    def of(chunk: Cells) -> Sums:
+    def of(chunk: Cells) -> SiteSums:
         likelihood, y = projection.prior.likelihood(projection.values, chunk), chunk.y
         features, left = projection.features(chunk.x)
         if posterior is None or isinstance(likelihood, Gaussian):
@@ -208,12 +208,12 @@ def site_sums(projection: Projection, posterior: Posterior | None, cells: Cells)
             known = (features, left) if posterior.projection is projection else posterior.projection.features(chunk.x)
             expected, precision, shift = sites(likelihood, y, *posterior.marginals(*known))
         products = torch.stack([linalg.weighted_products(features, weights) for weights in precision.T])
-        return Sums(products, shift.T @ features, expected, 0.5 * (left @ precision).sum())
+        return SiteSums(products, shift.T @ features, expected, 0.5 * (left @ precision).sum())
 
     return projection.total(of, cells)
 
 
-def cavity(posterior: Posterior, cells: Cells) -> tuple[Tensor, Tensor]:
+def cavity(posterior: SparsePosterior, cells: Cells) -> tuple[Tensor, Tensor]:
     """Return one function's mean and variance at training cells, each with its own site divided out of q."""
     projection = posterior.projection
     features, left = projection.features(cells.x)
@@ -224,7 +224,7 @@ def cavity(posterior: Posterior, cells: Cells) -> tuple[Tensor, Tensor]:
     return mean[:, 0] - without * (shift - precision * mean)[:, 0], without + left
 
 
-def stand_in_by_rows(posterior: Posterior, moving: Projection, cells: Cells) -> Tensor:
+def stand_in_by_rows(posterior: SparsePosterior, moving: Projection, cells: Cells) -> Tensor:
     """Return a value with the gradient of the rows' E log p(y | f) in all that `moving` and the cells depend on.
 
     At the best q, the bound's gradient is that with q held, and it is held in its `dual` form.
@@ -238,7 +238,7 @@ def stand_in_by_rows(posterior: Posterior, moving: Projection, cells: Cells) -> 
     return prior.likelihood(values, cells).expected_log_prob(cells.y, mean, floored).sum()
 
 
-def stand_in_for_divergence(posterior: Posterior, moving: Projection) -> Tensor:
+def stand_in_for_divergence(posterior: SparsePosterior, moving: Projection) -> Tensor:
     """Return a value with the gradient of -KL, which in K(z, z) is -L^-T (v v' + P + P^-1 - 2 I) L^-1 / 2."""
     m, unwhitened = len(moving.z), posterior.projection.unwhitened
     v = posterior.mean[:, :m]
@@ -246,8 +246,8 @@ def stand_in_for_divergence(posterior: Posterior, moving: Projection) -> Tensor:
     return -0.5 * (moving.among_inducing() * unwhitened(unwhitened(inner).T)).sum()
 
 
-class Fitted(NamedTuple):
-    posterior: Posterior
+class BoundedPosterior(NamedTuple):
+    posterior: SparsePosterior
     bound: float
     lost: float
 
@@ -255,27 +255,27 @@ class Fitted(NamedTuple):
 class PosteriorSearch:
     """Finds the best q by passes over the cells, until a step gains under `tol` nats. A step that loses is halved."""
 
-    def __init__(self, projection: Projection, is_gaussian: bool, start: Posterior | None, tol: float) -> None:
+    def __init__(self, projection: Projection, is_gaussian: bool, start: SparsePosterior | None, tol: float) -> None:
         self.projection, self.is_gaussian, self.tol = projection, is_gaussian, tol
         self._trial = start  # the posterior whose sites the next pass sums
-        self._best: Fitted | None = None
-        self._aim: Sums | None = None  # the sites that follow from the best posterior
+        self._best: BoundedPosterior | None = None
+        self._aim: SiteSums | None = None  # the sites that follow from the best posterior
         self._length, self._steps = 1.0, 0
 
     @property
-    def result(self) -> Fitted:
+    def result(self) -> BoundedPosterior:
         if self._best is None:
             raise DivergedError("The latent function has no posterior that can be found; check the kernel's values.")
         return self._best
 
-    def statistics(self, cells: Cells) -> Sums:
+    def statistics(self, cells: Cells) -> SiteSums:
         return site_sums(self.projection, self._trial, cells)
 
-    def update(self, sums: Sums) -> bool:
+    def update(self, sums: SiteSums) -> bool:
         """Take in the sums over all cells, and say whether the search is over."""
         if self.is_gaussian:
-            posterior = Posterior.of(self.projection, sums.precision, sums.shift)
-            self._best = Fitted(posterior, float(posterior.collapsed_bound(sums)), float(sums.lost))
+            posterior = SparsePosterior.of(self.projection, sums.precision, sums.shift)
+            self._best = BoundedPosterior(posterior, float(posterior.collapsed_bound(sums)), float(sums.lost))
             return True
         if self._aim is None:
             self._aim = sums
@@ -286,13 +286,13 @@ class PosteriorSearch:
                 return True
         return False
 
-    def _gain_of_trial(self, sums: Sums) -> float:
+    def _gain_of_trial(self, sums: SiteSums) -> float:
         assert self._trial is not None
         if not math.isfinite(bound := float(sums.expected - self._trial.divergence())):
             return -math.inf
         gain = math.inf if self._best is None else bound - self._best.bound
         if gain > 0:
-            self._best, self._aim = Fitted(self._trial, bound, float(sums.lost)), sums
+            self._best, self._aim = BoundedPosterior(self._trial, bound, float(sums.lost)), sums
         return gain
 
     def _is_last(self, gain: float) -> bool:
@@ -302,14 +302,14 @@ class PosteriorSearch:
         self._length = min(1.0, 1.3 * self._length) if gain > 0 else self._length / 2
         return is_last
 
-    def _step_towards(self, aim: Sums) -> bool:
+    def _step_towards(self, aim: SiteSums) -> bool:
         """Choose the next trial. That fails where an outlier's site has a negative precision."""
         precision, shift = torch.zeros_like(aim.precision), torch.zeros_like(aim.shift)
         if self._best is not None:
             precision, shift = self._best.posterior.precision, self._best.posterior.shift
         try:
             moved = precision.lerp(aim.precision, self._length), shift.lerp(aim.shift, self._length)
-            self._trial = Posterior.of(self.projection, *moved)
+            self._trial = SparsePosterior.of(self.projection, *moved)
         except DivergedError:
             return False
         return True
@@ -322,7 +322,7 @@ def run_on(cells: Cells, search: Any) -> Any:
     return search.result
 
 
-def choose_inducing(prior: Kernel, values: Tensor, x: Tensor, count: int) -> Tensor:
+def choose_inducing(prior: KernelFunction, values: Tensor, x: Tensor, count: int) -> Tensor:
     """Return `count` of the rows x, by the randomly pivoted Cholesky factorization (Chen et al., 2025).
 
     Each is drawn in proportion to the share of its variance that those before it leave open. Taking the largest

@@ -13,8 +13,8 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.gp import draws, sparse
 from lvm_lightning.gp.inducing_search import InducingSearch, SparseState
 from lvm_lightning.gp.kernels import White
-from lvm_lightning.gp.search import Search
-from lvm_lightning.gp.sparse import DEFAULT_INDUCING, Fitted
+from lvm_lightning.gp.search import HyperparameterSearch
+from lvm_lightning.gp.sparse import DEFAULT_INDUCING, BoundedPosterior
 from lvm_lightning.supervised.base import BOUND
 
 _SAMPLE_STEPS = 20  # more would fit the inducing inputs to the sample's own rows
@@ -71,7 +71,7 @@ class SparseInference:
             )
             process.hold(few, counts_copies=False)
             tol = self.model.hparams["tol"] if is_settled else 1e-4
-            search = Search(process, self.model.hparams["max_iter"], tol, lambda value: None)
+            search = HyperparameterSearch(process, self.model.hparams["max_iter"], tol, lambda value: None)
             for _ in range(1 + self.model.hparams["restarts"]):
                 search.try_next_start(state)
             self.model.converged = search.finish() and is_settled
@@ -88,7 +88,7 @@ class SparseInference:
         tol = self.model.hparams["tol"] * min(1e5, max(100, cells * len(z) ** 2 / 1e4))
         return InducingSearch(self.model.process, self.state, z, cells, tol, max_iter, partial(self._report, cells))
 
-    def _report(self, cells: int, fitted: Fitted) -> None:
+    def _report(self, cells: int, fitted: BoundedPosterior) -> None:
         bound = (fitted.bound * self.state.cells / cells) + self.state.jacobian  # a sample's stands in at first
         self.model.fit_statistics = {
             BOUND: bound,

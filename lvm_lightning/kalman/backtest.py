@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.statistics.sampling import thin
-from lvm_lightning.kalman.inference import Gaussian, Posterior, observed
+from lvm_lightning.kalman.inference import GaussianStates, KalmanSmoother, observed
 from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
@@ -19,7 +19,7 @@ _LONGEST_HORIZON = 60
 _PADDING = 32  # frequencies of the periodogram for each cycle over the series
 
 
-class Forecasts(NamedTuple):
+class RollingForecasts(NamedTuple):
     """Each is (origins, horizon, columns). The truth is NaN where it is missing, or lies beyond the series."""
 
     truth: Tensor
@@ -52,13 +52,15 @@ def _ahead(steps: Steps, origins: Tensor, horizon: int) -> tuple[Tensor, Tensor]
     return positions, steps.x[positions].where(inside[..., None].to(steps.x.device), math.nan)
 
 
-def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor, horizon: int) -> Forecasts:
+def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor, horizon: int) -> RollingForecasts:
     """Forecast with the model, taking the regressors as known ahead."""
     posterior = steps.posterior(system, found)
-    state = Gaussian(*(part[origins] for part in posterior.filtered_columns()))
+    state = GaussianStates(*(part[origins] for part in posterior.filtered_columns()))
     positions, truth = _ahead(steps, origins, horizon)
     if system.varying():
-        return Forecasts(truth, *_step_by_step(posterior, state, origins, positions, steps.design @ found.mean.T))
+        return RollingForecasts(
+            truth, *_step_by_step(posterior, state, origins, positions, steps.design @ found.mean.T)
+        )
     loading, noise, means, variances = system.C, system.noise_variance, [], []
     for at in positions.T:
         noise, loading = noise + (loading @ system.Q * loading).sum(1), loading @ system.A
@@ -66,18 +68,18 @@ def of_model(system: System, found: Coefficients, steps: Steps, origins: Tensor,
         means.append(signal[..., 0] + system.offset + steps.design[at] @ found.mean.T)
         of_coefficients = (signal[..., 1:] - posterior.effects[at]).square().sum(2)
         variances.append((loading @ state.covariance * loading).sum(2).clamp(min=0) + noise + of_coefficients)
-    return Forecasts(truth, torch.stack(means, 1), torch.stack(variances, 1))
+    return RollingForecasts(truth, torch.stack(means, 1), torch.stack(variances, 1))
 
 
 def _step_by_step(
-    posterior: Posterior, state: Gaussian, origins: Tensor, positions: Tensor, regression: Tensor
+    posterior: KalmanSmoother, state: GaussianStates, origins: Tensor, positions: Tensor, regression: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Matrices that vary differ between the origins, so each origin's state is moved on by its own."""
     (mean, covariance), before, means, variances = state, origins.to(positions.device), [], []
     for at in positions.T:
         (A, Q), own, before = posterior.system.at(before)[:2], posterior.system.at(at), at
         mean, covariance = A @ mean, A @ covariance @ A.mT + Q
-        signal, variance = observed(own, Gaussian(mean[..., 0], covariance))
+        signal, variance = observed(own, GaussianStates(mean[..., 0], covariance))
         means.append(signal + regression[at])
         variances.append(
             variance + own.noise_variance + (own.C @ mean[..., 1:] - posterior.effects[at]).square().sum(2)
@@ -85,7 +87,7 @@ def _step_by_step(
     return torch.stack(means, 1), torch.stack(variances, 1)
 
 
-def of_seasonal_naive(steps: Steps, season: int, origins: Tensor, horizon: int) -> Forecasts:
+def of_seasonal_naive(steps: Steps, season: int, origins: Tensor, horizon: int) -> RollingForecasts:
     """Forecast the last value at the same point of the season. Each season ahead adds a season's variance of change."""
     place, x = steps.places(), pd.DataFrame(steps.x.cpu().numpy())
     series = (place == 0).cumsum(0).numpy()
@@ -98,7 +100,7 @@ def of_seasonal_naive(steps: Steps, season: int, origins: Tensor, horizon: int) 
     is_known = (place[origins, None] + offsets >= 0)[..., None].to(latest.device)
     mean = latest[(origins[:, None] + offsets).clamp(min=0)].where(is_known, math.nan)
     variance = latest.new_tensor(so_far.to_numpy())[origins, None] * seasons_back[:, None].to(latest)
-    return Forecasts(_ahead(steps, origins, horizon)[1], mean, variance)
+    return RollingForecasts(_ahead(steps, origins, horizon)[1], mean, variance)
 
 
 def candidate_seasons(steps: Steps, known: list[float]) -> list[float]:

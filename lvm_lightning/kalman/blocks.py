@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lvm_lightning.kalman.inference import Gaussian, Posterior, Surroundings
+from lvm_lightning.kalman.inference import GaussianStates, KalmanSmoother, Surroundings
 from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
 _CELLS = {"cpu": 2**19, "cuda": 2**25}  # of one matrix for each step of a block
 FEWEST_STEPS = 256
 
-Answer = Callable[[Posterior, Steps], tuple[Tensor, ...]]
+Answer = Callable[[KalmanSmoother, Steps], tuple[Tensor, ...]]
 
 
 class Block(NamedTuple):
@@ -45,7 +45,7 @@ def _record(wholes: list[Tensor], parts: tuple[Tensor, ...], at: slice, size: in
 
 def posteriors(
     steps: Steps, system: System, coefficients: Coefficients | None, smooths: bool
-) -> Iterator[tuple[Posterior, Block]]:
+) -> Iterator[tuple[KalmanSmoother, Block]]:
     """Yield each block with its posterior. If that `smooths`, the last comes first; otherwise it may only filter."""
     columns = 1 + (coefficients.cov_sqrt.shape[2] if coefficients else 0) + system.states * system.diffuse
     cells = max(system.states**2, max(system.width, system.states) * columns)
@@ -74,12 +74,12 @@ def posteriors(
         leaving = tuple(part[0] for part in posterior.backward) if around.continues else None
 
 
-def ends_by_blocks(steps: Steps, system: System, coefficients: Coefficients | None = None) -> Gaussian:
+def ends_by_blocks(steps: Steps, system: System, coefficients: Coefficients | None = None) -> GaussianStates:
     """Return each series' last filtered state, with its columns for e."""
     ends: list[Tensor] = []
     for posterior, block in posteriors(steps, system, coefficients, smooths=False):
         _record(ends, posterior.ends(), block.series, len(steps.lengths))
-    return Gaussian(*ends)
+    return GaussianStates(*ends)
 
 
 def by_blocks(

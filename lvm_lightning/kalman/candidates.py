@@ -31,7 +31,7 @@ _DEVIATION_PRIOR = 0.3
 _TRUST, _TRUST_IN_EVIDENCE = 0.7, 0.5
 
 
-class Search(NamedTuple):
+class SearchSpace(NamedTuple):
     """What is left open."""
 
     trends: tuple[str, ...] = TRENDS
@@ -98,7 +98,7 @@ class Candidates:
         ]
 
 
-def weigh(steps: Steps, ranges: Tensor, seasons: dict[float | None, float], search: Search) -> Candidates:
+def weigh(steps: Steps, ranges: Tensor, seasons: dict[float | None, float], search: SearchSpace) -> Candidates:
     """Choose among `seasons`, which come with their log priors, and return the posterior given the best.
 
     `steps` is one column on the CPU, and `ranges` (2, versions) are those of its logarithms (see logarithms.py).
@@ -176,7 +176,7 @@ def plausible_seasons(steps: Steps, seasons: Sequence[float], harmonics: int | N
 class _Column:
     """The versions of a column, each in a unit of its typical change, so that their likelihoods can be compared."""
 
-    def __init__(self, steps: Steps, ranges: Tensor, search: Search) -> None:
+    def __init__(self, steps: Steps, ranges: Tensor, search: SearchSpace) -> None:
         self.search, self.is_logged = search, ranges[0] < ranges[1]
         values = logarithms.of(steps.x.expand(-1, ranges.shape[1]), ranges)
         self.change = starts.Summary.of(values, steps.lengths, steps.design).change

@@ -11,10 +11,10 @@ from lvm_lightning.core.numerics.densities import normal_log_prob
 from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.kalman import backtest, bank, candidates, starts
 from lvm_lightning.kalman.bank import Settings
-from lvm_lightning.kalman.candidates import Candidates, Search
-from lvm_lightning.kalman.fitted import Fitted
+from lvm_lightning.kalman.candidates import Candidates, SearchSpace
+from lvm_lightning.kalman.fitted import FittedSystem
 from lvm_lightning.kalman.learning import Learnable
-from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.likelihood import SeriesLikelihood
 from lvm_lightning.kalman.starts import Structure
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
@@ -31,10 +31,10 @@ class Seasons(NamedTuple):
     is_open: bool = True
 
 
-class Column:
+class ColumnChoice:
     """One column's posterior over structural models, which gives Kalman models of it."""
 
-    def __init__(self, steps: Steps, ranges: Tensor, seasons: Seasons, search: Search) -> None:
+    def __init__(self, steps: Steps, ranges: Tensor, seasons: Seasons, search: SearchSpace) -> None:
         """`ranges` (2, versions) are the scales to try, as in data/statistics/logarithms.py."""
         self.ranges, self.harmonics = ranges, search.harmonics
         own = Steps(steps.x.cpu(), steps.lengths, steps.design.cpu())
@@ -42,14 +42,14 @@ class Column:
         log_priors = _seasons_to_try(judged, seasons, search.harmonics)
         self.posterior: Candidates = candidates.weigh(judged, ranges.cpu(), log_priors, search)
         self.structure, self._version, self._mean = self.posterior.likeliest()
-        self._likelihoods = [Likelihood(steps.on_scale(own)) for own in ranges.split(1, 1)]
+        self._likelihoods = [SeriesLikelihood(steps.on_scale(own)) for own in ranges.split(1, 1)]
         self._summaries = [starts.Summary.of(*likelihood.steps[:3]) for likelihood in self._likelihoods]
 
-    def estimate(self) -> Fitted:
+    def estimate(self) -> FittedSystem:
         """Return the likeliest candidate, at the posterior mean of its variances."""
         return self._fitted(self._version, self._system(self._version, self._mean, self.structure))
 
-    def refined(self, max_iter: int, tol: float) -> Fitted:
+    def refined(self, max_iter: int, tol: float) -> FittedSystem:
         """Return that candidate with the variances that maximize the likelihood of all steps."""
         system, change = self._system(self._version, self._mean, self.structure), self._summaries[self._version].change
         ties = starts.ties([starts.components(self.structure, self.harmonics)]).to(change.device)
@@ -58,13 +58,13 @@ class Column:
         system = self._likelihoods[self._version].quasi_newton(system, learnable, max_iter, tol)[0]
         return self._fitted(self._version, system)
 
-    def draws(self, count: int) -> list[Fitted]:
+    def draws(self, count: int) -> list[FittedSystem]:
         """Return models from the posterior, which all have every state that a candidate can have."""
         whole, drawn = Structure("damped_trend", self.structure.season, True), self.posterior.draws(count)
         return [self._fitted(version, self._system(version, settings, whole)) for version, settings in drawn]
 
-    def _fitted(self, version: int, system: System) -> Fitted:
-        return Fitted.to(system, self.ranges[:, version, None], self._likelihoods[version])
+    def _fitted(self, version: int, system: System) -> FittedSystem:
+        return FittedSystem.to(system, self.ranges[:, version, None], self._likelihoods[version])
 
     def _system(self, version: int, settings: Settings, structure: Structure) -> System:
         data, waves = self._summaries[version], starts.waves(structure.season, self.harmonics)
@@ -108,7 +108,7 @@ def _seasons_to_try(steps: Steps, seasons: Seasons, harmonics: int | None) -> di
     return {None: 0.0} | {own: 0.0 for own in every if own in seasons.known} | dict.fromkeys(found, _FOUND_SEASON)
 
 
-def shared_factors(steps: Steps, own: dict[int, Fitted], log_range: Tensor, least: int) -> int | None:
+def shared_factors(steps: Steps, own: dict[int, FittedSystem], log_range: Tensor, least: int) -> int | None:
     """Return a number of factors that serves better than some columns' `own` models do, if there is one.
 
     The factors are fitted to the first three quarters of each series. On the rest they must forecast about as well,
@@ -134,17 +134,17 @@ def shared_factors(steps: Steps, own: dict[int, Fitted], log_range: Tensor, leas
     return size
 
 
-def _factor_models(steps: Steps, log_range: Tensor, least: int) -> Iterator[tuple[int, Fitted]]:
+def _factor_models(steps: Steps, log_range: Tensor, least: int) -> Iterator[tuple[int, FittedSystem]]:
     """Fit more and more factors, each briefly."""
-    data, likelihood, width = starts.Summary.of(*steps[:3]), Likelihood(steps), steps.x.shape[1]
+    data, likelihood, width = starts.Summary.of(*steps[:3]), SeriesLikelihood(steps), steps.x.shape[1]
     noise = starts.NOISE_FLOOR * data.change, torch.arange(width, device=steps.x.device)
     for size in range(least, min(width, least + 3) + 1):
         learnable = [Learnable([*range(size)]), Learnable([*range(size + 1)], *noise), Learnable([])]
         system = likelihood.quasi_newton(starts.dynamic_factor(size, data, {}), learnable, 25, 1e-4)[0]
-        yield size, Fitted.to(system, log_range, likelihood)
+        yield size, FittedSystem.to(system, log_range, likelihood)
 
 
-def _forecast_scores(model: Fitted, steps: Steps, origins: Tensor, horizon: int) -> Tensor:
+def _forecast_scores(model: FittedSystem, steps: Steps, origins: Tensor, horizon: int) -> Tensor:
     """Return each column's mean log density of rolling-origin forecasts, in the data's units."""
     scaled = steps.on_scale(model.log_range)
     truth, mean, variance = backtest.of_model(model.system, model.coefficients, scaled, origins, horizon)
@@ -154,7 +154,7 @@ def _forecast_scores(model: Fitted, steps: Steps, origins: Tensor, horizon: int)
     return (weight * log_density).nansum((0, 1)) / weight.sum((0, 1))
 
 
-def _dependence(model: Fitted, steps: Steps, origins: Tensor) -> Tensor:
+def _dependence(model: FittedSystem, steps: Steps, origins: Tensor) -> Tensor:
     """Return by how much the steps after the origins are likelier jointly than cell by cell, per cell."""
     scaled, at = steps.on_scale(model.log_range), origins.to(steps.x.device) + 1
     truth, mean, variance = backtest.of_model(model.system, model.coefficients, scaled, origins, 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.text import counted, listed
 from lvm_lightning.kalman import backtest
-from lvm_lightning.kalman.fitted import Fitted
+from lvm_lightning.kalman.fitted import FittedSystem
 from lvm_lightning.kalman.starts import spectral_radius
 from lvm_lightning.kalman.steps import Steps
 
@@ -21,7 +21,7 @@ Z_95 = 1.959963984540054
 _JUDGED_STEPS = 5000
 
 
-class Record(NamedTuple):
+class ForecastRecord(NamedTuple):
     """Each field has the model first and the rule second, for each column: (2, columns)."""
 
     rmse: Tensor
@@ -97,7 +97,7 @@ def naive_season(steps: Steps, known: list[float]) -> int:
     return seasons[int(torch.stack(errors).argmin())]
 
 
-def rolling_record(model: StateSpace, name: str, part: Part) -> Record | None:
+def rolling_record(model: StateSpace, name: str, part: Part) -> ForecastRecord | None:
     """Forecast the held-out steps, or the later half of the training series. Return None if they are too few."""
     assert part.sequences is not None
     season, horizon = (int(model.fit_statistics[key]) for key in ("naive_season", "rolling_horizon"))
@@ -113,7 +113,7 @@ def rolling_record(model: StateSpace, name: str, part: Part) -> Record | None:
     if not len(origins):
         return None
 
-    def forecasts(fitted: Fitted, steps: Steps) -> tuple[Tensor, ...]:
+    def forecasts(fitted: FittedSystem, steps: Steps) -> tuple[Tensor, ...]:
         return backtest.of_model(
             fitted.system, fitted.coefficients, steps.on_scale(fitted.log_range), origins, horizon
         )[1:]
@@ -130,4 +130,4 @@ def rolling_record(model: StateSpace, name: str, part: Part) -> Record | None:
         (truth - rule).square() <= Z_95**2 * rule_variance,
     )
     rmse = (truth - torch.stack([ours.mean(), rule])).square().nanmean((1, 2)).sqrt()
-    return Record(rmse, torch.stack(inside).sum((1, 2)).double() / (~truth.isnan()).sum((0, 1)))
+    return ForecastRecord(rmse, torch.stack(inside).sum((1, 2)).double() / (~truth.isnan()).sum((0, 1)))

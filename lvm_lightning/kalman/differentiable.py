@@ -12,7 +12,7 @@ from lvm_lightning.core.numerics.arguments import common_dtype, masked, require_
 from lvm_lightning.core.numerics.tracing import shows_any
 from lvm_lightning.errors import DivergedError, InputError
 from lvm_lightning.kalman import covariances
-from lvm_lightning.kalman.inference import Gaussian, Posterior
+from lvm_lightning.kalman.inference import GaussianStates, KalmanSmoother
 from lvm_lightning.kalman.sampling import draw_states
 from lvm_lightning.kalman.scan import symmetric
 from lvm_lightning.kalman.steps import Steps
@@ -196,13 +196,13 @@ class _Batch:
         require_shape(name, matrix, (*own, *shape))
         return matrix.double().expand(*self.leading, *shape).reshape(-1, *shape) if own else matrix.double()
 
-    def posterior(self) -> Posterior:
-        return Posterior(self.system, self.steps.x, self.steps.lengths)
+    def posterior(self) -> KalmanSmoother:
+        return KalmanSmoother(self.system, self.steps.x, self.steps.lengths)
 
     def as_given(self, by_step: Tensor) -> Tensor:
         return by_step.unflatten(0, self.leading).to(self.dtype)
 
-    def states(self, states: Gaussian, posterior: Posterior) -> States:
+    def states(self, states: GaussianStates, posterior: KalmanSmoother) -> States:
         log_likelihood = posterior.log_densities().view(self.leading).sum(-1).to(self.dtype)
         return States(self.as_given(states.mean), self.as_given(states.covariance), log_likelihood)
 

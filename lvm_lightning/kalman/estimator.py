@@ -14,7 +14,7 @@ from torch import Tensor
 from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import Estimator, as_data, estimator
-from lvm_lightning.core.estimators.verbs import Embeds, Generates
+from lvm_lightning.core.estimators.verbs import EmbeddingMethods, GenerativeMethods
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.columns.choice import choose_inputs
 from lvm_lightning.data.files.table import ColumnType, Table
@@ -27,7 +27,7 @@ from lvm_lightning.data.tables import table_in_memory
 from lvm_lightning.data.text import listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.kalman import covariances
-from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.inference import GaussianStates
 from lvm_lightning.kalman.module import StateSpaceModule
 from lvm_lightning.kalman.series_inputs import beside, columns_named, for_each_row, inputs_table, timed, with_index
 from lvm_lightning.kalman.submodels import joined, side_by_side
@@ -35,7 +35,7 @@ from lvm_lightning.kalman.system import OPTIONS
 
 
 @estimator
-class StateSpaceModel(Embeds, Generates):
+class StateSpaceModel(EmbeddingMethods, GenerativeMethods):
     """A Kalman model of the rows of X as steps in time: z_t ~ N(A z_t-1, Q), x_t ~ N(C z_t + B u_t + offset, R).
 
     By default it finds each column's trend, season and scale, or factors that the columns share, and its forecasts
@@ -347,7 +347,7 @@ def _one_or_each(values: list[Any]) -> Any:
     return values[0] if len(set(values)) == 1 else values
 
 
-def _moments(states: list[Gaussian], return_std: bool, return_cov: bool) -> Any:
+def _moments(states: list[GaussianStates], return_std: bool, return_cov: bool) -> Any:
     if return_std and return_cov:
         raise InputError("Ask for return_std or for return_cov, not both.")
     mean = np.hstack([tasks.as_array(own.mean) for own in states])

@@ -15,8 +15,8 @@ from lvm_lightning.data.series.timeline import keys_of
 from lvm_lightning.data.splits.parts import Splits
 from lvm_lightning.data.text import counted
 from lvm_lightning.kalman.diagnostics import rolling_record
-from lvm_lightning.kalman.fitted import Fitted, Predictive
-from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.fitted import CellPredictive, FittedSystem
+from lvm_lightning.kalman.inference import GaussianStates
 from lvm_lightning.kalman.module import StateSpaceModule
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.submodels import joined, side_by_side
@@ -91,7 +91,12 @@ def draw_band(axes: Axes, times: np.ndarray, center: np.ndarray, bands: list, co
 
 
 def _series(
-    module: StateSpaceModule, times: np.ndarray, x: np.ndarray, signal: Predictive, ahead: Predictive | None, which: str
+    module: StateSpaceModule,
+    times: np.ndarray,
+    x: np.ndarray,
+    signal: CellPredictive,
+    ahead: CellPredictive | None,
+    which: str,
 ) -> Section:
     past = len(signal.location)
     figure, panels = panels_for(module.schema.value_names[:_PANELS], 1.5)
@@ -153,10 +158,10 @@ def _views(module: StateSpaceModule) -> dict[str, np.ndarray]:
 def _states(module: StateSpaceModule, steps: Steps, times: np.ndarray, shown: slice, which: str) -> Section:
     names, views = module.latent_names, _views(module)
     states = [
-        part.states(partial(Fitted.states, steps=own, smooths=True), True)
+        part.states(partial(FittedSystem.states, steps=own, smooths=True), True)
         for part, own in module.submodels.with_columns(steps)
     ]
-    first = side_by_side([Gaussian(own.mean[shown], own.covariance[shown]) for own in states[:_PANELS]])
+    first = side_by_side([GaussianStates(own.mean[shown], own.covariance[shown]) for own in states[:_PANELS]])
     mean, covariance = (part.cpu().numpy() for part in first)
     figure, panels = panels_for(list(views)[:_PANELS], 1.2)
     for axes, at in zip(panels, views.values(), strict=False):
@@ -197,7 +202,7 @@ def _parameters(module: StateSpaceModule, steps: Steps) -> Section:
     return Section("loadings", "Loadings", caption, figure, table, table_on_page=not is_wide)
 
 
-def _one_step_errors(model: Fitted, steps: Steps) -> np.ndarray:
+def _one_step_errors(model: FittedSystem, steps: Steps) -> np.ndarray:
     posterior = model.posterior(steps)
     mean, variance = posterior.signal(posterior.predicted_columns())
     errors = (posterior.x - mean) / (variance + posterior.system.noise_variance).sqrt()

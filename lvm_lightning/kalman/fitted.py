@@ -11,40 +11,42 @@ from torch import Tensor
 from lvm_lightning.data.statistics import logarithms
 from lvm_lightning.kalman import inference, sampling, steady
 from lvm_lightning.kalman.blocks import Answer, by_blocks, ends_by_blocks
-from lvm_lightning.kalman.inference import Gaussian, Posterior
-from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.inference import GaussianStates, KalmanSmoother
+from lvm_lightning.kalman.likelihood import SeriesLikelihood
 from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
-Cells = Callable[[Posterior], tuple[Tensor, Tensor]]  # their means, without the regressors' part, and their variances
+Cells = Callable[
+    [KalmanSmoother], tuple[Tensor, Tensor]
+]  # their means, without the regressors' part, and their variances
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedSystem:
     """Its methods take steps in the data's units, and answer on its own scale, which may be the logarithm."""
 
     system: System
     log_range: Tensor  # (2, columns), as in data/statistics/logarithms.py
     coefficients: Coefficients
-    ends: Gaussian  # of the training series. The mean has a column more for each coefficient's uncertainty
+    ends: GaussianStates  # of the training series. The mean has a column more for each coefficient's uncertainty
 
     @classmethod
-    def to(cls, system: System, log_range: Tensor, likelihood: Likelihood) -> Self:
+    def to(cls, system: System, log_range: Tensor, likelihood: SeriesLikelihood) -> Self:
         """Complete a system with the coefficients and last states of training steps that are on its scale."""
         found = likelihood.coefficients(system)
         last = [ends_by_blocks(share, system, found) for share in likelihood.shares]
-        return cls(system, log_range, found, Gaussian(*map(torch.cat, zip(*last, strict=True))))
+        return cls(system, log_range, found, GaussianStates(*map(torch.cat, zip(*last, strict=True))))
 
     @property
     def logged(self) -> Tensor:
         return self.log_range[0] < self.log_range[1]
 
-    def posterior(self, steps: Steps, after: Gaussian | None = None) -> Posterior:
+    def posterior(self, steps: Steps, after: GaussianStates | None = None) -> KalmanSmoother:
         """Filter the steps, from the states `after` if they are given."""
         system, start = self.system, None
         if after is not None:
             last = None if steps.entry is None else steps.entry[steps.places() == 0] - 1
-            system = inference.continued(system, Gaussian(after.mean[..., 0], after.covariance), last)
+            system = inference.continued(system, GaussianStates(after.mean[..., 0], after.covariance), last)
             start = system.at(last).A @ after.mean[..., 1:]
         return steps.on_scale(self.log_range).posterior(system, self.coefficients, start)
 
@@ -55,10 +57,10 @@ class Fitted:
         densities = self.by_step(lambda posterior, _: (posterior.log_densities(),), steps, smooths=False)[0]
         return densities + logarithms.log_jacobian(steps.x, self.log_range)
 
-    def states(self, steps: Steps, smooths: bool) -> Gaussian:
+    def states(self, steps: Steps, smooths: bool) -> GaussianStates:
         if smooths and (found := steady.smoothed(steps.on_scale(self.log_range), self.system)):
             return found
-        return Gaussian(*self.by_step(lambda own, _: own.smoothed if smooths else own.filtered(), steps, smooths))
+        return GaussianStates(*self.by_step(lambda own, _: own.smoothed if smooths else own.filtered(), steps, smooths))
 
     def smoothed(self, cells: Cells, steps: Steps) -> tuple[Tensor, Tensor]:
         mean, variance = self.by_step(lambda posterior, _: cells(posterior), steps, smooths=True)
@@ -70,13 +72,13 @@ class Fitted:
         mean, variance = posterior.signal(posterior.predicted_columns())
         return mean + self._regression(future), variance + posterior.system.noise_variance
 
-    def _ends_of(self, steps: Steps) -> Gaussian:
+    def _ends_of(self, steps: Steps) -> GaussianStates:
         return ends_by_blocks(steps.on_scale(self.log_range), self.system, self.coefficients)
 
-    def updated(self, steps: Steps, series: list[int] | slice) -> tuple[Self, Gaussian]:
+    def updated(self, steps: Steps, series: list[int] | slice) -> tuple[Self, GaussianStates]:
         """Return the model with these series' ends moved on by the steps, and the steps' filtered states."""
-        ends = Gaussian(*(part.clone() for part in self.ends))
-        posterior = self.posterior(steps, Gaussian(ends.mean[series], ends.covariance[series]))
+        ends = GaussianStates(*(part.clone() for part in self.ends))
+        posterior = self.posterior(steps, GaussianStates(ends.mean[series], ends.covariance[series]))
         ends.mean[series], ends.covariance[series] = posterior.ends()
         return replace(self, ends=ends), posterior.filtered()
 
@@ -86,7 +88,7 @@ class Fitted:
         regression = steps.design @ (mean + cov_sqrt @ mean.new_empty(cov_sqrt.shape[2]).normal_()).T
         simulated = sampling.simulate(system := self.system.at(steps.entry), steps.lengths)[1]
         found, of_simulated = (
-            Posterior(system, x, steps.lengths).cells()[0]
+            KalmanSmoother(system, x, steps.lengths).cells()[0]
             for x in (own.x - regression, simulated.where(~own.x.isnan(), torch.nan))
         )
         return self.in_own_units(regression + found + simulated - of_simulated)
@@ -103,7 +105,7 @@ def _for_results(ranges: Tensor) -> Tensor:
     return torch.stack([ranges[0].where(ranges[0] == ranges[1], 0), ranges[1]])
 
 
-class Predictive(NamedTuple):
+class CellPredictive(NamedTuple):
     """Cells that are Gaussian under each of some models, on that model's scale.
 
     The first model is the estimate. Any others are equally likely draws from the posterior, and their mixture is the
@@ -116,7 +118,9 @@ class Predictive(NamedTuple):
     averages: bool  # the point value is the mixture's, and not the estimate's mean
 
     @classmethod
-    def of(cls, models: Sequence[Fitted], cells: Callable[[Fitted], tuple[Tensor, ...]], averages: bool) -> Self:
+    def of(
+        cls, models: Sequence[FittedSystem], cells: Callable[[FittedSystem], tuple[Tensor, ...]], averages: bool
+    ) -> Self:
         location, variance = (torch.stack(part, -2) for part in zip(*map(cells, models), strict=True))
         return cls(location, variance, _for_results(torch.stack([model.log_range for model in models], 1)), averages)
 

@@ -22,7 +22,7 @@ _FLAT = 1e12  # the variance of delta. It enters only as a precision, so it cost
 _SERIES_CELLS = 2**12  # of all its steps' squares, above which a series is summed by one product
 
 
-class Gaussian(NamedTuple):
+class GaussianStates(NamedTuple):
     mean: Tensor
     covariance: Tensor
 
@@ -52,7 +52,7 @@ def _join(first: Parts, second: Parts) -> Parts:
     return ahead @ A, *_apply((b, Q), second, ahead), joined_h, symmetric(J.baddbmm(back @ next_J, A))
 
 
-def end_to_end(system: System, first: Gaussian, last: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:
+def end_to_end(system: System, first: GaussianStates, last: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return each step's transition (A, b, Q). That of a series' `last` step leads to the next's `first` state."""
     A, b, Q = (part.expand(steps, system.states, -1) for part in (system.A, torch.zeros_like(first.mean[0]), system.Q))
     if len(last) > 1:
@@ -73,7 +73,7 @@ class Surroundings(NamedTuple):
     series_squares: Tensor | None = None  # those of each of its series, whole
 
 
-class Posterior:
+class KalmanSmoother:
     """The filter and smoother of x (steps, d), with NaN for missing. Each result is computed when first asked for.
 
     A matrix that varies must have one entry for each of these steps.
@@ -104,7 +104,7 @@ class Posterior:
         self._A, b, Q, initial = self._moves(start)
         moves, initial = (self._A, b, Q, self._h, self._J), self.around.entering or initial
         self.forward = self.around.predicted or scan(moves, initial, _join, _apply)  # which goes one step further
-        self._predicted = Gaussian(*(part[: len(x)] for part in self.forward))
+        self._predicted = GaussianStates(*(part[: len(x)] for part in self.forward))
 
     @cached_property
     def _contraction(self) -> tuple[Tensor, Tensor]:
@@ -117,9 +117,9 @@ class Posterior:
         return self._contraction[0].mT @ self._h.baddbmm(self._J, self._predicted.mean, alpha=-1)
 
     @cached_property
-    def _filtered(self) -> Gaussian:
+    def _filtered(self) -> GaussianStates:
         mean, covariance = self._predicted
-        return Gaussian(mean.baddbmm(covariance, self._score), symmetric(self._contraction[0] @ covariance))
+        return GaussianStates(mean.baddbmm(covariance, self._score), symmetric(self._contraction[0] @ covariance))
 
     def _moves(self, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Parts]:
         """Return each step's transition (A, b, Q), and the first state."""
@@ -129,7 +129,7 @@ class Posterior:
         mean = F.pad(mean, (0, self._columns - 1)) if start is None else torch.cat([mean, start], 2)
         if system.diffuse:
             mean = torch.cat([mean, covariance.diagonal(dim1=1, dim2=2).sqrt().diag_embed()], 2)
-        return *end_to_end(system, Gaussian(mean, covariance), self.last, len(self.x)), (mean[0], covariance[0])
+        return *end_to_end(system, GaussianStates(mean, covariance), self.last, len(self.x)), (mean[0], covariance[0])
 
     @cached_property
     def _errors(self) -> Parts:
@@ -142,7 +142,7 @@ class Posterior:
         a, b, c, d = self._errors
         return (a[..., rows].mT @ b).baddbmm_(c[..., rows].mT, d)
 
-    def _delta(self, squares: Tensor) -> tuple[Gaussian, Tensor]:
+    def _delta(self, squares: Tensor) -> tuple[GaussianStates, Tensor]:
         """Return delta's posterior, and what integrating it out adds to the log-likelihood."""
         split, own = self._columns, squares[:, -self.extra :]
         precision, cross = own[..., split:].clone(), own[..., :split]
@@ -153,7 +153,7 @@ class Posterior:
         open_states = (covariance.diagonal(dim1=1, dim2=2).sum(1) / _FLAT).round().clamp(max=self.extra)
         units = (1 - open_states / self.extra) * self.system.initial_covariance.diagonal().log().sum()
         fit, log_det = (mean * cross)[..., 0].sum(1), linalg.log_det_from_cholesky(cholesky)
-        return Gaussian(mean, covariance), 0.5 * (units - fit - log_det - open_states * math.log(_FLAT))
+        return GaussianStates(mean, covariance), 0.5 * (units - fit - log_det - open_states * math.log(_FLAT))
 
     @cached_property
     def series_squares(self) -> Tensor:
@@ -174,7 +174,7 @@ class Posterior:
         return sums
 
     @cached_property
-    def _delta_at_end(self) -> tuple[Gaussian, Tensor]:
+    def _delta_at_end(self) -> tuple[GaussianStates, Tensor]:
         return self._delta(self.series_squares)
 
     def squares(self) -> Tensor:
@@ -186,21 +186,23 @@ class Posterior:
         return torch.stack([before[counted].sum(0), after[counted].sum(0)])
 
     @cached_property
-    def _delta_so_far(self) -> tuple[Gaussian, Tensor]:
+    def _delta_so_far(self) -> tuple[GaussianStates, Tensor]:
         rows = slice(self._columns - 1, None)  # those for e would cost the square of the regressors
         sums = [part.cumsum(0) for part in self._squares(rows).split(self.lengths)]
         if isinstance(before := self.around.squares_before, Tensor):
             sums[0] += before[rows]
         return self._delta(torch.cat(sums))
 
-    def _without_delta(self, state: Gaussian, delta: Gaussian | None = None, sign: int = 1) -> Gaussian:
+    def _without_delta(
+        self, state: GaussianStates, delta: GaussianStates | None = None, sign: int = 1
+    ) -> GaussianStates:
         """Integrate delta out, by default given each whole series. The mean keeps its columns for e."""
         if not self.extra:
             return state
-        delta = delta or Gaussian(*(part[self.series] for part in self._delta_at_end[0]))
+        delta = delta or GaussianStates(*(part[self.series] for part in self._delta_at_end[0]))
         effect = state.mean[..., self._columns :]
         covariance = state.covariance.baddbmm(effect @ delta.covariance, effect.mT, alpha=sign)
-        return Gaussian(state.mean[..., : self._columns] + effect @ delta.mean, symmetric(covariance))
+        return GaussianStates(state.mean[..., : self._columns] + effect @ delta.mean, symmetric(covariance))
 
     def _log_densities(self) -> Tensor:
         a, b, c, d = (part[..., 0] for part in self._errors)
@@ -219,27 +221,27 @@ class Posterior:
             before[:1] = self._delta(squares[None])[1]
         return self._log_densities() + so_far - before
 
-    def filtered(self) -> Gaussian:
+    def filtered(self) -> GaussianStates:
         """Return p(z_t | x_1..t)."""
         return marginal(self.filtered_columns())
 
-    def filtered_columns(self) -> Gaussian:
+    def filtered_columns(self) -> GaussianStates:
         return self._without_delta(self._filtered, self._delta_so_far[0] if self.extra else None)
 
-    def predicted(self) -> Gaussian:
+    def predicted(self) -> GaussianStates:
         """Return p(z_t | x_1..t-1)."""
         return marginal(self.predicted_columns())
 
-    def predicted_columns(self) -> Gaussian:
+    def predicted_columns(self) -> GaussianStates:
         if not self.extra:
             return self._without_delta(self._predicted)
         mean, covariance = (part.roll(1, 0) for part in self._delta_so_far[0])
         mean[self.first], covariance[self.first] = 0, _FLAT * torch.eye(self.extra).to(mean)
-        return self._without_delta(self._predicted, Gaussian(mean, covariance))
+        return self._without_delta(self._predicted, GaussianStates(mean, covariance))
 
-    def ends(self) -> Gaussian:
+    def ends(self) -> GaussianStates:
         """Return each series' last filtered state, with its columns for e."""
-        last = Gaussian(*(part[self.last] for part in self._filtered))
+        last = GaussianStates(*(part[self.last] for part in self._filtered))
         return self._without_delta(last, self._delta_at_end[0] if self.extra else None)
 
     @cached_property
@@ -256,16 +258,16 @@ class Posterior:
         """1 for a step that its series goes on from, and 0 for a last one."""
         return torch.ones_like(self.x[:, 0]).index_fill_(0, self.last[self._ending], 0)
 
-    def next_gradients(self) -> Gaussian:
+    def next_gradients(self) -> GaussianStates:
         """Return the log-likelihood's gradient r in each next predicted mean, with columns for e, and curvature N."""
-        within = Gaussian(*(part[1:] * self.has_next[:, None, None] for part in self.backward))
+        within = GaussianStates(*(part[1:] * self.has_next[:, None, None] for part in self.backward))
         return self._without_delta(within, sign=-1)
 
-    def first_gradients(self) -> Gaussian:
+    def first_gradients(self) -> GaussianStates:
         """Return those in the initial mean of each series that starts here."""
-        first = Gaussian(*(part[self.first] for part in self.backward))
+        first = GaussianStates(*(part[self.first] for part in self.backward))
         r, N = self._without_delta(first, self._delta_at_end[0] if self.extra else None, sign=-1)
-        return Gaussian(r[int(self.around.continues) :], N[int(self.around.continues) :])
+        return GaussianStates(r[int(self.around.continues) :], N[int(self.around.continues) :])
 
     def through_delta(self) -> Tensor:
         """Return the sum of Cov(r_t+1, z_t) that the uncertainty of delta makes, within each series."""
@@ -279,23 +281,23 @@ class Posterior:
         return self._A @ self._filtered.covariance
 
     @cached_property
-    def smoothed(self) -> Gaussian:
+    def smoothed(self) -> GaussianStates:
         """The smoothed states, p(z_t | the whole series)."""
         return marginal(self.smoothed_columns)
 
     @cached_property
-    def smoothed_columns(self) -> Gaussian:
+    def smoothed_columns(self) -> GaussianStates:
         (r, N), (mean, covariance), cross_covariance = self.backward, self._filtered, self.cross_covariance()
         smoothed = symmetric(covariance.baddbmm(cross_covariance.mT @ N[1:], cross_covariance, alpha=-1))
-        return self._without_delta(Gaussian(mean.baddbmm(cross_covariance.mT, r[1:]), smoothed))
+        return self._without_delta(GaussianStates(mean.baddbmm(cross_covariance.mT, r[1:]), smoothed))
 
-    def residuals(self, state: Gaussian) -> Tensor:
+    def residuals(self, state: GaussianStates) -> Tensor:
         """Return x - C z - offset with its columns for e, (steps, d, columns). A missing x counts as the offset."""
         return self._data[..., : self._columns] - _each(self.system.C, state.mean)
 
-    def signal(self, state: Gaussian) -> tuple[Tensor, Tensor]:
+    def signal(self, state: GaussianStates) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of x without its noise, for states with their columns for e."""
-        mean, variance = observed(self.system, Gaussian(state.mean[..., 0], state.covariance))
+        mean, variance = observed(self.system, GaussianStates(state.mean[..., 0], state.covariance))
         return mean, variance + self.residuals(state)[..., 1:].square().sum(2)
 
     def cells(self) -> tuple[Tensor, Tensor]:
@@ -311,10 +313,10 @@ class Posterior:
         return signal, variance + self.noise.gap_variance()
 
 
-def marginal(state: Gaussian) -> Gaussian:
+def marginal(state: GaussianStates) -> GaussianStates:
     """Integrate e out of a state whose mean has columns for it."""
     (mean, covariance), effect = state, state.mean[..., 1:]
-    return Gaussian(mean[..., 0], covariance.baddbmm(effect, effect.mT) if effect.numel() else covariance)
+    return GaussianStates(mean[..., 0], covariance.baddbmm(effect, effect.mT) if effect.numel() else covariance)
 
 
 def _each(matrix: Tensor, columns: Tensor) -> Tensor:
@@ -324,7 +326,7 @@ def _each(matrix: Tensor, columns: Tensor) -> Tensor:
     return (columns.mT.flatten(0, 1) @ matrix.T).view(len(columns), -1, len(matrix)).mT
 
 
-def observed(system: System, state: Gaussian) -> tuple[Tensor, Tensor]:
+def observed(system: System, state: GaussianStates) -> tuple[Tensor, Tensor]:
     """Return the mean and variance of C z + offset, each (steps, d)."""
     if system.C.ndim == 3:
         variance = ((system.C @ state.covariance) * system.C).sum(2)
@@ -333,7 +335,7 @@ def observed(system: System, state: Gaussian) -> tuple[Tensor, Tensor]:
     return state.mean @ system.C.T + system.offset, variance.clamp(min=0)
 
 
-def continued(system: System, ends: Gaussian, last: Tensor | None = None) -> System:
+def continued(system: System, ends: GaussianStates, last: Tensor | None = None) -> System:
     """Return the system whose series start one step after these states, which are at `last` on any axis of steps."""
     A, Q = system.at(last)[:2]
     mean, covariance = (A @ ends.mean[..., None])[..., 0], A @ ends.covariance @ A.mT + Q

@@ -15,12 +15,12 @@ from torch import Tensor
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.statistics import Statistics
 from lvm_lightning.kalman import covariances
-from lvm_lightning.kalman.inference import Posterior
+from lvm_lightning.kalman.inference import KalmanSmoother
 from lvm_lightning.kalman.scan import symmetric
 from lvm_lightning.kalman.system import System
 
 
-class Regression(NamedTuple):
+class LinearEquation(NamedTuple):
     coefficient: Tensor
     covariance: Tensor
 
@@ -49,7 +49,7 @@ class RegressionSums(Statistics):
 
 
 @dataclass
-class Expected(Statistics):
+class SmoothedSums(Statistics):
     log_likelihood: Tensor
     transition: RegressionSums
     observation: RegressionSums
@@ -59,16 +59,16 @@ class Expected(Statistics):
         return self.transition, self.observation, self.initial
 
 
-def regressions(system: System) -> list[Regression]:
+def regressions(system: System) -> list[LinearEquation]:
     steps = torch.broadcast_shapes(system.C.shape[:-1], system.offset.shape)
     return [
-        Regression(system.A, system.Q),
-        Regression(torch.cat([system.C.expand(*steps, -1), system.offset.expand(steps)[..., None]], -1), system.R),
-        Regression(system.initial_mean[:, None], system.initial_covariance),
+        LinearEquation(system.A, system.Q),
+        LinearEquation(torch.cat([system.C.expand(*steps, -1), system.offset.expand(steps)[..., None]], -1), system.R),
+        LinearEquation(system.initial_mean[:, None], system.initial_covariance),
     ]
 
 
-def with_regressions(system: System, parts: list[Regression]) -> System:
+def with_regressions(system: System, parts: list[LinearEquation]) -> System:
     (A, Q), (loadings, R), (mean, covariance) = parts
     C, offset = loadings[..., :-1], loadings[..., -1]
     C, offset = C[0] if C.ndim > system.C.ndim else C, offset[0] if offset.ndim > system.offset.ndim else offset
@@ -77,7 +77,7 @@ def with_regressions(system: System, parts: list[Regression]) -> System:
     return system._replace(**changes)
 
 
-def e_step(posterior: Posterior, moves_a: bool = False) -> Expected:
+def e_step(posterior: KalmanSmoother, moves_a: bool = False) -> SmoothedSums:
     """Take the E-step: return the log-likelihood, and for each regression its gradients and the sums of E[u u'].
 
     Means have a column for each entry of e ~ N(0, I), so the expectation of a product is its sum over columns.
@@ -110,7 +110,7 @@ def e_step(posterior: Posterior, moves_a: bool = False) -> Expected:
     first_r, first_N = posterior.first_gradients()
     by_covariance, count = 0.5 * (_products(first_r, first_r) - first_N.sum(0)), u.new_full((1,), len(first_r))
     initial = RegressionSums(first_r.sum(0)[:, :1], by_covariance, count[:, None, None], count)
-    return Expected(posterior.log_likelihood(), transition, observation, initial)
+    return SmoothedSums(posterior.log_likelihood(), transition, observation, initial)
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ def _by_tie(values: Tensor, ties: Tensor) -> Tensor:
     return values.new_zeros(len(ties)).index_add(0, ties, values.expand(len(ties)))[ties]
 
 
-def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression:
+def m_step(now: LinearEquation, sums: RegressionSums, free: Learnable) -> LinearEquation:
     """Take the M-step of one regression, which is least squares written in terms of the gradients G.
 
     With S the covariance, the sum of E[error u'] is S G_coefficient, and that of E[error error'] is 2 S G_S S + n S.
@@ -151,7 +151,7 @@ def m_step(now: Regression, sums: RegressionSums, free: Learnable) -> Regression
         floors = torch.outer(free.floor, free.floor).sqrt()
         values, vectors = torch.linalg.eigh(symmetric(squares) / sums.count.clamp(min=1) / floors)
         covariance = symmetric((vectors * values.clamp(min=1)) @ vectors.T) * floors
-    return Regression(coefficient, covariance)
+    return LinearEquation(coefficient, covariance)
 
 
 class OneStepErrors(NamedTuple):
@@ -178,8 +178,8 @@ class OneStepErrors(NamedTuple):
 
 
 def local_coordinates(
-    now: Regression, sums: RegressionSums, free: Learnable, errors: OneStepErrors, least: Tensor
-) -> tuple[int, Callable[[Tensor], Regression]]:
+    now: LinearEquation, sums: RegressionSums, free: Learnable, errors: OneStepErrors, least: Tensor
+) -> tuple[int, Callable[[Tensor], LinearEquation]]:
     """Return a number of coordinates for L-BFGS, and the map from them to a regression, with `now` at their origin.
 
     They are scaled so that the likelihood's Hessian is near a multiple of I, and they let a variance reach its floor.
@@ -215,8 +215,8 @@ def local_coordinates(
             covariance = floor + moved @ moved.T
         return covariance if free.in_covariance is None else covariance.where(free.in_covariance, now.covariance)
 
-    def at(theta: Tensor) -> Regression:
-        return Regression(coefficient_at(theta[:split]), covariance_at(theta[split:]))
+    def at(theta: Tensor) -> LinearEquation:
+        return LinearEquation(coefficient_at(theta[:split]), covariance_at(theta[split:]))
 
     return split + (0 if free.floor is None else size if free.ties is not None else size**2), at
 
@@ -233,7 +233,7 @@ def _scaled_sqrt(covariance: Tensor) -> Tensor:
     return scale * (vectors * values.clamp(min=0).sqrt()) @ vectors.T
 
 
-def with_gradient(expected: Expected, parts: list[Regression]) -> Tensor:
+def with_gradient(expected: SmoothedSums, parts: list[LinearEquation]) -> Tensor:
     """Return the log-likelihood, tied to `parts` so that autograd finds its gradient."""
     value = expected.log_likelihood
     for (coefficient, covariance), sums in zip(parts, expected.each(), strict=True):

@@ -16,8 +16,8 @@ from torch import Tensor
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.lbfgs import Maximum, maximize
 from lvm_lightning.kalman import blocks, learning
-from lvm_lightning.kalman.inference import Posterior
-from lvm_lightning.kalman.learning import Expected, Learnable
+from lvm_lightning.kalman.inference import KalmanSmoother
+from lvm_lightning.kalman.learning import Learnable, SmoothedSums
 from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
@@ -32,7 +32,7 @@ class Surface(NamedTuple):
 
 
 @dataclass
-class Likelihood:
+class SeriesLikelihood:
     """Each of `count` processes works on its own shares, and `gathered` gives it the results of all."""
 
     steps: Steps
@@ -48,7 +48,9 @@ class Likelihood:
         every = {j: value for share in self.gathered(own) for j, value in share.items()}
         return reduce(add, (every[j] for j in sorted(every)))
 
-    def _over_blocks(self, term: Callable[[Posterior], Any], system: System, found: Coefficients, smooths: bool) -> Any:
+    def _over_blocks(
+        self, term: Callable[[KalmanSmoother], Any], system: System, found: Coefficients, smooths: bool
+    ) -> Any:
         return self._sum(
             lambda share: reduce(add, (term(own) for own, _ in blocks.posteriors(share, system, found, smooths)))
         )
@@ -56,7 +58,9 @@ class Likelihood:
     def _squares(self, system: System) -> Tensor:
         width, size = self.steps.x.shape[1], self.steps.design.shape[1]
         identity = torch.eye(width * size).to(system.A).view(width, size, -1)
-        return self._over_blocks(Posterior.squares, system, Coefficients(0 * identity[..., 0], identity), smooths=False)
+        return self._over_blocks(
+            KalmanSmoother.squares, system, Coefficients(0 * identity[..., 0], identity), smooths=False
+        )
 
     def coefficients(self, system: System) -> Coefficients:
         """Return the coefficients' posterior, by generalized least squares on the one-step errors."""
@@ -78,7 +82,7 @@ class Likelihood:
         values, vectors = torch.linalg.eigh(after / linalg.outer(scale, scale))
         return ((vectors[:, values < 1e-9].norm(dim=1) > 1e-3).nonzero()[:, 0] % size).unique().tolist()
 
-    def e_step(self, system: System, moves_a: bool = False) -> Expected:
+    def e_step(self, system: System, moves_a: bool = False) -> SmoothedSums:
         found = self.coefficients(system)
         expected = self._over_blocks(lambda own: learning.e_step(own, moves_a), system, found, smooths=True)
         log_volume = found.cov_sqrt.flatten(0, 1).diagonal().log().sum()
@@ -94,7 +98,7 @@ class Likelihood:
         sizes, maps = zip(*(learning.local_coordinates(*part) for part in parts), strict=True)
         before = here.log_likelihood.item()
 
-        def at(theta: Tensor) -> list[learning.Regression]:
+        def at(theta: Tensor) -> list[learning.LinearEquation]:
             return [to_regression(own) for to_regression, own in zip(maps, theta.split(sizes), strict=True)]
 
         def gain(theta: Tensor) -> Tensor:

@@ -27,11 +27,11 @@ from lvm_lightning.kalman import blocks, diagnostics, learning, starts, uncertai
 from lvm_lightning.kalman.backtest import horizon_for
 from lvm_lightning.kalman.choice import JUDGED_STEPS
 from lvm_lightning.kalman.coding import SeriesCoding
-from lvm_lightning.kalman.fitted import Fitted, Predictive
+from lvm_lightning.kalman.fitted import CellPredictive, FittedSystem
 from lvm_lightning.kalman.given import Matrix, has_steps, implied_states, is_partly_learned
-from lvm_lightning.kalman.inference import Gaussian, Posterior
+from lvm_lightning.kalman.inference import GaussianStates, KalmanSmoother
 from lvm_lightning.kalman.learning import Learnable
-from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.likelihood import SeriesLikelihood
 from lvm_lightning.kalman.search import Found, factors_in, search
 from lvm_lightning.kalman.series import AllSeries, SeriesModule
 from lvm_lightning.kalman.starts import TRENDS, Structure
@@ -244,7 +244,7 @@ class StateSpaceModule(SeriesModule):
         self._require_memory(steps, 15 + len(self.coding.scale))
         level = [starts.components(Structure("local_level", None), None)]
         for own in map(steps.column, range(self.schema.width if self.coding.inputs else 0)):
-            self._require_determined(Likelihood(own), starts.structural(level, starts.Summary.of(*own[:3])))
+            self._require_determined(SeriesLikelihood(own), starts.structural(level, starts.Summary.of(*own[:3])))
         with threads.only(_pool(steps, 7)):
             found = search(steps, self.schema, declared, self._given_season, self.hparams)
         chosen = [[TRENDS.index(own.trend), own.season or 0, own.deviates] for own in found.structures]
@@ -254,7 +254,7 @@ class StateSpaceModule(SeriesModule):
     def _take_round(self, steps: Steps, found: Found) -> None:
         """Take a round of iterations. In each, the processes smooth their own shares of the series."""
         scaled = steps.on_scale(found.log_range)
-        likelihood = Likelihood(
+        likelihood = SeriesLikelihood(
             scaled, self.trainer.global_rank, self.trainer.world_size, partial(processes.gathered, trainer=self.trainer)
         )
         self._jacobian = (
@@ -273,10 +273,10 @@ class StateSpaceModule(SeriesModule):
                 run = self._run_lbfgs if self.inference.state.uses_lbfgs else self._run_em
                 system = run(system, likelihood, learnable)
                 draws = self._draws(system, start, likelihood, learnable) if self._is_finished() else []
-            estimate, *drawn = (Fitted.to(own, found.log_range, likelihood) for own in (system, *draws))
+            estimate, *drawn = (FittedSystem.to(own, found.log_range, likelihood) for own in (system, *draws))
         self.submodels = Submodels([Submodel(estimate, drawn)])
 
-    def _run_em(self, system: System, likelihood: Likelihood, learnable: list[Learnable]) -> System:
+    def _run_em(self, system: System, likelihood: SeriesLikelihood, learnable: list[Learnable]) -> System:
         """The E-step is the Kalman smoother, and the M-step regresses z_t on z_t-1 and x_t on z_t."""
         for _ in range(_ROUND):
             expected = likelihood.e_step(system)
@@ -291,14 +291,16 @@ class StateSpaceModule(SeriesModule):
             system = learning.with_regressions(system, [learning.m_step(*part) for part in parts])
         return system
 
-    def _run_lbfgs(self, system: System, likelihood: Likelihood, learnable: list[Learnable]) -> System:
+    def _run_lbfgs(self, system: System, likelihood: SeriesLikelihood, learnable: list[Learnable]) -> System:
         left = min(_ROUND, self.max_iter - len(self._curve()))
         system, found = likelihood.quasi_newton(system, learnable, left, 0.01 * self.tol, self._log_per_step)
         # L-BFGS may stall because of its coordinates, so only a round that gains next to nothing is the last.
         self.converged = found.value <= self.tol * (10 if found.converged else left)
         return system
 
-    def _draws(self, system: System, start: System, likelihood: Likelihood, learnable: list[Learnable]) -> list[System]:
+    def _draws(
+        self, system: System, start: System, likelihood: SeriesLikelihood, learnable: list[Learnable]
+    ) -> list[System]:
         count = uncertainty.draw_count(likelihood.rows, max(part.numel() for part in system.typical()[:5]))
         if not (count and self.hparams["parameter_uncertainty"]):
             return []
@@ -311,7 +313,7 @@ class StateSpaceModule(SeriesModule):
     def _log_per_step(self, log_likelihood: float) -> None:
         self._log_iteration(log_likelihood + self._jacobian)
 
-    def _start(self, likelihood: Likelihood, size: int | None) -> tuple[System, list[Learnable]]:
+    def _start(self, likelihood: SeriesLikelihood, size: int | None) -> tuple[System, list[Learnable]]:
         steps, parts = likelihood.steps, self._parts
         size = size or sum(len(starts.state_names(own)) for own in parts) or self._suggested_size()
         self._require_memory(steps, size + self.schema.width * len(self.coding.scale))  # a coefficient is as a state
@@ -336,7 +338,7 @@ class StateSpaceModule(SeriesModule):
             "use fewer of either",
         )
 
-    def _require_determined(self, likelihood: Likelihood, system: System) -> None:
+    def _require_determined(self, likelihood: SeriesLikelihood, system: System) -> None:
         if names := [repr(self.coding.names()[j]) for j in likelihood.undetermined(system)]:
             raise InputError(
                 f"The effect of {listed(names)} cannot be estimated: in the training steps it is constant, or the "
@@ -389,20 +391,20 @@ class StateSpaceModule(SeriesModule):
         steps, asked = self._steps(x)
         return self._log_densities(steps)[asked]
 
-    def _states(self, x: Series, smooths: bool, with_draws: bool = True) -> list[Gaussian]:
+    def _states(self, x: Series, smooths: bool, with_draws: bool = True) -> list[GaussianStates]:
         """Return each submodel's states. Their means do not depend on the draws."""
         steps, asked = self._steps(x)
         states = (
-            part.states(partial(Fitted.states, steps=own, smooths=smooths), with_draws)
+            part.states(partial(FittedSystem.states, steps=own, smooths=smooths), with_draws)
             for part, own in self.submodels.with_columns(steps)
         )
-        return [Gaussian(mean[asked], covariance[asked]) for mean, covariance in states]
+        return [GaussianStates(mean[asked], covariance[asked]) for mean, covariance in states]
 
-    def filter(self, x: Series) -> Gaussian:
+    def filter(self, x: Series) -> GaussianStates:
         """Return the mean and covariance of p(z_t | x_1..t)."""
         return side_by_side(self._states(x, smooths=False))
 
-    def smooth(self, x: Series) -> Gaussian:
+    def smooth(self, x: Series) -> GaussianStates:
         """Return the mean and covariance of p(z_t | the whole series)."""
         return side_by_side(self._states(x, smooths=True))
 
@@ -418,11 +420,13 @@ class StateSpaceModule(SeriesModule):
         pairs = zip(models, z.to(self.choice).split([model.system.states for model in models], -1), strict=True)
         return torch.cat([model.in_own_units(own @ model.system.C.T + model.system.offset) for model, own in pairs], -1)
 
-    def _signal(self, steps: Steps, with_draws: bool, at: Tensor | slice = slice(None)) -> Predictive:
+    def _signal(self, steps: Steps, with_draws: bool, at: Tensor | slice = slice(None)) -> CellPredictive:
         """Return the distribution of the steps without their noise."""
         return self._smoothed(lambda posterior: posterior.signal(posterior.smoothed_columns), steps, with_draws, at)
 
-    def _smoothed(self, cells: Callable[[Posterior], Any], steps: Steps, with_draws: bool, at: Any) -> Predictive:
+    def _smoothed(
+        self, cells: Callable[[KalmanSmoother], Any], steps: Steps, with_draws: bool, at: Any
+    ) -> CellPredictive:
         return self.submodels.predictive(
             lambda model, steps: tuple(part[at] for part in model.smoothed(cells, steps)), steps, with_draws
         )
@@ -436,7 +440,7 @@ class StateSpaceModule(SeriesModule):
         steps, asked = self._steps(x)
         is_gap, mean, std = steps.x.isnan(), steps.x.clone(), torch.zeros_like(steps.x)
         if (at := is_gap.any(1)).any():
-            cells = self._smoothed(Posterior.cells, steps, True, at)
+            cells = self._smoothed(KalmanSmoother.cells, steps, True, at)
             mean[is_gap], std[is_gap] = cells.mean()[is_gap[at]], cells.std()[is_gap[at]]
         return mean[asked], std[asked]
 
@@ -458,7 +462,7 @@ class StateSpaceModule(SeriesModule):
         ahead = self._ahead(steps, x, inputs)
         return ahead.mean(), ahead.std()
 
-    def _ahead(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> Predictive:
+    def _ahead(self, steps: int, x: Series | None = None, inputs: Tensor | None = None) -> CellPredictive:
         past, models = None if x is None else self._steps(x)[0], self.submodels.estimates()
         series = len(models[0].ends.mean if past is None else past.lengths)
         size = max(model.system.states + 2 for model in models)
@@ -470,13 +474,13 @@ class StateSpaceModule(SeriesModule):
         )
         return self.submodels.ahead(future, past, (series, steps))
 
-    def update(self, x: Series, series: Any = slice(None)) -> Gaussian:
+    def update(self, x: Series, series: Any = slice(None)) -> GaussianStates:
         """Append steps to the training series, or to some of them, and give their filtered states."""
         steps, asked = self._steps(x, self.steps_seen[series] if self._varies else None)
         states = side_by_side([part.update(own, series) for part, own in self.submodels.with_columns(steps)])
         if self._varies:
             self.steps_seen[series] += self.steps_seen.new_tensor(steps.lengths)
-        return Gaussian(*(part[asked] for part in states))
+        return GaussianStates(*(part[asked] for part in states))
 
     def sample(self, n: int) -> Tensor:
         """Draw one series of n steps, with any inputs at their training mean."""

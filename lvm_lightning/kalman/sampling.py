@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lvm_lightning.kalman import covariances
 from lvm_lightning.kalman.blocks import by_blocks
-from lvm_lightning.kalman.inference import Gaussian, end_to_end
+from lvm_lightning.kalman.inference import GaussianStates, end_to_end
 from lvm_lightning.kalman.scan import Parts, scan
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
@@ -31,7 +31,7 @@ def simulate(system: System, lengths: list[int]) -> tuple[Tensor, Tensor]:
     first = system.initial_mean[..., None] + _noise(system.initial_covariance, len(lengths))
     # Each step's noise stands in for Q, and none follows the end of a series.
     drawn = system._replace(Q=_noise(system.Q, steps))
-    A, b, noise = end_to_end(drawn, Gaussian(first, torch.zeros_like(first)), last, steps)
+    A, b, noise = end_to_end(drawn, GaussianStates(first, torch.zeros_like(first)), last, steps)
     states = scan((A[:-1], (b + noise)[:-1]), (first[0],), lambda a, b: (b[0] @ a[0], *apply(a[1:], b)), apply)[0]
     return states[..., 0], (system.C @ states + _noise(system.R, steps))[..., 0] + system.offset
 

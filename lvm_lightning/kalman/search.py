@@ -11,7 +11,7 @@ from lvm_lightning.data.schema import Schema, Support
 from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.kalman import choice, covariances, starts, uncertainty
-from lvm_lightning.kalman.candidates import Search
+from lvm_lightning.kalman.candidates import SearchSpace
 from lvm_lightning.kalman.starts import TRENDS, Structure
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.submodels import Submodel, joined
@@ -38,15 +38,15 @@ def search(steps: Steps, schema: Schema, declared: Tensor, season: float | None,
     clock = schema.timing.clock if schema.timing else Clock()
     usual = _USUAL_SEASONS if clock.unit == "number" and not clock.seasons() else ()
     seasons = choice.Seasons(season, tuple(clock.seasons()), usual, is_open)
-    left_open = Search(TRENDS if is_open else (options["structure"],), options["harmonics"], is_open)
+    left_open = SearchSpace(TRENDS if is_open else (options["structure"],), options["harmonics"], is_open)
 
     def scales(j: int) -> Tensor:
         is_declared_real = schema.columns[j].support == Support()
         return choice.scales_to_try(steps.x[:, j], declared[:, j, None], is_open and not is_declared_real)
 
     @cache
-    def column(j: int) -> choice.Column:
-        return choice.Column(steps.column(j), scales(j), seasons, left_open)
+    def column(j: int) -> choice.ColumnChoice:
+        return choice.ColumnChoice(steps.column(j), scales(j), seasons, left_open)
 
     if is_open and width > 1 and not (season or options["harmonics"]):
         own = {j: column(j).estimate() for j in thin(torch.arange(width), _JUDGED_COLUMNS).tolist()}
@@ -71,7 +71,7 @@ def factors_in(rows: Tensor) -> int:
     return max(1, parallel_analysis(thin(rows, 10_000).double().cpu())[0])
 
 
-def _submodel(column: choice.Column, steps: int, options: Mapping[str, Any]) -> Submodel:
+def _submodel(column: choice.ColumnChoice, steps: int, options: Mapping[str, Any]) -> Submodel:
     is_long = steps > choice.JUDGED_STEPS
     estimate = column.refined(options["max_iter"], options["tol"]) if is_long else column.estimate()
     draws = column.draws(uncertainty.draw_count(steps, 1) if options["parameter_uncertainty"] else 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lvm_lightning.kalman.system import System
 from lvm_lightning.linear import em_steps
-from lvm_lightning.linear.moments import Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import Moments, SampleCovariance, is_wide
 
 NOISE_FLOOR = 1e-6  # of a channel's change from one value to the next; with less, the filter loses digits
 _MOST_HARMONICS = 6
@@ -199,7 +199,7 @@ def _factors(x: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows, steps = (x - center) / unit, torch.arange(len(x), device=x.device)
     rows = torch.cat([rows[(steps + lag).clamp(max=len(x) - 1)] for lag in range(size // width + 1)], 1)
     zero = torch.zeros_like(rows[0])
-    data = Covariance(Moments.of(rows, zero, is_wide(rows)), zero, zero + 1)
+    data = SampleCovariance(Moments.of(rows, zero, is_wide(rows)), zero, zero + 1)
     model = em_steps.ppca(data, *data.principal(size), floor=1e-4)[0]
     for _ in range(20):
         model = em_steps.m_step(em_steps.Expected.of_covariance(data, model), isotropic=False, floor=1e-4)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.data.statistics import logarithms
-from lvm_lightning.kalman.inference import Posterior, Surroundings
+from lvm_lightning.kalman.inference import KalmanSmoother, Surroundings
 from lvm_lightning.kalman.system import System
 
 _SHARE_STEPS = 20_000
@@ -42,13 +42,13 @@ class Steps(NamedTuple):
         coefficients: Coefficients | None = None,
         start: Tensor | None = None,
         around: Surroundings | None = None,
-    ) -> Posterior:
+    ) -> KalmanSmoother:
         """Filter x less the regressors' part. `start` is the effect of e on each series' initial state."""
         system = system.at(self.entry)
         if coefficients is None or not self.design.shape[1]:
-            return Posterior(system, self.x, self.lengths, around=around)
+            return KalmanSmoother(system, self.x, self.lengths, around=around)
         effects = -torch.einsum("tp,dpq->tdq", self.design, coefficients.cov_sqrt)
-        return Posterior(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start, around)
+        return KalmanSmoother(system, self.x - self.design @ coefficients.mean.T, self.lengths, effects, start, around)
 
     def places(self) -> Tensor:
         """Return each step's place in its series, on the CPU."""

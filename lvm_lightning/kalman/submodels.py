@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lvm_lightning.kalman import inference, sampling
-from lvm_lightning.kalman.fitted import Fitted, Predictive
-from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.fitted import CellPredictive, FittedSystem
+from lvm_lightning.kalman.inference import GaussianStates
 from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
@@ -20,7 +20,7 @@ _BUFFERS = *_MATRICES, "diffuse", "log_range", "coefficient_mean", "coefficient_
 class Stack(nn.Module):
     """Stores Kalman models of one shape."""
 
-    def __init__(self, models: Sequence[Fitted] = ()) -> None:
+    def __init__(self, models: Sequence[FittedSystem] = ()) -> None:
         super().__init__()
         fields = [
             (*own.system[:7], own.log_range.new_tensor(own.system.diffuse), own.log_range, *own.coefficients, *own.ends)
@@ -29,9 +29,11 @@ class Stack(nn.Module):
         for j, name in enumerate(_BUFFERS):
             self.register_buffer(name, torch.stack([own[j] for own in fields]) if models else torch.zeros(0).double())
 
-    def models(self) -> list[Fitted]:
+    def models(self) -> list[FittedSystem]:
         return [
-            Fitted(System._make([*own[:7], bool(own[7])]), own[8], Coefficients(*own[9:11]), Gaussian(*own[11:]))
+            FittedSystem(
+                System._make([*own[:7], bool(own[7])]), own[8], Coefficients(*own[9:11]), GaussianStates(*own[11:])
+            )
             for own in zip(*map(self.get_buffer, _BUFFERS), strict=True)
         ]
 
@@ -44,8 +46,8 @@ class Submodel(nn.Module):
 
     def __init__(
         self,
-        estimate: Fitted | None = None,
-        draws: Sequence[Fitted] = (),
+        estimate: FittedSystem | None = None,
+        draws: Sequence[FittedSystem] = (),
         shared_states: Sequence[int] | None = None,
         averages: bool = False,
     ) -> None:
@@ -57,28 +59,32 @@ class Submodel(nn.Module):
         self.register_buffer("averages", torch.tensor(averages, device=device))
 
     @property
-    def estimate(self) -> Fitted:
+    def estimate(self) -> FittedSystem:
         return self.estimates.models()[0]
 
-    def predictive(self, cells: Callable[[Fitted], tuple[Tensor, ...]], with_draws: bool = True) -> Predictive:
-        return Predictive.of([self.estimate, *(self.draws.models() if with_draws else ())], cells, bool(self.averages))
+    def predictive(
+        self, cells: Callable[[FittedSystem], tuple[Tensor, ...]], with_draws: bool = True
+    ) -> CellPredictive:
+        return CellPredictive.of(
+            [self.estimate, *(self.draws.models() if with_draws else ())], cells, bool(self.averages)
+        )
 
-    def states(self, of: Callable[[Fitted], Gaussian], with_draws: bool) -> Gaussian:
+    def states(self, of: Callable[[FittedSystem], GaussianStates], with_draws: bool) -> GaussianStates:
         """Return the estimate's states. Their covariance is the mean squared error about them, over the draws."""
         own = of(self.estimate)
         return self._with_spread(own, map(of, self._comparable())) if with_draws else own
 
-    def _comparable(self) -> list[Fitted]:
+    def _comparable(self) -> list[FittedSystem]:
         """Return the draws whose states and coefficients are on the estimate's scale."""
         logged = self.estimate.logged
         return [draw for draw in self.draws.models() if draw.logged.equal(logged)]
 
-    def _with_spread(self, own: Gaussian, drawn: Iterator[Gaussian]) -> Gaussian:
+    def _with_spread(self, own: GaussianStates, drawn: Iterator[GaussianStates]) -> GaussianStates:
         total, count, at = torch.zeros_like(own.covariance), 0, self.shared_states
         for mean, covariance in drawn:
             error, count = mean[:, at] - own.mean, count + 1
             total += covariance[:, at[:, None], at] + error[:, :, None] * error[:, None]
-        return Gaussian(own.mean, total / count) if count else own
+        return GaussianStates(own.mean, total / count) if count else own
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
         """Return the coefficients and their standard errors, both (columns, regressors)."""
@@ -87,7 +93,7 @@ class Submodel(nn.Module):
         squares = [cov_sqrt.square().sum(2) + (mean - own.mean).square() for mean, cov_sqrt in drawn]
         return own.mean, torch.stack(squares).mean(0).sqrt()
 
-    def update(self, steps: Steps, series: list[int] | slice) -> Gaussian:
+    def update(self, steps: Steps, series: list[int] | slice) -> GaussianStates:
         """Move the ends of these series on by the steps, and return the steps' filtered states."""
         estimate, own = self.estimate.updated(steps, series)
         moved = [draw.updated(steps, series) for draw in self.draws.models()]
@@ -103,7 +109,7 @@ class Submodel(nn.Module):
         model = self.estimate
         system, (mean, covariance) = model.system, inference.marginal(model.ends)
         if self.averages:
-            system = inference.continued(system, Gaussian(mean[0], covariance[0]))
+            system = inference.continued(system, GaussianStates(mean[0], covariance[0]))
         return model.in_own_units(sampling.sample(system, n))
 
 
@@ -122,25 +128,27 @@ class Submodels(nn.ModuleList):
         widths = [model.system.width for model in self.estimates()]
         return zip(self, (steps._replace(x=x) for x in steps.x.split(widths, 1)), strict=True)
 
-    def estimates(self) -> list[Fitted]:
+    def estimates(self) -> list[FittedSystem]:
         return [part.estimate for part in self]
 
     def log_range(self) -> Tensor:
         return torch.cat([model.log_range for model in self.estimates()], 1)
 
-    def predictive(self, cells: Callable[..., tuple[Tensor, ...]], steps: Steps, with_draws: bool = True) -> Predictive:
+    def predictive(
+        self, cells: Callable[..., tuple[Tensor, ...]], steps: Steps, with_draws: bool = True
+    ) -> CellPredictive:
         """`cells(model, steps)` gives means and variances, for one model and its own columns."""
         parts = [part.predictive(partial(cells, steps=own), with_draws) for part, own in self.with_columns(steps)]
-        return Predictive.beside(parts)
+        return CellPredictive.beside(parts)
 
-    def ahead(self, future: Steps, past: Steps | None, shape: tuple[int, int]) -> Predictive:
+    def ahead(self, future: Steps, past: Steps | None, shape: tuple[int, int]) -> CellPredictive:
         """Forecast the `future` steps, as (series, steps), after `past` or the training series."""
         pasts = [None] * len(self) if past is None else [own for _, own in self.with_columns(past)]
         parts = [
-            part.predictive(partial(Fitted.ahead, future=own, past=before))
+            part.predictive(partial(FittedSystem.ahead, future=own, past=before))
             for (part, own), before in zip(self.with_columns(future), pasts, strict=True)
         ]
-        cells = Predictive.beside(parts)
+        cells = CellPredictive.beside(parts)
         return cells._replace(location=cells.location.unflatten(0, shape), variance=cells.variance.unflatten(0, shape))
 
     def _load_from_state_dict(self, weights: Mapping[str, Tensor], prefix: str, *args: Any) -> None:  # type: ignore[override]
@@ -155,7 +163,7 @@ class Submodels(nn.ModuleList):
         super()._load_from_state_dict(weights, prefix, *args)  # type: ignore[arg-type]
 
 
-def side_by_side(states: Sequence[Gaussian]) -> Gaussian:
+def side_by_side(states: Sequence[GaussianStates]) -> GaussianStates:
     """Return the joint distribution of independent states at each step."""
     if len(states) == 1:
         return states[0]
@@ -164,7 +172,7 @@ def side_by_side(states: Sequence[Gaussian]) -> Gaussian:
     for own in states:
         at, start = slice(start, start + own.mean.shape[1]), start + own.mean.shape[1]
         covariance[:, at, at] = own.covariance
-    return Gaussian(mean, covariance)
+    return GaussianStates(mean, covariance)
 
 
 def joined(systems: Sequence[System]) -> System:

@@ -4,9 +4,9 @@ import torch
 
 from lvm_lightning.core.numerics.ascent import value_and_gradient
 from lvm_lightning.kalman import choice
-from lvm_lightning.kalman.candidates import Search
+from lvm_lightning.kalman.candidates import SearchSpace
 from lvm_lightning.kalman.learning import Learnable
-from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.likelihood import SeriesLikelihood
 from lvm_lightning.kalman.starts import NOISE_FLOOR, Structure, places_in_whole, spectral_radius
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
@@ -27,11 +27,11 @@ def draw_count(steps: int, cells: int) -> int:
 def of_variances(system: System, steps: Steps, structure: Structure, harmonics: int | None, count: int) -> list[System]:
     """Draw the variances of a level or a trend, whose likelihood is often flat near 0 and so far from Gaussian."""
     search, seasons = (
-        Search((structure.trend,), harmonics, may_deviate=False, is_taken_as_true=True),
+        SearchSpace((structure.trend,), harmonics, may_deviate=False, is_taken_as_true=True),
         choice.Seasons(structure.season, is_open=False),
     )
     at, as_given = places_in_whole(structure, harmonics), steps.x.new_ones(2, 1)
-    columns = [choice.Column(steps.column(j), as_given, seasons, search) for j in range(steps.x.shape[1])]
+    columns = [choice.ColumnChoice(steps.column(j), as_given, seasons, search) for j in range(steps.x.shape[1])]
     systems = []
     for drawn in zip(*(column.posterior.draws(count) for column in columns), strict=True):
         Q = torch.cat([settings.steps(system.states)[at, 0] for _, settings in drawn])
@@ -42,7 +42,7 @@ def of_variances(system: System, steps: Steps, structure: Structure, harmonics: 
 
 
 def by_laplace(
-    system: System, start: System, likelihood: Likelihood, learnable: list[Learnable], count: int
+    system: System, start: System, likelihood: SeriesLikelihood, learnable: list[Learnable], count: int
 ) -> list[System]:
     """Draw from the Gaussian that matches the likelihood's curvature at its maximum, with a weak prior.
 

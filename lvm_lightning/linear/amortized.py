@@ -21,7 +21,7 @@ from lvm_lightning.linear.em_steps import Expected, ppca
 from lvm_lightning.linear.factor_search import best_for_rows
 from lvm_lightning.linear.item_factors import ItemFactors, factors_for
 from lvm_lightning.linear.items import GRIDS
-from lvm_lightning.linear.moments import Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import Moments, SampleCovariance, is_wide
 from lvm_lightning.linear.observation import GaussianColumns, GradedColumns
 from lvm_lightning.linear.parameter_posterior import ParameterPosterior
 from lvm_lightning.linear.solution import FactorSolution, Rotation
@@ -95,7 +95,7 @@ class _Amortized(AutoencoderModule):
         is_whole, start = len(sample) < self._sample_size(self.schema.width), None
         if is_whole and factor_gibbs.is_small(len(sample), self.schema.width) and self.importance_samples == 1:
             origin = (rows := self.gaussian.standardizer(sample)).new_zeros(self.schema.width)
-            data = Covariance(Moments.of(rows, origin, is_wide(rows)), origin, origin + 1)
+            data = SampleCovariance(Moments.of(rows, origin, is_wide(rows)), origin, origin + 1)
             start = ppca(data, *data.principal(self.latent_dim), self._noise_floor)[0]
         sizing.observe(
             self, len(sample) if is_whole else max(len(sample), self._fitted_with.get("rows", 0)), start=start

@@ -12,10 +12,10 @@ from torch import Tensor
 from lvm_lightning.core.numerics.ascent import value_and_gradient
 from lvm_lightning.linear import em_steps
 from lvm_lightning.linear.em_steps import Expected, Parameters
-from lvm_lightning.linear.moments import Covariance
+from lvm_lightning.linear.moments import SampleCovariance
 
 
-class Structure(NamedTuple):
+class FactorStructure(NamedTuple):
     mean: Tensor
     loadings: Tensor
     cholesky: Tensor  # L
@@ -29,13 +29,13 @@ class Structure(NamedTuple):
         return torch.cat([Parameters(self.mean, self.loadings, self.noise).as_vector(), self.cholesky.flatten()])
 
     @classmethod
-    def of_vector(cls, vector: Tensor, mask: Tensor, floor: float) -> "Structure":
+    def of_vector(cls, vector: Tensor, mask: Tensor, floor: float) -> "FactorStructure":
         width, factors = mask.shape
         mean, loadings, noise, _ = Parameters.of_vector(vector[: -(factors**2)], width, floor)
         return cls(mean, loadings, vector[-(factors**2) :].view(factors, factors), noise)
 
 
-def start(data: Covariance, mask: Tensor) -> Structure:
+def start(data: SampleCovariance, mask: Tensor) -> FactorStructure:
     """Start each factor along the first principal component of its own columns, with the factors uncorrelated.
 
     Larger factors come first, and a later one has only what they leave of its columns' covariance.
@@ -45,16 +45,18 @@ def start(data: Covariance, mask: Tensor) -> Structure:
         own = mask[:, factor] > 0
         values, vectors = torch.linalg.eigh(data.times(identity[:, own])[own] - loadings[own] @ loadings[own].T)
         loadings[own, factor] = 0.7 * values[-1].sqrt() * vectors[:, -1]
-    return Structure(data.mean, loadings, torch.eye(mask.shape[1]).to(mask), (data.variance / 2).clamp(min=1e-3))
+    return FactorStructure(data.mean, loadings, torch.eye(mask.shape[1]).to(mask), (data.variance / 2).clamp(min=1e-3))
 
 
-def m_step(expected: Expected, before: Structure, mask: Tensor, floor: float, is_orthogonal: bool) -> Structure:
+def m_step(
+    expected: Expected, before: FactorStructure, mask: Tensor, floor: float, is_orthogonal: bool
+) -> FactorStructure:
     """Regress each column on its own factors L z. Their covariance is fitted too, and then scaled to a correlation."""
     of_factors = expected.turned(before.cholesky.T)
     mean, loadings, noise, cholesky = em_steps.regressions(of_factors, mask)
     scale = cholesky.norm(dim=1)
     cholesky = scale.diag() if is_orthogonal else cholesky
-    return Structure(mean, loadings * scale, cholesky / scale[:, None], noise.clamp(min=floor))
+    return FactorStructure(mean, loadings * scale, cholesky / scale[:, None], noise.clamp(min=floor))
 
 
 class Free:
@@ -67,15 +69,17 @@ class Free:
         )
         self.sizes = [len(self.at[0]), len(self.below[0]), len(mask), len(mask)]
 
-    def vector(self, model: Structure) -> Tensor:
+    def vector(self, model: FactorStructure) -> Tensor:
         correlations = (model.cholesky @ model.cholesky.T)[self.below]
         return torch.cat([model.loadings[self.at], correlations, model.mean, model.noise.log()])
 
-    def structure(self, vector: Tensor) -> Structure:
+    def structure(self, vector: Tensor) -> FactorStructure:
         loadings, correlations, mean, log_noise = vector.split(self.sizes)
         lower = vector.new_zeros(self.mask.shape[1], self.mask.shape[1]).index_put(self.below, correlations)
         cholesky = torch.linalg.cholesky_ex(lower + lower.T + torch.eye(len(lower)).to(lower)).L
-        return Structure(mean, torch.zeros_like(self.mask).index_put(self.at, loadings), cholesky, log_noise.exp())
+        return FactorStructure(
+            mean, torch.zeros_like(self.mask).index_put(self.at, loadings), cholesky, log_noise.exp()
+        )
 
 
 def undetermined_factors(free: Free) -> list[int]:

@@ -18,7 +18,7 @@ from lvm_lightning.linear import em_steps, factor_fit
 from lvm_lightning.linear.base import turn_to_principal_axes
 from lvm_lightning.linear.item_factors import ItemFactors
 from lvm_lightning.linear.items import GRIDS
-from lvm_lightning.linear.moments import LARGEST_SIDE, Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import LARGEST_SIDE, Moments, SampleCovariance, is_wide
 
 FactorModel = Any  # exact or amortized; it has a `gaussian` and its `solution`
 
@@ -114,7 +114,7 @@ def _chi_square_test(model: FactorModel, train: Part, moments: Moments, fitted: 
     """Test the model against the best of all Gaussians, in standardized units."""
     gaussian, rows, n = model.gaussian, train.rows, train.size
     complete = _moments_of(model, [rows[~rows.flatten(1).sum(1).isnan()]]) if moments.has_gaps else moments
-    covariance = Covariance(complete, gaussian.center, gaussian.unit).matrix
+    covariance = SampleCovariance(complete, gaussian.center, gaussian.unit).matrix
     assert covariance is not None
     if complete.rows > len(covariance) and (collinear := factor_fit.collinear_columns(covariance)):
         model.notes.append(

@@ -16,7 +16,7 @@ from lvm_lightning.core.numerics.densities import LOG_2PI
 from lvm_lightning.core.numerics.linalg import inverse_from_cholesky, log_det_from_cholesky, outer
 from lvm_lightning.core.numerics.statistics import Statistics
 from lvm_lightning.core.numerics.tracing import is_concrete
-from lvm_lightning.linear.moments import Covariance
+from lvm_lightning.linear.moments import SampleCovariance
 
 _CELLS_AT_ONCE = 2**20
 _BLOCK_WORK = 2**23  # multiplications that a block of rows with the same gaps must save
@@ -43,7 +43,7 @@ class Parameters(NamedTuple):
         return cls(mean[:, 0], weight, torch.exp(2 * log_std[:, 0]).clamp(min=floor))
 
 
-class Posterior(NamedTuple):
+class LatentPosterior(NamedTuple):
     """The Gaussian p(z | a row's observed cells). Complete rows share one covariance."""
 
     mean: Tensor  # (n, k)
@@ -108,7 +108,7 @@ def _observed(x: Tensor) -> Tensor:
     return x.detach().clone().eq_(x) if is_concrete(x) else (~x.isnan()).to(x)
 
 
-def posterior(x: Tensor, model: Parameters, has_gaps: bool, seen: Tensor | None = None) -> Posterior:
+def posterior(x: Tensor, model: Parameters, has_gaps: bool, seen: Tensor | None = None) -> LatentPosterior:
     """Return p(z | x) = N(V W' D^-1 (x - mu), V), with V = (I + W' D^-1 W)^-1 over each row's observed cells."""
     precisions = precision(model, _observed(x) if has_gaps and seen is None else seen)
     projected = ((model.weight / model.noise[:, None]).T @ (x - model.mean).nan_to_num_().T).T
@@ -118,17 +118,17 @@ def posterior(x: Tensor, model: Parameters, has_gaps: bool, seen: Tensor | None 
         mean = torch.zeros_like(cov[0])
         for row, entry in zip(cov, projected.T, strict=True):
             mean.addcmul_(row, entry)
-        return Posterior(mean.T, cov.permute(2, 0, 1), -log_det)
+        return LatentPosterior(mean.T, cov.permute(2, 0, 1), -log_det)
     cholesky = torch.linalg.cholesky_ex(precisions).L
     mean = (
         torch.cholesky_solve(projected[..., None], cholesky)[..., 0]
         if has_gaps
         else torch.cholesky_solve(projected.T, cholesky[0]).T
     )
-    return Posterior(mean, inverse_from_cholesky(cholesky), -log_det_from_cholesky(cholesky))
+    return LatentPosterior(mean, inverse_from_cholesky(cholesky), -log_det_from_cholesky(cholesky))
 
 
-def log_likelihood(x: Tensor, model: Parameters, z: Posterior) -> Tensor:
+def log_likelihood(x: Tensor, model: Parameters, z: LatentPosterior) -> Tensor:
     """Return log p(x) = log p(x | z) + log p(z) - log p(z | x), taken at the posterior mean, where nothing cancels."""
     residual = torch.addmm(x - model.mean, z.mean, model.weight.T, alpha=-1)
     by_cell = torch.addcdiv(model.noise.log() + LOG_2PI, residual.square_(), model.noise)
@@ -196,7 +196,7 @@ class Expected(Statistics):
         )
 
     @classmethod
-    def of_covariance(cls, data: Covariance, model: Parameters) -> Self:
+    def of_covariance(cls, data: SampleCovariance, model: Parameters) -> Self:
         """Take the E-step on complete rows, from their mean and covariance alone."""
         n, cholesky = data.rows, torch.linalg.cholesky_ex(precision(model)[0]).L
         scaled, offset = model.weight / model.noise[:, None], data.mean - model.mean
@@ -283,7 +283,7 @@ def regressions(expected: Expected, mask: Tensor | None = None) -> tuple[Tensor,
     return x_mean + (weight * (prior_mean - z_mean)).sum(1), weight, noise, prior_cholesky
 
 
-def ppca(data: Covariance, values: Tensor, vectors: Tensor, floor: float) -> tuple[Parameters, Tensor]:
+def ppca(data: SampleCovariance, values: Tensor, vectors: Tensor, floor: float) -> tuple[Parameters, Tensor]:
     """Return PPCA's maximum and its log-likelihood per row, from the covariance's leading eigenpairs (Lambda, U).
 
     W = U (Lambda - sigma^2)^(1/2), and sigma^2 is the mean of the other eigenvalues (Tipping and Bishop, 1999).

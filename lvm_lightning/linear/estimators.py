@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from lvm_lightning.core.estimators.base import estimator
-from lvm_lightning.core.estimators.verbs import Embeds, Generates, Imputes
+from lvm_lightning.core.estimators.verbs import EmbeddingMethods, GenerativeMethods, ImputerMethods
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.errors import InputError
 from lvm_lightning.linear.amortized import AmortizedFactorAnalysisModule, AmortizedPPCAModule
@@ -26,7 +26,7 @@ from lvm_lightning.linear.pca import PCAModule, PPCAModule
 from lvm_lightning.linear.sizing import sample_of
 
 
-class _Linear(Embeds):
+class _Linear(EmbeddingMethods):
     """Attributes have an entry for each column of X. A column that is not modelled has weights of 0.
 
     Attributes
@@ -61,7 +61,7 @@ class _Linear(Embeds):
 
 
 @estimator
-class _ExactOrAmortized(_Linear, Generates):
+class _ExactOrAmortized(_Linear, GenerativeMethods):
     """One estimator for a model's two modules.
 
     Parameters
@@ -113,7 +113,7 @@ class _ExactOrAmortized(_Linear, Generates):
 
 
 @estimator
-class PCA(_Linear, Imputes):
+class PCA(_Linear, ImputerMethods):
     """Principal component analysis, for data with or without gaps. It has no likelihood; PPCA has one.
 
     Attributes
@@ -263,7 +263,7 @@ class FactorAnalysis(_ExactOrAmortized):
 
 
 @estimator
-class BayesianPCA(_Linear, Generates):
+class BayesianPCA(_Linear, GenerativeMethods):
     """Bayesian PCA, which finds its own number of components by automatic relevance determination.
 
     Attributes

@@ -9,7 +9,7 @@ from lvm_lightning.linear import sizing
 from lvm_lightning.linear.em_steps import Expected, Parameters
 from lvm_lightning.linear.factor_search import best_maxima, best_start_with_gaps
 from lvm_lightning.linear.gaussian_em import GaussianEM
-from lvm_lightning.linear.moments import Covariance, Moments
+from lvm_lightning.linear.moments import Moments, SampleCovariance
 from lvm_lightning.linear.pattern import Pattern
 
 
@@ -25,11 +25,11 @@ class FactorEM(GaussianEM):
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
         return sizing.factors_among(self.model.schema, self.model.hparams["latent_dim"], sample, n_rows)
 
-    def _covariance(self, moments: Moments) -> Covariance:
+    def _covariance(self, moments: Moments) -> SampleCovariance:
         self.moments = moments
         return super()._covariance(moments)
 
-    def _start(self, data: Covariance, size: int) -> None:
+    def _start(self, data: SampleCovariance, size: int) -> None:
         super()._start(data, size)
         first, floor = self.gaussian.get(), self.model._noise_floor
         with threads.only("none" if first.weight.numel() < 2000 else "torch"):
@@ -51,7 +51,7 @@ class PatternEM(FactorEM):
     def _choose_size(self, sample: Tensor, n_rows: int) -> int:
         return self.pattern.mask.shape[1]
 
-    def _start(self, data: Covariance, size: int) -> None:
+    def _start(self, data: SampleCovariance, size: int) -> None:
         self.pattern.start(data)
 
     def _observe(self, n_rows: int, seen: Tensor) -> None:

@@ -14,7 +14,7 @@ from lvm_lightning.core.numerics.anderson import Anderson
 from lvm_lightning.linear import em_steps
 from lvm_lightning.linear.em_steps import Expected, Parameters
 from lvm_lightning.linear.factor_fit import saturated_steps
-from lvm_lightning.linear.moments import Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import Moments, SampleCovariance, is_wide
 
 _MOST_STARTS, _FEWEST_STARTS = 128, 4
 _PRODUCTS = 2e7  # multiplications that a step of all starts together may take
@@ -42,7 +42,7 @@ class _Starts(NamedTuple):
         return self.noise.sqrt()[..., None] * self.directions * (self.values[:, None] - 1).clamp(min=1e-6).sqrt()
 
 
-def best_maxima(data: Covariance, first: Parameters, floor: float, count: int = 1) -> list[Parameters]:
+def best_maxima(data: SampleCovariance, first: Parameters, floor: float, count: int = 1) -> list[Parameters]:
     """Return up to `count` distinct local maxima, the best first. `first` is one of the starts, and wins a tie."""
     (width, size), generator = first.weight.shape, torch.Generator().manual_seed(0)
     cost = width * size * (width if data.matrix is not None else 2 * data.rows)
@@ -71,11 +71,11 @@ def best_maxima(data: Covariance, first: Parameters, floor: float, count: int = 
 def best_for_rows(x: Tensor, first: Parameters, floor: float) -> Parameters:
     """Return the best maximum for standardized rows, which may have gaps."""
     origin = torch.zeros_like(first.mean)
-    data = Covariance(Moments.of(x, origin, is_wide(x)), origin, origin + 1)
+    data = SampleCovariance(Moments.of(x, origin, is_wide(x)), origin, origin + 1)
     return best_start_with_gaps(x, data, first, floor) if x.isnan().any() else best_maxima(data, first, floor)[0]
 
 
-def best_start_with_gaps(x: Tensor, filled: Covariance, first: Parameters, floor: float) -> Parameters:
+def best_start_with_gaps(x: Tensor, filled: SampleCovariance, first: Parameters, floor: float) -> Parameters:
     """Return a start for rows x with gaps. The maxima of an estimated covariance are improved by EM and compared on x.
 
     `filled` is the covariance with each gap at its column's mean, which serves where no better one is affordable.
@@ -83,7 +83,7 @@ def best_start_with_gaps(x: Tensor, filled: Covariance, first: Parameters, floor
     data = filled
     if filled.matrix is not None:
         for _, mean, covariance in islice(saturated_steps(x, first.mean, first.covariance()), 30):
-            data = Covariance.given(mean, covariance)
+            data = SampleCovariance.given(mean, covariance)
     starts = [first, *best_maxima(data, first, floor, count=max(1, min(8, 200_000 // x.numel())))]
     values, improved = zip(*(_improved(x, start, floor) for start in starts), strict=True)
     return improved[int(_ranked(x.new_tensor(values))[0])]
@@ -113,7 +113,13 @@ def _neighbours(shares: Tensor, number: int, generator: torch.Generator) -> Tens
 
 
 def _successive_halving(
-    data: Covariance, noise: Tensor, weight: Tensor, shares: Tensor, floor: float, count: int, rng: torch.Generator
+    data: SampleCovariance,
+    noise: Tensor,
+    weight: Tensor,
+    shares: Tensor,
+    floor: float,
+    count: int,
+    rng: torch.Generator,
 ) -> _Starts:
     """Optimize the given starts and new ones, drop the worse ones after each round, and return the best `count`.
 
@@ -133,13 +139,13 @@ def _successive_halving(
     return starts.take(torch.arange(min(count, len(starts.noise))))
 
 
-def _times(data: Covariance, columns: Tensor) -> Tensor:
+def _times(data: SampleCovariance, columns: Tensor) -> Tensor:
     """Multiply S by each start's (d, k) matrix, as one product."""
     number, width, size = columns.shape
     return data.times(columns.transpose(0, 1).reshape(width, -1)).view(width, number, size).transpose(0, 1)
 
 
-def _step(data: Covariance, noise: Tensor, span: Tensor, floor: float) -> _Starts:
+def _step(data: SampleCovariance, noise: Tensor, span: Tensor, floor: float) -> _Starts:
     """With C = W W' + D, each uniqueness is multiplied by diag(C^-1 S C^-1) / diag(C^-1), which is 1 at a maximum.
 
     Unlike EM's update, that takes a uniqueness to 0 at a geometric rate.

@@ -16,7 +16,7 @@ from lvm_lightning.errors import InputError
 from lvm_lightning.linear import em_steps, sizing
 from lvm_lightning.linear.em_steps import Expected, Parameters
 from lvm_lightning.linear.gaussian import LinearGaussian
-from lvm_lightning.linear.moments import Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import Moments, SampleCovariance, is_wide
 from lvm_lightning.parts import standardizing
 
 
@@ -117,8 +117,8 @@ class GaussianEM(Inference):
         while not (self.state.has_gaps or self.model._is_finished()):
             self.model._end_iteration(self.m_step(Expected.of_covariance(data, self._trial())))
 
-    def _covariance(self, moments: Moments) -> Covariance:
-        return Covariance(moments, self.gaussian.center, self.gaussian.unit)
+    def _covariance(self, moments: Moments) -> SampleCovariance:
+        return SampleCovariance(moments, self.gaussian.center, self.gaussian.unit)
 
     def _variance(self, moments: Moments) -> Tensor:
         """Return each column's variance, which is 0 where it is only rounding."""
@@ -130,7 +130,7 @@ class GaussianEM(Inference):
         rounding = (1e-14 * self.gaussian.center).square() + 1e-14 * moments.squares / moments.seen
         return moments.variance.where(moments.variance > rounding, 0)
 
-    def _start(self, data: Covariance, size: int) -> None:
+    def _start(self, data: SampleCovariance, size: int) -> None:
         model, log_likelihood = em_steps.ppca(data, *data.principal(size), self.model._noise_floor)
         self.gaussian.set(model)
         if self.model._isotropic and not self.state.has_gaps:  # the closed form is then the maximum

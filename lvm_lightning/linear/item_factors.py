@@ -16,7 +16,7 @@ from lvm_lightning.linear.category_scores import category_scores
 from lvm_lightning.linear.factor_errors import Draws, pooled
 from lvm_lightning.linear.gaussian import LinearGaussian
 from lvm_lightning.linear.items import Items, Some, Tiers
-from lvm_lightning.linear.moments import Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import Moments, SampleCovariance, is_wide
 from lvm_lightning.parts import graded
 from lvm_lightning.parts.likelihoods import Gaussian, Likelihood
 from lvm_lightning.parts.standardizer import imputed
@@ -157,7 +157,7 @@ class ItemFactors(LinearGaussian):
         as_they_are = self.ordinal.new_tensor([*self.ordinal.tolist(), *self.counts])
         self.standardizer.center = center.index_fill(0, as_they_are, 0)
         self.standardizer.unit = scale.index_fill(0, as_they_are, 1)
-        data = Covariance(Moments.of(numbers, center, is_wide(numbers)), center, scale)
+        data = SampleCovariance(Moments.of(numbers, center, is_wide(numbers)), center, scale)
         if mask is None:
             weight = em_steps.ppca(data, *data.principal(factors), 1e-3)[0].weight
         else:

@@ -53,7 +53,7 @@ def is_wide(x: Tensor) -> bool:
     return x.shape[1] > min(len(x), LARGEST_SIDE)
 
 
-class Covariance:
+class SampleCovariance:
     """S, the maximum-likelihood covariance of (x - center) / unit. Only data that is not wide has a `matrix`."""
 
     def __init__(self, moments: Moments, center: Tensor, unit: Tensor) -> None:

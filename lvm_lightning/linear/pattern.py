@@ -10,11 +10,11 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.text import fold, listed
 from lvm_lightning.errors import InputError
 from lvm_lightning.linear import confirmatory
-from lvm_lightning.linear.confirmatory import Structure
+from lvm_lightning.linear.confirmatory import FactorStructure
 from lvm_lightning.linear.em_steps import Expected, Parameters
 from lvm_lightning.linear.gaussian import LinearGaussian
 from lvm_lightning.linear.items import Tiers
-from lvm_lightning.linear.moments import Covariance, Moments
+from lvm_lightning.linear.moments import Moments, SampleCovariance
 
 
 class Pattern:
@@ -35,18 +35,18 @@ class Pattern:
             return None
         return Tiers(general, others.argmax(1).where(others.any(1), general))
 
-    def _get(self, trial: Tensor | None = None) -> Structure:
+    def _get(self, trial: Tensor | None = None) -> FactorStructure:
         """Return the model's structure, or else the one that the accelerator proposes."""
         if trial is not None:
-            return Structure.of_vector(trial, self.mask, self.floor)
+            return FactorStructure.of_vector(trial, self.mask, self.floor)
         part = self.gaussian
-        return Structure(part.mean, part.pattern() * self.mask.to(part.weight), part.axes.T, part.noise)
+        return FactorStructure(part.mean, part.pattern() * self.mask.to(part.weight), part.axes.T, part.noise)
 
-    def _set(self, structure: Structure) -> None:
+    def _set(self, structure: FactorStructure) -> None:
         self.gaussian.set(structure.parameters())
         self.gaussian.axes = structure.cholesky.T.contiguous()
 
-    def start(self, data: Covariance) -> None:
+    def start(self, data: SampleCovariance) -> None:
         self._set(confirmatory.start(data, self.mask.to(data.mean)))
 
     def parameters(self, trial: Tensor | None) -> Parameters:
@@ -62,14 +62,14 @@ class Pattern:
 
     def flip(self, signs: Tensor) -> None:
         mean, loadings, cholesky, noise = self._get()
-        self._set(Structure(mean, loadings * signs, signs[:, None] * cholesky * signs, noise))
+        self._set(FactorStructure(mean, loadings * signs, signs[:, None] * cholesky * signs, noise))
 
     def standard_errors(self, blocks: Iterable[Tensor], moments: Moments | None, held: Tensor) -> list[Tensor] | None:
         """Return those of `confirmatory.standard_errors`, from the rows' moments if they are complete."""
         part, free = self.gaussian, confirmatory.Free(self.mask.to(self.gaussian.weight), self.is_orthogonal)
         e_steps: Iterable = (partial(Expected.of_rows, part.standardizer(rows)) for rows in blocks)
         if moments is not None and not moments.has_gaps:
-            e_steps = [partial(Expected.of_covariance, Covariance(moments, part.center, part.unit))]
+            e_steps = [partial(Expected.of_covariance, SampleCovariance(moments, part.center, part.unit))]
         information = confirmatory.observed_information(free, point := free.vector(self._get()), e_steps)
         kept = torch.cat(
             [held.new_ones(len(point) - len(held)), ~held]

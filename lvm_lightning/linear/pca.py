@@ -15,7 +15,7 @@ from lvm_lightning.linear import em_steps
 from lvm_lightning.linear.base import LinearModule, sample_size_for, scales_by_column, with_known_parameters
 from lvm_lightning.linear.gaussian import LinearGaussian
 from lvm_lightning.linear.gaussian_em import GaussianEM
-from lvm_lightning.linear.moments import LARGEST_SIDE, Covariance
+from lvm_lightning.linear.moments import LARGEST_SIDE, SampleCovariance
 from lvm_lightning.linear.parameter_posterior import ParameterPosterior
 from lvm_lightning.parts import standardizing
 
@@ -67,7 +67,7 @@ class _PrincipalEM(GaussianEM):
             raise InputError(f"This table has {size:,} components, too many to compute them all; set latent_dim.")
         return size
 
-    def _start(self, data: Covariance, size: int) -> None:
+    def _start(self, data: SampleCovariance, size: int) -> None:
         values, vectors = data.principal(size)
         self.gaussian.set(em_steps.ppca(data, values, vectors, self.model._noise_floor)[0])
         self.model.fit_statistics, self.model.converged = {"rows": data.rows}, not self.state.has_gaps

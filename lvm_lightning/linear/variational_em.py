@@ -10,7 +10,7 @@ from lvm_lightning.linear import em_steps, variational_pca
 from lvm_lightning.linear.em_steps import Expected, Parameters
 from lvm_lightning.linear.gaussian_em import GaussianEM, LinearState
 from lvm_lightning.linear.item_factors import ItemFactors
-from lvm_lightning.linear.moments import Covariance, Moments
+from lvm_lightning.linear.moments import Moments, SampleCovariance
 from lvm_lightning.linear.sites import ExpectedAtSites, Sites
 from lvm_lightning.linear.variational_pca import Layout, Update
 
@@ -47,7 +47,7 @@ class VariationalEM(GaussianEM):
         self.state.capped = size if size < min(self.model.schema.width - 1, n_rows - 2) else None
         return max(1, min(size, self.model.schema.width - 1, n_rows - 2))
 
-    def _start(self, data: Covariance, size: int) -> None:
+    def _start(self, data: SampleCovariance, size: int) -> None:
         values, vectors = data.principal(size)
         while self._may_grow(data, values):
             values, vectors = data.principal(self._capped(2 * len(values), data.rows))
@@ -71,7 +71,7 @@ class VariationalEM(GaussianEM):
     def _bound(self, new: Update, expected: Expected) -> float:
         return float(new.elbo)
 
-    def _may_grow(self, data: Covariance, values: Tensor) -> bool:
+    def _may_grow(self, data: SampleCovariance, values: Tensor) -> bool:
         """Say whether the last eigenvalue is still above the spectrum that noise of the others' mean would have."""
         if (
             self.model.hparams["latent_dim"]

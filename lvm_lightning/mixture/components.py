@@ -19,7 +19,7 @@ KAPPA_RANGE = (1e-4, 0.1)
 
 
 @dataclass(frozen=True)
-class Prior:
+class ComponentPrior:
     """Sigma^-1 ~ Wishart with size + 2 degrees of freedom and the mean I / variance; mu ~ N(0, Sigma / kappa)."""
 
     variance: float
@@ -36,7 +36,7 @@ class Components:
     nu: Tensor
 
     @classmethod
-    def given(cls, moments: Tensor, prior: Prior) -> Self:
+    def given(cls, moments: Tensor, prior: ComponentPrior) -> Self:
         """Update q(mu, Sigma) from the clusters' moments, which is the conjugate Normal-Wishart update."""
         seen, total, size = moments[..., 0, 0], moments[..., 1:, 0], moments.shape[-1] - 1
         kappa = prior.kappa + seen
@@ -65,7 +65,7 @@ class Components:
         offset = 0.5 * (log_det_precision - self.size * (1 / self.kappa + math.log(2 * math.pi)))
         return offset, self.nu[..., None, None] * inverse
 
-    def log_evidence(self, prior: Prior) -> Tensor:
+    def log_evidence(self, prior: ComponentPrior) -> Tensor:
         """Return log p(each cluster's rows), with mu and Sigma integrated out: (clusters,)."""
         size, nu = self.size, self.nu.new_tensor(self.size + 2)
         cholesky = self.scatter.sqrt() if size == 1 else torch.linalg.cholesky_ex(self.scatter).L
@@ -74,12 +74,12 @@ class Components:
         rest = size * ((prior.kappa / self.kappa).log() - (self.nu - nu) * math.log(math.pi))
         return (gammas + 0.5 * (spreads + rest)).sum(-1)
 
-    def best_prior(self) -> Prior:
+    def best_prior(self) -> ComponentPrior:
         """Return the prior under which this posterior has the highest ELBO."""
         precision = self.expected_log_density()[1]
         distance = (linalg.outer(self.mean, self.mean) * precision).sum((-2, -1)) / self.size + 1 / self.kappa
         variance, kappa = 1 / precision.diagonal(dim1=-2, dim2=-1).mean(), 1 / distance.mean()
-        return Prior(float(variance.clamp(*VARIANCE_RANGE)), float(kappa.clamp(*KAPPA_RANGE)))
+        return ComponentPrior(float(variance.clamp(*VARIANCE_RANGE)), float(kappa.clamp(*KAPPA_RANGE)))
 
     def covariance(self) -> Tensor:
         """Return the posterior mean of Sigma."""

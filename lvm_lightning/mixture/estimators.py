@@ -10,13 +10,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import estimator
-from lvm_lightning.core.estimators.verbs import Generates
+from lvm_lightning.core.estimators.verbs import GenerativeMethods
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.mixture.module import DPMixtureModule, FiniteMixtureModule
 
 
 @estimator
-class _Mixture(Generates):
+class _Mixture(GenerativeMethods):
     """Clusters come in falling order of size, and their attributes are posterior means in the data's units.
 
     Attributes

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.densities import LOG_2PI
-from lvm_lightning.mixture.components import Prior
+from lvm_lightning.mixture.components import ComponentPrior
 from lvm_lightning.mixture.factor_predictive import FactorPredictive
 from lvm_lightning.mixture.factors import Factors, FactorSums, first_sums
 from lvm_lightning.mixture.inference import Assign, Mixture, Shapes, Sums
@@ -54,7 +54,7 @@ class FactorMixture(Mixture):
         factors = self.factors(moments)
         return Shapes(factors.mean, factors.scatter / (factors.dof - 2), factors.weight)
 
-    def best_prior(self, moments: Tensor) -> Prior:
+    def best_prior(self, moments: Tensor) -> ComponentPrior:
         return self.factors(moments).best_prior()
 
     def improved(self, sums: Sums) -> Sums:

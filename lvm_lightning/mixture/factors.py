@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lvm_lightning.core.numerics import linalg
-from lvm_lightning.mixture.components import KAPPA_RANGE, VARIANCE_RANGE, Prior
+from lvm_lightning.mixture.components import KAPPA_RANGE, VARIANCE_RANGE, ComponentPrior
 
 PRIOR_DOF = 3.0  # of a noise variance, as in a diagonal component
 _WEAK = 0.3  # a factor is tried without, once its weights' mean is less than this share of their second moment
@@ -60,14 +60,14 @@ class Factors:
     """The posterior: 1 / psi_j ~ Gamma(dof / 2, scatter_j / 2), and (mu_j, w_j) ~ N(coefficients_j, psi_j spread)."""
 
     sums: FactorSums
-    prior: Prior
+    prior: ComponentPrior
     coefficients: Tensor  # (clusters, columns, factors + 1)
     spread: Tensor
     scatter: Tensor
     log_det: Tensor  # of the prior's spread over the posterior's
 
     @classmethod
-    def given(cls, sums: FactorSums, prior: Prior) -> Self:
+    def given(cls, sums: FactorSums, prior: ComponentPrior) -> Self:
         scale = F.pad(sums.relevance, (1, 0), value=1 / prior.kappa).sqrt()
         scales = linalg.outer(scale, scale)
         inverse, log_det = linalg.inverse_and_log_det(scales * sums.gram + torch.eye(scale.shape[1]).to(scale))
@@ -106,9 +106,9 @@ class Factors:
         """Return the sum over the columns of E[c c' / psi], for their coefficients c."""
         return self.coefficients.mT @ (self.precision[..., None] * self.coefficients) + self.width * self.spread
 
-    def best_prior(self) -> Prior:
+    def best_prior(self) -> ComponentPrior:
         variance, kappa = 1 / self.precision.mean(), self.width / self._second_moment()[:, 0, 0].mean()
-        return Prior(float(variance.clamp(*VARIANCE_RANGE)), float(kappa.clamp(*KAPPA_RANGE)))
+        return ComponentPrior(float(variance.clamp(*VARIANCE_RANGE)), float(kappa.clamp(*KAPPA_RANGE)))
 
     def improved(self) -> FactorSums:
         """Return the sums in the best coordinates of z, with the best relevances, and without needless factors."""
@@ -142,7 +142,7 @@ class Factors:
         )
 
 
-def first_sums(rows: Tensor, most: int, prior: Prior) -> FactorSums:
+def first_sums(rows: Tensor, most: int, prior: ComponentPrior) -> FactorSums:
     """Start one cluster from its rows' principal components, as many as stand above the spectrum of noise."""
     (n, width), centred = rows.shape, rows - rows.mean(0)
     centred = centred / (centred.square().mean(0) + PRIOR_DOF * prior.variance / n).sqrt()

@@ -13,7 +13,7 @@ from lvm_lightning.core.training.passes import Iteration
 from lvm_lightning.data.splits.parts import SAMPLE_ROWS, Part
 from lvm_lightning.mixture import moves, restating
 from lvm_lightning.mixture.inference import Sums
-from lvm_lightning.mixture.search import MoveKind, Search, Setting
+from lvm_lightning.mixture.search import MoveKind, MoveSearch, Setting
 
 FIRST_COMPONENTS = 30  # where their number is not given
 _FIRST_OF_FACTORS = 16  # fewer, as each needs enough rows to show its factors
@@ -31,7 +31,7 @@ class MixtureState(FitState):
     rows: int = 0
     log_jacobian: float = 0.0  # what standardizing adds to the ELBO
     is_complete: bool = False
-    search: Search | None = None  # None in the first pass
+    search: MoveSearch | None = None  # None in the first pass
 
 
 def _pool(rows: Tensor, must_fill: bool) -> threads.Pool:
@@ -57,7 +57,7 @@ class CoordinateAscent(Inference):
         is_open = self.model.schema.inferred and self.model._at_start.pools_sums
         return is_open and discrete is not None and bool(discrete.real and discrete.categorical)
 
-    def _find_clusters(self, search: Search) -> None:
+    def _find_clusters(self, search: MoveSearch) -> None:
         """Once the search is done, join the components that are one cluster."""
 
     def begin_pass(self) -> None:
@@ -97,13 +97,13 @@ class CoordinateAscent(Inference):
             self.model._at_start, self.model._learned * self.model._has_reals, self.model._most, sample, self.model.tol
         )
 
-    def _adopt_best(self, search: Search) -> None:
+    def _adopt_best(self, search: MoveSearch) -> None:
         self.model.count, self.model.moments = search.best.count, search.best.moments
         if self.model._at_start.discrete is not None:
             self.model.tallies, self.model.cluster_of = search.best.tallies, self.model.cluster_of[:0]
         self.model.fit_statistics = {"prior_variance": search.prior.variance, "mean_precision": search.prior.kappa}
 
-    def _report(self, search: Search, kept: MoveKind | None) -> Iteration:
+    def _report(self, search: MoveSearch, kept: MoveKind | None) -> Iteration:
         self._adopt_best(search)
         if search.done and self._may_restate:
             self._find_clusters(search)
@@ -130,13 +130,13 @@ class CoordinateAscent(Inference):
             self.state = MixtureState(False, statistics.rows, statistics.log_jacobian.item(), not statistics.has_gaps)
             self.state.search = self._search_the_sample(self._setting())
 
-    def _search_the_sample(self, setting: Setting) -> Search:
+    def _search_the_sample(self, setting: Setting) -> MoveSearch:
         search = self._converge(self._first_search(setting), setting, is_logged=len(setting.sample) == self.state.rows)
         if len(setting.sample) != self.state.rows:
             self._adopt_best(search := search.carried_to(self.state.rows))
         return search
 
-    def _first_search(self, setting: Setting) -> Search:
+    def _first_search(self, setting: Setting) -> MoveSearch:
         """A large sample is first searched in part, as the search begins with many clusters and takes many steps."""
         seed = self.model.trainer.strategy.broadcast(int(torch.randint(2**31 - 1, ())))
         few = Part(setting.sample).sample(SAMPLE_ROWS)
@@ -144,12 +144,12 @@ class CoordinateAscent(Inference):
             FIRST_COMPONENTS if setting.model.pools_sums else _FIRST_OF_FACTORS
         )
         first = moves.start(self.model.mixture, few, count, seed)
-        search = Search(first, first, self.model._at_start.prior, learns_prior=not setting.model.pools_sums)
+        search = MoveSearch(first, first, self.model._at_start.prior, learns_prior=not setting.model.pools_sums)
         if len(few) < len(setting.sample):
             search = self._converge(search, replace(setting, sample=few)).carried_to(len(setting.sample))
         return search
 
-    def _converge(self, search: Search, setting: Setting, is_logged: bool = False) -> Search:
+    def _converge(self, search: MoveSearch, setting: Setting, is_logged: bool = False) -> MoveSearch:
         for _ in range(self.model.max_iter):
             kept = search.observe(search.model(setting).e_step(setting.sample, search.current), setting)
             if is_logged:
@@ -160,13 +160,13 @@ class CoordinateAscent(Inference):
 
 
 class StickBreakingAscent(CoordinateAscent):
-    def _find_clusters(self, search: Search) -> None:
+    def _find_clusters(self, search: MoveSearch) -> None:
         setting = self._setting()
         self.model.cluster_of = restating.clusters_of(search.model(setting), search.best, setting.sample)
 
 
 class FiniteAscent(CoordinateAscent):
-    def _first_search(self, setting: Setting) -> Search:
+    def _first_search(self, setting: Setting) -> MoveSearch:
         """Where components would be spent on restating a category, keep those that the other columns give instead."""
         search, discrete, hidden = super()._first_search(setting), self.model._at_start.discrete, set[int]()
         if discrete is None or not self._may_restate:
@@ -183,4 +183,4 @@ class FiniteAscent(CoordinateAscent):
             )
             if len(other.count) > 1 and not parting <= restating.parting_columns(discrete, other):
                 sums, prior, tries_moves = other, found.prior, False
-        return Search(sums, sums, prior, learns_prior=search.learns_prior, tries_moves=tries_moves)
+        return MoveSearch(sums, sums, prior, learns_prior=search.learns_prior, tries_moves=tries_moves)

@@ -13,7 +13,7 @@ _CELLS, _MASKED_CELLS = 2**19, 2**24
 _WIDEST_MASKED = 32  # columns; with more, inverting whole precisions would cost a GPU more than its waits do
 
 
-class Conditioned(NamedTuple):
+class ConditionedGaussians(NamedTuple):
     """K Gaussians, conditioned on n rows that each lack m cells, or some of those m."""
 
     rows: Tensor  # (n,), their positions
@@ -25,7 +25,7 @@ class Conditioned(NamedTuple):
     lacking: Tensor  # (n,), the number of gaps
 
 
-def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
+def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[ConditionedGaussians]:
     """Yield the conditionals in chunks. Only the m x m part of the precision is inverted, once for each pattern."""
     if not is_concrete(x):
         yield from _masked(x, mean, precision)
@@ -44,15 +44,15 @@ def conditioned(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditio
                 coupling = (deviation @ precision).gather(2, at)
                 deviation.scatter_(2, at, -(covariance * coupling[..., None, :]).sum(-1))
             distance = (deviation @ precision).mul_(deviation).sum(2)
-            yield Conditioned(rows, missing, deviation, distance, covariance, log_det, lacking[rows].to(x))
+            yield ConditionedGaussians(rows, missing, deviation, distance, covariance, log_det, lacking[rows].to(x))
 
 
-def conditioned_for_sums(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
+def conditioned_for_sums(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[ConditionedGaussians]:
     """Sorting rows by their gaps would make a GPU wait, so there each row masks the whole precision instead."""
     return (conditioned if x.is_cpu or x.shape[1] > _WIDEST_MASKED else _masked)(x, mean, precision)
 
 
-def _masked(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]:
+def _masked(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[ConditionedGaussians]:
     columns = torch.arange(x.shape[1], device=x.device)
     for rows in torch.arange(len(x), device=x.device).split(max(1, _MASKED_CELLS // precision.numel())):
         gaps, deviation = x[rows].isnan().to(x), (x[rows] - mean[:, None]).nan_to_num_()
@@ -61,4 +61,6 @@ def _masked(x: Tensor, mean: Tensor, precision: Tensor) -> Iterator[Conditioned]
         covariance = inverse * both
         deviation = deviation - (covariance @ (deviation @ precision)[..., None])[..., 0]
         distance = (deviation @ precision).mul_(deviation).sum(2)
-        yield Conditioned(rows, columns.expand_as(gaps), deviation, distance, covariance, -log_det, gaps.sum(1))
+        yield ConditionedGaussians(
+            rows, columns.expand_as(gaps), deviation, distance, covariance, -log_det, gaps.sum(1)
+        )

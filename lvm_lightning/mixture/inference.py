@@ -18,10 +18,10 @@ from torch import Tensor
 
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.statistics import Statistics
-from lvm_lightning.mixture.components import Components, Prior
+from lvm_lightning.mixture.components import ComponentPrior, Components
 from lvm_lightning.mixture.discrete import Discrete
 from lvm_lightning.mixture.gaps import conditioned_for_sums
-from lvm_lightning.mixture.predictive import Predictive, StudentPredictive
+from lvm_lightning.mixture.predictive import ClusterPredictive, StudentPredictive
 from lvm_lightning.mixture.weights import Dirichlet, Sticks, Weights
 
 _WIDEST_QUADRATIC = 30  # columns; above, a row's d^2 / 2 products cost more than they save
@@ -71,7 +71,7 @@ RealsStep = Callable[[Tensor, Tensor, bool, Assign], Sums]
 class Mixture:
     """The model, for standardized rows. A subclass may replace the real columns' Normal-Wishart components."""
 
-    prior: Prior
+    prior: ComponentPrior
     weight_prior: Sticks | Dirichlet
     diagonal: bool
     discrete: Discrete | None = None  # its columns keep their own values
@@ -91,7 +91,7 @@ class Mixture:
         components = Components.given(moments, self.prior)
         return partial(_of_gaussians, components.mean, *components.expected_log_density())
 
-    def _predictive_of(self, moments: Tensor) -> Predictive:
+    def _predictive_of(self, moments: Tensor) -> ClusterPredictive:
         return StudentPredictive(Components.given(moments, self.prior))
 
     def means(self, moments: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class Mixture:
         mean, full = self.means(moments), Components.given(moments, self.prior).covariance()
         return Shapes(mean, full.flatten(1) if self.diagonal else full[:, 0], mean.new_zeros(*mean.shape, 0))
 
-    def best_prior(self, moments: Tensor) -> Prior:
+    def best_prior(self, moments: Tensor) -> ComponentPrior:
         return Components.given(moments, self.prior).best_prior()
 
     def pruned(self, sums: Sums, cluster: int) -> Sums | None:
@@ -165,7 +165,7 @@ class Mixture:
         expected = log_weight @ sums.count + (offset * sums.moments[..., 0, 0]).sum() - squares / 2
         return float(expected + sums.entropy) - self.elbo(sums)
 
-    def predictive(self, count: Tensor, moments: Tensor) -> tuple[Tensor, Predictive]:
+    def predictive(self, count: Tensor, moments: Tensor) -> tuple[Tensor, ClusterPredictive]:
         """Return the weights and the components by size. The last is the prior, for a row that opens a new cluster."""
         order = count.argsort(descending=True, stable=True)
         weights = count.new_tensor(self.weights(count).expected)[order]

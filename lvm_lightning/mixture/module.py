@@ -15,7 +15,7 @@ from lvm_lightning.core.training.passes import PassModule
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.data.statistics.sampling import thin
-from lvm_lightning.mixture.components import VARIANCE_RANGE, Prior
+from lvm_lightning.mixture.components import VARIANCE_RANGE, ComponentPrior
 from lvm_lightning.mixture.diagnostics import on_discrete_columns, on_outliers
 from lvm_lightning.mixture.discrete import Discrete
 from lvm_lightning.mixture.factor_mixture import FactorMixture
@@ -92,7 +92,7 @@ class MixtureModule(PassModule):
         self.needs = Needs(categories=self.hparams["categories"], ordinal=True, classes=True, logarithms=True)
         given = {"variance": self.hparams["prior_variance"], "kappa": self.hparams["mean_precision"]}
         self._learned = tuple(name for name, value in given.items() if value is None)
-        prior = Prior(given["variance"] or 0.15, given["kappa"] or 0.05)
+        prior = ComponentPrior(given["variance"] or 0.15, given["kappa"] or 0.05)
         self._at_start = Mixture(prior, weights, self.hparams["covariance"] == "diagonal")
 
     def _build(self) -> None:
@@ -197,7 +197,7 @@ class MixtureModule(PassModule):
     def mixture(self) -> Mixture:
         if not self.fit_statistics:
             return self._at_start
-        prior = Prior(self.fit_statistics["prior_variance"], self.fit_statistics["mean_precision"])
+        prior = ComponentPrior(self.fit_statistics["prior_variance"], self.fit_statistics["mean_precision"])
         return replace(self._at_start, prior=prior)
 
     @property

@@ -56,7 +56,7 @@ class MixturePosterior:
         members = (cluster.unique()[:, None] == cluster).to(values)
         return torch.tensordot(members[(members @ count).argsort(descending=True, stable=True)], values, 1)
 
-    def _predictive(self) -> tuple[Tensor, predictive.Predictive]:
+    def _predictive(self) -> tuple[Tensor, predictive.ClusterPredictive]:
         return self.mixture.predictive(self.count, self.moments)
 
     def _ordered_tallies(self) -> Tensor:

@@ -21,7 +21,7 @@ class Predicted(NamedTuple):
     variance: Tensor
 
 
-class Predictive(Protocol):
+class ClusterPredictive(Protocol):
     """The distribution of a new row's standardized real columns, under each cluster."""
 
     def predicted(self, x: Tensor, /) -> Iterator[Predicted]: ...

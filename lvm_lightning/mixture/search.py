@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.mixture import moves
-from lvm_lightning.mixture.components import Prior
+from lvm_lightning.mixture.components import ComponentPrior
 from lvm_lightning.mixture.inference import Mixture, Sums
 
 _STEPS_BETWEEN_MOVES = 10
@@ -38,7 +38,7 @@ class Setting:
 
 
 @dataclass
-class Search:
+class MoveSearch:
     """Take an E-step from `current`, and hand its sums to `observe`, until `done`.
 
     A move runs on trial, and replaces `best` only once its ELBO is higher.
@@ -46,7 +46,7 @@ class Search:
 
     current: Sums
     best: Sums
-    prior: Prior
+    prior: ComponentPrior
     costly_passes: bool = False  # so only the likeliest moves get one
     learns_prior: bool = False  # not at first, as the prior would come to favour the too many clusters of the start
     bound: float = -math.inf
@@ -59,10 +59,10 @@ class Search:
     moved: bool = False  # since `failed` was last cleared
     tries_moves: bool = True
 
-    def carried_to(self, rows: int) -> "Search":
+    def carried_to(self, rows: int) -> "MoveSearch":
         """Return a search that goes on from this one's best clusters, among more rows."""
         found = self.best.times(rows / float(self.best.count.sum()))
-        return Search(
+        return MoveSearch(
             found, found, self.prior, costly_passes=True, learns_prior=self.learns_prior, tries_moves=self.tries_moves
         )
 

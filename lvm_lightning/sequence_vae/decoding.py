@@ -11,7 +11,7 @@ from torch import Tensor
 from lvm_lightning.core.numerics import linalg
 from lvm_lightning.core.numerics.densities import log_mean_exp, standard_normal_log_prob
 from lvm_lightning.core.training.global_state import seeded
-from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.inference import GaussianStates
 from lvm_lightning.vae.observation import ObservationModel
 
 _VALUES_AT_ONCE = 2**21
@@ -25,16 +25,16 @@ def _even_noise(count: int, like: Tensor) -> Tensor:
     return torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).to(like)[:, None]
 
 
-def cholesky_of(z: Gaussian) -> Tensor:
+def cholesky_of(z: GaussianStates) -> Tensor:
     return torch.linalg.cholesky_ex(z.covariance + 1e-10 * torch.eye(z.mean.shape[1]).to(z.mean)).L
 
 
-def points(z: Gaussian, noise: Tensor) -> Tensor:
+def points(z: GaussianStates, noise: Tensor) -> Tensor:
     """Turn N(0, I) noise (draws, steps, latent) into draws of z."""
     return z.mean + torch.einsum("tij,stj->sti", cholesky_of(z), noise.to(z.mean).expand(-1, *z.mean.shape))
 
 
-def _log_density(z: Gaussian, at: Tensor) -> Tensor:
+def _log_density(z: GaussianStates, at: Tensor) -> Tensor:
     whitened = torch.linalg.solve_triangular(cholesky := cholesky_of(z), (at - z.mean).permute(1, 2, 0), upper=False)
     return standard_normal_log_prob(whitened).sum(1).T - linalg.log_det_from_cholesky(cholesky) / 2
 
@@ -48,7 +48,7 @@ class Decoding:
         size = max(1, _VALUES_AT_ONCE // (draws * max(256, self.likelihood.n_outputs)))
         return (slice(start, start + size) for start in range(0, steps, size))
 
-    def log_predictive(self, observed: Tensor, prior: Gaussian, proposal: Gaussian, draws: int) -> Tensor:
+    def log_predictive(self, observed: Tensor, prior: GaussianStates, proposal: GaussianStates, draws: int) -> Tensor:
         """Estimate the log of the mean of p(x | z) under the prior, by importance sampling."""
         noise, narrow, estimates = _even_noise(draws, prior.mean), math.ceil(0.75 * draws), []
         noise[narrow:] *= _WIDER
@@ -56,13 +56,13 @@ class Decoding:
             z = points(own := _some(proposal, at), noise)
             log_q = _log_density(own, z) + math.log(narrow / draws)
             if narrow < draws:
-                wide = Gaussian(own.mean, _WIDER**2 * own.covariance)
+                wide = GaussianStates(own.mean, _WIDER**2 * own.covariance)
                 log_q = log_q.logaddexp(_log_density(wide, z) + math.log(1 - narrow / draws))
             log_joint = self.likelihood.log_prob(observed[at], self.decode(z)) + _log_density(_some(prior, at), z)
             estimates.append(log_mean_exp(log_joint - log_q))
         return torch.cat(estimates)
 
-    def moments(self, observed: Tensor, z: Gaussian) -> tuple[Tensor, Tensor]:
+    def moments(self, observed: Tensor, z: GaussianStates) -> tuple[Tensor, Tensor]:
         """Return each cell's best value, and its standard deviation or its category's probability."""
         noise, parts = _even_noise(_FOR_MOMENTS, z.mean), []
         for at in self.chunks(len(observed), _FOR_MOMENTS):
@@ -73,7 +73,7 @@ class Decoding:
         mean, spread = map(torch.cat, zip(*parts, strict=True))
         return mean, spread
 
-    def quantile(self, z: Gaussian, level: float) -> Tensor:
+    def quantile(self, z: GaussianStates, level: float) -> Tensor:
         noise, parts = _even_noise(_FOR_QUANTILES, z.mean), []
         rank = min(len(noise), max(1, round(level * (len(noise) + 1))))
         with seeded(0, z.mean.device):
@@ -82,8 +82,8 @@ class Decoding:
         return torch.cat(parts).double()
 
 
-def _some(z: Gaussian, at: slice) -> Gaussian:
-    return Gaussian(z.mean[at], z.covariance[at])
+def _some(z: GaussianStates, at: slice) -> GaussianStates:
+    return GaussianStates(z.mean[at], z.covariance[at])
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Ahead:
     """The cells of a forecast, as (series, steps, ...)."""
 
     decoding: Decoding
-    z: Gaussian
+    z: GaussianStates
     shape: tuple[int, ...]
 
     @cached_property

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lvm_lightning.core.numerics.densities import LOG_2PI
 from lvm_lightning.data.series.windows import Windows
-from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.inference import GaussianStates
 
 
 class Messages(NamedTuple):
@@ -16,17 +16,17 @@ class Messages(NamedTuple):
     y: Tensor  # (steps, latent)
     root: Tensor  # (steps, latent, latent), triangular
 
-    def expected_log_prob(self, q: Gaussian) -> Tensor:
+    def expected_log_prob(self, q: GaussianStates) -> Tensor:
         error = self.y - (self.root @ q.mean[..., None])[..., 0]
         spread = ((self.root @ q.covariance) * self.root).sum(2)
         return -0.5 * (error.square() + spread + LOG_2PI).sum(1)
 
-    def times(self, prior: Gaussian) -> Gaussian:
+    def times(self, prior: GaussianStates) -> GaussianStates:
         """Return each step's posterior, given its own message alone."""
         cross = prior.covariance @ self.root.mT
         gain = torch.linalg.solve(self.root @ cross + torch.eye(cross.shape[1]).to(cross), cross.mT).mT
         error = self.y[..., None] - self.root @ prior.mean[..., None]
-        return Gaussian(prior.mean + (gain @ error)[..., 0], prior.covariance - gain @ cross.mT)
+        return GaussianStates(prior.mean + (gain @ error)[..., 0], prior.covariance - gain @ cross.mT)
 
 
 class Evidence(NamedTuple):
@@ -42,15 +42,15 @@ class Dynamics(nn.Module):
 
     couples_dimensions: ClassVar[bool]  # it can use a message's correlations
 
-    def combine(self, messages: Messages, windows: Windows) -> tuple[Gaussian, Tensor]:
+    def combine(self, messages: Messages, windows: Windows) -> tuple[GaussianStates, Tensor]:
         """Return q(z_t) at the windows' rows, and the sum of their log Z, with gradients."""
         raise NotImplementedError
 
-    def smoothed(self, evidence: Evidence) -> Gaussian:
+    def smoothed(self, evidence: Evidence) -> GaussianStates:
         """Return q(z_t) at every step."""
         raise NotImplementedError
 
-    def predicted(self, evidence: Evidence) -> Gaussian:
+    def predicted(self, evidence: Evidence) -> GaussianStates:
         """Return the distribution of z_t given the earlier messages, at least at the steps that have one."""
         raise NotImplementedError
 
@@ -62,6 +62,6 @@ class Dynamics(nn.Module):
         """Return all that a forecast needs of each series: (series, ...)."""
         raise NotImplementedError
 
-    def ahead(self, ends: Tensor, steps: int) -> Gaussian:
+    def ahead(self, ends: Tensor, steps: int) -> GaussianStates:
         """Return the distribution of z at the steps after those ends, series by series."""
         raise NotImplementedError

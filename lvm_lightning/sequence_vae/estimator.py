@@ -13,7 +13,7 @@ from torch import Tensor
 from lvm_lightning._options import Fraction, checked
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import as_data, estimator
-from lvm_lightning.core.estimators.verbs import Embeds, Generates
+from lvm_lightning.core.estimators.verbs import EmbeddingMethods, GenerativeMethods
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data.files.table import ColumnType, Table
 from lvm_lightning.data.schema import Needs
@@ -30,7 +30,7 @@ from lvm_lightning.sequence_vae.module import SequenceVAEModule
 
 
 @estimator
-class SequenceVAE(Embeds, Generates):
+class SequenceVAE(EmbeddingMethods, GenerativeMethods):
     """An autoencoder of series, whose latent path has a Kalman or a Gaussian-process prior.
 
     X is a long table, an array (series, steps, ...) with a vector or a picture at each step, or a list with an array
@@ -161,7 +161,7 @@ class SequenceVAE(Embeds, Generates):
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean of `score_samples` over all steps. Higher is better."""
-        return float(Generates.score_samples(self, X).mean())
+        return float(GenerativeMethods.score_samples(self, X).mean())
 
     def impute(self, X: Any, return_std: bool = False, *, draws: int | None = None, random_state: Any = None) -> Any:
         """Return X with its gaps filled from the whole series, and on request each cell's standard deviation.

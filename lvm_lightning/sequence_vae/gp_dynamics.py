@@ -11,10 +11,10 @@ from lvm_lightning.core.numerics import linalg
 from lvm_lightning.data.schema import Column, Schema
 from lvm_lightning.data.series.windows import Windows
 from lvm_lightning.gp.covariance import Covariance
-from lvm_lightning.gp.exact import Conditioned
+from lvm_lightning.gp.exact import ConditionedProcess
 from lvm_lightning.gp.hyperparameters import Hyperparameters
 from lvm_lightning.gp.kernel_syntax import parse_kernel
-from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.inference import GaussianStates
 from lvm_lightning.parts.inputs import Inputs
 from lvm_lightning.sequence_vae.dynamics import Dynamics, Evidence, Messages
 
@@ -58,19 +58,19 @@ class GPDynamics(Dynamics):
 
         return torch.vmap(torch.vmap(of_window, (None, 0)), (0, None))(self.values(), times[..., None])
 
-    def _conditioned(self, covariance: Tensor, readings: Tensor) -> Conditioned:
+    def _conditioned(self, covariance: Tensor, readings: Tensor) -> ConditionedProcess:
         """`readings` (windows, steps, 2, latent) are of z itself, and their noise variances."""
         values, noise = readings.permute(2, 3, 0, 1)
-        return Conditioned(covariance, values[..., None], noise)
+        return ConditionedProcess(covariance, values[..., None], noise)
 
-    def combine(self, messages: Messages, windows: Windows) -> tuple[Gaussian, Tensor]:
+    def combine(self, messages: Messages, windows: Windows) -> tuple[GaussianStates, Tensor]:
         covariance = self._kernel(windows.times)
         process = self._conditioned(covariance, windows.spread(_readings(messages), math.nan))
         mean, variance = map(windows.gather, _marginals(process, covariance, covariance.diagonal(dim1=2, dim2=3)))
         log_slopes = messages.root.diagonal(dim1=1, dim2=2).log().sum()
-        return Gaussian(mean, variance.diag_embed()), process.log_marginal_likelihood().sum() - log_slopes
+        return GaussianStates(mean, variance.diag_embed()), process.log_marginal_likelihood().sum() - log_slopes
 
-    def _given(self, times: Tensor, readings: Tensor, new: Tensor) -> tuple[Conditioned, Tensor, Tensor]:
+    def _given(self, times: Tensor, readings: Tensor, new: Tensor) -> tuple[ConditionedProcess, Tensor, Tensor]:
         """Return the processes of one window, their kernel between `new` times and its own, and that of the new."""
         covariance, n = self._kernel(torch.cat([times, new])[None]), len(times)
         return (
@@ -84,11 +84,11 @@ class GPDynamics(Dynamics):
         mean, variance = _marginals(process, cross, prior.diagonal(dim1=2, dim2=3))
         return mean[0], variance[0]
 
-    def smoothed(self, evidence: Evidence) -> Gaussian:
+    def smoothed(self, evidence: Evidence) -> GaussianStates:
         times, readings = evidence.times, _readings(evidence.messages)
         return _joined([self._at(times[near], readings[near], times[own]) for own, near, _ in _blocks(evidence)])
 
-    def predicted(self, evidence: Evidence) -> Gaussian:
+    def predicted(self, evidence: Evidence) -> GaussianStates:
         """A Cholesky factor holds each reading's standard deviation given the earlier ones."""
         readings = _readings(evidence.messages)
         mean, variance = torch.zeros_like(readings[:, 0]), torch.ones_like(readings[:, 0])
@@ -99,7 +99,7 @@ class GPDynamics(Dynamics):
             spread = process.cholesky[:, 0].diagonal(dim1=1, dim2=2).square().T - readings[near, 1]
             mean[near[is_own]] = (earlier @ process.whitened[:, 0])[..., 0].T[is_own]
             variance[near[is_own]] = spread[is_own]
-        return Gaussian(mean, variance.diag_embed())
+        return GaussianStates(mean, variance.diag_embed())
 
     def draw(self, evidence: Evidence) -> Tensor:
         """The steps that have been drawn stand in for all that came before a block."""
@@ -123,7 +123,7 @@ class GPDynamics(Dynamics):
             latest.append(own[~own[:, 0, 0].isnan()][-REACH:])
         return nn.utils.rnn.pad_sequence(latest, batch_first=True, padding_value=math.nan)
 
-    def ahead(self, ends: Tensor, steps: int) -> Gaussian:
+    def ahead(self, ends: Tensor, steps: int) -> GaussianStates:
         blocks = torch.arange(1, steps + 1).to(ends).split(_BLOCK)
         return _joined([self._at(own[:, 2, 0].nan_to_num(), own[:, :2], new) for own in ends for new in blocks])
 
@@ -134,15 +134,15 @@ def _readings(messages: Messages) -> Tensor:
     return torch.stack([messages.y / root, root**-2], 1)
 
 
-def _marginals(process: Conditioned, cross: Tensor, prior_variance: Tensor) -> tuple[Tensor, Tensor]:
+def _marginals(process: ConditionedProcess, cross: Tensor, prior_variance: Tensor) -> tuple[Tensor, Tensor]:
     """Return the means and variances as (windows, steps, latent)."""
     mean, removed = process.at(cross)
     return mean[..., 0].permute(1, 2, 0), (prior_variance - removed.square().sum(3)).clamp(min=1e-12).permute(1, 2, 0)
 
 
-def _joined(parts: list[tuple[Tensor, Tensor]]) -> Gaussian:
+def _joined(parts: list[tuple[Tensor, Tensor]]) -> GaussianStates:
     mean, variance = map(torch.cat, zip(*parts, strict=True))
-    return Gaussian(mean, variance.diag_embed())
+    return GaussianStates(mean, variance.diag_embed())
 
 
 def _blocks(evidence: Evidence) -> Iterator[tuple[slice, Tensor, int]]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lvm_lightning.data.series.windows import Windows
 from lvm_lightning.kalman import inference
 from lvm_lightning.kalman.blocks import Answer, by_blocks, ends_by_blocks
-from lvm_lightning.kalman.inference import Gaussian, Posterior
+from lvm_lightning.kalman.inference import GaussianStates, KalmanSmoother
 from lvm_lightning.kalman.sampling import draw_states
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
@@ -59,23 +59,27 @@ class KalmanDynamics(Dynamics):
         C, R = F.pad(root, (0, len(A) - size)), A.new_ones(size, 1)
         return System(A, Q, C, A.new_zeros(size), R, A.new_zeros(len(A)), identity)
 
-    def _of_z(self, states: Gaussian) -> Gaussian:
-        return Gaussian(states.mean[:, : self.latent_dim], states.covariance[:, : self.latent_dim, : self.latent_dim])
+    def _of_z(self, states: GaussianStates) -> GaussianStates:
+        return GaussianStates(
+            states.mean[:, : self.latent_dim], states.covariance[:, : self.latent_dim, : self.latent_dim]
+        )
 
-    def combine(self, messages: Messages, windows: Windows) -> tuple[Gaussian, Tensor]:
+    def combine(self, messages: Messages, windows: Windows) -> tuple[GaussianStates, Tensor]:
         y, root = windows.spread(messages.y, math.nan), windows.spread(messages.root, 0)
-        posterior = Posterior(self._system(root.flatten(0, 1)), y.flatten(0, 1), [y.shape[1]] * len(y))
-        return Gaussian(*(part[windows.slots] for part in self._of_z(posterior.smoothed))), posterior.log_likelihood()
+        posterior = KalmanSmoother(self._system(root.flatten(0, 1)), y.flatten(0, 1), [y.shape[1]] * len(y))
+        return GaussianStates(
+            *(part[windows.slots] for part in self._of_z(posterior.smoothed))
+        ), posterior.log_likelihood()
 
     def _by_blocks(self, answer: Answer, evidence: Evidence, smooths: bool) -> list[Tensor]:
         (y, root), lengths, _ = evidence
         return by_blocks(answer, Steps.of(y, lengths), self._system(root), None, smooths)
 
-    def smoothed(self, evidence: Evidence) -> Gaussian:
-        return Gaussian(*self._by_blocks(lambda own, _: self._of_z(own.smoothed), evidence, smooths=True))
+    def smoothed(self, evidence: Evidence) -> GaussianStates:
+        return GaussianStates(*self._by_blocks(lambda own, _: self._of_z(own.smoothed), evidence, smooths=True))
 
-    def predicted(self, evidence: Evidence) -> Gaussian:
-        return Gaussian(*self._by_blocks(lambda own, _: self._of_z(own.predicted()), evidence, smooths=False))
+    def predicted(self, evidence: Evidence) -> GaussianStates:
+        return GaussianStates(*self._by_blocks(lambda own, _: self._of_z(own.predicted()), evidence, smooths=False))
 
     def draw(self, evidence: Evidence) -> Tensor:
         (y, root), lengths, _ = evidence
@@ -87,10 +91,10 @@ class KalmanDynamics(Dynamics):
         mean, covariance = ends_by_blocks(Steps.of(y, lengths), self._system(root))
         return torch.cat([mean, covariance], 2)
 
-    def ahead(self, ends: Tensor, steps: int) -> Gaussian:
+    def ahead(self, ends: Tensor, steps: int) -> GaussianStates:
         system = self._system(ends.new_zeros(self.latent_dim, self.latent_dim))
-        state, path = Gaussian(ends[..., 0], ends[..., 1:]), []
+        state, path = GaussianStates(ends[..., 0], ends[..., 1:]), []
         for _ in range(steps):
-            state = Gaussian(*inference.continued(system, state)[5:7])
+            state = GaussianStates(*inference.continued(system, state)[5:7])
             path.append(self._of_z(state))
-        return Gaussian(*(torch.stack(part, 1).flatten(0, 1) for part in zip(*path, strict=True)))
+        return GaussianStates(*(torch.stack(part, 1).flatten(0, 1) for part in zip(*path, strict=True)))

@@ -20,7 +20,7 @@ from lvm_lightning.data.series.sequences import Sequences
 from lvm_lightning.data.series.windows import Tiling, Windows
 from lvm_lightning.errors import InputError
 from lvm_lightning.gp.kernel_syntax import parse_kernel
-from lvm_lightning.kalman.inference import Gaussian
+from lvm_lightning.kalman.inference import GaussianStates
 from lvm_lightning.kalman.series import batches_in_order
 from lvm_lightning.parts import networks
 from lvm_lightning.parts.standardizer import imputed
@@ -291,7 +291,7 @@ class SequenceVAEModule(GradientModule):
             return messages
         share, identity = (~gaps).double().mean(1, keepdim=True).sqrt(), torch.eye(self.latent_dim).to(self.ends)
         for _ in range(_REFILLS):
-            z = messages.times(Gaussian(torch.zeros_like(messages.y), identity.expand_as(messages.root))).mean
+            z = messages.times(GaussianStates(torch.zeros_like(messages.y), identity.expand_as(messages.root))).mean
             guess = model.observe(model.reconstruction(observed, self._decode(z)), self.dtype)
             messages = self.encoder(model.features(observed.where(~gaps, guess)))
         return Messages(share * messages.y, share[..., None] * messages.root)
@@ -302,7 +302,7 @@ class SequenceVAEModule(GradientModule):
         series, evidence = self._evidence(x)
         scores, at = evidence.times.new_zeros(len(series.steps)), series.asked[series.have_values()[series.asked]]
         if len(at):
-            prior = Gaussian(*(part[at] for part in self.prior.predicted(evidence)))
+            prior = GaussianStates(*(part[at] for part in self.prior.predicted(evidence)))
             proposal = Messages(*(part[at] for part in evidence.messages)).times(prior)
             observed = self.likelihood.observe(series.steps[at], self.dtype)
             scores[at] = self._decoding.log_predictive(observed, prior, proposal, self.hparams["eval_samples"])
@@ -312,10 +312,10 @@ class SequenceVAEModule(GradientModule):
         return self.likelihood.measure or super()._measure()
 
     @torch.no_grad()
-    def smooth(self, x: Series) -> Gaussian:
+    def smooth(self, x: Series) -> GaussianStates:
         """Return the mean and covariance of z_t, given the whole series."""
         series, evidence = self._evidence(x)
-        return Gaussian(*(part[series.asked] for part in self.prior.smoothed(evidence)))
+        return GaussianStates(*(part[series.asked] for part in self.prior.smoothed(evidence)))
 
     def embed(self, x: Series) -> tuple[Tensor, Tensor]:
         return (z := self.smooth(x)).mean, z.std()
@@ -343,7 +343,7 @@ class SequenceVAEModule(GradientModule):
         rows = self._asked(x)
 
         def guess(gappy: Tensor) -> tuple[Tensor, Tensor]:
-            z = Gaussian(*(part[gappy] for part in self.smooth(x)))
+            z = GaussianStates(*(part[gappy] for part in self.smooth(x)))
             return self._decoding.moments(self.likelihood.observe(rows[gappy], self.dtype), z)
 
         filled, spread = imputed(self.schema, rows, guess)

@@ -31,7 +31,7 @@ from lvm_lightning.supervised import target_scale
 from lvm_lightning.supervised.gaps import Gaps
 from lvm_lightning.supervised.mixture import AnyPredictive
 from lvm_lightning.supervised.outcomes import GaussianOutcome, LogGaussianOutcome, Outcome
-from lvm_lightning.supervised.predictive import Predictive
+from lvm_lightning.supervised.predictive import TargetPredictive
 
 BOUND = "log_marginal_likelihood_lower_bound"  # the fit statistic that an approximate fit has for its evidence
 TargetTransform = Literal["auto", "log"] | None
@@ -193,7 +193,7 @@ class Regressor(Supervised):
 
     def _predictive(self, x: Tensor, known_noise: Tensor | float = 0.0) -> AnyPredictive:
         mean, covariance = self.gaps.moments(self._latent, self._flat(x))
-        return Predictive(self._outcome(), mean, covariance, bounds_of(self.schema.targets).to(mean))
+        return TargetPredictive(self._outcome(), mean, covariance, bounds_of(self.schema.targets).to(mean))
 
     def _observations(self, rows: Tensor) -> tuple[Tensor, AnyPredictive]:
         """Return the targets of whole rows, and their distribution."""

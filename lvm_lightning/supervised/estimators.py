@@ -103,7 +103,7 @@ class _Predicts(Estimator):
         return self._log_likelihood(X, y)
 
 
-class Regresses(RegressorMixin, _Predicts):
+class RegressorMethods(RegressorMixin, _Predicts):
     """The methods of a regression with a predictive distribution.
 
     Attributes
@@ -158,7 +158,7 @@ class Regresses(RegressorMixin, _Predicts):
         return (mean, std) if return_std else mean
 
 
-class Classifies(ClassifierMixin, _Predicts):
+class ClassifierMethods(ClassifierMixin, _Predicts):
     """The methods of a classifier.
 
     Attributes

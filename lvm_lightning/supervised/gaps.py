@@ -12,7 +12,7 @@ from lvm_lightning.data.schema import Schema
 from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.errors import InputError
 from lvm_lightning.linear import em_steps
-from lvm_lightning.linear.moments import Covariance, Moments, is_wide
+from lvm_lightning.linear.moments import Moments, SampleCovariance, is_wide
 from lvm_lightning.parts.inputs import Inputs
 
 DRAWS = 32
@@ -47,7 +47,7 @@ class Gaps(nn.Module):
         rows = self.inputs.standardized(thin(x, min(_ROWS, max(100, _CELLS // len(self.inputs.owner)))))
         (n, width), seen = rows.shape, ~rows.isnan()
         rows[:, ~seen.any(0)] = 0
-        data = Covariance(Moments.of(rows, zeros := rows.new_zeros(width), is_wide(rows)), zeros, zeros + 1)
+        data = SampleCovariance(Moments.of(rows, zeros := rows.new_zeros(width), is_wide(rows)), zeros, zeros + 1)
         model = em_steps.ppca(data, *data.principal(max(1, min(width - 1, n // 5, _MOST_FACTORS))), _FLOOR)[0]
         reached = -torch.inf
         for _ in range(0 if seen.all() else 100):

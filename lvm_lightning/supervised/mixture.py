@@ -8,27 +8,27 @@ import torch
 from torch import Tensor
 
 from lvm_lightning.supervised.outcomes import LevelOutcome, Outcome, least_count
-from lvm_lightning.supervised.predictive import Predictive, bounded
+from lvm_lightning.supervised.predictive import TargetPredictive, bounded
 
 
 @dataclass(frozen=True)
 class PredictiveMixture:
-    """It answers as a `Predictive` does. All its components have one kind of likelihood, and the same bounds."""
+    """It answers as a `TargetPredictive` does. All its components have one kind of likelihood, and the same bounds."""
 
-    components: Sequence[Predictive]
+    components: Sequence[TargetPredictive]
     log_weights: Tensor  # (components, rows or 1); each row's weights add up to 1
 
     is_gaussian = False
 
     @classmethod
-    def of(cls, components: Sequence[Predictive]) -> Self | Predictive:
+    def of(cls, components: Sequence[TargetPredictive]) -> Self | TargetPredictive:
         """Weigh the components equally. A single one is its own mixture."""
         if len(components) == 1:
             return components[0]
         return cls(components, components[0].mean.new_zeros(len(components), 1).log_softmax(0))
 
     @classmethod
-    def left_out(cls, components: Sequence[Predictive], y: Tensor) -> Self | Predictive:
+    def left_out(cls, components: Sequence[TargetPredictive], y: Tensor) -> Self | TargetPredictive:
         """Weigh each row's leave-one-out predictions as the draws would be without that row: by 1 / p(y | the rest).
 
         The weights are cut off at their mean times the root of their number, so that no one draw decides a row.
@@ -112,4 +112,4 @@ def _crossing(cdf: Callable[[Tensor], Tensor], p: float, a: Tensor, b: Tensor) -
     return b
 
 
-AnyPredictive = Predictive | PredictiveMixture
+AnyPredictive = TargetPredictive | PredictiveMixture

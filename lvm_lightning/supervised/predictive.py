@@ -10,7 +10,7 @@ from lvm_lightning.supervised.outcomes import GaussianOutcome, LogGaussianOutcom
 _ROWS_AT_ONCE = 512
 
 
-class Predictive(NamedTuple):
+class TargetPredictive(NamedTuple):
     """The distribution of each row's targets: f ~ N(mean, covariance), and y | f from the likelihood."""
 
     outcome: Outcome

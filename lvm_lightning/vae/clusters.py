@@ -13,7 +13,7 @@ from lvm_lightning.core.training.preparation import has_callback
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts.posteriors import draw
 from lvm_lightning.vae.importance import ImportanceSampler
-from lvm_lightning.vae.stick_breaking import Clusters, StickBreakingPrior
+from lvm_lightning.vae.stick_breaking import ClusterMixture, StickBreakingPrior
 
 _FIRST_STEPS = 360  # under N(0, I), so that z means something before it is clustered
 _STEPS_BETWEEN_SEARCHES = 120
@@ -110,7 +110,7 @@ class ClusterUpdates(PriorUpdates):
 
     @torch.no_grad()
     def probabilities(self, sampler: ImportanceSampler, x: Tensor, condition: Any = None) -> Tensor:
-        if not isinstance(prior := self.prior(), Clusters):
+        if not isinstance(prior := self.prior(), ClusterMixture):
             return self.prior.count.new_ones(len(x), 1, dtype=torch.float64)
         joints = (prior.log_joint(draw(chunk.q, chunk.noise(_DRAWS))) for chunk in sampler.encoded(x, condition))
         return torch.cat([joint[..., : self.n_clusters].double().softmax(-1).mean(0) for joint in joints])
@@ -118,7 +118,7 @@ class ClusterUpdates(PriorUpdates):
     def sample_of(self, cluster: int, n: int) -> Tensor:
         if cluster not in range(self.n_clusters):
             raise InputError(f"There is no cluster {cluster}; the model has 0 to {self.n_clusters - 1}.")
-        if not isinstance(prior := self.prior(), Clusters):
+        if not isinstance(prior := self.prior(), ClusterMixture):
             return prior.sample((n,))
         return prior.sample_of(torch.full((n,), cluster, device=self.prior.count.device))
 

@@ -21,7 +21,7 @@ from lvm_lightning._options import checked
 from lvm_lightning.core import tasks
 from lvm_lightning.core.estimators.base import as_data, estimator, seed_of
 from lvm_lightning.core.estimators.pairing import require_same_rows
-from lvm_lightning.core.estimators.verbs import Embeds, Generates
+from lvm_lightning.core.estimators.verbs import EmbeddingMethods, GenerativeMethods
 from lvm_lightning.core.numerics.memory import require_memory
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.data import sparse
@@ -41,7 +41,7 @@ def _has_clusters(model: "VAE") -> bool:
 
 
 @estimator
-class VAE(Embeds, Generates):
+class VAE(EmbeddingMethods, GenerativeMethods):
     """A variational autoencoder for tables with gaps and categories, and for images (n, channels, height, width).
 
     With a likelihood of counts, X may be a SciPy sparse matrix. With prior="stick_breaking" it has `predict`,
@@ -208,17 +208,17 @@ class VAE(Embeds, Generates):
 
     def transform(self, X: Any, return_std: bool = False, condition: Any = None) -> Any:
         """Return each row's posterior mean in the latent space, and on request its standard deviation."""
-        return self._apply(Embeds.transform, X, condition, return_std)
+        return self._apply(EmbeddingMethods.transform, X, condition, return_std)
 
     def inverse_transform(self, Z: Any, condition: Any = None) -> Any:
         """Return the expected row at each latent point. Under another condition than a row's own, this redraws it."""
         given = self._given(self._conditions(Z, condition, _length(Z)))
         names = _columns_named(Z, [column.name for column in self.module_.schema.conditions])
-        return Embeds.inverse_transform(given, Z.drop(columns=names) if names else Z)
+        return EmbeddingMethods.inverse_transform(given, Z.drop(columns=names) if names else Z)
 
     def reconstruct(self, X: Any, condition: Any = None) -> Any:  # type: ignore[override]
         """Return the expected row at each row's posterior mean, in X's units and without the model's noise."""
-        return self._apply(Embeds.reconstruct, X, condition)
+        return self._apply(EmbeddingMethods.reconstruct, X, condition)
 
     def impute(
         self,
@@ -240,11 +240,13 @@ class VAE(Embeds, Generates):
             size = 8 * counts.shape[0] * counts.shape[1] * (4 + (draws if isinstance(draws, int) else 0))
             require_memory(size, torch.device("cpu"), f"draws={draws} of X", "impute fewer rows at a time")
             X = counts.toarray()
-        return self._apply(partial(Generates.impute, draws=draws, random_state=random_state), X, condition, return_std)
+        return self._apply(
+            partial(GenerativeMethods.impute, draws=draws, random_state=random_state), X, condition, return_std
+        )
 
     def score_samples(self, X: Any, condition: Any = None) -> np.ndarray:
         """Return the log-likelihood of each row's observed values, in nats and in the data's own units."""
-        return self._apply(Generates.score_samples, X, condition)
+        return self._apply(GenerativeMethods.score_samples, X, condition)
 
     def score(self, X: Any, y: Any = None, condition: Any = None) -> float:
         """Return the mean of `score_samples`. Higher is better."""

@@ -20,7 +20,7 @@ from lvm_lightning.parts.standardizer import imputed
 from lvm_lightning.vae.autoencoder import AutoencoderModule
 from lvm_lightning.vae.columns import Columns
 from lvm_lightning.vae.proposals import FROM_Q, laplace_draws
-from lvm_lightning.vae.uncertainty import Factors, ParameterUncertainty, Regression
+from lvm_lightning.vae.uncertainty import ColumnRegressions, ParameterUncertainty, RowFactors
 
 _IMPUTATION_SAMPLES = 1000  # at least
 _DRAWS_OF_A_REFINED_POSTERIOR = 32
@@ -190,11 +190,11 @@ class ImportanceSampler:
             return None
         return regression.draw(observation.output_columns())
 
-    def _regression(self, x: Tensor, condition: Any) -> Regression | None:
+    def _regression(self, x: Tensor, condition: Any) -> ColumnRegressions | None:
         if (uncertainty := self.uncertainty) is None:
             return None
         c = self.model._coded(condition, len(x))
-        return uncertainty.regression(Factors.of(*self.moments_of_q(x, condition), self.model._prior(c)), c)
+        return uncertainty.regression(RowFactors.of(*self.moments_of_q(x, condition), self.model._prior(c)), c)
 
     def _guess(self, chunk: Encoded, samples: int, is_weighted: bool) -> tuple[Tensor, Tensor]:
         (observed, c, q), noise = chunk, chunk.noise(samples)

@@ -44,7 +44,7 @@ from lvm_lightning.vae.output_activations import BOUNDED
 from lvm_lightning.vae.own_likelihood import OwnLikelihood, decoder_shape, distribution_from, input_coding
 from lvm_lightning.vae.own_networks import decoder_activation, own_latent_shape, require_input
 from lvm_lightning.vae.pixels import BinaryPixels, CensoredPixels, DiscretizedPixels, RealPixels, suited_likelihood
-from lvm_lightning.vae.uncertainty import FEW_ROWS, Factors, ParameterUncertainty, log_prior
+from lvm_lightning.vae.uncertainty import FEW_ROWS, ParameterUncertainty, RowFactors, log_prior
 
 _PARTS = ("encoder", "decoder", "likelihood", "prior")
 _QUICKEST_NOISE = 10.0  # times the learning rate
@@ -465,7 +465,7 @@ class VAEModule(AutoencoderModule):
             (~x.isnan()).flatten(1).sum(1, keepdim=True).to(mean),
             self._prior(self._coded(condition, len(x))),
         )
-        return mean, (std.square() + uncertainty.latent_variance(Factors.of(mean, std, prior), cells)).sqrt()
+        return mean, (std.square() + uncertainty.latent_variance(RowFactors.of(mean, std, prior), cells)).sqrt()
 
     @torch.no_grad()
     def decode(self, z: Tensor, condition: Any = None) -> Tensor:

@@ -17,18 +17,18 @@ from lvm_lightning.core.numerics.densities import LOG_2PI
 from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.mixture import components, moves, predictive
 from lvm_lightning.mixture.inference import Mixture, Sums
-from lvm_lightning.mixture.search import Search, Setting
+from lvm_lightning.mixture.search import MoveSearch, Setting
 from lvm_lightning.mixture.weights import Sticks
 from lvm_lightning.parts.priors import PRIORS, MixtureDistribution, Prior
 
 # kappa is held low. The networks can widen the gaps between clusters at will, so a new one must pay more for its mean.
-_START = components.Prior(variance=0.3, kappa=0.01)
+_START = components.ComponentPrior(variance=0.3, kappa=0.01)
 _PROPOSAL_ROWS = 10_000
 _SEARCH_STEPS = 300
 _TOL = 1e-3  # nats per row; the draws change by more from one epoch to the next
 
 
-class Clusters(MixtureDistribution):
+class ClusterMixture(MixtureDistribution):
     """sum_k weight_k times a Student-t with the scale matrix scale_k, or without `dof` a Gaussian."""
 
     def __init__(self, log_weight: Tensor, mean: Tensor, scale: Tensor, dof: Tensor | None, dtype: torch.dtype) -> None:
@@ -90,7 +90,7 @@ class StickBreakingPrior(Prior):
 
     @property
     def mixture(self) -> Mixture:
-        return Mixture(components.Prior(*self.scales.tolist()), Sticks(None), diagonal=False)
+        return Mixture(components.ComponentPrior(*self.scales.tolist()), Sticks(None), diagonal=False)
 
     @property
     def sums(self) -> Sums:
@@ -109,17 +109,19 @@ class StickBreakingPrior(Prior):
                 self._known[key] = self._distribution(self.training) if self.count.any() else super().forward()
         return self._known[key]
 
-    def _distribution(self, for_bound: bool) -> Clusters:
+    def _distribution(self, for_bound: bool) -> ClusterMixture:
         model, sums, dtype = self.mixture, self.sums, self.origin.dtype
         if for_bound:
             log_weight, mean, offset, precision = model.expected_log_joint(sums)
             normalizer = 0.5 * (precision[:, 0].logdet() - mean.shape[-1] * LOG_2PI)
-            return Clusters(log_weight + offset[:, 0] - normalizer, mean[:, 0], precision[:, 0].inverse(), None, dtype)
+            return ClusterMixture(
+                log_weight + offset[:, 0] - normalizer, mean[:, 0], precision[:, 0].inverse(), None, dtype
+            )
         weights, students = model.predictive(sums.count, sums.moments)
         assert isinstance(students, predictive.StudentPredictive)
         dof, factor = predictive.student(posterior := students.components)
         scale = factor[..., None] * posterior.scatter[:, 0]
-        return Clusters(weights.clamp(min=1e-30).log(), posterior.mean[:, 0], scale, dof[:, 0], dtype)
+        return ClusterMixture(weights.clamp(min=1e-30).log(), posterior.mean[:, 0], scale, dof[:, 0], dtype)
 
     def cost_per_row(self) -> float:
         """Return KL_global / N."""
@@ -138,7 +140,7 @@ class StickBreakingPrior(Prior):
             sums = model.e_step(z, self.sums)
         else:
             sums, with_moves = model.e_step(z, moves.start(model, setting.sample, most, seed)), True
-        search = Search(sums, sums, model.prior, len(z) > _PROPOSAL_ROWS, learns_prior=bool(self.count.any()))
+        search = MoveSearch(sums, sums, model.prior, len(z) > _PROPOSAL_ROWS, learns_prior=bool(self.count.any()))
         for _ in range(_SEARCH_STEPS if with_moves else 1):
             search.observe(search.model(setting).e_step(z, search.current), setting)
             if search.done:

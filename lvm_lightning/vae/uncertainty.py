@@ -38,7 +38,7 @@ def log_prior(networks: Iterable[nn.Module], log_stds: Tensor) -> Tensor:
     return _NOISE_ROWS * (log_stds - 0.5 * torch.exp(2 * log_stds)).sum() - 0.5 * _WEIGHT_PRECISION * of_weights
 
 
-class Factors(NamedTuple):
+class RowFactors(NamedTuple):
     """Rows' posteriors over z, in units in which the prior has the mean 0 and the variance 1: (n, latent)."""
 
     mean: Tensor
@@ -46,7 +46,7 @@ class Factors(NamedTuple):
     unit: Tensor
 
     @classmethod
-    def of(cls, mean: Tensor, std: Tensor, prior: Distribution) -> "Factors":
+    def of(cls, mean: Tensor, std: Tensor, prior: Distribution) -> "RowFactors":
         center, unit = mean.new_zeros(mean.shape[1]), mean.new_ones(mean.shape[1])
         if isinstance(prior, DiagonalNormal):
             center, unit = prior.mean, prior.stddev
@@ -58,7 +58,7 @@ class Factors(NamedTuple):
         return cls((mean - center) / unit, (std / unit).square().clamp(max=1), unit)
 
 
-class Regression(NamedTuple):
+class ColumnRegressions(NamedTuple):
     """Each column's regression on a row's factors and conditions."""
 
     inputs: Tensor  # (n, inputs), scaled so that their mean square length is the number of coefficients
@@ -104,7 +104,7 @@ class ParameterUncertainty(nn.Module):
         self.rows.fill_(rows)
         self.observed.copy_((rows * (~sample.isnan()).double().mean(0)).clamp(min=1))
 
-    def latent_variance(self, factors: Factors, cells: Tensor) -> Tensor:
+    def latent_variance(self, factors: RowFactors, cells: Tensor) -> Tensor:
         """Return what the parameters add to the variance of z, for rows with that many observed `cells`, (n, 1).
 
         A factor's loadings have errors of variance 1 / (rows x reliability), in units of the noise. They move its
@@ -116,7 +116,7 @@ class ParameterUncertainty(nn.Module):
         of_the_rest = (reliability + factors.mean.square() / 2 + 2 * variance * reliability) / self.rows
         return (of_loadings.minimum(reliability) + of_the_rest) * factors.unit.square()
 
-    def regression(self, factors: Factors, c: Tensor | None) -> Regression:
+    def regression(self, factors: RowFactors, c: Tensor | None) -> ColumnRegressions:
         """k factors leave D k - k (k + 1) / 2 covariances free, and each is a coefficient for two of the D columns."""
         used = (1 - factors.variance).sum(1, keepdim=True)
         k = used.clamp(max=self.width - 1)
@@ -126,4 +126,4 @@ class ParameterUncertainty(nn.Module):
             inputs.append(c * c.new_tensor(self._condition_scales))
         # Priors and early stopping keep a fit from spending all of its rows.
         coefficients = (1 + slopes + self._condition_terms).minimum(self.observed / 2)
-        return Regression(torch.cat(inputs, 1), self.observed, (self.observed - coefficients).clamp(min=3))
+        return ColumnRegressions(torch.cat(inputs, 1), self.observed, (self.observed - coefficients).clamp(min=3))

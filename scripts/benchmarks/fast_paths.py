@@ -75,7 +75,7 @@ PATHS: dict[str, tuple[Callable[[], Callable[[], Any]], list[tuple[Any, str, Any
     ),
     "adam": (
         fit_of(VAE(max_epochs=40), lambda: load_digits().images[:, None] / 16),
-        [(private_api, "quicken", lambda adam: None)],
+        [(private_api, "bypass_adam_checks", lambda adam: None)],
     ),
     "onednn": (scores_of_pictures, [(Dense, "onednn", False)]),
     "scatter": (fit_of(PPCA(20), lambda: factors(60_000, 784)), [(linalg, "scatter", plain_scatter)]),

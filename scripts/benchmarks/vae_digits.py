@@ -17,7 +17,7 @@ from hydra import compose, initialize_config_dir
 from lvm_lightning.cli.assembly import data_from
 from lvm_lightning.cli.hydra_app import CONFIGS, plain
 from lvm_lightning.cli.run import train
-from lvm_lightning.core.training.private_api import quicken
+from lvm_lightning.core.training.private_api import bypass_adam_checks
 from lvm_lightning.models import VAEModule
 
 
@@ -26,11 +26,11 @@ def whole_fit(settings: dict) -> tuple[float, VAEModule]:
         return train(settings, Path(folder))["fit_seconds"], VAEModule.load_from_checkpoint(f"{folder}/model.ckpt")
 
 
-def bare_loop(module: VAEModule, rows: torch.Tensor, is_quickened: bool) -> float:
+def bare_loop(module: VAEModule, rows: torch.Tensor, bypasses_checks: bool) -> float:
     """The same number of epochs, without validation, checkpoints, logs or Lightning."""
     optimizer, started = torch.optim.Adam(module.train().parameters(), lr=module.lr, fused=True), time.perf_counter()
-    if is_quickened:
-        quicken(optimizer)
+    if bypasses_checks:
+        bypass_adam_checks(optimizer)
     for _ in module.history["train/elbo"]:
         for batch in rows[torch.randperm(len(rows))].split(128):
             optimizer.zero_grad()

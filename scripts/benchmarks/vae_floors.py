@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from lvm_lightning.core.training.private_api import quicken
+from lvm_lightning.core.training.private_api import bypass_adam_checks
 from lvm_lightning.parts.dense import Dense
 
 
 def adam_over(weights: list[nn.Parameter]) -> torch.optim.Adam:
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    quicken(optimizer := torch.optim.Adam(weights, lr=1e-9, fused=True))
+    bypass_adam_checks(optimizer := torch.optim.Adam(weights, lr=1e-9, fused=True))
     return optimizer
 
 

@@ -10,8 +10,8 @@ from scipy.stats import multivariate_normal
 from lvm_lightning import StateSpaceModel
 from lvm_lightning.kalman import blocks, learning, sampling, steady
 from lvm_lightning.kalman.covariances import as_matrix
-from lvm_lightning.kalman.inference import Posterior
-from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.inference import KalmanSmoother
+from lvm_lightning.kalman.likelihood import SeriesLikelihood
 from lvm_lightning.kalman.steps import Coefficients, Steps
 from lvm_lightning.kalman.system import System
 
@@ -80,7 +80,7 @@ def dense(system, x):
 @given(st.integers(0, 999), st.integers(1, 3), st.lists(st.integers(1, 12), min_size=1, max_size=3), st.booleans())
 def test_the_scan_equals_a_plain_filter_and_a_dense_gaussian(seed, k, lengths, diagonal):
     system, x = random_system(seed, k, diagonal=diagonal), data(seed, sum(lengths))
-    posterior, gaps = Posterior(system, x, lengths), x.isnan().numpy()
+    posterior, gaps = KalmanSmoother(system, x, lengths), x.isnan().numpy()
     steps = [step for series in x.split(lengths) for step in sequential(system, series)]
     for ours, theirs in zip((*posterior.filtered(), posterior.log_densities()), zip(*steps, strict=True), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-9)
@@ -97,7 +97,7 @@ def test_the_scan_equals_a_plain_filter_and_a_dense_gaussian(seed, k, lengths, d
 @pytest.mark.parametrize("diagonal", [False, True])
 def test_the_gradient_equals_finite_differences(diagonal, diffuse):
     system, x = random_system(1, diagonal=diagonal)._replace(diffuse=diffuse), data(1, 25)
-    expected = learning.e_step(Posterior(system, x, [15, 10]), moves_a=True)
+    expected = learning.e_step(KalmanSmoother(system, x, [15, 10]), moves_a=True)
     for j, (part, sums) in enumerate(zip(learning.regressions(system), expected.each(), strict=True)):
         for field, slope in (("coefficient", sums.by_coefficient), ("covariance", sums.by_covariance)):
             if diffuse and j == 2:
@@ -108,7 +108,7 @@ def test_the_gradient_equals_finite_differences(diagonal, diffuse):
             for step in (1e-6, -1e-6):
                 parts = learning.regressions(system)
                 parts[j] = part._replace(**{field: getattr(part, field) + step * move})
-                values.append(Posterior(learning.with_regressions(system, parts), x, [15, 10]).log_likelihood())
+                values.append(KalmanSmoother(learning.with_regressions(system, parts), x, [15, 10]).log_likelihood())
             assert (slope * move).sum().item() == pytest.approx((values[0] - values[1]).item() / 2e-6, rel=1e-5)
 
 
@@ -117,7 +117,7 @@ def test_the_m_step_is_the_textbooks_regression_on_the_smoothed_states():
     mean, covariance = dense(system, x)[:2]
     u, rows = np.column_stack([mean, np.ones(15)]), x.numpy()
     coefficient = rows.T @ u @ np.linalg.inv(u.T @ u + np.pad(covariance.sum(0), (0, 1)))
-    sums, free = learning.e_step(Posterior(system, x, [15])), learning.Learnable([0, 1, 2], x.new_full((3,), 1e-9))
+    sums, free = learning.e_step(KalmanSmoother(system, x, [15])), learning.Learnable([0, 1, 2], x.new_full((3,), 1e-9))
     found = learning.m_step(learning.regressions(system)[1], sums.observation, free)
     np.testing.assert_allclose(found.coefficient, coefficient, atol=1e-9)
     np.testing.assert_allclose(found.covariance, (rows.T @ rows - coefficient @ u.T @ rows) / 15, atol=1e-9)
@@ -125,8 +125,8 @@ def test_the_m_step_is_the_textbooks_regression_on_the_smoothed_states():
 
 def test_a_diffuse_start_is_the_limit_of_a_wide_one():
     system, x = random_system(2), data(2, 20, missing=0.1)
-    diffuse = Posterior(system._replace(diffuse=True), x, [12, 8])
-    wide = Posterior(system._replace(initial_covariance=1e7 * torch.eye(2).double()), x, [12, 8])
+    diffuse = KalmanSmoother(system._replace(diffuse=True), x, [12, 8])
+    wide = KalmanSmoother(system._replace(initial_covariance=1e7 * torch.eye(2).double()), x, [12, 8])
     assert diffuse.log_likelihood().item() == pytest.approx(wide.log_likelihood().item() + 2 * np.log(1e7), abs=1e-5)
     assert diffuse.log_densities().sum().item() == pytest.approx(diffuse.log_likelihood().item())
     for ours, theirs in ((diffuse.filtered(), wide.filtered()), (diffuse.ends(), wide.ends())):
@@ -139,7 +139,7 @@ def test_covariances_stay_positive_over_a_million_steps():
     system = System(*(torch.tensor(part, dtype=torch.float64) for part in parts))
     x = sampling.sample(system, 10**6)
     x[500_000:502_000] = torch.nan
-    posterior = Posterior(system, x, [10**6])
+    posterior = KalmanSmoother(system, x, [10**6])
     for _, covariance in (posterior.filtered(), posterior.smoothed):
         assert covariance.equal(covariance.mT) and not torch.linalg.cholesky_ex(covariance).info.any()
     errors = (x - posterior.predicted().mean[:, :1]).square() / (posterior.predicted().covariance[:, 0, :1] + 1)
@@ -165,7 +165,7 @@ def test_blocks_of_steps_give_what_one_posterior_does(seed, lengths, size, switc
     }
 
     def of_a_fit():
-        expected = Likelihood(steps).e_step(system, moves_a=True)
+        expected = SeriesLikelihood(steps).e_step(system, moves_a=True)
         return expected.log_likelihood, *map(vars, expected.each()), blocks.ends_by_blocks(steps, system, coefficients)
 
     at_once = of_a_fit()
@@ -182,7 +182,7 @@ def test_blocks_of_steps_give_what_one_posterior_does(seed, lengths, size, switc
 def test_the_steady_state_gives_what_the_scan_does(diagonal):
     system, x = random_system(0, diagonal=diagonal), data(0, 2500, missing=0)
     found = steady.smoothed(Steps.of(x, [2500]), system)
-    torch.testing.assert_close(found, Posterior(system, x, [2500]).smoothed, atol=1e-10, rtol=0)
+    torch.testing.assert_close(found, KalmanSmoother(system, x, [2500]).smoothed, atol=1e-10, rtol=0)
     unsettled = system._replace(A=torch.eye(2).double(), Q=1e-9 * system.Q)
     assert steady.smoothed(Steps.of(x, [2500]), unsettled) is None
     assert steady.smoothed(Steps.of(data(0, 2500), [2500]), system) is None

@@ -12,7 +12,7 @@ from scipy import linalg, signal, stats
 import lvm_lightning as lvm
 from lvm_lightning import StateSpaceModel
 from lvm_lightning.kalman import bank
-from lvm_lightning.kalman.fitted import Predictive
+from lvm_lightning.kalman.fitted import CellPredictive
 from lvm_lightning.kalman.steps import Steps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -75,7 +75,7 @@ def test_the_bank_has_a_dense_gaussians_restricted_likelihood(seed, regressors):
 def test_a_mixtures_quantile_and_error_are_those_of_its_parts(z, seed):
     location, std = np.random.default_rng(seed).uniform(0.1, 1, (2, 3))
     ranges = torch.tensor([[1, 1, 0], [1, 1, torch.inf]], dtype=torch.float64)[..., None]
-    cells = Predictive(torch.tensor(location)[:, None], torch.tensor(std**2)[:, None], ranges, averages=False)
+    cells = CellPredictive(torch.tensor(location)[:, None], torch.tensor(std**2)[:, None], ranges, averages=False)
     parts = stats.norm(location[1], std[1]), stats.lognorm(std[2], scale=np.exp(location[2]))
     assert np.mean([part.cdf(cells.quantile(z).item()) for part in parts]) == pytest.approx(stats.norm.cdf(z))
     squares = np.mean([part.var() + (part.mean() - location[0]) ** 2 for part in parts])

@@ -15,7 +15,7 @@ from lvm_lightning.cli.prediction import predict
 from lvm_lightning.data.series.clock import Clock
 from lvm_lightning.errors import InputError
 from lvm_lightning.kalman import learning
-from lvm_lightning.kalman.likelihood import Likelihood
+from lvm_lightning.kalman.likelihood import SeriesLikelihood
 from lvm_lightning.kalman.steps import Steps
 from lvm_lightning.kalman.system import System
 
@@ -143,12 +143,12 @@ def test_series_share_their_coefficients_as_generalized_least_squares_has_it():
 def test_the_gradient_with_regressors_is_that_of_the_likelihood():
     parts = [[0.7, 0.2], [-0.1, 0.5]], np.eye(2), noise((3, 2)), noise(3), [[1], [2], [3]], noise(2), np.eye(2)
     system = System(*(torch.tensor(part, dtype=torch.float64) for part in parts))
-    likelihood = Likelihood(Steps(torch.tensor(noise((20, 3), 1)), [12, 8], torch.tensor(noise((20, 2), 2))))
+    likelihood = SeriesLikelihood(Steps(torch.tensor(noise((20, 3), 1)), [12, 8], torch.tensor(noise((20, 2), 2))))
     for j, sums in enumerate(likelihood.e_step(system).each()):
         for field, gradient in enumerate((sums.by_coefficient, sums.by_covariance)):
             values = []
             for step in (1e-6, -1e-6):
-                moved = [learning.Regression(*map(torch.clone, part)) for part in learning.regressions(system)]
+                moved = [learning.LinearEquation(*map(torch.clone, part)) for part in learning.regressions(system)]
                 moved[j][field][0, 0] += step
                 values.append(likelihood.e_step(learning.with_regressions(system, moved)).log_likelihood)
             assert gradient[0, 0].item() == pytest.approx(float(values[0] - values[1]) / 2e-6, abs=1e-6)

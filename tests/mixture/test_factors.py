@@ -6,7 +6,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from lvm_lightning import DPMixture, FactorAnalysis, FiniteMixture
 from lvm_lightning.errors import InputError
-from lvm_lightning.mixture.components import Prior
+from lvm_lightning.mixture.components import ComponentPrior
 from lvm_lightning.mixture.factors import PRIOR_DOF, Factors, FactorSums
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -23,7 +23,7 @@ def clusters(n, width, ranks, seed=0):
 
 def test_the_evidence_of_a_cluster_against_a_dense_student_t():
     x, z = torch.randn(9, 3).double(), torch.randn(9, 2).double()
-    u, relevance, prior = torch.column_stack([torch.ones(9), z]), x.new_tensor([0.7, 0.2]), Prior(0.4, 0.05)
+    u, relevance, prior = torch.column_stack([torch.ones(9), z]), x.new_tensor([0.7, 0.2]), ComponentPrior(0.4, 0.05)
     parts = u.T @ u, x.T @ u, x.square().sum(0), relevance, x.new_zeros(())
     found = Factors.given(FactorSums(*(part[None] for part in parts)), prior).log_evidence()
     scale = prior.variance * (torch.eye(9) + 1 / prior.kappa + (z * relevance) @ z.T)

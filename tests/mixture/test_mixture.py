@@ -14,7 +14,7 @@ from lvm_lightning.cli.prediction import predict
 from lvm_lightning.core.training import base
 from lvm_lightning.errors import InputError
 from lvm_lightning.mixture import inference, predictive
-from lvm_lightning.mixture.components import Components, Prior
+from lvm_lightning.mixture.components import ComponentPrior, Components
 from lvm_lightning.mixture.fitting import CoordinateAscent
 from lvm_lightning.mixture.inference import Mixture
 from lvm_lightning.mixture.module import MixtureModule
@@ -38,7 +38,7 @@ def blobs(sizes=(120, 60, 30), missing=0.0, seed=0):
 def test_the_elbo_is_the_expectation_that_defines_it(weights):
     """By Monte Carlo, with SciPy's densities, on rows with a gap."""
     x = torch.tensor([[0.1, 0.3], [-1, -0.5], [1.2, np.nan], [0.9, 1.1], [-0.7, -1.3]], dtype=torch.float64)
-    model, rng, n = Mixture(Prior(0.3, 0.5), weights, diagonal=False), np.random.default_rng(0), 4000
+    model, rng, n = Mixture(ComponentPrior(0.3, 0.5), weights, diagonal=False), np.random.default_rng(0), 4000
     sums = model.sums_of(x.nan_to_num(), torch.tensor([0, 1, 0, 0, 1]))
     for _ in range(300):
         sums = model.e_step(x, sums)
@@ -93,7 +93,7 @@ def test_one_clusters_evidence_is_the_product_of_its_predictives(diagonal):
             total += stats.multivariate_t(mean, scatter * (kappa + 1) / (kappa * freedom), freedom).logpdf(row)
             scatter = scatter + kappa / (kappa + 1) * np.outer(row - mean, row - mean)
             mean, kappa, nu = (kappa * mean + row) / (kappa + 1), kappa + 1, nu + 1
-    model = Mixture(Prior(0.3, 0.5), Dirichlet(1, 1), diagonal)
+    model = Mixture(ComponentPrior(0.3, 0.5), Dirichlet(1, 1), diagonal)
     sums = model.e_step(torch.tensor(x), model.sums_of(torch.tensor(x[:2]), torch.zeros(2)))
     assert model.elbo(sums) == pytest.approx(total, abs=1e-10)
 
@@ -108,7 +108,7 @@ def test_the_expected_log_weights_are_the_means_of_draws():
 
 @pytest.mark.parametrize("diagonal", [False, True])
 def test_a_rows_predictive_density_is_what_it_adds_to_the_evidence(diagonal):
-    x, model = torch.tensor(blobs((5,))[0]), Mixture(Prior(0.3, 0.5), Dirichlet(1, 1), diagonal)
+    x, model = torch.tensor(blobs((5,))[0]), Mixture(ComponentPrior(0.3, 0.5), Dirichlet(1, 1), diagonal)
     before, after = (model.sums_of(rows, torch.zeros(len(rows))) for rows in (x[:4], x))
     (predicted,) = predictive.StudentPredictive(Components.given(before.moments, model.prior)).predicted(x[4:])
     assert predicted.log_density.item() == pytest.approx(
@@ -119,7 +119,7 @@ def test_a_rows_predictive_density_is_what_it_adds_to_the_evidence(diagonal):
 @given(st.integers(0, 1000))
 def test_the_three_routes_of_the_e_step_agree(seed):
     x, y = map(torch.tensor, blobs(seed=seed))
-    model = Mixture(Prior(0.3, 0.5), Sticks(1.0), diagonal=False)
+    model = Mixture(ComponentPrior(0.3, 0.5), Sticks(1.0), diagonal=False)
     start, labels = (
         model.sums_of(x, torch.where(torch.arange(len(y)) % 3 == seed % 4, 0, y)),
         torch.empty(2, 210).long(),

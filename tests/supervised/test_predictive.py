@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 from lvm_lightning.parts.likelihoods import Gaussian, NegativeBinomial, Poisson, StudentT
 from lvm_lightning.supervised.mixture import PredictiveMixture
 from lvm_lightning.supervised.outcomes import GaussianOutcome, LogGaussianOutcome, outcome_of
-from lvm_lightning.supervised.predictive import Predictive
+from lvm_lightning.supervised.predictive import TargetPredictive
 
 
 def cell(value):
@@ -38,7 +38,7 @@ def test_the_predictive_distribution_against_a_fine_grid(name, mean, log_std, p)
     def expected(values):
         return integrate.simpson(values * stats.norm.pdf(f, mean, std), x=f)
 
-    predictive = Predictive.independent(outcome, cell(mean), cell(std**2))
+    predictive = TargetPredictive.independent(outcome, cell(mean), cell(std**2))
     y = outcome.quantile(p, predictive.mean, predictive.variance)
     below = expected(family.cdf(y.item(), *arguments))
     density = expected((family.pmf if outcome.is_discrete else family.pdf)(y.item(), *arguments))
@@ -68,7 +68,7 @@ def test_the_expected_log_likelihood_against_adaptive_quadrature(name):
 @pytest.mark.parametrize("std", [6, 20])
 def test_a_counts_limits_under_a_very_wide_function_are_those_of_its_mean(name, std):
     outcome = PAIRS[name][0]
-    lower, upper = Predictive.independent(outcome, cell(-2), cell(std**2)).interval(0.95)
+    lower, upper = TargetPredictive.independent(outcome, cell(-2), cell(std**2)).interval(0.95)
     assert str(lower.item()) == "0.0" and upper.log().item() == pytest.approx(-2 + 1.96 * std, abs=0.25)
 
 
@@ -91,7 +91,7 @@ def test_a_log_targets_moments_below_a_ceiling(mean, log_std):
     z = mean + np.hypot(std := 10**log_std, 0.3) * np.linspace(-9, 9, 200_001)
     weights, y = special.softmax(-0.5 * np.linspace(-9, 9, len(z)) ** 2), np.exp(z).clip(max=50)
     bounds = torch.tensor([[0.0], [50.0]], dtype=torch.float64)
-    found = Predictive.independent(PAIRS["log"][0], cell(mean), cell(std**2)).within(bounds).mean_and_std()
+    found = TargetPredictive.independent(PAIRS["log"][0], cell(mean), cell(std**2)).within(bounds).mean_and_std()
     expected = weights @ y, np.sqrt(weights @ (y - weights @ y) ** 2)
     assert [part.item() for part in found] == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
@@ -101,7 +101,9 @@ def test_a_log_targets_moments_below_a_ceiling(mean, log_std):
 @given(st.floats(0, 4), st.floats(-3, 0.5), st.floats(0.5, 0.99))
 def test_a_mixtures_limits_leave_their_tails(name, apart, log_std, level):
     outcome = PAIRS[name][0]
-    parts = [Predictive.independent(outcome, cell(m), cell(s**2)) for m, s in ((1.0, 0.2), (1 + apart, 10**log_std))]
+    parts = [
+        TargetPredictive.independent(outcome, cell(m), cell(s**2)) for m, s in ((1.0, 0.2), (1 + apart, 10**log_std))
+    ]
     for limit, p in zip(PredictiveMixture.of(parts).interval(level), (0.5 - level / 2, 0.5 + level / 2), strict=True):
         below = np.mean([part.cdf(limit).item() for part in parts])
         step = np.mean([part.log_prob(limit).exp().item() for part in parts]) * outcome.is_discrete
@@ -112,6 +114,6 @@ def test_a_mixtures_limits_leave_their_tails(name, apart, log_std, level):
 def test_heavy_tails_of_several_targets_are_a_multivariate_t_of_the_same_covariance(share, first):
     covariance, y = np.array([[2, 0.6, 0], [0.6, 1, 0], [0, 0, 1]]), np.array([first, 1, np.nan])
     outcome, seen = GaussianOutcome(Gaussian(cell(0.5)), share), covariance[:2, :2] + 0.5 * np.eye(2)
-    found = Predictive(outcome, torch.zeros(1, 3).double(), torch.tensor(covariance)[None])
+    found = TargetPredictive(outcome, torch.zeros(1, 3).double(), torch.tensor(covariance)[None])
     parts = stats.multivariate_normal(cov=seen).logpdf(y[:2]), stats.multivariate_t(shape=seen / 3, df=3).logpdf(y[:2])
     assert found.log_prob(torch.tensor(y)[None]).item() == pytest.approx(special.logsumexp(parts, b=[1 - share, share]))

@@ -12,7 +12,7 @@ from scipy import stats
 from lvm_lightning import VAE
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
-from lvm_lightning.vae.uncertainty import Factors, ParameterUncertainty, Regression
+from lvm_lightning.vae.uncertainty import ColumnRegressions, ParameterUncertainty, RowFactors
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 Z = stats.norm.ppf(0.95)
@@ -27,7 +27,7 @@ def counted(rows, columns):
 @given(st.integers(12, 500), st.floats(-3, 3))
 def test_a_known_factor_gives_students_interval_of_a_simple_regression(rows, x):
     """The noise's unbiased variance is 1, and the input has the mean 0 and the variance 1."""
-    factors = Factors(torch.tensor([[x]]), torch.zeros(1, 1), torch.ones(1))
+    factors = RowFactors(torch.tensor([[x]]), torch.zeros(1, 1), torch.ones(1))
     expected = stats.t(rows - 2, scale=math.sqrt(1 + (1 + x**2) / rows)).var()
     assert counted(rows, 2).regression(factors, None).variance_factor()[0].tolist() == pytest.approx([expected] * 2)
 
@@ -35,7 +35,7 @@ def test_a_known_factor_gives_students_interval_of_a_simple_regression(rows, x):
 def test_drawn_parameters_have_that_variance_and_are_shared_by_the_rows():
     torch.manual_seed(0)
     inputs, many = torch.tensor([[1.0, 2], [1, -1]]), torch.ones(100_000)
-    regression = Regression(inputs, 15 * many, 13 * many.expand(2, -1))
+    regression = ColumnRegressions(inputs, 15 * many, 13 * many.expand(2, -1))
     shifts, stretch = regression.draw(torch.arange(len(many)))
     drawn = shifts + stretch * torch.randn_like(shifts)
     assert drawn.var(1).tolist() == pytest.approx(regression.variance_factor()[:, 0].tolist(), rel=0.02)
@@ -50,7 +50,7 @@ def test_the_latent_variance_is_the_error_of_fitted_factor_models():
         left, singular, _ = np.linalg.svd(x - x.mean(0), full_matrices=False)
         variance = np.mean(singular[1:] ** 2) / singular[0] ** 2  # that of probabilistic PCA's posterior
         mean = left[:, 0] * np.sign(left[:, 0] @ z) * math.sqrt(40 * (1 - variance))
-        factors = Factors(torch.tensor(mean)[:, None], torch.full((40, 1), variance), torch.ones(1))
+        factors = RowFactors(torch.tensor(mean)[:, None], torch.full((40, 1), variance), torch.ones(1))
         stated.append(variance + counted(40, 12).latent_variance(factors, torch.tensor(12)).mean().item())
         errors.append(np.mean((mean - z) ** 2))
         plain.append(variance)

@@ -23,7 +23,7 @@ from lvm_lightning.data.files.table import Table
 from lvm_lightning.errors import InputError
 
 
-class Embeds(TransformerMixin, Estimator):
+class EmbeddingMethods(TransformerMixin, Estimator):
     """The methods of a model with a latent vector.
 
     Attributes
@@ -69,7 +69,7 @@ class Embeds(TransformerMixin, Estimator):
         return np.array(tasks.latent_names_of(self.module_), dtype=object)
 
 
-class Imputes(Estimator):
+class ImputerMethods(Estimator):
     """The methods of a model that can fill gaps."""
 
     def impute(self, X: Any, return_std: bool = False, *, draws: int | None = None, random_state: Any = None) -> Any:
@@ -129,7 +129,7 @@ def _with_large_integers(X: Any, filled: np.ndarray) -> np.ndarray:
     return cells
 
 
-class Generates(Imputes):
+class GenerativeMethods(ImputerMethods):
     """The methods of a model with a likelihood."""
 
     def score_samples(self, X: Any) -> np.ndarray:

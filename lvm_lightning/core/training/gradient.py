@@ -16,7 +16,7 @@ from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.cuda_graph import GraphedStep
 from lvm_lightning.core.training.means import RowMeans, add_to_history, announce, prefixed
 from lvm_lightning.core.training.optimizers import Factory
-from lvm_lightning.core.training.plateau import Plateau, has_annealed, has_fallen
+from lvm_lightning.core.training.plateau import Plateau, has_annealed, is_collapse
 from lvm_lightning.core.training.preparation import has_callback
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
@@ -303,24 +303,24 @@ class GradientModule(LatentModule):
         self._plateau.end_epoch()
         if self._checked or stands_in:
             curve = [] if training_score is None else [*self.history.get("train/objective", ()), training_score]
-            self._judge(has_fallen(curve, self.current_epoch - self._plateau.best_epoch))
+            self._judge(is_collapse(curve, self.current_epoch - self._plateau.best_epoch))
 
-    def _judge(self, is_fallen: bool) -> None:
+    def _judge(self, has_collapsed: bool) -> None:
         """At the end of an epoch that had a score, stop or lower the learning rate if there has been no progress."""
         patience, interval = self._patience() or 0, self.trainer.check_val_every_n_epoch or 1
         is_stale, is_due = self._plateau.stale_epochs >= patience, self._plateau.has_passed_a_third(patience, interval)
         if self._is_led():
             self.converged = is_stale
-        elif is_fallen and (is_due or is_stale) and self._can_go_back():
+        elif has_collapsed and (is_due or is_stale) and self._can_go_back():
             self._go_back()
         elif is_stale:
-            self._stop(is_fallen)
+            self._stop(has_collapsed)
         elif is_due and self._optimization.scheduler is None:
             self._lower_rate(2)
 
-    def _stop(self, is_fallen: bool) -> None:
-        self.converged, self.trainer.should_stop = not is_fallen, True
-        if is_fallen:
+    def _stop(self, has_collapsed: bool) -> None:
+        self.converged, self.trainer.should_stop = not has_collapsed, True
+        if has_collapsed:
             self.notes.append(
                 f"The training objective collapsed after epoch {self._plateau.best_epoch + 1}, whose weights are kept. "
                 "Fit again with a lower learning rate."
@@ -405,4 +405,4 @@ class GradientModule(LatentModule):
             self._plateau.best_weights = {}
         elif self._plateau.stale_epochs >= (self._patience() or math.inf):
             since_best = self.current_epoch - 1 - self._plateau.best_epoch
-            self._stop(has_fallen(self.history.get("train/objective", []), since_best))
+            self._stop(is_collapse(self.history.get("train/objective", []), since_best))

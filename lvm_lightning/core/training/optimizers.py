@@ -97,7 +97,7 @@ class Optimization:
         adam = torch.optim.Adam(self._groups(module, weights), module.lr, fused=is_fused)
         adam.register_load_state_dict_pre_hook(partial(_with_kernel, fused=is_fused))
         if is_fused and module.device.type == "cpu":
-            private_api.quicken(adam)
+            private_api.bypass_adam_checks(adam)
         return adam
 
     def _groups(self, module: Any, weights: list[torch.nn.Parameter]) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ def has_annealed(curve: list[float], rates: list[float]) -> bool:
     return abs(curve[-1] - curve[-2]) < _NEGLIGIBLE * (max(curve) - curve[0])
 
 
-def has_fallen(curve: list[float], epochs_since_best: int) -> bool:
+def is_collapse(curve: list[float], epochs_since_best: int) -> bool:
     """Say whether a training curve has lost half of what it had gained by the best epoch, and at least a nat a row.
 
     Overfitting cannot do that. Steps that are too long can, and may leave weights from which no step leads back.

@@ -81,7 +81,7 @@ def _nothing() -> None:
     pass
 
 
-def quicken(adam: torch.optim.Adam) -> None:
+def bypass_adam_checks(adam: torch.optim.Adam) -> None:
     """Let a fused Adam on the CPU go straight to its kernel. Its checks before that take as long as the kernel."""
     adam.step = MethodType(_quick_step, adam)  # type: ignore[method-assign]
 

@@ -132,13 +132,13 @@ def test_apples_gpu_is_refused_with_the_remedy():
         module.setup("fit")
 
 
-def test_a_quickened_adam_takes_adams_own_steps_and_keeps_its_hooks():
-    def steps(is_quickened):
+def test_an_adam_that_bypasses_its_checks_takes_adams_own_steps_and_keeps_its_hooks():
+    def steps(bypasses_checks):
         torch.manual_seed(0)
         layer, hooked = torch.nn.Linear(3, 2), []
         adam = torch.optim.Adam(layer.parameters(), lr=0.1, betas=(0.8, 0.9), fused=True)
-        if is_quickened:
-            private_api.quicken(adam)
+        if bypasses_checks:
+            private_api.bypass_adam_checks(adam)
         schedule = torch.optim.lr_scheduler.StepLR(adam, 2)
         for step in range(6):
             layer.zero_grad()
