@@ -20,11 +20,13 @@ def is_collapse(curve: list[float], epochs_since_best: int) -> bool:
     """Say whether a training curve has lost half of what it had gained by the best epoch, and at least a nat a row.
 
     Overfitting cannot do that. Steps that are too long can, and may leave weights from which no step leads back.
+    A few validation rows can miss that and choose such an epoch, so a curve far below its start counts too.
     """
     if epochs_since_best >= len(curve):
         return False
     then = curve[-1 - epochs_since_best]
-    return then - curve[-1] > max(1.0, abs(then - curve[0]) / 2)
+    is_far_below_start = curve[0] - curve[-1] > 10 * max(1.0, abs(curve[0]))
+    return is_far_below_start or then - curve[-1] > max(1.0, abs(then - curve[0]) / 2)
 
 
 @dataclass

@@ -12,6 +12,7 @@ from torch import nn
 from lvm_lightning.core.training import checkpoints, save_last
 from lvm_lightning.core.training.cuda_graph import GraphedStep
 from lvm_lightning.core.training.fit import fit
+from lvm_lightning.core.training.plateau import is_collapse
 from lvm_lightning.core.training.save_last import SaveLast
 from lvm_lightning.data.images import digits
 from lvm_lightning.errors import DivergedError, InputError
@@ -52,6 +53,20 @@ def test_a_fit_prints_nothing_and_leaves_global_state(splits, tmp_path, monkeypa
     fitted(splits, max_epochs=1, seed=None)
     assert state() == before
     assert capfd.readouterr() == ("", "") and not list(recwarn) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("curve", "since_best", "expected"),
+    [
+        ([-30, -20, -15, -14, -14.5], 2, False),
+        ([-30, -20, -15, -26, -25], 2, True),
+        ([-3.0, -3.1, -3.4], 2, False),  # noise, with nothing to learn
+        ([680, 1500, -6e4, -4e8, -4e8], 1, True),  # the validation rows chose a collapsed epoch
+        ([], 0, False),
+    ],
+)
+def test_a_collapse_is_told_from_noise(curve, since_best, expected):
+    assert is_collapse(curve, since_best) == expected
 
 
 class Collapse(lightning.Callback):
