@@ -21,6 +21,9 @@ def in_force():
     return {name: attrgetter(name)(lvm_lightning) for name in SHORTER}
 
 
+DEFAULTS = in_force()
+
+
 def put_in_force(patch, values):
     for name, value in values.items():
         patch.setattr(f"lvm_lightning.{name}", value)

@@ -26,6 +26,7 @@ from lvm_lightning.linear import factor_search
 from lvm_lightning.lookup import estimator_for
 
 import student
+from short_searches import DEFAULTS, put_in_force
 from trainers import own_trainer
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("short_searches")]
@@ -146,7 +147,8 @@ def test_an_estimator_has_its_modules_defaults(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_runs_alone_and_its_checkpoint_loads(name, run):
+def test_it_runs_alone_and_its_checkpoint_loads(name, run, monkeypatch):
+    put_in_force(monkeypatch, DEFAULTS)
     with warnings.catch_warnings(action="error"):  # a mark would give way to the module's
         folder, metrics = run(f"model={name}", *([] if name in BY_PASSES else ["trainer.max_epochs=2"]))
     model = lvm.load(folder / "model.ckpt")
