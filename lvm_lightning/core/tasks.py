@@ -233,12 +233,13 @@ def impute(module: can.Imputes, table: Table, rows: Tensor) -> tuple[pd.DataFram
     filled, spread = module.impute(rows)
     names = dict(zip((column.name for column in schema.columns), matched(table, schema), strict=True))
     values = decode(schema, possible(schema, _finite(filled)), index)
-    spreads = pd.DataFrame(std := spread.detach().cpu().numpy(), index, list(names))
+    std = spread.detach().cpu().numpy()
     if schema.masks_wild_cells:  # a wild cell was a gap only to the model
         is_masked = [bool(column.bulk or schema.timing) for column in schema.columns]
         is_given = table.frame[list(names.values())].notna().to_numpy() & is_masked
         certain = [float(bool(column.categories)) for column in schema.columns]
-        spreads = pd.DataFrame(np.where(is_given, np.array(certain, std.dtype), std), index, list(names))
+        std = np.where(is_given, np.array(certain, std.dtype), std)
+    spreads = pd.DataFrame(std, index, list(names))
     for name in (column.name for column in schema.columns if column.logged):  # the log-normal's, beside its median
         spreads[name] = values[name] * np.sqrt(np.expm1(spreads[name] ** 2)) * np.exp(spreads[name] ** 2 / 2)
     for name, constant in schema.constants.items():

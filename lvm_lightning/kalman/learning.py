@@ -36,6 +36,10 @@ class Learnable(NamedTuple):
     in_covariance: Tensor | None = None
 
     @property
+    def learns_full_covariance(self) -> bool:
+        return self.floor is not None and self.ties is None
+
+    @property
     def is_partial(self) -> bool:
         return self.in_coefficient is not None or self.in_covariance is not None
 
@@ -136,7 +140,7 @@ def m_step(now: LinearEquation, sums: RegressionSums, free: Learnable) -> Linear
     The coefficient moves by sum E[error u'] (sum E[u u'])^-1, and S becomes the mean square of the new errors.
     """
     coefficient, covariance = now.coefficient.clone(), now.covariance
-    is_full = free.floor is not None and free.ties is None  # otherwise only the diagonal is of use
+    is_full = free.learns_full_covariance  # otherwise only the diagonal is of use
     moved = covariance @ sums.by_covariance @ covariance if is_full else covariance.square() * sums.by_covariance
     squares = 2 * moved + sums.count[:, None] * covariance
     if free.columns:
@@ -191,8 +195,7 @@ def local_coordinates(
     floor = covariances.diagonal_like(now.covariance, count.new_zeros(size) if free.floor is None else free.floor)
     above = _shared(now.covariance) - floor
     above = above if free.in_covariance is None else above * free.in_covariance
-    is_full = free.floor is not None and free.ties is None
-    above = _scaled_sqrt(above) if is_full else covariances.variances(above).clamp(min=0)
+    above = _scaled_sqrt(above) if free.learns_full_covariance else covariances.variances(above).clamp(min=0)
     whitening = torch.linalg.inv_ex(_gram_cholesky(sums, free)).inverse
     times_error_sqrt = errors.times_sqrt() if mask is None else errors.times_std()  # with a mask, rows must not mix
 

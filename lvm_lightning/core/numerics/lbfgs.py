@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import scipy.optimize
 import torch
 from torch import Tensor
+
+from lvm_lightning.core.numerics.ascent import value_and_gradient
 
 
 @dataclass
@@ -26,13 +29,7 @@ def maximize(
     on_iteration: Callable[[float], object] = lambda value: None,
 ) -> Maximum:
     """Maximize from `start` within `bounds` (2, size), until an iteration gains under `tol` times max(1, |value|)."""
-
-    def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.inference_mode(False), torch.enable_grad():
-            value = function(point := point.clone().requires_grad_())
-            return value, torch.autograd.grad(value, point)[0] if value.isfinite() else point
-
-    return maximize_with_gradient(evaluate, start, bounds, max_iter, tol, on_iteration)
+    return maximize_with_gradient(partial(value_and_gradient, function), start, bounds, max_iter, tol, on_iteration)
 
 
 def maximize_with_gradient(

@@ -296,12 +296,13 @@ class GradientModule(LatentModule):
 
     def _end_judged_epoch(self, training_score: float | None) -> None:
         """Count the epoch, and judge it if it had a score. The training score stands in where nothing is validated."""
-        stands_in = training_score is not None and not self.trainer.enable_validation
-        if training_score is not None and stands_in:
+        is_scored = bool(self._checked)
+        if training_score is not None and not self.trainer.enable_validation:
             weights = dict if has_callback(self.trainer, WeightAveraging) or self._is_led() else self._copy_of_weights
             self._plateau.check(training_score, self.current_epoch, weights, self._least_progress())
+            is_scored = True
         self._plateau.end_epoch()
-        if self._checked or stands_in:
+        if is_scored:
             curve = [] if training_score is None else [*self.history.get("train/objective", ()), training_score]
             self._judge(is_collapse(curve, self.current_epoch - self._plateau.best_epoch))
 
