@@ -13,7 +13,7 @@ from lvm_lightning.core.numerics.memory import require_memory
 from lvm_lightning.core.numerics.noise import keyed_normal, row_keys
 from lvm_lightning.core.training.global_state import evaluating
 from lvm_lightning.core.training.gradient import GradientModule, Patience
-from lvm_lightning.core.training.optimizers import Factory
+from lvm_lightning.core.training.optimizers import Factory, Pace
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Needs, Schema, Timing
 from lvm_lightning.data.series.sequences import Sequences
@@ -234,8 +234,8 @@ class SequenceVAEModule(GradientModule):
     def _auto_patience(self) -> int:
         return min(30, max(6, math.ceil(_PATIENT_STEPS / self.trainer.num_training_batches)))
 
-    def _quicker_parameters(self) -> tuple[list[Tensor], float]:
-        return [*self.prior.parameters(), *self.likelihood.quick_parameters()], _QUICKER
+    def _paces(self) -> list[Pace]:
+        return [Pace([*self.prior.parameters(), *self.likelihood.quick_parameters()], _QUICKER)]
 
     def _decode(self, z: Tensor) -> Tensor:
         return self.likelihood.output_of(self.decoder(z.flatten(0, -2).to(self.dtype)), z.shape[:-1], self.dtype)

@@ -25,7 +25,7 @@ from lvm_lightning.data.splits.new_levels import with_levels_of
 from lvm_lightning.data.splits.parts import Part, Splits
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import conditions
-from lvm_lightning.parts.networks import Centre
+from lvm_lightning.parts.networks import Centre, first_layer
 from lvm_lightning.parts.priors import takes_condition
 from lvm_lightning.vae.module import VAEModule
 
@@ -77,8 +77,7 @@ def extended(model: VAEModule, splits: Splits, **settings: Any) -> VAEModule:
 def _first_layers(model: VAEModule) -> list[Any]:
     """Return the layers whose last inputs are the coded condition."""
     networks = model.encoder, model.decoder, *[model.prior] * takes_condition(model.prior)
-    first = [next(part for part in own.modules() if isinstance(part, nn.Linear | nn.Conv2d)) for own in networks]
-    return first + [own for own in networks if isinstance(own, conditions.LaterLevels)]
+    return [*map(first_layer, networks), *(own for own in networks if isinstance(own, conditions.LaterLevels))]
 
 
 def _widened(model: VAEModule, columns: Sequence[Column]) -> tuple[VAEModule, Tensor]:

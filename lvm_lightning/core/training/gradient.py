@@ -18,6 +18,7 @@ from lvm_lightning.core.training.means import RowMeans, add_to_history, announce
 from lvm_lightning.core.training.optimizers import Factory
 from lvm_lightning.core.training.plateau import Plateau, has_annealed, is_collapse
 from lvm_lightning.core.training.preparation import has_callback
+from lvm_lightning.core.training.spikes import SpikeClipper
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.errors import InputError
 
@@ -82,6 +83,7 @@ class GradientModule(LatentModule):
         self._train_means, self._frozen_parts = RowMeans(), steps.FrozenParts()
         self._graphed_step: GraphedStep | None = None
         self._by_hand: steps.Backpropagation | None = None
+        self._clipper: SpikeClipper | None = None
         self._epoch_lr = 0.0
         self._plateau = Plateau()
         self._checked: dict[str, float] = {}  # the epoch's latest validation scores
@@ -112,9 +114,13 @@ class GradientModule(LatentModule):
         """Say whether epochs can be compared, which they cannot while a schedule still changes the objective."""
         return True
 
-    def _quicker_parameters(self) -> tuple[list[Tensor], float]:
-        """Return the parameters that the default optimizer moves at a multiple of `lr`, and that multiple."""
-        return [], 1.0
+    def _paces(self) -> list[optimizers.Pace]:
+        """Return the parameters that the default optimizer moves at a multiple of `lr`."""
+        return []
+
+    def _has_spiky_gradients(self) -> bool:
+        """Say whether the default optimizer needs its longest gradients clipped."""
+        return False
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return min(128, max(16, n_rows // 10))
@@ -202,6 +208,14 @@ class GradientModule(LatentModule):
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         if not (self._graphed_step or self._by_hand):
             optimizer.zero_grad()
+
+    def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        super().configure_gradient_clipping(optimizer, *args, **kwargs)
+        self._clip_spike()
+
+    def _clip_spike(self) -> None:
+        if self._clipper is not None:
+            self._clipper(self.parameters())
 
     def optimizer_step(  # type: ignore[override]
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any]
@@ -361,6 +375,8 @@ class GradientModule(LatentModule):
     def on_train_start(self) -> None:
         self._train_means, self._plateau, self.converged, self.notes = RowMeans(), Plateau(), False, []
         self._checked = {}
+        clips = self._has_spiky_gradients() and not (self._optimization.optimizer or self.trainer.gradient_clip_val)
+        self._clipper = SpikeClipper(torch.zeros((), device=self.device)) if clips else None
         if not self.training:  # else its parts keep the modes that the user gave them
             self.train()
         if self._resumed is not None:
@@ -391,6 +407,7 @@ class GradientModule(LatentModule):
         checkpoint[checkpoints.KEY]["resume"] = {
             "plateau": vars(self._plateau),
             "recipe": self._optimization.recipe,
+            "usual_norm": self._clipper and self._clipper.usual_norm.item(),
             "cpu_generator": torch.get_rng_state(),
             "cuda_generator": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
         }
@@ -402,6 +419,10 @@ class GradientModule(LatentModule):
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._plateau, self._resumed = Plateau(**state["plateau"]), None
+        if state.get("usual_norm") is None:  # a stored fit goes on as it was
+            self._clipper = None
+        elif self._clipper is not None:
+            self._clipper.usual_norm.fill_(state["usual_norm"])
         if self._is_led():
             self._plateau.best_weights = {}
         elif self._plateau.stale_epochs >= (self._patience() or math.inf):

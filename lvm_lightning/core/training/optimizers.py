@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,13 @@ from lvm_lightning.core.training.preparation import has_callback
 from lvm_lightning.errors import InputError
 
 Factory = Callable[..., Any]
+
+
+class Pace(NamedTuple):
+    """Weights whose learning rate is `factor` times that of the others."""
+
+    weights: list[torch.Tensor]
+    factor: float
 
 
 def given_to(factory: Factory | None) -> dict[str, Any]:
@@ -102,12 +109,13 @@ class Optimization:
 
     def _groups(self, module: Any, weights: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
         """A user's own scheduler is written for one group."""
-        quicker, pace = module._quicker_parameters()
-        chosen = set() if self.scheduler else set(quicker)
-        plain, quick = [w for w in weights if w not in chosen], [w for w in weights if w in chosen]
-        if not (plain and quick):
-            return [{"params": weights}]
-        return [{"params": plain}, {"params": quick, "lr": pace * module.lr}]
+        plain, groups = weights, []
+        for pace in () if self.scheduler else module._paces():
+            chosen = set(pace.weights)
+            own, others = [w for w in plain if w in chosen], [w for w in plain if w not in chosen]
+            if own and others:
+                plain, groups = others, [*groups, {"params": own, "lr": pace.factor * module.lr}]
+        return [{"params": plain}, *groups]
 
 
 def _with_kernel(optimizer: Optimizer, stored: dict[str, Any], fused: bool) -> dict[str, Any]:

@@ -40,6 +40,8 @@ def date_readings(text: pd.Series, dayfirst: bool | None) -> list[Reading]:
     examples = examples[examples.str.fullmatch(_LOOKS_LIKE_DATE)]
     if examples.empty:
         return []
+    if (standard := _parse(text, "ISO8601")).count() == text.count():  # it has no second reading
+        return [Reading(standard, "ISO8601")]
     with warnings.catch_warnings(action="ignore"):
         guesses = {guess_datetime_format(cell, dayfirst=first) for cell in examples[:10] for first in (True, False)}
     cells = examples.to_numpy(object)  # a Series would cost more than the parsing, for each of a hundred formats

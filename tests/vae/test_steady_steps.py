@@ -1,0 +1,41 @@
+"""Tables whose columns all but determine each other, as those of a spectrum do."""
+
+import numpy as np
+import pytest
+import torch
+
+import lvm_lightning as lvm
+from lvm_lightning.core.training.spikes import SpikeClipper
+from lvm_lightning.parts.networks import steady_pace
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def spectra(seed, rows=48, channels=400):
+    generator, at = np.random.default_rng(seed), np.linspace(0, 1, channels)
+    peaks = np.exp(-(((at - np.linspace(0, 1, 6)[:, None]) / 0.2) ** 2))
+    baseline = generator.standard_t(4, size=(rows, 1))
+    return baseline + 0.2 * generator.normal(size=(rows, 6)) @ peaks + 0.02 * generator.normal(size=(rows, channels))
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_the_default_fit_of_a_spectrum_does_not_blow_up(seed):
+    """With plain Adam, these fall from about -1,400 to below -40,000,000."""
+    curve = lvm.VAE(max_epochs=15, random_state=seed).fit(spectra(seed)).module_.history["train/objective"]
+    assert curve[-1] > curve[0] and min(curve) > 10 * curve[0]
+
+
+@pytest.mark.parametrize(("copies", "expected"), [(4, 1), (32, 1), (320, 0.1)])
+def test_a_step_moves_a_unit_no_further_for_more_copies_of_a_column(copies, expected):
+    column = torch.tensor([-1.0, 1.0]).repeat(10)[:, None]
+    with_idle_flags = torch.cat([column.expand(-1, copies), torch.zeros(20, copies)], 1)
+    assert steady_pace(with_idle_flags) == pytest.approx(expected)
+
+
+def test_only_a_spike_is_shortened_and_an_overflow_is_forgotten():
+    clipper, weight, lengths = SpikeClipper(torch.zeros(())), torch.zeros(2, requires_grad=True), []
+    for length in (torch.inf, 2, 2, 2e6, 3):
+        weight.grad = length * torch.tensor([0.6, 0.8])
+        clipper([weight])
+        lengths.append(weight.grad.norm().item())
+    assert lengths[1:] == pytest.approx([2, 2, 4, 3], rel=1e-5)
