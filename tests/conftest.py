@@ -1,8 +1,9 @@
 """torch is imported where it is needed: the process that hands out the tests would keep all others waiting for it."""
 
+import copy
 import gc
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import subprocess
@@ -14,6 +15,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from hydra import compose, initialize_config_dir
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import settings
 
 from lvm_lightning.cli.hydra_app import CONFIGS, plain
@@ -34,6 +37,8 @@ LAUNCHERS = {  # the variables that hold a process's rank, and the others
     "slurm": (("SLURM_PROCID", "SLURM_LOCALID"), SLURM_TASKS | {"SLURM_NODEID": "0"}),
 }
 
+OF_PLUMBING = {"cli", "evaluations", "remedies", "reports", "runs"}  # folders whose tests judge no model's accuracy
+
 # Calls that make the host wait for a CUDA device.
 HOST_READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"}
 HOST_READS |= {"nonzero", "unique", "cholesky_inverse", "linalg_cholesky"}
@@ -44,11 +49,18 @@ settings.load_profile("quick")
 
 def pytest_configure():
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers, which start after this, take a core each
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each new interpreter would compile the package again
     gc.disable()  # until all is imported
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in OF_PLUMBING:
+        item.fixturenames.insert(0, "short_searches")
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection sifts all that was imported
+    gc.set_threshold(50_000)
     gc.enable()
 
 
@@ -71,7 +83,7 @@ def _one_search_for_plugins():
 def _seed():
     import torch
 
-    torch.manual_seed(0)
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(scope="module")
@@ -83,14 +95,29 @@ def short_searches():
         yield
 
 
+@pytest.fixture
+def little_patience(monkeypatch):
+    """A network stops after a few epochs without progress, for tests that ask only whether it runs."""
+    monkeypatch.setattr("lvm_lightning.models.GradientModule._auto_patience", lambda self: 3)
+
+
 @pytest.fixture(scope="session")
 def configure():
-    @cache
-    def composed(name, overrides):
-        with initialize_config_dir(CONFIGS, version_base="1.3"):
-            return compose(name, list(overrides))
+    """Hydra's two steps, of which the slow one, that joins the chosen groups' files, is taken once for each choice."""
 
-    return lambda name, *overrides: plain(composed(name, overrides))
+    @cache
+    def of_groups(name, groups):
+        with initialize_config_dir(CONFIGS, version_base="1.3"):
+            return compose(name, list(groups))
+
+    def configure(name, *overrides):
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+        groups = [each for each in parsed if Path(CONFIGS, each.key_or_group).is_dir()]
+        config = copy.deepcopy(of_groups(name, tuple(each.input_line for each in groups)))
+        ConfigLoaderImpl._apply_overrides_to_config([each for each in parsed if each not in groups], config)
+        return plain(config)
+
+    return configure
 
 
 @pytest.fixture(scope="session")
@@ -164,7 +191,10 @@ def as_on_a_gpu(monkeypatch):
 def forks():
     """Processes that fork from one that has imported the libraries, which takes seconds."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"lvm_lightning.cli.{name}" for name in ("run", "prediction", "sweeper")])
+    context.set_forkserver_preload(["preloaded"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        multiprocessing.forkserver.ensure_running()
     return context
 
 

@@ -127,7 +127,8 @@ def test_every_config_has_a_row():
 def test_scikit_learns_checks(name, monkeypatch):
     """They fit the model a hundred times and look only at its interface, so each fit is cut short."""
     model = clone(CHECKED[name])
-    model.set_params(**{"max_iter": 2} if "max_iter" in model.get_params() else {})
+    brief = {"max_iter": 2} if name in BY_PASSES else {"max_epochs": 1}
+    model.set_params(**{key: value for key, value in (brief | {"restarts": 0}).items() if key in model.get_params()})
     model.set_params(**{"views": {"all": "*"}} if name == "views" else {})  # their tables have any width
     monkeypatch.setattr(factor_search, "_MOST_STARTS", factor_search._FEWEST_STARTS)
     results = check_estimator(model, on_fail=None, on_skip=None)
@@ -147,10 +148,13 @@ def test_an_estimator_has_its_modules_defaults(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_runs_alone_and_its_checkpoint_loads(name, run, monkeypatch):
+def test_it_runs_alone_and_offline_and_its_checkpoint_loads(name, run, monkeypatch, capfd):
     put_in_force(monkeypatch, DEFAULTS)
+    for reach in "socket.socket.connect", "socket.getaddrinfo":
+        monkeypatch.setattr(reach, lambda *given, **more: pytest.fail(f"It reached for the network: {given}"))
     with warnings.catch_warnings(action="error"):  # a mark would give way to the module's
         folder, metrics = run(f"model={name}", *([] if name in BY_PASSES else ["trainer.max_epochs=2"]))
+    assert not capfd.readouterr().err
     model = lvm.load(folder / "model.ckpt")
     assert (
         type(model) is type(CHECKED[name]) is estimator_for(name)

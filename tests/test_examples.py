@@ -1,4 +1,4 @@
-"""The examples run briefly, from a copy outside the checkout. test_wheel.py runs their configs against the wheel."""
+"""The examples run briefly, from a copy outside the checkout. test_wheel.py runs some configs against the wheel."""
 
 import ast
 import json
@@ -39,6 +39,14 @@ def test_a_script_prints_the_plain_models_figure_and_its_own(name, folder, in_ba
     process.join(200)
     assert process.exitcode == 0, errors.read_text()
     assert len(re.findall(r"^[^:]+: .* -?\d+\.\d+", printed.read_text(), re.MULTILINE)) == 2
+
+
+def test_the_plain_model_of_the_patches_runs_from_its_config(folder, command):
+    names = {path.stem for path in folder.glob("configs/experiment/*.yaml")}
+    (name,) = names - {"resnet", "flow", "student_t", "semi_supervised"}  # which the other tests run
+    brief = "trainer.max_epochs=1", "model.eval_samples=2", "data.train_size=100", "hydra.run.dir=run"
+    done = command("train", folder, *CONFIGS, f"experiment={name}", *brief)
+    assert (done.returncode, done.stderr) == (0, "") and (folder / "run/model.ckpt").exists()
 
 
 def metrics_of(run):

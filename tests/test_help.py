@@ -26,7 +26,7 @@ WITH_EXAMPLES |= {"dirichlet_process": dirichlet_process}
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_example_runs_with_that_name_alone(name, tmp_path, monkeypatch):
+def test_the_example_runs_with_that_name_alone(name, tmp_path, monkeypatch, little_patience):
     monkeypatch.chdir(tmp_path)
     subject, printed = WITH_EXAMPLES[name], []
     known = dict(vars(subject)) if inspect.ismodule(subject) else {name: subject, "__name__": "example"}

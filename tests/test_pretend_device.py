@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from PIL import Image
 from sklearn.base import clone
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 import lvm_lightning as lvm
 from lvm_lightning.core.numerics import noise
@@ -32,6 +32,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.use
 CASES = runpy.run_path(str(Path(__file__).parent / "stored" / "cases.py"))
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 ANSWERS = {Tensor.device: CUDA, Tensor.is_cuda: True, Tensor.is_cpu: False}
+NESTED, PLACES = (list, tuple, dict), (torch.device, str)
 MAY_MIX = {
     "copy_",
     "__deepcopy__",
@@ -51,13 +52,21 @@ class WrongDevice(AssertionError):
 
 
 def is_tagged(value):
-    with torch._C.DisableTorchFunction(), contextlib.suppress(NotImplementedError):  # as inside vmap
+    try:
         return isinstance(value, Tensor) and getattr(value.untyped_storage(), "pretends", False)
-    return None
+    except NotImplementedError:  # as inside vmap
+        return None
+
+
+def tree_leaves(value):
+    """torch's own function would take half of these tests' time."""
+    if isinstance(value, (list, tuple)):
+        return [leaf for part in value for leaf in (tree_leaves(part) if isinstance(part, NESTED) else (part,))]
+    return tree_leaves([*value.values()]) if isinstance(value, dict) else [value]
 
 
 def is_cuda(value):
-    return isinstance(value, torch.device | str) and str(value).startswith("cuda")
+    return isinstance(value, PLACES) and str(value).startswith("cuda")
 
 
 class PretendDevice(torch.overrides.TorchFunctionMode):
@@ -65,24 +74,26 @@ class PretendDevice(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
-        leaves = tree_leaves([args, kwargs])
+        leaves = tree_leaves([*args, *kwargs.values()])
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        tagged = any(map(is_tagged, tensors))
+        places = [str(leaf) for leaf in leaves if isinstance(leaf, PLACES)]
+        tags = list(map(is_tagged, tensors))
+        tagged = any(tags)
         if name == "__get__" and tagged and function.__self__ in ANSWERS:
             return ANSWERS[function.__self__]
         if tagged and name in ("numpy", "__array__"):
             raise WrongDevice("numpy() of a tensor on the device")
         if name == "_parse_to":
             return function(*args, **kwargs)
-        if any(map(is_cuda, leaves)):
+        if places and any(map(is_cuda, places)):
             tagged, (args, kwargs) = True, tree_map(lambda leaf: CPU if is_cuda(leaf) else leaf, (args, kwargs))
-        elif name == "cpu" or any(isinstance(leaf, torch.device | str) and str(leaf) == "cpu" for leaf in leaves):
+        elif name == "cpu" or "cpu" in places:
             tagged = False
         elif name in ("to", "type_as") and len(tensors) == 2:
-            tagged = bool(is_tagged(tensors[1]))
-        elif name in ("new_tensor", *MAY_MIX):
-            tagged = bool(is_tagged(tensors[0]))
-        elif tagged:
+            tagged = bool(tags[1])
+        elif name == "new_tensor" or name in MAY_MIX:
+            tagged = bool(tags[0])
+        elif tagged and not all(tags):
             self.require_one_device(name, tensors, args)
         if tagged and kwargs.get("generator") is not None:
             raise WrongDevice(f"{name} on the device with a CPU generator")
@@ -90,7 +101,7 @@ class PretendDevice(torch.overrides.TorchFunctionMode):
         if name in ("to", "cpu", "type_as", "as_tensor") and tensors and bool(is_tagged(result)) != tagged:
             result = result.clone()
         for leaf in tree_leaves(result) if tagged else ():
-            if isinstance(leaf, Tensor) and is_tagged(leaf) is not None:
+            if isinstance(leaf, Tensor) and is_tagged(leaf) is False:
                 leaf.untyped_storage().pretends = True
         return result
 
@@ -111,7 +122,9 @@ def tagging_vmap(*given, vmap=torch.vmap, **options):
 
     def mapped(*arguments):
         result = vmap(*given, **options)(*arguments)
-        return tree_map(lambda leaf: leaf.to(CUDA), result) if any(map(is_tagged, arguments)) else result
+        with torch._C.DisableTorchFunction():
+            tagged = any(map(is_tagged, arguments))
+        return tree_map(lambda leaf: leaf.to(CUDA), result) if tagged else result
 
     return mapped
 

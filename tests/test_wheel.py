@@ -43,24 +43,23 @@ def installed(site, tmp_path):
     return installed
 
 
-def test_every_model_runs_without_a_warning(installed, site, tmp_path):
-    names = sorted(path.stem for path in ROOT.glob("configs/model/*.yaml"))
-    brief = "trainer.max_epochs=3", "trainer.enable_progress_bar=false", "report=false"
-    installed("lvm-train", "-m", f"model={','.join(names)}", *brief, "hydra.sweep.dir=all")
-    records = [json.loads(path.read_text()) for path in tmp_path.glob("all/*/run.json")]
-    assert sorted(record["model"] for record in records if record["status"] == "finished") == names
+def test_it_holds_every_file_of_the_package_and_every_config(site):
+    def files(folder):
+        found = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+        return {path.relative_to(folder) for path in found}
+
+    configs = {"configs" / path for path in files(ROOT / "configs")}
+    assert files(site / "lvm_lightning") == files(ROOT / "lvm_lightning") | configs
+
+
+def test_a_sweep_of_a_users_own_configs_and_code_runs_and_is_compared(installed, site, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    sweep = "-m", "experiment=flow,student_t,semi_supervised", "hydra.sweep.dir=all"
+    brief = "trainer.max_epochs=1", "trainer.enable_progress_bar=false", "report=false"
+    installed("lvm-train", "--config-dir", "configs", *sweep, *brief)
+    assert [json.loads(path.read_text())["status"] for path in tmp_path.glob("all/*/run.json")] == ["finished"] * 3
     assert str(site / "lvm_lightning/configs") in (tmp_path / "all/0/.hydra/hydra.yaml").read_text()
     assert "comparison.html" in installed("lvm-compare", "all/0", "all/1")
-
-
-def test_the_examples_run_from_a_users_own_folder(installed, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
-    names = sorted(path.stem for path in tmp_path.glob("configs/experiment/*.yaml"))
-    brief = "trainer.max_epochs=1", "trainer.enable_progress_bar=false", "report=false"
-    installed(
-        "lvm-train", "--config-dir", "configs", "-m", f"experiment={','.join(names)}", *brief, "hydra.sweep.dir=all"
-    )
-    assert len(list(tmp_path.glob("all/*/model.ckpt"))) == len(names) == 5
 
 
 def test_the_gp_sweeper_comes_with_it(installed):

@@ -53,12 +53,15 @@ class Sticks:
         """Update q(alpha) = Gamma(shape + K, rate - sum E log(1 - V_k)). Return E alpha, E log alpha and its KL."""
         if self.alpha is not None:
             return self.alpha, math.log(self.alpha), 0.0
-        shape, alpha = self.shape + len(counts), 1.0
-        for _ in range(200):  # coordinate ascent between q(alpha) and the sticks
+        shape, log_alpha, step, miss, slope = self.shape + len(counts), 0.0, 0.0, 0.0, 1.0
+        for _ in range(200):  # the sticks depend on E alpha too, so secant steps solve alpha rate(alpha) = shape
+            alpha = math.exp(log_alpha := log_alpha + step)
             rate = self.rate + float((digamma(1 + counts + alpha + later) - digamma(alpha + later)).sum())
-            alpha, before = shape / rate, alpha
-            if abs(alpha - before) < 1e-9 * alpha:
+            miss, before = math.log(alpha * rate / shape), miss
+            if not abs(miss) > 1e-12:
                 break
+            slope = min(1.0, max(1e-3, (miss - before) / step)) if step else slope
+            step = min(2.0, max(-2.0, -miss / slope))
         divergence = (shape - self.shape) * digamma(shape) - gammaln(shape) + gammaln(self.shape)
         divergence += self.shape * math.log(rate / self.rate) + shape * (self.rate - rate) / rate
         return alpha, digamma(shape) - math.log(rate), float(divergence)

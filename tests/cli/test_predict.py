@@ -18,7 +18,7 @@ QUICK = ("model=vae", "trainer.max_epochs=3", "model.hidden=[16]", "model.latent
 def checkpoint(run, birds, tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "birds.csv"
     birds.assign(site="north").to_csv(path, index=False)
-    return run(*QUICK, "data=table", f"data.path={path}", "data.id=ring")[0] / "model.ckpt"
+    return run(*QUICK, "data=table", f"data.path={path}", "data.id=ring", "report=false")[0] / "model.ckpt"
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from lvm_lightning.runs.record import Record
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 SWEEP = "-m", "data=wine", "report=false", "trainer=cpu", "hydra.sweep.dir=sweep"
-TUNE = *SWEEP, "hydra/sweeper=gp", "model=fa", "model.tol=1e-5"
+TUNE = *SWEEP, "hydra/sweeper=gp", "model=fa", "model.tol=1e-5", "model.parameter_uncertainty=false"
 
 
 def test_killed_halfway_and_started_again_a_sweep_ends_in_the_same_table(command, in_background, tmp_path):

@@ -50,8 +50,8 @@ def test_tensorboard_has_curves_pictures_projector_and_hparams(finished):
 
 
 def test_a_resumed_run_gives_the_uninterrupted_runs_metrics(run, finished):
-    _, resumed = run(*QUICK, "trainer.max_epochs=3", f"ckpt_path={finished[0]}/last.ckpt")
-    _, whole = run(*QUICK, "trainer.max_epochs=3")
+    _, resumed = run(*QUICK, "trainer.max_epochs=3", "report=false", f"ckpt_path={finished[0]}/last.ckpt")
+    _, whole = run(*QUICK, "trainer.max_epochs=3", "report=false")
     assert resumed | {"fit_seconds": 0} == whole | {"fit_seconds": 0}
 
 
@@ -98,7 +98,7 @@ def test_a_config_lists_its_modules_options_and_defaults(configure, name):
 
 
 def test_the_fashion_preset_follows_the_learning_rate_and_the_batch_size(run):
-    small = "data=digits", "trainer.max_epochs=1", "model.eval_samples=2", "report=false"
+    small = "data=digits", "trainer.max_epochs=1", "model.eval_samples=2", "model.latent_dim=3", "report=false"
     folder, metrics = run("experiment=fashion_mnist", *small, "model.lr=0.004", "data.batch_size=500")
     assert metrics["test/log_likelihood"] > -64
     stored = torch.load(folder / "last.ckpt")

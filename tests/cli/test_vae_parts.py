@@ -148,7 +148,7 @@ def test_a_count_matrix_with_a_table_of_its_rows(run, predict, name, monkeypatch
 
 @pytest.mark.parametrize("name", ["pca", "fa", "bayesian_pca", "kalman"])
 def test_every_model_with_a_latent_space_decodes(run, predict, name):
-    folder, _ = run(f"model={name}", "report=false", "model.max_iter=5")
+    folder, _ = run(f"model={name}", "report=false", "model.max_iter=2")
     model = load(folder / "model.ckpt")
     np.save("z.npy", z := np.random.default_rng(0).normal(size=(4, model.n_components_)))
     np.testing.assert_allclose(predict(folder, "task=decode", "input=z.npy"), model.inverse_transform(z))

@@ -174,8 +174,8 @@ def test_a_column_that_the_sample_misses_has_the_centre_and_scale_of_its_values(
     for owner in ("data.streams", "core.training.base"):
         monkeypatch.setattr(f"lvm_lightning.{owner}.SAMPLE_ROWS", 30)
     data = "data=table", f"data.path={tmp_path}/rare.npy", f"data.stream={stream}", "data.val_fraction=0"
-    for model in ("vae", "amortized_fa", "finite_mixture"):
-        folder = run(f"model={model}", *data, "trainer.max_epochs=1", "report=false")[0]
+    for model in ("vae model.eval_samples=2", "amortized_fa", "finite_mixture model.n_components=1"):
+        folder = run(*f"model={model}".split(), *data, "trainer.max_epochs=1", "report=false")[0]
         fitted = load(folder / "model.ckpt")
         column = fitted.module_.schema.columns[2]
         assert (column.center, column.scale) == pytest.approx((np.mean(values), np.std(values)))

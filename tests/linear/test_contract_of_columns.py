@@ -1,6 +1,7 @@
 """The contract of test_contract.py, for linear models that need columns of their own kinds."""
 
 import copy
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -24,9 +25,15 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@cache
+def fitted(name):
+    """Further iterations would only repeat the same operations."""
+    return clone(MODELS[name]).set_params(random_state=0, max_iter=12).fit(TABLE)
+
+
+@pytest.fixture(params=MODELS)
 def model(request):
-    return clone(MODELS[request.param]).set_params(random_state=0).fit(TABLE)
+    return fitted(request.param)
 
 
 def answers(model, rows=TABLE[:20]):
@@ -63,7 +70,7 @@ def test_a_gpus_routes_give_the_cpus_fit(model, as_on_a_gpu):
 
 
 def test_two_processes_agree_with_one(in_two_processes):
-    models = {name: clone(model).set_params(random_state=0).fit(TABLE) for name, model in MODELS.items()}
+    models = {name: fitted(name) for name in MODELS}
     jobs = {name: (*job(model), {"seed": 0, "batch_size": 40}) for name, model in models.items()}
     for name, (first, _) in in_two_processes(jobs).items():
         np.testing.assert_allclose(answers(adopted(models[name], first)), answers(models[name]), atol=1e-7)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import matplotlib
 import numpy as np
@@ -16,6 +17,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.lines import AxLine
 from matplotlib.rcsetup import cycler
+from matplotlib.transforms import Bbox
 from PIL import Image
 
 from lvm_lightning._registry import Registry
@@ -23,6 +25,7 @@ from lvm_lightning._registry import Registry
 COLOURS = ["#2a6fb0", "#e08214", "#1b9e77", "#c23b4b", "#8a62b8", "#8c613c", "#d873b8", "#6b7280", "#a6a61c", "#22b0c4"]
 _OTHER_SCRIPTS: tuple[str, ...] = ("Noto Sans CJK", "Noto Sans Devanagari", "Noto Sans Thai")  # on Linux
 _OTHER_SCRIPTS += ("Microsoft YaHei", "PingFang", "Arial Unicode")  # on Windows and macOS
+_EXTENTS: WeakKeyDictionary[Figure, Bbox] = WeakKeyDictionary()
 
 
 @dataclass
@@ -104,19 +107,25 @@ def as_data_url(picture: Figure | Image.Image) -> str:
     return f"data:image/{media};base64,{base64.b64encode(rendered(picture, form)).decode()}"
 
 
+def _laid_out(figure: Figure) -> Bbox:
+    """Fix a figure's layout and return its extent. That costs more than drawing it, so it is done once."""
+    if (layout := figure.get_layout_engine()) is not None:
+        layout.execute(figure)
+        figure.set_layout_engine(None)
+    for axes in figure.axes:  # as paths, they would give every row's values back
+        for artist in (*axes.collections, *(line for line in axes.lines if not isinstance(line, AxLine))):
+            artist.set_rasterized(True)
+    return Bbox(figure.get_tightbbox().padded(0.1).get_points())  # a long name is never cut off
+
+
 def rendered(picture: Figure | Image.Image, form: str) -> bytes:
     contents = io.BytesIO()
     if isinstance(picture, Figure):
         # Otherwise a figure without a layout would get the default one.
         with style(), matplotlib.rc_context({"figure.constrained_layout.use": False}):
-            if (layout := picture.get_layout_engine()) is not None:  # it costs more than drawing, so it is done once
-                layout.execute(picture)
-                picture.set_layout_engine(None)
-            for axes in picture.axes:  # as paths, they would give every row's values back
-                for artist in (*axes.collections, *(line for line in axes.lines if not isinstance(line, AxLine))):
-                    artist.set_rasterized(True)
-            whole = picture.get_tightbbox().padded(0.1)  # a long name is never cut off
-            picture.savefig(contents, format=form, dpi=130, bbox_inches=whole)
+            if picture not in _EXTENTS:
+                _EXTENTS[picture] = _laid_out(picture)
+            picture.savefig(contents, format=form, dpi=130, bbox_inches=_EXTENTS[picture])
     else:
         picture.save(contents, form)
     return contents.getvalue()
