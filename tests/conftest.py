@@ -72,11 +72,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _one_search_for_plugins():
-    """Each Trainer would read the entry points of every installed package again."""
+def _one_search_for_plugins_and_gpus():
+    """Each Trainer would read the entry points of every installed package again, and look for NVIDIA's library."""
+    import torch
     from lightning.pytorch.trainer.connectors import callback_connector
 
     callback_connector._load_external_callbacks = cache(callback_connector._load_external_callbacks)
+    torch.cuda.device_count = cache(torch.cuda.device_count)
 
 
 @pytest.fixture(autouse=True)

@@ -123,7 +123,14 @@ def regression(table):
 
 @pytest.mark.parametrize(
     "model",
-    [lvm.PCA(), lvm.PPCA(), lvm.FactorAnalysis(), lvm.BayesianPCA(), lvm.FiniteMixture(2), lvm.VAE(max_epochs=3)],
+    [
+        lvm.PCA(),
+        lvm.PPCA(),
+        lvm.FactorAnalysis(),
+        lvm.BayesianPCA(),
+        lvm.FiniteMixture(2),
+        lvm.VAE(hidden=[16], max_epochs=3),
+    ],
     ids=lambda model: type(model).__name__,
 )
 def test_pooled_slopes_agree_with_the_complete_tables(model):

@@ -90,11 +90,12 @@ def test_a_mixture_finds_a_rare_cluster():
     assert np.flatnonzero(lvm.DPMixture(3, random_state=0).fit_predict(x)).tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("value", [999, -99999, 1e12])
 @pytest.mark.parametrize("model", [lvm.KernelDensity(), lvm.DPMixture(random_state=0)], ids=["kde", "dp_mixture"])
-def test_a_wild_cell_leaves_the_density_of_the_other_rows(model, value):
+def test_a_wild_cell_leaves_the_density_of_the_other_rows(model):
     others = GEYSER.drop(index=5)
-    assert model.fit(mistyped(GEYSER, value)).score(others) == pytest.approx(model.fit(GEYSER).score(others), abs=0.02)
+    clean = model.fit(GEYSER).score(others)
+    for value in 999, -99999, 1e12:
+        assert model.fit(mistyped(GEYSER, value)).score(others) == pytest.approx(clean, abs=0.02), value
 
 
 def test_a_vae_trains_as_if_a_wild_cell_were_missing():
