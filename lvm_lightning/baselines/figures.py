@@ -29,7 +29,7 @@ def feature_weights(module: BayesianLinearModule, splits: Splits) -> Iterator[Se
     table = pd.DataFrame({"feature": module.features.names(), "mean": weights, "sd": covariance.diagonal() ** 0.5})
     unit = "in the inputs' own units" if module.features.kind == "linear" else "of features of standardized inputs"
     caption, contrasts = f"Their posterior, {unit}. The intercept is {intercept:.6g}.", module._contrasts()
-    caption += " They are for the target's logarithm." * module._takes_logs
+    caption += " They are for the target's logarithm." if module._takes_logs else ""
     if len(contrasts):
         caption += " The data decide only the differences between an input's categories: see Contrasts."
     yield Section("weights", "Weights", caption, table=table)

@@ -109,8 +109,9 @@ class KDEModule(PassModule):
         return len(self.points) ** (-1 / (self.schema.width + 4))
 
     def _choices(self) -> list[str]:
-        gave_way = self.hparams["bandwidth"] == "leave_one_out" and self.fit_statistics["bandwidth"] == self._scott()
-        return ["tied values favour a kernel of no width, so Scott's rule sets it (bandwidth=scott)"] * gave_way
+        if self.hparams["bandwidth"] == "leave_one_out" and self.fit_statistics["bandwidth"] == self._scott():
+            return ["tied values favour a kernel of no width, so Scott's rule sets it (bandwidth=scott)"]
+        return []
 
     def _held_data(self) -> str:
         return "the training rows"

@@ -77,7 +77,7 @@ class Journal:
             text.frame[name] = text.frame[name].mask(text.frame[name].str.lower().isin(_FAILED))
         numeric = [*measured, *(names[j] for j in self.space.numeric)]
         for name in numeric:
-            _require_numbers(text, name, "or write failed, or leave it empty" * (name in measured))
+            _require_numbers(text, name, "or write failed, or leave it empty" if name in measured else "")
         values = typed(text, dict.fromkeys(numeric, "real"), self.options)
         self._table = replace(cells, decimal=values.decimal)
 

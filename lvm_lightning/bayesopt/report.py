@@ -30,7 +30,7 @@ def summary_of(optimizer: Optimizer, rows: Sequence[int], objective: str) -> lis
     if any(map(limits.are_met, trials)):
         best = optimizer.best
         settings = ", ".join(f"{name} {_text(value)}" for name, value in best.params.items())
-        allowing = ", allowing for noise" * optimizer._noisy
+        allowing = ", allowing for noise" if optimizer._noisy else ""
         lines.append(
             f"Best so far{allowing}: row {rows[trials.index(best)]}, {objective} {best.value:.6g} at {settings}."
         )

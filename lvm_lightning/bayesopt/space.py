@@ -52,7 +52,8 @@ class Real:
         self._start, self._end = map(math.log, ends) if log else ends
 
     def __repr__(self) -> str:
-        options = ", log=True" * self.log + (f", step={self.step:.12g}" if self.step not in (None, 1) else "")
+        options = ", log=True" if self.log else ""
+        options += f", step={self.step:.12g}" if self.step not in (None, 1) else ""
         return f"{type(self).__name__}({self.low:.12g}, {self.high:.12g}{options})"
 
     def _checked(self, value: Any) -> float:

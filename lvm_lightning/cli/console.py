@@ -33,7 +33,7 @@ def describe_result(
         effects = tasks.coefficients(cast(can.HasRegressors, module)).head(_LISTED_EFFECTS).itertuples(index=False)
         lines += [f"effect of {name} on {column}: {mean:.4g} +- {std:.3g}" for column, name, mean, std in effects]
     shown = relative(folder)
-    places = [f"report: {shown / 'report.html'}"] * has_report
+    places = [f"report: {shown / 'report.html'}"] if has_report else []
     places += [f"model:  {shown / 'model.ckpt'}", f"curves: tensorboard --logdir {shown}"]
     return "\n  ".join([*lines, *module.notes, *summary.held_by(module), *places])
 

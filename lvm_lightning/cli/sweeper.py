@@ -56,7 +56,7 @@ class _Tuning:
         self.fixed, space = fixed_and_searched(arguments, context.config_loader)
         fraction = OmegaConf.select(config, "data.val_fraction", default=0)
         lacks_rows = fraction is None and "data.val_fraction" not in space
-        self.added = [_VALIDATION] * (metric.startswith("val/") and lacks_rows)
+        self.added = [_VALIDATION] if metric.startswith("val/") and lacks_rows else []
         self.folder = Path(config.hydra.sweep.dir)
         self.log = self.folder / "trials.csv"
         self._claim_folder({"overrides": sorted(self.fixed), "tuned": sorted(space), "metric": metric})
@@ -97,7 +97,8 @@ class _Tuning:
             values = [self._value(outcome) for outcome in outcomes]
             self.optimizer._tell_all(zip(batch, values, strict=True))
             for number, (outcome, value) in enumerate(zip(outcomes, values, strict=True), done):
-                errors += [str(outcome).removeprefix("Error: ")] * (value is None)
+                if value is None:
+                    errors.append(str(outcome).removeprefix("Error: "))
                 print(f"Trial {number} " + (f"failed: {errors[-1]}" if value is None else f"scored {value:.6g}"))
             if len(errors) == len(trials) >= _HOPELESS and len(set(errors)) == 1:
                 break
@@ -146,8 +147,9 @@ class _Tuning:
         best, trials = self.optimizer.best, self.optimizer.trials
         failed = sum(not trial.succeeded for trial in trials)
         runs = [folder for folder in self._finished() if read_scores(folder)[0].get(self.metric) == best.value]
+        of_failed = f" ({failed} failed)" if failed else ""
         lines = [
-            f"Best {self.metric} of {len(trials)} trials{f' ({failed} failed)' * bool(failed)}: {best.value:.6g}",
+            f"Best {self.metric} of {len(trials)} trials{of_failed}: {best.value:.6g}",
             f"overrides: {shlex.join([*self.fixed, *_overrides(best.params)])}",
             *(f"model:     {folder / 'model.ckpt'}" for folder in runs[:1]),
             f"trials:    {self.log}",

@@ -31,7 +31,7 @@ ByLabel = Literal["label"] | None  # the one condition that an image set has
 
 def conditioned_on_labels(splits: Splits, condition: ByLabel, needs: Needs) -> Splits:
     if condition is None or not needs.conditions:
-        refuse([UNUSABLE_CONDITION] * bool(condition), needs)
+        refuse([UNUSABLE_CONDITION] if condition else [], needs)
         return splits
     if splits.train.labels is None:
         raise InputError(
@@ -62,7 +62,7 @@ def _with_units(images: Part, needs: Needs, holdout: Holdout) -> Part:
 
 def split_images(source: str, images: Part, needs: Needs, holdout: Holdout) -> Splits:
     if needs.target or needs.time:
-        other = ", or data=image_folder with data.row_table and data.target" * needs.pictures
+        other = ", or data=image_folder with data.row_table and data.target" if needs.pictures else ""
         raise InputError(f"{source} holds images, and this model takes a table; use data=table{other}.")
     images = _with_units(images, needs, holdout)
     division = Division(len(images), needs, holdout, images.units, images.conditions)

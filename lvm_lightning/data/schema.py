@@ -206,7 +206,7 @@ class Schema:
     @property
     def modelled_names(self) -> list[str]:
         """The names of what the model's parameters are about."""
-        return ["log " * column.is_on_log_scale + column.name for column in self.columns] or self.value_names
+        return [("log " if column.is_on_log_scale else "") + column.name for column in self.columns] or self.value_names
 
     def log_ranges(self, positions: Sequence[int] | None = None) -> Tensor:
         """Return the `ranges` that statistics/logarithms.py takes, of all columns or of some."""

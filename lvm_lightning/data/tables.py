@@ -136,7 +136,8 @@ def table(
     notes, label = list(cells.notes), assignment.roles.get("label")
     problems = unusable_roles(assignment.roles, needs) + unusable_types(cells, assignment.types, schema, needs)
     problems += unusable_reading(source, options) if source else []
-    problems += [UNUSABLE_CONDITION] * bool(condition and not needs.conditions)
+    if condition and not needs.conditions:
+        problems.append(UNUSABLE_CONDITION)
     if time_step is not None and not (needs.time and "time" in assignment.roles):
         problems.append("data.time_step applies only to kalman and sequence_vae, beside data.time; leave it out.")
     if split_seed and (needs.time or not holdout.takes_rows(needs)):

@@ -55,5 +55,5 @@ def hyperparameters(module: GPModule | GPClassifierModule, splits: Splits) -> It
         values = torch.stack([vector(theta)[: len(table)] for theta in drawn]).cpu().numpy()
         table["lower_80"], table["upper_80"] = np.quantile(values, [0.1, 0.9], axis=0)
         caption += f" Each value is the mode. Answers average over {len(drawn)} draws, 80% of them within the limits."
-    caption += " Variances are on the scale of the target's logarithm." * bool(module.schema.log_scales)
+    caption += " Variances are on the scale of the target's logarithm." if module.schema.log_scales else ""
     yield Section("hyperparameters", "Hyperparameters", caption, table=table)

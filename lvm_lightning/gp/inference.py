@@ -88,7 +88,7 @@ class ExactOrSparse(Inference):
         model, rows = self.model, self.model.schema.flatten(batch, torch.float64)
         if self._sparse is not None:
             return self._sparse.statistics(rows)
-        cells, blocks = (~model._targets_of(rows).isnan()).sum(), [rows] * (len(rows) <= self._most_exact_rows)
+        cells, blocks = (~model._targets_of(rows).isnan()).sum(), ([rows] if len(rows) <= self._most_exact_rows else [])
         return Gathered(self._most_exact_rows, len(rows), cells, model._jacobian(rows), blocks)
 
     def update(self, statistics: Any) -> None:

@@ -119,7 +119,7 @@ def _series(
         if ahead
         else ". A forecast needs the future's inputs and matrices."
     )
-    caption += which + f" The first {_PANELS} columns are shown." * (module.schema.width > _PANELS)
+    caption += which + (f" The first {_PANELS} columns are shown." if module.schema.width > _PANELS else "")
     lines = (len(times) - past) * len(module.submodels.first.estimate.ends.mean)
     is_listed = ahead is not None and not module.coding.inputs and lines * module.schema.width <= _LISTED_CELLS
     table = tasks.forecast_table(module, len(times) - past) if is_listed else None
@@ -173,8 +173,8 @@ def _states(module: StateSpaceModule, steps: Steps, times: np.ndarray, shown: sl
         smoothed = zip(*((own.mean.cpu().numpy(), own.std().cpu().numpy()) for own in states), strict=True)
         means, stds = (pd.DataFrame(np.hstack(values), columns=names) for values in smoothed)
         table = tasks.beside(tasks.beside(keys, means), stds.add_suffix("_std"))
-    which += " The states are those of the logarithm, where that is modelled." * _has_logarithms(module)
-    which += " They are for inputs at their training mean." * bool(module.coding.inputs)
+    which += " The states are those of the logarithm, where that is modelled." if _has_logarithms(module) else ""
+    which += " They are for inputs at their training mean." if module.coding.inputs else ""
     return Section("states", "States", f"Smoothed, with 95% bands.{which}", figure, table, table_on_page=False)
 
 

@@ -35,11 +35,11 @@ def starting_point(
     learns_q = "Q" not in given and bool(parts or "C" in given or ("A" in given and _fixes_scale(given["A"])))
     least_q, least_spread = 1e-9 * system.typical().Q.diag(), 1e-6 * system.initial_covariance.diag()
     transition = Learnable([] if parts or "A" in given else states, least_q if learns_q else None, ties)
-    loadings = [] if parts or "C" in given else states + [size] * ("offset" not in given)
+    loadings = [] if parts or "C" in given else states + ([size] if "offset" not in given else [])
     noise = None if "R" in given else floor, torch.arange(width, device=device) if diagonal else None
     learns_start = series >= 2 * size + 2 and not system.diffuse  # one series shows nothing of its spread
     spread = least_spread if learns_start and "initial_covariance" not in given else None
-    initial = Learnable([0] * (learns_start and "initial_mean" not in given), spread)
+    initial = Learnable(([0] if learns_start and "initial_mean" not in given else []), spread)
 
     def nan_in(name: str) -> Tensor:
         return typical[name].isnan() if name in given else torch.zeros_like(getattr(system, name), dtype=torch.bool)

@@ -13,6 +13,7 @@ from lvm_lightning.core.training.global_state import seeded
 from lvm_lightning.core.training.gradient import GradientModule, Patience
 from lvm_lightning.core.training.optimizers import Factory
 from lvm_lightning.core.training.private_api import is_fitting
+from lvm_lightning.core.training.steadying import FirstLayers
 from lvm_lightning.data.schema import Needs
 from lvm_lightning.data.splits.parts import Part
 from lvm_lightning.linear import base, diagnostics, factor_gibbs, sizing
@@ -110,6 +111,10 @@ class _Amortized(AutoencoderModule):
         return base.choices_of_units(self)
 
     # Training
+
+    def _first_layers(self, rows: Tensor) -> FirstLayers:
+        weights = [networks.first_layer(path).weight for path in self.encoder.paths]  # type: ignore[union-attr]
+        return FirstLayers(weights, self.likelihood.features(self.likelihood.observe(rows, self.dtype)))
 
     def _noise(self, observed: Tensor, samples: int) -> Tensor:
         half = observed.new_empty(self.likelihood.draws // 2, len(observed), self.latent_dim).normal_()

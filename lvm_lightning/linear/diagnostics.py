@@ -134,7 +134,8 @@ def _chi_square_test(model: FactorModel, train: Part, moments: Moments, fitted: 
     else:
         streamed = "With gaps the chi-square needs all rows in memory, so a streamed fit has none."
         too_many = "There are too many gaps to estimate the full covariance, so the fit has no chi-square."
-        model.notes += [too_many if train.stream is None else streamed] * (dof > 0)
+        if dof > 0:
+            model.notes.append(too_many if train.stream is None else streamed)
         return
     if dof > 0:
         shares, (width, factors) = moments.seen / n, gaussian.weight.shape

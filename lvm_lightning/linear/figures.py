@@ -86,7 +86,7 @@ def _fit(module: FactorModel) -> Section:
         p = "< 0.001" if found["p_value"] < 0.001 else Rounded.of(found["p_value"], 3)
         rmsea = "{rmsea:.3f} ({rmsea_lower:.3f} to {rmsea_upper:.3f})".format(**found)
         shown = {"chi-square": Rounded.of(found["chi_square"], 1), "df": found["dof"], "p": p, "RMSEA (90%)": rmsea}
-        correction = ", with Bartlett's correction" * (module.solution.mask is None)
+        correction = ", with Bartlett's correction" if module.solution.mask is None else ""
         caption = (
             "C2, on the margins and pairs"
             if isinstance(module.gaussian, ItemFactors)
@@ -100,7 +100,7 @@ def _fit(module: FactorModel) -> Section:
         finding = f"By the usual limits the fit is {verdict}: RMSEA {found['rmsea']:.3f}, CFI {found['cfi']:.3f}."
     digits = {"cfi": 3, "tli": 3, "srmr": 3, "kmo": 2, "bic": 0}
     shown |= {key.upper(): Rounded.of(found[key], count) for key, count in digits.items() if key in found}
-    caption += " A KMO over 0.6 means that the columns suit a factor analysis." * ("kmo" in found)
+    caption += " A KMO over 0.6 means that the columns suit a factor analysis." if "kmo" in found else ""
     caption += " A lower BIC is better."
     return Section("fit", "Fit", caption, table=table, shown=pd.DataFrame([shown], dtype=object), finding=finding)
 
@@ -119,7 +119,7 @@ def _factors(module: FactorModel) -> Section:
     caption += ", and the reliability of the sum of each factor's own items, with those that load negatively reversed."
     table = beside(table, scales)
     low = [name for name, omega in zip(names, scales["omega"], strict=True) if omega < 0.7]
-    finding = f"The sum of the items is not very reliable, with an omega under 0.7, for {listed(low)}." * bool(low)
+    finding = f"The sum of the items is not very reliable, with an omega under 0.7, for {listed(low)}." if low else ""
     if (own := module.fit_statistics.get("omega_hierarchical")) is not None:
         finding = f"The general factor explains {own:.0%} of the variance of the items' sum. {finding}".strip()
         caption += " Omega hierarchical counts only the factor itself."
@@ -160,7 +160,7 @@ def _scree(rows: Tensor, module: FactorModel) -> Section:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()
     caption = f"Eigenvalues of the correlation matrix. The number above noise, and so of factors suggested, is {count}."
-    finding = f"Parallel analysis suggests {counted(count, 'factor')}." * (count != len(latent_names_of(module)))
+    finding = f"Parallel analysis suggests {counted(count, 'factor')}." if count != len(latent_names_of(module)) else ""
     return Section("parallel_analysis", "Parallel analysis", caption, figure, table, False, finding=finding)
 
 

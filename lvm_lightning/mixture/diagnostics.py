@@ -14,7 +14,10 @@ def on_outliers(model: MixturePosterior, train: Part) -> Iterator[str]:
     if lone := (model.sizes < 1.5).nonzero()[:, 0].tolist():
         chances, places = model.cluster_probabilities(train.rows)[:, lone].max(0)
         found = zip(lone, chances.tolist(), places.tolist(), strict=True)
-        named = [f"cluster {k}" + f" (row {train.row_numbers[place]})" * (chance > 0.5) for k, chance, place in found]
+        named = [
+            f"cluster {k}" + (f" (row {train.row_numbers[place]})" if chance > 0.5 else "")
+            for k, chance, place in found
+        ]
         whole, without_rows = (
             f"A cluster of one row is an outlier, not a group: {listed(clusters)}. The other rows form "
             f"{counted(model.n_clusters - len(lone), 'cluster')}."

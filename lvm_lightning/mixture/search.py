@@ -95,7 +95,8 @@ class MoveSearch:
     def _accept(self, sums: Sums, bound: float) -> None:
         if self.on_trial:
             is_slight = self.on_trial.kind == "restart" and bound < self.bound + 1  # it found the same factors again
-            self.failed += [self.on_trial] * is_slight
+            if is_slight:
+                self.failed.append(self.on_trial)
             self.gain, self.steps, self.moved = math.inf, 0, self.moved or not is_slight
         else:
             self.gain, self.steps = (bound - self.bound) / float(sums.count.sum()), self.steps + 1

@@ -7,14 +7,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.parts.conditions import WithCondition
 from lvm_lightning.parts.convolutions import Halving, channels_last
 from lvm_lightning.parts.dense import Dense
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"silu": nn.SiLU, "relu": nn.ReLU, "tanh": nn.Tanh}
-_STEADY_REACH = 32  # learning rates by which one step may move a unit
-_PACE_ROWS = 256
 
 
 def default_widths(n_inputs: int) -> list[int]:
@@ -107,20 +104,6 @@ def centre_encoder(encoder: nn.Module, mean_input: Tensor, condition: Tensor | N
 
 def first_layer(network: nn.Module) -> nn.Linear | nn.Conv2d:
     return next(part for part in network.modules() if isinstance(part, nn.Linear | nn.Conv2d))
-
-
-def steady_pace(inputs: Tensor) -> float:
-    """Return the share of the learning rate at which a dense layer over these inputs (n, d) learns steadily.
-
-    Adam moves each weight by about the rate, and the weights of inputs that vary together all move the same way. So a
-    step moves a unit by up to sqrt(d lambda) times the rate, where lambda is the inputs' largest principal variance.
-    For a spectrum that is hundreds, and a few such steps send an encoder's log variances beyond return.
-    """
-    few = thin(inputs, _PACE_ROWS).double()
-    few = few - few.mean(0)
-    largest = torch.linalg.eigvalsh(few @ few.T if len(few) < few.shape[1] else few.T @ few)[-1] / len(few)
-    reach = math.sqrt(max(0.0, (few.var(0, correction=0) > 0).sum().item() * largest.item()))
-    return _STEADY_REACH / max(_STEADY_REACH, reach)
 
 
 def bias_decoder(decoder: nn.Module, typical_output: Tensor) -> None:

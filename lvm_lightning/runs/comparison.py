@@ -34,14 +34,14 @@ _PRINTED = 4  # metrics
 
 
 def as_text(comparison: Comparison) -> str:
-    blocks = [_APART] * (len(comparison.rankings) > 1)
+    blocks = [_APART] if len(comparison.rankings) > 1 else []
     for ranking in comparison.rankings:
         shown = _shown(ranking, _PRINTED).drop(columns="best run", errors="ignore").map(cell)
         table = shown.apply(lambda column: _shortened(list(column), 40)).to_string(index=False)
         blocks.append("\n".join([ranking.title, table, ranking.verdict, *ranking.notes]))
         if more := ranking.metrics[_PRINTED:]:
             blocks[-1] += f"\nThe page and the .csv also have {listed(more, 6)}."
-    blocks += [_legend(comparison)] * bool(comparison.rankings)
+    blocks += [_legend(comparison)] if comparison.rankings else []
     for heading, reasons in comparison.left_out.items():
         blocks.append("\n  ".join([f"{heading}:", *(f"{folder}: {reason}" for folder, reason in reasons.items())]))
     return "\n\n".join(blocks)
@@ -74,8 +74,10 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
 
 
 def _legend(comparison: Comparison) -> str:
-    is_by_likelihood = any(ranking.by is None for ranking in comparison.rankings)
-    return " ".join([_LEGEND] * is_by_likelihood + [_OF_METRICS] * any(r.metrics for r in comparison.rankings))
+    parts = [_LEGEND] if any(ranking.by is None for ranking in comparison.rankings) else []
+    if any(ranking.metrics for ranking in comparison.rankings):
+        parts.append(_OF_METRICS)
+    return " ".join(parts)
 
 
 def _shortened(texts: list[str], most: int) -> list[str]:

@@ -180,7 +180,7 @@ def _typed(record: Record) -> str:
     """Return enough of a run's overrides to tell it from the others."""
     flat = flat_settings(record.settings) | named_settings(record.settings)
     own = [f"{key}={flat[key]}" for key in record.overridden if key in flat and not key.startswith("data.")]
-    return " ".join([f"model={record.model}"] * bool(record.model) + own) or "the run"
+    return " ".join(([f"model={record.model}"] if record.model else []) + own) or "the run"
 
 
 def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:

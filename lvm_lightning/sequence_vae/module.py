@@ -14,6 +14,7 @@ from lvm_lightning.core.numerics.noise import keyed_normal, row_keys
 from lvm_lightning.core.training.global_state import evaluating
 from lvm_lightning.core.training.gradient import GradientModule, Patience
 from lvm_lightning.core.training.optimizers import Factory, Pace
+from lvm_lightning.core.training.steadying import FirstLayers
 from lvm_lightning.data.batches import Batches
 from lvm_lightning.data.schema import Needs, Schema, Timing
 from lvm_lightning.data.series.sequences import Sequences
@@ -38,7 +39,8 @@ from lvm_lightning.vae.pixels import CensoredPixels, suited_likelihood
 Series = Tensor | Sequences
 
 _MOST_DIMENSIONS = 6
-_LR, _PICTURE_LR = 1e-2, 3e-3  # at the first, a fit of pictures can diverge
+_LR, _WIDE_LR, _WIDEST_LR = 1e-2, 3e-3, 1e-3  # wider networks diverge at a higher one
+_NARROW = 64  # columns
 _QUICKER = 6.0  # the dynamics' and the noise's learning rate, over the networks'
 _VALIDATION_DRAWS = 4
 _PATIENT_STEPS = 120
@@ -78,7 +80,8 @@ class SequenceVAEModule(GradientModule):
     eval_samples : int
         The number of draws that estimate a step's log-likelihood.
     lr : float or None
-        Adam's learning rate, which halves without progress. None takes 0.01, or for pictures 0.003.
+        Adam's learning rate, which halves without progress. None takes 0.01; 0.003 for pictures or over 64 columns,
+        and 0.001 for over 128.
 
     Attributes
     ----------
@@ -161,8 +164,8 @@ class SequenceVAEModule(GradientModule):
         options, schema = self.hparams, self.schema
         self.latent_dim = size = options["latent_dim"] or min(_MOST_DIMENSIONS, schema.width)
         self._require_memory()
-        if options["lr"] is None and schema.is_image:
-            self.lr = _PICTURE_LR
+        if options["lr"] is None and (schema.is_image or schema.width > _NARROW):
+            self.lr = _WIDE_LR if schema.is_image or schema.width <= 2 * _NARROW else _WIDEST_LR
         seasons = [own for own in (schema.timing or Timing()).clock.seasons() if 2 * own <= options["window"]]
         if options["dynamics"] == "gp":
             self.prior = GPDynamics(size, options["kernel"] or default_kernel(seasons))
@@ -236,6 +239,11 @@ class SequenceVAEModule(GradientModule):
 
     def _paces(self) -> list[Pace]:
         return [Pace([*self.prior.parameters(), *self.likelihood.quick_parameters()], _QUICKER)]
+
+    def _first_layers(self, rows: Tensor) -> FirstLayers | None:
+        if not (model := self.likelihood).flags_gaps:
+            return None
+        return FirstLayers([networks.first_layer(self.encoder).weight], model.features(model.observe(rows, self.dtype)))
 
     def _decode(self, z: Tensor) -> Tensor:
         return self.likelihood.output_of(self.decoder(z.flatten(0, -2).to(self.dtype)), z.shape[:-1], self.dtype)

@@ -177,7 +177,7 @@ class Regressor(Supervised):
 
     def _choices(self) -> list[str]:
         is_chosen = self._takes_logs and self.hparams["target_transform"] == "auto"
-        return ["the model's parameters are of the target's logarithm (target_transform=log)"] * is_chosen
+        return ["the model's parameters are of the target's logarithm (target_transform=log)"] if is_chosen else []
 
     def _within_bounds(self, values: Tensor) -> Tensor:
         """Keep (..., targets) to what the targets can be."""

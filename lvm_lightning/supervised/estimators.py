@@ -94,7 +94,7 @@ class _Predicts(Estimator):
         names = list(targets.columns[: -1 if schema.noise_std else None])
         if len(names) != len(fitted):
             raise InputError(f"y has {len(names)} column(s), and the model was fitted to {len(fitted)}.")
-        names = ["noise_std"] * bool(schema.noise_std) + (fitted if set(names) == set(fitted) else names)
+        names = (["noise_std"] if schema.noise_std else []) + (fitted if set(names) == set(fitted) else names)
         added = encode(Table(targets, "y"), schema.columns[rows.shape[1] :], names)
         return tasks.score(self.module_, torch.cat([rows.double(), added.double()], 1))
 

@@ -39,7 +39,7 @@ def regression_sections(module: Regressor, splits: Splits) -> Iterator[Section]:
         train = splits.train if splits.train.units is not None else splits.train.thinned(_CALIBRATED_ROWS)
         validated, which = (
             module._validated(train),
-            "Each row, left out" + " with its unit" * (train.units is not None) + ".",
+            "Each row, left out" + (" with its unit" if train.units is not None else "") + ".",
         )
         which = which if validated else _FLATTERING
     yield _agreement(module, *validated or module._observations(thin(splits.shown.rows, _CALIBRATED_ROWS)), which)
@@ -118,7 +118,7 @@ def _agreement(module: Regressor, y: Tensor, predictive: AnyPredictive, which: s
         right.axline((0, 0), slope=1, color="#9aa5b1", linewidth=1)
         right.plot(levels, held, marker=".")
         right.set(xlabel="an interval's probability", ylabel="share of rows inside it", xlim=(0, 1), ylim=(0, 1.02))
-        table["share_inside" + f"_{targets[j].name}" * (len(targets) > 1)] = held
+        table["share_inside" + (f"_{targets[j].name}" if len(targets) > 1 else "")] = held
     caption = f"{which} Calibration above the diagonal means intervals that are too wide; below it, too narrow."
     return Section("calibration", "Predicted against observed, and calibration", caption, figure, table, False)
 
@@ -155,7 +155,8 @@ def _relevance(module: Any, splits: Splits) -> Iterator[Section]:
     changing = short(targets[0].name) if len(targets) == 1 else "the targets, in their standard deviations"
     axes.set_xlabel(f"change in {'probability' if classifies else changing}")
     caption = "How far predictions move, as a root mean square, when one input is shuffled among the rows."
-    caption += f" Only the {len(tried)} inputs that correlate most with them are tried." * (len(tried) < len(names))
+    if len(tried) < len(names):
+        caption += f" Only the {len(tried)} inputs that correlate most with them are tried."
     yield Section("relevance", "Relevance of the inputs", caption, figure, table, table_on_page=False)
 
 

@@ -76,7 +76,7 @@ def extended(model: VAEModule, splits: Splits, **settings: Any) -> VAEModule:
 
 def _first_layers(model: VAEModule) -> list[Any]:
     """Return the layers whose last inputs are the coded condition."""
-    networks = model.encoder, model.decoder, *[model.prior] * takes_condition(model.prior)
+    networks = model.encoder, model.decoder, *([model.prior] if takes_condition(model.prior) else [])
     return [*map(first_layer, networks), *(own for own in networks if isinstance(own, conditions.LaterLevels))]
 
 

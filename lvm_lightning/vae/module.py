@@ -19,6 +19,7 @@ from lvm_lightning.core.training.gradient import Patience
 from lvm_lightning.core.training.optimizers import Factory, Pace
 from lvm_lightning.core.training.own_parts import noting_calls
 from lvm_lightning.core.training.private_api import is_fitting
+from lvm_lightning.core.training.steadying import FirstLayers
 from lvm_lightning.data.schema import Needs, Schema
 from lvm_lightning.data.sparse import rows_held_dense
 from lvm_lightning.data.splits.parts import Part
@@ -180,7 +181,6 @@ class VAEModule(AutoencoderModule):
         self.uncertainty: ParameterUncertainty | None = None
         self._calibration: Calibration | None = None
         self._updates = updates_of(None)
-        self._first_layer_pace = 1.0  # the share of `lr` at which the encoder's first layer learns
         self._prior_weight = 0.0  # of the parameters' log prior in a row's objective, during a fit
         for name, part in given.items():
             if isinstance(part, nn.Module):
@@ -222,7 +222,6 @@ class VAEModule(AutoencoderModule):
         return super()._description() | {
             "pixel_likelihood": self._pixel_likelihood,
             "gives_chances": self._gives_chances,
-            "first_layer_pace": self._first_layer_pace,
             "calibration": self._calibration and asdict(self._calibration),
         }
 
@@ -234,7 +233,6 @@ class VAEModule(AutoencoderModule):
         if built != (self._pixel_likelihood, self._gives_chances, self._is_uncertain):
             vars(self).pop("schema", None)  # so that it is built again
         super()._restore(stored, weights)
-        self._first_layer_pace = stored.get("first_layer_pace", 1.0)
         self._calibration = Calibration.from_dict(own) if (own := stored.get("calibration")) else None
 
     def _choices(self) -> list[str]:
@@ -331,7 +329,6 @@ class VAEModule(AutoencoderModule):
         features = model.features(observed)
         if "encoder" not in own:
             networks.centre_encoder(self.encoder, features.mean(0), self._neutral(1))
-            self._first_layer_pace = networks.steady_pace(features) if model.flags_gaps else 1.0
         if "likelihood" not in own:
             typical_output = model.initialize(observed)
             if "decoder" not in own:
@@ -389,17 +386,16 @@ class VAEModule(AutoencoderModule):
         """A noise that lags behind the networks makes them fit the rows' own noise, most of all where rows are few."""
         model, uncertainty = self.observation_model, self.uncertainty
         if not isinstance(model, Columns):
-            paces = [Pace(model.quick_parameters(), _QUICKEST_NOISE)]
-        elif uncertainty is not None and (rows := uncertainty.rows.item()) < _ROWS_FOR_A_PLAIN_PACE:
-            paces = [Pace(model.quick_parameters(), min(_QUICKEST_NOISE, _ROWS_FOR_A_PLAIN_PACE / rows))]
-        else:
-            paces = []
-        if self._first_layer_pace < 1 and "encoder" not in self._own_parts():
-            paces.append(Pace([networks.first_layer(self.encoder).weight], self._first_layer_pace))
-        return paces
+            return [Pace(model.quick_parameters(), _QUICKEST_NOISE)]
+        if uncertainty is None or (rows := uncertainty.rows.item()) >= _ROWS_FOR_A_PLAIN_PACE:
+            return []
+        return [Pace(model.quick_parameters(), min(_QUICKEST_NOISE, _ROWS_FOR_A_PLAIN_PACE / rows))]
 
-    def _has_spiky_gradients(self) -> bool:
-        return self.observation_model.flags_gaps
+    def _first_layers(self, rows: Tensor) -> FirstLayers | None:
+        if not (model := self.observation_model).flags_gaps:
+            return None
+        weights = [] if "encoder" in self._own_parts() else [networks.first_layer(self.encoder).weight]
+        return FirstLayers(weights, model.features(model.observe(rows, self.dtype)))
 
     def _objective_is_final(self) -> bool:
         """A few validation rows can by chance favour a noise that is still on its way from its start."""

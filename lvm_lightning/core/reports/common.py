@@ -189,5 +189,5 @@ def _compare(axes: Axes, column: Column, data: np.ndarray, drawn: np.ndarray) ->
         (drawn, {"color": COLOURS[1], "label": "model", "linewidth": 1.5}),
     ):
         axes.stairs(np.histogram(values, edges)[0] / max(1, len(values)), edges, **look)  # type: ignore[arg-type]
-    axes.set(title="log " * column.is_on_log_scale + short(column.name), yticks=[])
+    axes.set(title=("log " if column.is_on_log_scale else "") + short(column.name), yticks=[])
     axes.spines.left.set_visible(False)

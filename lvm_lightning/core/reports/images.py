@@ -35,7 +35,7 @@ def reconstructions_and_samples(module: Any, part: Part) -> Iterator[Section]:
         given = under_conditions_of(module, part, count := 6 * _COLUMNS)
         with seeded(0, module.device):
             drawn = given.decode(given.sample_latent(count)) if has_prior else given.sample(count)
-        caption = "The expected image at draws from the prior, without pixel noise." * has_prior
+        caption = "The expected image at draws from the prior, without pixel noise." if has_prior else ""
         yield Section("samples", "Samples", caption, picture_grid(as_shown(drawn), _COLUMNS))
 
 

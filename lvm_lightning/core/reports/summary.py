@@ -46,7 +46,7 @@ def data_facts(splits: Splits) -> list[str]:
         facts.append(f"positive, so the model's parameters and figures are of their logarithms: {listed(logged)}")
     facts += decisions(schema)
     if schema.target is not None:
-        known = f", with known noise in {schema.noise_std}" * bool(schema.noise_std)
+        known = f", with known noise in {schema.noise_std}" if schema.noise_std else ""
         facts.append(f"target: {listed([target.name for target in schema.targets])}{known}")
     if schema.timing is not None and schema.timing.inputs:
         facts.append(f"inputs: {listed([column.name for column in schema.timing.inputs])}")

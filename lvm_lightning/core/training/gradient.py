@@ -18,8 +18,9 @@ from lvm_lightning.core.training.means import RowMeans, add_to_history, announce
 from lvm_lightning.core.training.optimizers import Factory
 from lvm_lightning.core.training.plateau import Plateau, has_annealed, is_collapse
 from lvm_lightning.core.training.preparation import has_callback
-from lvm_lightning.core.training.spikes import SpikeClipper
+from lvm_lightning.core.training.steadying import PACE_ROWS, FirstLayers
 from lvm_lightning.data.schema import Needs
+from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.errors import InputError
 
 Patience = PositiveInt | Literal["auto"] | None
@@ -83,7 +84,6 @@ class GradientModule(LatentModule):
         self._train_means, self._frozen_parts = RowMeans(), steps.FrozenParts()
         self._graphed_step: GraphedStep | None = None
         self._by_hand: steps.Backpropagation | None = None
-        self._clipper: SpikeClipper | None = None
         self._epoch_lr = 0.0
         self._plateau = Plateau()
         self._checked: dict[str, float] = {}  # the epoch's latest validation scores
@@ -118,9 +118,9 @@ class GradientModule(LatentModule):
         """Return the parameters that the default optimizer moves at a multiple of `lr`."""
         return []
 
-    def _has_spiky_gradients(self) -> bool:
-        """Say whether the default optimizer needs its longest gradients clipped."""
-        return False
+    def _first_layers(self, rows: Tensor) -> FirstLayers | None:
+        """Return those of an encoder of a table. The default optimizer then takes care to stay steady."""
+        return None
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
         return min(128, max(16, n_rows // 10))
@@ -155,6 +155,9 @@ class GradientModule(LatentModule):
     def configure_optimizers(self) -> Any:
         while self._frozen:
             self._frozen.pop().requires_grad_(False)
+        with torch.no_grad():
+            first = self._first_layers(thin(self._sample, PACE_ROWS).to(self.device))
+        self._optimization.steady(self, first, self._resumed)
         configured, recipe = self._optimization.configure(self, self._planned_steps), self._optimization.recipe
         if self._resumed is not None and (earlier := self._resumed["recipe"]) != recipe:
             raise InputError(
@@ -211,11 +214,8 @@ class GradientModule(LatentModule):
 
     def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         super().configure_gradient_clipping(optimizer, *args, **kwargs)
-        self._clip_spike()
-
-    def _clip_spike(self) -> None:
-        if self._clipper is not None:
-            self._clipper(self.parameters())
+        if not self.trainer.gradient_clip_val:  # which is the user's own choice
+            self._optimization.clip_spike(self.parameters())
 
     def optimizer_step(  # type: ignore[override]
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any]
@@ -375,8 +375,6 @@ class GradientModule(LatentModule):
     def on_train_start(self) -> None:
         self._train_means, self._plateau, self.converged, self.notes = RowMeans(), Plateau(), False, []
         self._checked = {}
-        clips = self._has_spiky_gradients() and not (self._optimization.optimizer or self.trainer.gradient_clip_val)
-        self._clipper = SpikeClipper(torch.zeros((), device=self.device)) if clips else None
         if not self.training:  # else its parts keep the modes that the user gave them
             self.train()
         if self._resumed is not None:
@@ -407,7 +405,7 @@ class GradientModule(LatentModule):
         checkpoint[checkpoints.KEY]["resume"] = {
             "plateau": vars(self._plateau),
             "recipe": self._optimization.recipe,
-            "usual_norm": self._clipper and self._clipper.usual_norm.item(),
+            "steadying": self._optimization.steadying(),
             "cpu_generator": torch.get_rng_state(),
             "cuda_generator": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
         }
@@ -419,10 +417,6 @@ class GradientModule(LatentModule):
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._plateau, self._resumed = Plateau(**state["plateau"]), None
-        if state.get("usual_norm") is None:  # a stored fit goes on as it was
-            self._clipper = None
-        elif self._clipper is not None:
-            self._clipper.usual_norm.fill_(state["usual_norm"])
         if self._is_led():
             self._plateau.best_weights = {}
         elif self._plateau.stale_epochs >= (self._patience() or math.inf):

@@ -1,6 +1,6 @@
 """A gradient model's optimizer and scheduler, which the user may give as callables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch.optim import Optimizer, lr_scheduler
 from lvm_lightning.core.training import fast_paths, private_api
 from lvm_lightning.core.training.own_parts import is_plain
 from lvm_lightning.core.training.preparation import has_callback
+from lvm_lightning.core.training.steadying import FirstLayers, SpikeClipper, steady_pace
 from lvm_lightning.errors import InputError
 
 Factory = Callable[..., Any]
@@ -82,6 +83,27 @@ class Optimization:
     optimizer: Factory | None
     scheduler: Factory | None
     recipe: str | None = None  # it describes the user's, once they are made
+    _first_layers: Pace | None = None
+    _clipper: SpikeClipper | None = None
+
+    def steady(self, module: Any, first: FirstLayers | None, resumed: dict[str, Any] | None) -> None:
+        """Prepare the default optimizer for an encoder of a table. A stored fit goes on as it was."""
+        self._first_layers = self._clipper = None
+        if first is None or self.optimizer is not None or (resumed is not None and not resumed.get("steadying")):
+            return
+        state = {"pace": steady_pace(first.inputs), "usual_norm": 0.0} if resumed is None else resumed["steadying"]
+        self._first_layers = Pace(first.weights, state["pace"])
+        self._clipper = SpikeClipper(torch.tensor(state["usual_norm"], device=module.device))
+
+    def steadying(self) -> dict[str, float] | None:
+        """Return what a resumed fit needs of that."""
+        if self._first_layers is None or self._clipper is None:
+            return None
+        return {"pace": self._first_layers.factor, "usual_norm": self._clipper.usual_norm.item()}
+
+    def clip_spike(self, weights: Iterable[torch.Tensor]) -> None:
+        if self._clipper is not None:
+            self._clipper(weights)
 
     def configure(self, module: Any, planned_steps: Callable[[], int]) -> Any:
         """Return what Lightning's `configure_optimizers` does."""
@@ -109,8 +131,11 @@ class Optimization:
 
     def _groups(self, module: Any, weights: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
         """A user's own scheduler is written for one group."""
-        plain, groups = weights, []
-        for pace in () if self.scheduler else module._paces():
+        groups: list[dict[str, Any]] = []
+        plain, paces = weights, module._paces()
+        if self._first_layers is not None and self._first_layers.factor < 1:
+            paces = [*paces, self._first_layers]
+        for pace in () if self.scheduler else paces:
             chosen = set(pace.weights)
             own, others = [w for w in plain if w in chosen], [w for w in plain if w not in chosen]
             if own and others:

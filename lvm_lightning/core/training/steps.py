@@ -65,7 +65,7 @@ def graphed(module: Any) -> GraphedStep:
             terms = terms_of(module, batch)
         with torch.autocast(kind, enabled=False):
             (loss := -terms["objective"]).backward()
-            module._clip_spike()
+            module._optimization.clip_spike(module.parameters())
             optimizer.step()
         module._train_means.add_means(terms, len(batch))
         return loss.detach()

@@ -165,7 +165,10 @@ def describe(table: Table, name: str, asked: ColumnType | None, required: bool, 
     if asked is None and (is_number or (held == "boolean" and not needs.categories)):
         return Column(name)
     if not (needs.categories or (needs.declared and asked and needs.infers)):
-        unless = " unless categories=true" if needs.classes else " unless they are declared ordinal" * needs.ordinal
+        if needs.classes:
+            unless = " unless categories=true"
+        else:
+            unless = " unless they are declared ordinal" if needs.ordinal else ""
         unless += " or categorical" if needs.declared else ""
         return f"text or categories, and this model takes numbers only{unless}"
     if asked is None and held.startswith("mixed") and cells.dtype != "category":

@@ -28,5 +28,9 @@ def _in_words(support: Support) -> str:
     if support.levels:
         return "to the values that occur"
     lower = "above 0" if support.low > 0 else "at 0 or above" if support.low == 0 else "above a floor"
-    parts = "whole" * support.whole, lower * (support.low > -inf), "under a ceiling" * (support.high < inf)
+    parts = (
+        "whole" if support.whole else "",
+        lower if support.low > -inf else "",
+        "under a ceiling" if support.high < inf else "",
+    )
     return " and ".join(filter(None, parts))

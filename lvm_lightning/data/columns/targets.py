@@ -33,7 +33,7 @@ def with_targets(
     if len(names) > 1 and not needs.several_targets:
         raise InputError(f"{table.source}: there are {len(names)} targets, and only gp takes several; give one.")
     added = (
-        *[Column(noise_std or "")] * bool(noise_std),
+        *([Column(noise_std)] if noise_std else []),
         *(_target(table, name, needs, types or {}) for name in names),
     )
     if len({column.kind for column in added[-len(names) :]}) > 1:

@@ -181,4 +181,4 @@ def _parquet_files(folder: Path) -> tuple[list[Path], list[str]]:
             "of those."
         )
     others = [name.name for name in found if name.suffix.lower() != ".parquet"]
-    return files, [f"Only .parquet files are read, so not {listed(others, 3)}."] * bool(others)
+    return files, ([f"Only .parquet files are read, so not {listed(others, 3)}."] if others else [])

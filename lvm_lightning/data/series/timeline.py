@@ -190,7 +190,7 @@ def _stepped(
     """Return the clock with its step, and whether the rows lie on its steps, as they must without `any_times`."""
     order = np.lexsort((readings, series))
     within = np.flatnonzero(np.diff(series[order]) == 0)
-    gaps, index, option = np.diff(readings[order])[within], table.frame.index, "data." * table.from_file
+    gaps, index, option = np.diff(readings[order])[within], table.frame.index, "data." if table.from_file else ""
 
     def refuse(wrong: np.ndarray, problem: str) -> None:
         for j in within[wrong][:1]:

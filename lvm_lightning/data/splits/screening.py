@@ -48,8 +48,10 @@ def wild_cell_warnings(source: str, schema: Schema, parts: Collection[Part]) -> 
     if schema.masks_wild_cells:
         items = [c for c in schema.columns if c.bulk and c.categories]
         ranges = listed([f"{c.name!r} outside {c.categories[0]} to {c.categories[-1]}" for c in items], 5, "; ")
-        codes = [f"{source} has wild cells, numbers far from the other answers: {ranges}. {_AS_MISSING}"] * bool(items)
-        return _wild_warnings(source, "the rest of their column", wild, _AS_MISSING) + codes
+        warnings = _wild_warnings(source, "the rest of their column", wild, _AS_MISSING)
+        if items:
+            warnings.append(f"{source} has wild cells, numbers far from the other answers: {ranges}. {_AS_MISSING}")
+        return warnings
     advice = "One such cell can decide a fit or its score; if it is a mistake or a code, correct it or make it missing."
     return _wild_warnings(source, "the rest of their column", wild, advice)
 
@@ -151,4 +153,6 @@ def ordinal_hints(schema: Schema) -> list[str]:
     """Name the columns that are fitted as numbers, and hold three to nine neighbouring whole ones."""
     levels = {column.name: column.support.levels for column in schema.columns if column.support}
     names = [name for name, own in levels.items() if 3 <= len(own) <= 9 and (np.diff(own) == 1).all()]
-    return [f"These look like ordered answers, which data.ordinal would model as such: {listed(names)}."] * bool(names)
+    if not names:
+        return []
+    return [f"These look like ordered answers, which data.ordinal would model as such: {listed(names)}."]

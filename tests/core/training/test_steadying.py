@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import lvm_lightning as lvm
-from lvm_lightning.core.training.spikes import SpikeClipper
-from lvm_lightning.parts.networks import steady_pace
+from lvm_lightning.core.training.steadying import SpikeClipper, steady_pace
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -23,6 +22,19 @@ def test_the_default_fit_of_a_spectrum_does_not_blow_up(seed):
     """With plain Adam, these fall from about -1,400 to below -40,000,000."""
     curve = lvm.VAE(max_epochs=15, random_state=seed).fit(spectra(seed)).module_.history["train/objective"]
     assert curve[-1] > curve[0] and min(curve) > 10 * curve[0]
+
+
+@pytest.mark.parametrize("kind", [lvm.PPCA, lvm.FactorAnalysis])
+def test_nor_does_an_amortized_models(kind):
+    model = kind(4, inference="amortized", parameter_uncertainty=False, max_epochs=10, random_state=0)
+    curve = model.fit(spectra(3, 200)).module_.history["train/objective"]
+    assert curve[-1] > curve[0] > -2000 and min(curve) > -2000
+
+
+def test_nor_does_that_of_a_series_of_spectra():
+    x = spectra(0, 300, 200).cumsum(0)
+    curve = lvm.SequenceVAE(max_epochs=4, random_state=0).fit(x).module_.history["train/objective"]
+    assert curve[-1] > curve[0] > -50_000
 
 
 @pytest.mark.parametrize(("copies", "expected"), [(4, 1), (32, 1), (320, 0.1)])
