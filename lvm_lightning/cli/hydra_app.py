@@ -9,7 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +62,14 @@ def quick_imports() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # once, or a sweep would keep each job's garbage
-            gc.freeze()
+        _freeze_once()
         gc.enable()
+
+
+@cache
+def _freeze_once() -> None:
+    """Doing it again would keep the garbage of a sweep's every job."""
+    gc.freeze()
 
 
 @contextmanager
