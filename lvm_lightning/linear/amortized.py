@@ -29,6 +29,7 @@ from lvm_lightning.linear.solution import FactorSolution, Rotation
 from lvm_lightning.parts import networks, standardizing
 from lvm_lightning.parts.posteriors import draw, log_density
 from lvm_lightning.parts.priors import Prior
+from lvm_lightning.parts.standardizer import require_finite
 from lvm_lightning.vae.autoencoder import AutoencoderModule
 from lvm_lightning.vae.observation import MIN_STD
 
@@ -73,6 +74,7 @@ class _Amortized(AutoencoderModule):
         self.encoder = networks.GapEncoder(width, 2 * size, self.hparams["encoder"] == "mlp")
 
     def _initialize(self, rows: Tensor) -> None:
+        require_finite(rows)
         choose = sizing.components_for if self._isotropic else sizing.factors_among
         self.latent_dim = choose(self.schema, self.hparams["latent_dim"], rows, len(rows))
         self._build()

@@ -30,7 +30,7 @@ from lvm_lightning.sequence_vae.dynamics import Dynamics, Evidence, Messages
 from lvm_lightning.sequence_vae.encoder import MessageEncoder, with_random_gaps
 from lvm_lightning.sequence_vae.gp_dynamics import REACH, GPDynamics, default_kernel
 from lvm_lightning.sequence_vae.kalman_dynamics import KalmanDynamics
-from lvm_lightning.vae.architecture import Networks
+from lvm_lightning.vae.architecture import Networks, first_layers_of
 from lvm_lightning.vae.choice import REASONS, observation_model_for, support_of
 from lvm_lightning.vae.columns import Columns
 from lvm_lightning.vae.observation import ObservationModel
@@ -240,10 +240,8 @@ class SequenceVAEModule(GradientModule):
     def _paces(self) -> list[Pace]:
         return [Pace([*self.prior.parameters(), *self.likelihood.quick_parameters()], _QUICKER)]
 
-    def _first_layers(self, rows: Tensor) -> FirstLayers | None:
-        if not (model := self.likelihood).flags_gaps:
-            return None
-        return FirstLayers([networks.first_layer(self.encoder).weight], model.features(model.observe(rows, self.dtype)))
+    def _first_layers(self, rows: Tensor) -> FirstLayers:
+        return first_layers_of(self.encoder, self.likelihood, self.likelihood.observe(rows, self.dtype))
 
     def _decode(self, z: Tensor) -> Tensor:
         return self.likelihood.output_of(self.decoder(z.flatten(0, -2).to(self.dtype)), z.shape[:-1], self.dtype)

@@ -6,12 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lvm_lightning.core.numerics.memory import require_memory
+from lvm_lightning.core.training.steadying import FirstLayers
 from lvm_lightning.data.schema import Schema
 from lvm_lightning.errors import InputError
 from lvm_lightning.parts import conditions, networks
+from lvm_lightning.vae.observation import ObservationModel
+
+
+def first_layers_of(encoder: nn.Module | None, model: ObservationModel, observed: Tensor) -> FirstLayers:
+    """A convolution sums few inputs, so it keeps its pace. So does a user's own encoder, which is given as None."""
+    layer = None if encoder is None else networks.first_layer(encoder)
+    weights: list[Tensor] = [layer.weight] if isinstance(layer, nn.Linear) else []
+    return FirstLayers(weights, model.features(observed).flatten(1), is_table=model.flags_gaps)
 
 
 @dataclass

@@ -32,7 +32,7 @@ from lvm_lightning.parts import (
 from lvm_lightning.parts.conditions import as_tensor
 from lvm_lightning.parts.posteriors import ACTIVE_VARIANCE, divergence, draw
 from lvm_lightning.parts.priors import PRIORS, ConditionalPrior, Prior, takes_condition
-from lvm_lightning.vae.architecture import Networks
+from lvm_lightning.vae.architecture import Networks, first_layers_of
 from lvm_lightning.vae.autoencoder import AutoencoderModule
 from lvm_lightning.vae.calibration import FEWEST_ROWS, MOST_COLUMNS, Calibration
 from lvm_lightning.vae.choice import REASONS, observation_model_for, support_of
@@ -391,11 +391,9 @@ class VAEModule(AutoencoderModule):
             return []
         return [Pace(model.quick_parameters(), min(_QUICKEST_NOISE, _ROWS_FOR_A_PLAIN_PACE / rows))]
 
-    def _first_layers(self, rows: Tensor) -> FirstLayers | None:
-        if not (model := self.observation_model).flags_gaps:
-            return None
-        weights = [] if "encoder" in self._own_parts() else [networks.first_layer(self.encoder).weight]
-        return FirstLayers(weights, model.features(model.observe(rows, self.dtype)))
+    def _first_layers(self, rows: Tensor) -> FirstLayers:
+        model, built_in = self.observation_model, None if "encoder" in self._own_parts() else self.encoder
+        return first_layers_of(built_in, model, model.observe(rows, self.dtype))
 
     def _objective_is_final(self) -> bool:
         """A few validation rows can by chance favour a noise that is still on its way from its start."""

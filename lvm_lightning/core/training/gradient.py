@@ -14,13 +14,13 @@ from lvm_lightning._options import checked
 from lvm_lightning.core.training import checkpoints, fast_paths, optimizers, own_parts, private_api, steps
 from lvm_lightning.core.training.base import LatentModule
 from lvm_lightning.core.training.cuda_graph import GraphedStep
+from lvm_lightning.core.training.global_state import evaluating
 from lvm_lightning.core.training.means import RowMeans, add_to_history, announce, prefixed
 from lvm_lightning.core.training.optimizers import Factory
 from lvm_lightning.core.training.plateau import Plateau, has_annealed, is_collapse
 from lvm_lightning.core.training.preparation import has_callback
-from lvm_lightning.core.training.steadying import PACE_ROWS, FirstLayers
+from lvm_lightning.core.training.steadying import FirstLayers, rows_for_pace
 from lvm_lightning.data.schema import Needs
-from lvm_lightning.data.statistics.sampling import thin
 from lvm_lightning.errors import InputError
 
 Patience = PositiveInt | Literal["auto"] | None
@@ -119,7 +119,7 @@ class GradientModule(LatentModule):
         return []
 
     def _first_layers(self, rows: Tensor) -> FirstLayers | None:
-        """Return those of an encoder of a table. The default optimizer then takes care to stay steady."""
+        """Return those of an encoder. The default optimizer then takes care to stay steady."""
         return None
 
     def _default_batch_size(self, n_rows: int, width: int) -> int:
@@ -155,8 +155,8 @@ class GradientModule(LatentModule):
     def configure_optimizers(self) -> Any:
         while self._frozen:
             self._frozen.pop().requires_grad_(False)
-        with torch.no_grad():
-            first = self._first_layers(thin(self._sample, PACE_ROWS).to(self.device))
+        with evaluating(self):
+            first = self._first_layers(rows_for_pace(self._sample).to(self.device))
         self._optimization.steady(self, first, self._resumed)
         configured, recipe = self._optimization.configure(self, self._planned_steps), self._optimization.recipe
         if self._resumed is not None and (earlier := self._resumed["recipe"]) != recipe:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer, lr_scheduler
 from lvm_lightning.core.training import fast_paths, private_api
 from lvm_lightning.core.training.own_parts import is_plain
 from lvm_lightning.core.training.preparation import has_callback
-from lvm_lightning.core.training.steadying import FirstLayers, SpikeClipper, steady_pace
+from lvm_lightning.core.training.steadying import FirstLayers, SpikeClipper
 from lvm_lightning.errors import InputError
 
 Factory = Callable[..., Any]
@@ -87,11 +87,13 @@ class Optimization:
     _clipper: SpikeClipper | None = None
 
     def steady(self, module: Any, first: FirstLayers | None, resumed: dict[str, Any] | None) -> None:
-        """Prepare the default optimizer for an encoder of a table. A stored fit goes on as it was."""
+        """Prepare the default optimizer for an encoder. A stored fit goes on as it was."""
         self._first_layers = self._clipper = None
-        if first is None or self.optimizer is not None or (resumed is not None and not resumed.get("steadying")):
+        if first is None or self.optimizer is not None:
             return
-        state = {"pace": steady_pace(first.inputs), "usual_norm": 0.0} if resumed is None else resumed["steadying"]
+        state: Any = {"pace": first.pace(), "usual_norm": 0.0} if resumed is None else resumed.get("steadying")
+        if state is None or state["pace"] is None:
+            return
         self._first_layers = Pace(first.weights, state["pace"])
         self._clipper = SpikeClipper(torch.tensor(state["usual_norm"], device=module.device))
 

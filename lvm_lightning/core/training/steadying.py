@@ -1,4 +1,4 @@
-"""What keeps Adam steady in an encoder of a table, whose columns may all but determine each other."""
+"""What keeps Adam steady in an encoder whose inputs, such as a spectrum's channels, all but determine each other."""
 
 import math
 from collections.abc import Iterable
@@ -8,17 +8,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-PACE_ROWS = 256
+from lvm_lightning.data.statistics.sampling import thin
+
+_FEWEST_ROWS, _MOST_ROWS, _CELLS = 32, 256, 2**21  # from which the pace is chosen
 _REACH = 32  # learning rates by which one step may move a unit
+_TOLERATED_PACE = 0.1
 _LIMIT = 2  # times the usual norm of the gradient
 _MEMORY = 20  # steps
 
 
 class FirstLayers(NamedTuple):
-    """The weights that a table's cells go through first, and a sample of their inputs (n, d)."""
+    """The weights that a row's cells go through first, and a sample of their inputs (n, d)."""
 
     weights: list[Tensor]
     inputs: Tensor
+    is_table: bool = True
+
+    def pace(self) -> float | None:
+        """Return None where plain Adam serves, as it does for most pictures and counts."""
+        pace = steady_pace(self.inputs)
+        return pace if self.is_table or pace < _TOLERATED_PACE else None
+
+
+def rows_for_pace(sample: Tensor) -> Tensor:
+    return thin(sample, min(_MOST_ROWS, max(_FEWEST_ROWS, _CELLS // sample.shape[1:].numel())))
 
 
 def steady_pace(inputs: Tensor) -> float:
@@ -29,6 +42,7 @@ def steady_pace(inputs: Tensor) -> float:
     For a spectrum that is hundreds, and a few such steps send an encoder's log variances beyond return.
     """
     x = inputs.double().cpu()
+    x = x.where(x.abs() < 1e100, math.nan)  # the fit itself will say what is wrong with such a cell
     x = (x - x.nanmean(0)).nan_to_num()
     largest = torch.linalg.eigvalsh(x @ x.T if len(x) < x.shape[1] else x.T @ x)[-1].item() / len(x)
     reach = math.sqrt(int(x.any(0).sum()) * max(0.0, largest))

@@ -1,11 +1,18 @@
-"""Tables whose columns all but determine each other, as those of a spectrum do."""
+"""Rows whose cells all but determine each other, as those of a spectrum do."""
 
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
+from torch.utils.data import DataLoader
 
 import lvm_lightning as lvm
+from lvm_lightning.core.training import steadying
 from lvm_lightning.core.training.steadying import SpikeClipper, steady_pace
+from lvm_lightning.errors import InputError
+from lvm_lightning.models import AmortizedPPCAModule, VAEModule
+
+from trainers import own_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -35,6 +42,27 @@ def test_nor_does_that_of_a_series_of_spectra():
     x = spectra(0, 300, 200).cumsum(0)
     curve = lvm.SequenceVAE(max_epochs=4, random_state=0).fit(x).module_.history["train/objective"]
     assert curve[-1] > curve[0] > -50_000
+
+
+@pytest.mark.parametrize(("side", "network"), [(28, "mlp"), (40, "conv")])
+def test_pictures_that_differ_mostly_in_brightness_are_fitted_better_than_by_plain_adam(side, network, monkeypatch):
+    pictures = spectra(1, 100, side**2).reshape(-1, 1, side, side)
+    model = lvm.VAE(network=network, max_epochs=12, eval_samples=2, random_state=1)
+    steadied = model.fit(pictures).score(pictures)
+    monkeypatch.setattr(steadying, "_TOLERATED_PACE", 0)
+    assert steadied > model.fit(pictures).score(pictures) + 50
+
+
+def test_ordinary_pictures_get_plain_adam():
+    pictures = load_digits().images[:200, None] / 16
+    assert lvm.VAE(max_epochs=1).fit(pictures).module_._optimization.steadying() is None
+
+
+@pytest.mark.parametrize("module", [AmortizedPPCAModule, VAEModule])
+def test_an_infinite_cell_is_named_as_such(module):
+    rows = torch.randn(20, 3).index_put((torch.tensor(3), torch.tensor(1)), torch.tensor(torch.inf))
+    with pytest.raises(InputError, match="is infinite"):
+        own_trainer(max_epochs=1).fit(module(latent_dim=1), DataLoader(rows, 10))
 
 
 @pytest.mark.parametrize(("copies", "expected"), [(4, 1), (32, 1), (320, 0.1)])
