@@ -40,7 +40,8 @@ def date_readings(text: pd.Series, dayfirst: bool | None) -> list[Reading]:
     examples = examples[examples.str.fullmatch(_LOOKS_LIKE_DATE)]
     if examples.empty:
         return []
-    if (standard := _parse(text, "ISO8601")).count() == text.count():  # it has no second reading
+    # The standard form has no second reading. The examples spare a column of another form the pass over all cells.
+    if _parse(examples, "ISO8601").notna().all() and (standard := _parse(text, "ISO8601")).count() == text.count():
         return [Reading(standard, "ISO8601")]
     with warnings.catch_warnings(action="ignore"):
         guesses = {guess_datetime_format(cell, dayfirst=first) for cell in examples[:10] for first in (True, False)}
