@@ -59,7 +59,7 @@ def extended(model: VAEModule, splits: Splits, **settings: Any) -> VAEModule:
             raise InputError(f"extend cannot give your own {name} more inputs; fit again, with the rows of all levels.")
     wider, is_new = _widened(model, splits.schema.conditions)
     _centre_new_levels(wider, splits.train, is_new)
-    layers = _first_layers(wider)
+    layers = _conditioned_layers(wider)
     modes = {weight: weight.requires_grad for weight in wider.parameters()}
     wider.requires_grad_(False)
     for layer in layers:
@@ -74,7 +74,7 @@ def extended(model: VAEModule, splits: Splits, **settings: Any) -> VAEModule:
     return wider.eval()
 
 
-def _first_layers(model: VAEModule) -> list[Any]:
+def _conditioned_layers(model: VAEModule) -> list[Any]:
     """Return the layers whose last inputs are the coded condition."""
     networks = model.encoder, model.decoder, *([model.prior] if takes_condition(model.prior) else [])
     return [*map(first_layer, networks), *(own for own in networks if isinstance(own, conditions.LaterLevels))]
@@ -95,7 +95,7 @@ def _widened(model: VAEModule, columns: Sequence[Column]) -> tuple[VAEModule, Te
     coding, names = torch.block_diag(*blocks), {part: name for name, part in model.named_modules()}
     weights = {key: value.cpu().clone() for key, value in model.state_dict().items()}
     centre = next(part for part in model.encoder.modules() if isinstance(part, Centre))
-    changed = {f"{names[layer]}.weight": (1, coding) for layer in _first_layers(model)}
+    changed = {f"{names[layer]}.weight": (1, coding) for layer in _conditioned_layers(model)}
     # A new input is centred at 0, so that it adds nothing where it is 0.
     changed[f"{names[centre]}.mean"] = 0, torch.block_diag(*(torch.eye(*block.shape) for block in blocks))
     for key, (axis, matrix) in changed.items():
@@ -113,7 +113,7 @@ def _widened(model: VAEModule, columns: Sequence[Column]) -> tuple[VAEModule, Te
 @torch.no_grad()
 def _centre_new_levels(model: VAEModule, train: Part, is_new: Tensor) -> None:
     """Start a dense encoder as if each new level had the training rows' mean, or z would take up the difference."""
-    if not isinstance(layer := _first_layers(model)[0], nn.Linear):
+    if not isinstance(layer := _conditioned_layers(model)[0], nn.Linear):
         return
     centre = next(part for part in model.encoder.modules() if isinstance(part, Centre))
     features, width = model.observation_model.features(model._observe(train.rows)), len(centre.mean) - len(is_new)

@@ -83,25 +83,25 @@ class Optimization:
     optimizer: Factory | None
     scheduler: Factory | None
     recipe: str | None = None  # it describes the user's, once they are made
-    _first_layers: Pace | None = None
+    _first_pace: Pace | None = None
     _clipper: SpikeClipper | None = None
 
     def steady(self, module: Any, first: FirstLayers | None, resumed: dict[str, Any] | None) -> None:
         """Prepare the default optimizer for an encoder. A stored fit goes on as it was."""
-        self._first_layers = self._clipper = None
+        self._first_pace = self._clipper = None
         if first is None or self.optimizer is not None:
             return
         state: Any = {"pace": first.pace(), "usual_norm": 0.0} if resumed is None else resumed.get("steadying")
         if state is None or state["pace"] is None:
             return
-        self._first_layers = Pace(first.weights, state["pace"])
+        self._first_pace = Pace(first.weights, state["pace"])
         self._clipper = SpikeClipper(torch.tensor(state["usual_norm"], device=module.device))
 
     def steadying(self) -> dict[str, float] | None:
         """Return what a resumed fit needs of that."""
-        if self._first_layers is None or self._clipper is None:
+        if self._first_pace is None or self._clipper is None:
             return None
-        return {"pace": self._first_layers.factor, "usual_norm": self._clipper.usual_norm.item()}
+        return {"pace": self._first_pace.factor, "usual_norm": self._clipper.usual_norm.item()}
 
     def clip_spike(self, weights: Iterable[torch.Tensor]) -> None:
         if self._clipper is not None:
@@ -135,8 +135,8 @@ class Optimization:
         """A user's own scheduler is written for one group."""
         groups: list[dict[str, Any]] = []
         plain, paces = weights, module._paces()
-        if self._first_layers is not None and self._first_layers.factor < 1:
-            paces = [*paces, self._first_layers]
+        if self._first_pace is not None and self._first_pace.factor < 1:
+            paces = [*paces, self._first_pace]
         for pace in () if self.scheduler else paces:
             chosen = set(pace.weights)
             own, others = [w for w in plain if w in chosen], [w for w in plain if w not in chosen]
