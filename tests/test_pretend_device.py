@@ -85,7 +85,7 @@ class PretendDevice(torch.overrides.TorchFunctionMode):
             raise WrongDevice("numpy() of a tensor on the device")
         if name == "_parse_to":
             return function(*args, **kwargs)
-        if places and any(map(is_cuda, places)):
+        if any(map(is_cuda, places)):
             tagged, (args, kwargs) = True, tree_map(lambda leaf: CPU if is_cuda(leaf) else leaf, (args, kwargs))
         elif name == "cpu" or "cpu" in places:
             tagged = False

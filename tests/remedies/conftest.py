@@ -5,20 +5,17 @@ import sys
 import tempfile
 import warnings
 from contextlib import chdir, redirect_stdout
-from copy import deepcopy
-from functools import cache, reduce
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from lvm_lightning.errors import LVMError
 
 from .following import changed_call, changed_line
 
 AS_IN_SKLEARN = "Sparse data needs|Reshape your data"  # refusals that have its types, and not ours
-GROUPS = ("model", "data", "logger", "callbacks")
 DEFAULTS = {
     "train": "model=pca data=table data.path=clean.csv logger=none report=false trainer.enable_progress_bar=false",
     "predict": "checkpoint=ppca.ckpt task=embed output=out.csv",
@@ -41,31 +38,18 @@ def by_key(*lines):
 
 @pytest.fixture(scope="session")
 def settings_of(configure):
-    """Hydra composes each choice of groups once, which takes longer than these fits, and parses the other overrides."""
-    parse = cache(OverridesParser.create().parse_override)
+    """A row's command line as settings, over the command's defaults and the model's brief options."""
 
     def settings_of(command, line):
         given = by_key(DEFAULTS[command], line)
         given = by_key(BRIEF.get(given.get("model", "").removeprefix("model="), "")) | given
-        given = by_key("trainer.accelerator=cpu") | given if command == "train" else given
-        groups = [given.pop(group) for group in GROUPS if group in given]
-        if command != "train":
-            groups = shlex.split(DEFAULTS[command])
-        elif "data=table" in groups:
-            groups.append("data.path=clean.csv")
-        else:
-            del given["data.path"]
-            groups += ["data.root=pictures", "data.size=4"] if "data=image_folder" in groups else []
-        settings = deepcopy(configure(command, *groups))
-        for override in map(parse, given.values()):
-            *parents, key = override.key_or_group.split(".")
-            node = reduce(dict.get, parents, settings)
-            assert override.is_add() != (key in node), f"Hydra would refuse {override.input_line}"
-            if override.is_delete():
-                del node[key]
-            else:
-                node[key] = override.value()
-        return settings
+        if command == "train":
+            given = by_key("trainer.accelerator=cpu") | given
+            if given["data"] != "data=table":
+                del given["data.path"]
+            if given["data"] == "data=image_folder":
+                given = by_key("data.root=pictures data.size=4") | given
+        return configure(command, *given.values())
 
     return settings_of
 
